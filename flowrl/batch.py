@@ -1,0 +1,218 @@
+"""Batches of experience: read-only trees of arrays, laid out as [time, column]."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from flowrl.errors import suggest
+from flowrl.trees import Tree, map_leaves, named_leaves
+
+DEFAULT_POLICY = "policy"
+
+
+class Origin(NamedTuple):
+    """Where some adjacent columns of a batch came from."""
+
+    worker: int
+    restart: int
+    """How often that worker had been replaced."""
+    envs: range
+    """The worker's envs, one for each column."""
+    first_row: int
+    """How many rows the worker had made before the batch's first."""
+    weights_version: int
+
+
+class Batch:
+    """Experience of one policy, as arrays of shape [T, B, ...]. A column is one agent's consecutive turns.
+
+    `obs` has T + 1 rows, and `obs[t + 1]` is always the true successor of a valid row. So the row after an
+    episode's end holds the final observation and has `valid=False`: it is filler, to be masked out. Filler
+    can also pad a column that is behind the others.
+
+    Fields are read as `batch.reward` or `batch["reward"]`:
+
+    - `obs` [T + 1, B, ...]: in the env's own dtype, not normalized.
+    - `action` [T, B, ...]: as the policy drew it, before clipping and scaling.
+    - `reward`, `terminated`, `truncated`, `valid` [T, B].
+    - `is_first` [T + 1, B]: the observation begins an episode.
+    - whatever else a policy or an operator adds, such as `log_prob`.
+
+    Only `obs` and `reward` must be given:
+
+    >>> batch = Batch(obs=np.zeros((3, 4, 8)), reward=np.ones((2, 4)))
+    >>> batch.rows, batch.replace(reward=2 * batch.reward).reward.sum().item()
+    (8, 16.0)
+
+    Attributes:
+        policy: The name of the policy that acted.
+        origins: The columns' sources, in order. Empty for samples from replay.
+        blocks: How many updates the columns are for, in equal consecutive parts.
+        env_steps: The real `step()` calls behind it. By default, its valid rows.
+    """
+
+    __slots__ = ("_fields", "blocks", "env_steps", "origins", "policy")
+
+    _fields: dict[str, Tree]
+    policy: str
+    origins: tuple[Origin, ...]
+    blocks: int
+    env_steps: int
+
+    def __init__(
+        self,
+        *,
+        obs: Tree,
+        reward: Any,
+        policy: str = DEFAULT_POLICY,
+        origins: Sequence[Origin] = (),
+        blocks: int = 1,
+        env_steps: int | None = None,
+        **fields: Tree,
+    ) -> None:
+        reward = np.asarray(reward)
+        if reward.ndim != 2:
+            raise ValueError(f"Batch: reward must have the shape [T, B], not {list(reward.shape)}")
+        length, columns = reward.shape
+        given = {"obs": obs, "reward": reward, **fields}
+        for name, fill, extra in (("terminated", 0, 0), ("truncated", 0, 0), ("valid", 1, 0), ("is_first", 0, 1)):
+            given[name] = (
+                np.asarray(given[name], bool) if name in given else np.full((length + extra, columns), fill, bool)
+            )
+        checked = {name: _checked(name, tree, length, columns, _to_numpy) for name, tree in given.items()}
+        if blocks < 1 or columns % blocks:
+            raise ValueError(f"Batch: {columns} columns cannot be split into {blocks} blocks")
+        steps = int(np.count_nonzero(checked["valid"])) if env_steps is None else env_steps
+        self._set(checked, policy, tuple(origins), blocks, steps)
+
+    @classmethod
+    def unchecked(
+        cls,
+        fields: dict[str, Tree],
+        policy: str = DEFAULT_POLICY,
+        origins: tuple[Origin, ...] = (),
+        blocks: int = 1,
+        env_steps: int = 0,
+    ) -> Self:
+        """A batch of complete fields, which it takes over. They may be JAX arrays, as inside a loss."""
+        if type(fields["valid"]) is np.ndarray:
+            for tree in fields.values():
+                if type(tree) is np.ndarray:
+                    tree.flags.writeable = False
+                else:
+                    map_leaves(lambda leaf: leaf.setflags(write=False), tree)
+        batch = object.__new__(cls)
+        batch._set(fields, policy, origins, blocks, env_steps)
+        return batch
+
+    @classmethod
+    def concatenate(cls, batches: Sequence[Batch]) -> Batch:
+        """Puts batches of one policy and length side by side."""
+        first = batches[0]
+        if len(batches) == 1:
+            return first
+        for other in batches:
+            if (other.policy, other.length, other._fields.keys()) != (first.policy, first.length, first._fields.keys()):
+                raise ValueError(f"batches must agree in policy, length and fields to be joined: {first!r}, {other!r}")
+        fields = map_leaves(lambda *parts: np.concatenate(parts, axis=1), *[batch._fields for batch in batches])
+        known = all(batch.origins for batch in batches)
+        origins = tuple(origin for batch in batches for origin in batch.origins) if known else ()
+        blocks = first.blocks if all(batch.blocks == first.blocks for batch in batches) else 1
+        return cls.unchecked(fields, first.policy, origins, blocks, sum(batch.env_steps for batch in batches))
+
+    def replace(self, **fields: Tree) -> Batch:
+        """A batch with these fields changed or added, and without those that are given as None."""
+        convert = _to_numpy if isinstance(self.valid, np.ndarray) else lambda leaf: leaf
+        changed = dict(self._fields)
+        for name, tree in fields.items():
+            if tree is not None:
+                changed[name] = _checked(name, tree, self.length, self.columns, convert)
+            elif name in _ROWS_BEYOND_T:
+                raise ValueError(f"Batch: every batch has {name!r}, so it cannot be removed")
+            else:
+                changed.pop(name, None)
+        return Batch.unchecked(changed, self.policy, self.origins, self.blocks, self.env_steps)
+
+    @property
+    def fields(self) -> Mapping[str, Tree]:
+        """All fields, by name."""
+        return dict(self._fields)
+
+    @property
+    def length(self) -> int:
+        """T: the rows in each column."""
+        return int(self._fields["valid"].shape[0])
+
+    @property
+    def columns(self) -> int:
+        """B."""
+        return int(self._fields["valid"].shape[1])
+
+    @property
+    def rows(self) -> int:
+        """T times B, filler included."""
+        return int(self._fields["valid"].size)
+
+    @property
+    def valid_rows(self) -> int:
+        """The rows that are real transitions."""
+        return int(np.count_nonzero(self._fields["valid"]))
+
+    @property
+    def weights_version(self) -> int | None:
+        """The learner's update count in the oldest weights that acted, where that is known."""
+        return min((origin.weights_version for origin in self.origins), default=None)
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._fields:
+            raise KeyError(f"the batch has no field {name!r}; it has {', '.join(self._fields)}")
+        return self._fields[name]
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_") and name in self._fields:
+            return self._fields[name]
+        if name.startswith("_") or name == "block_until_ready":  # The runner asks every item for that.
+            raise AttributeError(name)
+        raise AttributeError(f"the batch has no field {name!r}; {suggest(name, self._fields)}")
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._fields
+
+    def __iter__(self) -> Iterator[Any]:
+        raise TypeError("a Batch is one item, not an iterable; read its fields, or put it in a list")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(f"a Batch is read-only; use batch.replace({name}=...)")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Batch.unchecked, (self._fields, self.policy, self.origins, self.blocks, self.env_steps)
+
+    def __repr__(self) -> str:
+        return f"Batch({self.policy!r}, T={self.length}, B={self.columns}, fields: {', '.join(self._fields)})"
+
+    def _set(self, *values: Any) -> None:
+        for name, value in zip(("_fields", "policy", "origins", "blocks", "env_steps"), values, strict=True):
+            object.__setattr__(self, name, value)
+
+
+_ROWS_BEYOND_T = {"obs": 1, "is_first": 1, "reward": 0, "terminated": 0, "truncated": 0, "valid": 0}
+
+
+def _to_numpy(leaf: Any) -> Any:
+    return np.asarray(leaf).view()  # A view, so that the caller's own array stays writable.
+
+
+def _checked(name: str, tree: Tree, length: int, columns: int, convert: Callable[[Any], Any]) -> Tree:
+    if name in Batch.__slots__ or hasattr(Batch, name):
+        raise ValueError(f"Batch: {name!r} is an attribute of every batch, and cannot name a field")
+    tree = convert(tree) if isinstance(tree, list) else map_leaves(convert, tree)
+    extras = (_ROWS_BEYOND_T[name],) if name in _ROWS_BEYOND_T else (0, 1)
+    allowed = [(length + extra, columns) for extra in extras]
+    for path, leaf in named_leaves(tree, name):
+        if leaf.shape[:2] not in allowed:
+            wanted = " or ".join(f"[{rows}, {width}, ...]" for rows, width in allowed)
+            raise ValueError(f"Batch: {path} must have the shape {wanted}, not {list(leaf.shape)}")
+    return tree

@@ -1,0 +1,63 @@
+"""The entry point: picks the command, and turns errors into messages and exit statuses."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.metadata
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from flowrl.errors import ConfigError, FlowrlError, suggest
+
+COMMANDS = {
+    "train": "Train a plan: flowrl train ppo --env CartPole-v1 --stop-return 450",
+    "plans": "List the plans that are installed.",
+}
+
+USAGE = """\
+usage: flowrl COMMAND ...
+
+Distributed reinforcement learning as short dataflow plans.
+
+{commands}
+
+`flowrl train PLAN --help` lists a plan's settings. Set FLOWRL_TRACEBACK=1 to see an error's whole traceback.
+"""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns 0 when the command is done, 2 for a usage or config error, 1 for a failed run, 130 on SIGINT."""
+    name, *rest = (sys.argv[1:] if arguments is None else arguments) or [""]
+    if name in ("", "-h", "--help"):
+        commands = "\n".join(f"  {command:8}{summary}" for command, summary in COMMANDS.items())
+        print(USAGE.format(commands=commands), end="", file=sys.stdout if name else sys.stderr)
+        return 0 if name else 2
+    if name == "--version":
+        print(f"flowrl {importlib.metadata.version('flowrl')}")
+        return 0
+    logger, handler = logging.getLogger("flowrl"), _Warnings()
+    logger.addHandler(handler)
+    try:
+        if name not in COMMANDS:
+            raise ConfigError(f"unknown command {name!r}; {suggest(name, COMMANDS)}")
+        importlib.import_module(f"flowrl.cli.{name}").run(rest)  # Only now, because plans load JAX.
+    except FlowrlError as error:
+        if os.environ.get("FLOWRL_TRACEBACK"):
+            raise
+        usage_error = isinstance(error, ConfigError)
+        print(f"flowrl: error: {' '.join(str(error).split()) if usage_error else error}", file=sys.stderr)
+        return 2 if usage_error else 1
+    except KeyboardInterrupt:
+        print("flowrl: interrupted", file=sys.stderr)
+        return 130
+    finally:
+        logger.removeHandler(handler)
+    return 0
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looked up each time, because the live display swaps stderr in order to print above itself.
+        print(f"flowrl: {record.levelname.lower()}: {record.getMessage()}", file=sys.stderr)

@@ -1,0 +1,19 @@
+"""`flowrl plans`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from flowrl.cli.arguments import Parser
+from flowrl.cli.registry import find_plan, registered
+
+
+def run(arguments: Sequence[str]) -> None:
+    Parser(prog="flowrl plans", description="Lists the plans that are installed.").parse_args(arguments)
+    names = list(registered())
+    for name in names:
+        try:
+            summary = find_plan(name).summary
+        except Exception as error:  # One broken package must not hide the others' plans.
+            summary = f"(cannot be loaded: {error})"
+        print(f"{name:{max(map(len, names))}}  {summary}")

@@ -1,0 +1,70 @@
+"""`flowrl train`."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import pathlib
+import re
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from flowrl.cli.arguments import read_settings
+from flowrl.dataflow.executor import Executor
+from flowrl.errors import ConfigError
+from flowrl.runs.config import Config, field_types, option
+from flowrl.runs.making import make_run
+from flowrl.runs.options import RunOptions
+from flowrl.runs.train import train_run
+from flowrl.runtime.executor import RayExecutor
+
+
+class Overrides(Config):
+    """What the run takes over for a plan whose config lacks these fields."""
+
+    seed: int | None = option(None, "Seeds the stages and the inline arrival order.", at_least=0)
+    executor: Literal["ray", "inline"] | None = option(None, "Where actors run: on Ray, or all in this process.")
+    address: str | None = option(None, "A Ray cluster to attach to. By default a private Ray is started.")
+
+    def check(self) -> None:
+        if self.executor == "inline":
+            self.refuse_idle("address", because="the executor is inline")
+
+    def make_executor(self) -> str | Executor | None:
+        return self.executor if self.address is None else RayExecutor(self.address)
+
+
+def run(arguments: Sequence[str]) -> None:
+    plan, settings = read_settings(arguments, "train", {"the run": RunOptions, "actors": Overrides})
+    if clashing := field_types(plan.config_class).keys() & field_types(RunOptions).keys():
+        raise ConfigError(f"{plan.name}: {clashing.pop()!r} is a setting of every run; rename the config's field")
+    config = plan.make_config(_take(settings, plan.config_class))
+    overrides = Overrides(**_take(settings, Overrides))
+    options = RunOptions(**_take(settings, RunOptions))
+    if options.run_dir is None:
+        options = dataclasses.replace(options, run_dir=_new_folder(plan.name, getattr(config, "env", "")))
+    stored = {"plan": plan.name, **_given(overrides), **_fields(config), **_given(options)}
+    del stored["run_dir"]
+    made = make_run(plan.build(config), seed=overrides.seed, executor=overrides.make_executor())
+    outcome = train_run(made, options, stored)
+    reason = "The plan ended" if outcome.stopped_by == "end" else f"Reached --{outcome.stopped_by.replace('_', '-')}"
+    print(f"{reason} after {outcome.report['elapsed_s']:.1f} s. The run is in {outcome.run_dir}")
+
+
+def _take(settings: dict[str, Any], config_class: type) -> dict[str, Any]:
+    return {name: settings.pop(name) for name in field_types(config_class) if name in settings}
+
+
+def _fields(config: Any) -> Mapping[str, Any]:
+    return {name: getattr(config, name) for name in field_types(type(config))}
+
+
+def _given(config: Config) -> Mapping[str, Any]:
+    return {name: value for name, value in _fields(config).items() if value is not None}
+
+
+def _new_folder(plan: str, env: object) -> str:
+    stem = re.sub(r"[^\w.]+", "-", f"{plan}-{env}-{time.strftime('%Y%m%d-%H%M%S')}")
+    paths = (pathlib.Path("runs", stem + (f"-{number}" if number > 1 else "")) for number in itertools.count(1))
+    return str(next(path for path in paths if not path.exists()))

@@ -1,0 +1,1 @@
+"""Streams, operators, gathers, schedules and the runner. Nothing here knows JAX, Ray or RL."""

@@ -1,0 +1,271 @@
+"""A group of like actors: starting them, publishing values to them, and replacing the ones that are lost."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import logging
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from flowrl.dataflow.executor import ActorRef, ActorSpec, Call, Executor, Shared
+from flowrl.dataflow.failure import Failure
+from flowrl.dataflow.resource import Resource
+from flowrl.errors import ActorLostError, ConfigError, check_count, check_positive
+
+logger = logging.getLogger("flowrl")
+
+START_TIMEOUT_S = 600.0
+"""How long an actor may take to load its libraries and build its object."""
+
+CLOSE_TIMEOUT_S = 3.0
+"""How long a group's actors get to finish their requests and close, before they are killed."""
+
+MAX_FRUITLESS_RESTARTS = 3
+"""How many replacements in a row may be lost before their first reply."""
+
+
+@dataclasses.dataclass
+class Member:
+    """One life of one actor, as the driver knows it."""
+
+    index: int
+    restart: int
+    label: str
+    ref: ActorRef
+    built: Call
+    fruitless: int
+    active_at: float = dataclasses.field(default_factory=time.monotonic)
+    published_version: int = 0
+    programs: dict[int, int] = dataclasses.field(default_factory=dict)
+
+    def touch(self) -> None:
+        self.active_at = time.monotonic()
+
+    def overdue(self, submitted_at: float, timeout_s: float | None) -> bool:
+        """Whether it has been silent for too long. Time spent starting has a limit of its own."""
+        limit_s = timeout_s if self.built.done() else START_TIMEOUT_S
+        return limit_s is not None and time.monotonic() - max(submitted_at, self.active_at) > limit_s
+
+
+@dataclasses.dataclass
+class _Published:
+    version: int
+    value: Any
+    packed: Shared | None = None
+
+
+class ActorGroup(Resource):
+    """Actors that each hold one object. Subclasses say how it is made, in `factory()`."""
+
+    thread_safe = True
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        count: int,
+        executor: Executor,
+        cpus: float = 1.0,
+        env_vars: Mapping[str, str] | None = None,
+        timeout_s: float | None = None,
+        max_restarts: int = 100,
+    ) -> None:
+        super().__init__(name)
+        self.count = check_count(name, "count", count)
+        self.executor = self._own_executor = executor
+        self.cpus = cpus
+        self.env_vars = dict(env_vars or {})
+        self.timeout_s = None if timeout_s is None else check_positive(name, "timeout_s", timeout_s)
+        self.max_restarts = check_count(name, "max_restarts", max_restarts, minimum=0)
+        self.restarts = 0
+        self.members: list[Member] = []
+
+    def factory(self) -> Callable[[int, int], Any]:
+        """Returns a function of (index, restart number) that makes one actor's object. It is sent there."""
+        raise NotImplementedError
+
+    def on_replaced(self, index: int) -> None:
+        """Called on the driver once an actor has been replaced by an empty one."""
+
+    def prefer_executor(self, executor: Executor | None) -> None:
+        self.executor = executor or self._own_executor
+
+    def start(self) -> None:
+        self._lock = threading.RLock()
+        self._published: dict[str, _Published] = {}  # Oldest first.
+        self._version = 0
+        self.restarts = 0
+        self._cleanup = contextlib.ExitStack()
+        self._cleanup.enter_context(self.executor)
+        self._cleanup.callback(self._stop_members)
+        self._factory = self.executor.share(self.factory())
+        for index in range(self.count):
+            self.members.append(self._spawn(index, restart=0, fruitless=0))
+
+    def wait_until_ready(self) -> None:
+        for member in self.members:
+            try:
+                unwrap(member.built.result(START_TIMEOUT_S))
+            except TimeoutError:
+                raise ActorLostError(f"{member.label} did not start within {START_TIMEOUT_S:g} s") from None
+
+    def close(self) -> None:
+        self._cleanup.close()
+        for name in ("_lock", "_published", "_factory", "_cleanup"):
+            vars(self).pop(name, None)
+
+    def handle(self) -> Any:
+        return self._without_state("count")
+
+    def publish(self, key: str, value: Any) -> None:
+        """Makes a snapshot of `value` travel with each actor's next request, and with a replacement's first.
+
+        There it goes to the object's `receive(key, value)`, if it has one, and `context.published(key)`.
+        """
+        self._require_running()
+        snapshot = copy.deepcopy(value)
+        with self._lock:
+            self._version += 1
+            self._published.pop(key, None)
+            self._published[key] = _Published(self._version, snapshot)
+
+    def call(self, index: int, method: str, *args: Any) -> Invocation:
+        """Starts a call of a method of one actor's object. It runs after that actor's open requests."""
+        self._require_running()
+        with self._lock:
+            member = self.members[index]
+            return Invocation(self, member, member.ref.call("invoke", method, args, self._lacking(member)))
+
+    def call_all(self, method: str, *args: Any) -> list[Any]:
+        """Calls a method on every actor, side by side, and returns the results in order."""
+        return [call.result() for call in [self.call(index, method, *args) for index in range(self.count)]]
+
+    def request(
+        self, index: int, key: int, handles_version: int, pack: Callable[[bool], Shared]
+    ) -> tuple[Member, Call]:
+        """Submits one request of a parallel stream, with whatever that actor lacks for it.
+
+        `pack(True)` gives the stream's whole program, and `pack(False)` just its handles.
+        """
+        with self._lock:
+            member = self.members[index]
+            known = member.programs.get(key)
+            program = pack(True) if known is None else None
+            handles = pack(False) if known not in (None, handles_version) else None
+            member.programs[key] = handles_version
+            return member, member.ref.call("serve", key, program, handles, self._lacking(member))
+
+    def forget(self, key: int) -> None:
+        """Frees a closed run's stages on the actors, if something else keeps them alive."""
+        for member in self.members:
+            if member.programs.pop(key, None) is not None:
+                with contextlib.suppress(ActorLostError, TimeoutError):
+                    member.ref.call("forget", key).result(CLOSE_TIMEOUT_S)
+
+    def replace(self, index: int, restart: int, reason: str) -> None:
+        """Replaces the given life of an actor, unless that has been done. Raises past the caps."""
+        with self._lock:
+            lost = self.members[index]
+            if lost.restart != restart:
+                return
+            lost.ref.kill()
+            if self.restarts >= self.max_restarts:
+                raise ActorLostError(
+                    f"{reason}, and {self.name} has used up its {self.max_restarts} restarts (max_restarts)"
+                )
+            if lost.fruitless >= MAX_FRUITLESS_RESTARTS:
+                raise ActorLostError(
+                    f"{reason}; it is replacement {lost.fruitless} in a row to be lost before its first "
+                    "reply, so the fault is unlikely to pass"
+                )
+            self.restarts += 1
+            logger.warning("%s; replacing it (restart %d of %d)", reason, self.restarts, self.max_restarts)
+            self.members[index] = self._spawn(index, restart + 1, lost.fruitless + 1)
+            self.on_replaced(index)
+
+    def _spawn(self, index: int, restart: int, fruitless: int) -> Member:
+        spec = ActorSpec(group=self.name, index=index, count=self.count, cpus=self.cpus, env_vars=self.env_vars)
+        ref = self.executor.spawn(spec)
+        member = Member(index, restart, spec.label, ref, ref.call("build", self._factory, restart), fruitless)
+        member.built.on_done(member.touch)
+        return member
+
+    def _lacking(self, member: Member) -> dict[str, Shared]:
+        lacking = []
+        for key, entry in reversed(self._published.items()):
+            if entry.version <= member.published_version:
+                break
+            entry.packed = entry.packed or self.executor.share(entry.value)
+            lacking.append((key, entry.packed))
+        member.published_version = self._version
+        return dict(reversed(lacking))
+
+    def _stop_members(self) -> None:
+        members, self.members = self.members, []
+        try:
+            closing = [] if self.executor.inline else [member.ref.call("close") for member in members]
+            deadline = time.monotonic() + CLOSE_TIMEOUT_S
+            for call in closing:
+                with contextlib.suppress(ActorLostError, TimeoutError):
+                    call.result(max(0.0, deadline - time.monotonic()))
+        finally:
+            for member in members:
+                member.ref.kill()
+
+    def _require_running(self) -> None:
+        if not self.running:
+            raise ConfigError(
+                f"{self.name} is not running here; use it from a stage after the gather, or in a with block"
+            )
+
+
+class Invocation:
+    """A direct call of an actor's method, made from the driver."""
+
+    def __init__(self, group: ActorGroup, member: Member, call: Call) -> None:
+        self._group = group
+        self._member = member
+        self._call = call
+        self._submitted_at = time.monotonic()
+
+    def done(self) -> bool:
+        """Whether `result()` would return or raise at once."""
+        return self._call.done() or self._member.overdue(self._submitted_at, self._group.timeout_s)
+
+    def result(self) -> Any:
+        """Waits for the value.
+
+        Raises:
+            StageError: The method raised.
+            ActorLostError: The actor died or hung. It has been replaced, and the call may be made again.
+        """
+        group, member = self._group, self._member
+        while True:
+            try:
+                value = unwrap(self._call.result(min(group.timeout_s or 1.0, 1.0)))
+            except TimeoutError:
+                if not member.overdue(self._submitted_at, group.timeout_s):
+                    continue
+                reason = f"{member.label} did not answer a call in time"
+            except ActorLostError as error:
+                reason = str(error)
+            else:
+                member.fruitless = 0
+                return value
+            group.replace(member.index, member.restart, reason)
+            raise ReplacedError(reason)
+
+
+class ReplacedError(ActorLostError):
+    """A call was lost with its actor, and a new actor stands in its place."""
+
+
+def unwrap(value: Any) -> Any:
+    """Returns what a host's method returned, or raises the failure that it reported."""
+    if isinstance(value, Failure):
+        raise value.to_error()
+    return value

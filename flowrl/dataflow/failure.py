@@ -1,0 +1,74 @@
+"""Turns an exception in a stage into an error that names the stage and leads with the user's frames."""
+
+from __future__ import annotations
+
+import dataclasses
+import pathlib
+import pickle
+import sysconfig
+import traceback
+from typing import Any
+
+import cloudpickle
+
+from flowrl.errors import FlowrlError, StageError
+
+_PATHS = sysconfig.get_paths()
+_NOT_THE_USERS = (
+    f"{pathlib.Path(__file__).parents[1]}/",
+    *(f"{_PATHS[key]}/" for key in ("stdlib", "purelib", "platlib")),
+    "<frozen",
+)
+
+
+@dataclasses.dataclass
+class Failure:
+    """An exception, in a form that can be sent from an actor to the driver."""
+
+    stage: str
+    actor: str | None
+    summary: str
+    user_frames: str
+    full_traceback: str
+    error: BaseException | None
+
+    @classmethod
+    def of(cls, error: BaseException, stage: str, actor: str | None = None) -> Failure:
+        if isinstance(error, RuntimeError) and isinstance(error.__cause__, StopIteration):
+            error = error.__cause__  # Python wraps one that escapes a generator.
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
+        if not own and not isinstance(error, FlowrlError):
+            own = frames[-3:]  # The code is an installed package's, such as an env's.
+        kind = "" if isinstance(error, FlowrlError) else f"{type(error).__name__}: "
+        summary = "\n".join([f"{kind}{error}".removesuffix(": "), *getattr(error, "__notes__", ())])
+        full = "".join(traceback.format_exception(error))
+        return cls(stage, actor, summary, "".join(traceback.format_list(own)), full, error)
+
+    def to_error(self) -> StageError:
+        if isinstance(self.error, StageError):
+            return self.error  # An inner run or a direct call has already said where.
+        place = self.stage if self.actor is None else f"{self.stage} on {self.actor}"
+        message = f"{place} failed: {self.summary}\n{self.user_frames}".rstrip()
+        error = StageError(message, self.stage, self.actor, self.error)
+        local = self.error is not None and self.error.__traceback__ is not None
+        error.__cause__ = self.error if local else RemoteError(f"on {self.actor}\n{self.full_traceback}")
+        return error
+
+    def __getstate__(self) -> dict[str, Any]:
+        try:
+            packed = cloudpickle.dumps(self.error)
+        except Exception:
+            packed = None
+        return {**vars(self), "error": packed}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        try:
+            self.error = pickle.loads(state["error"])
+        except Exception:  # Many exception classes cannot be rebuilt. Their text is already here.
+            self.error = None
+
+
+class RemoteError(Exception):
+    """Carries the full traceback of an exception that was raised in another process."""

@@ -1,0 +1,250 @@
+"""The running forms of `SyncGather` and `AsyncGather`."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from flowrl.dataflow.actors import Member, unwrap
+from flowrl.dataflow.executor import Call, Shared
+from flowrl.dataflow.gathers import Gather
+from flowrl.dataflow.host import Program, Reply
+from flowrl.dataflow.inlet import Gates, Inlet, Mailbox
+from flowrl.dataflow.inline import InlineActor
+from flowrl.dataflow.ledger import Ledger
+from flowrl.dataflow.pipeline import Node, Pipeline, fresh_copy
+from flowrl.dataflow.sources import ParallelSource
+from flowrl.dataflow.step import Stages, walk
+from flowrl.dataflow.timing import Span, Tally, Totals
+from flowrl.errors import ActorLostError, WiringError
+
+_keys = itertools.count()
+
+
+class Shipment:
+    """The stages before a gather, packed for its actors."""
+
+    def __init__(self, stages: Stages, prefix: str, seed: int, *, trace: bool) -> None:
+        source = stages[0].step
+        assert isinstance(source, ParallelSource)
+        self.source: ParallelSource[Any] = source
+        self.key = next(_keys)
+        self.steps = dict(walk(stages, prefix))
+        self._resources = {used.name: used for step in self.steps.values() for used in step.uses()}
+        uses = {name: tuple(used.name for used in step.uses()) for name, step in self.steps.items()}
+        self._program = Program(stages=stages, prefix=prefix, handles={}, uses=uses, seed=seed, trace=trace)
+        self._packed: dict[bool, tuple[int, Shared]] = {}
+
+    def handles_version(self) -> int:
+        return sum(resource.handle_version for resource in self._resources.values())
+
+    def pack(self, whole: bool) -> Shared:
+        version = self.handles_version()
+        if whole not in self._packed or self._packed[whole][0] != version:
+            handles = {name: resource.handle() for name, resource in self._resources.items()}
+            self._packed[whole] = version, self._share(handles, whole=whole)
+        return self._packed[whole][1]
+
+    def _share(self, handles: dict[str, Any], *, whole: bool) -> Shared:
+        actors = self.source.actors
+        if not whole:
+            return actors.executor.share(handles)
+        stand_ins = {id(self._resources[name]): handle for name, handle in handles.items()}
+        try:
+            stages = fresh_copy(self._program.stages, stand_ins)
+            return actors.executor.share(dataclasses.replace(self._program, stages=stages, handles=handles))
+        except Exception as error:
+            raise WiringError(
+                f"{', '.join(self.steps)}: these stages cannot be sent to {actors!r} ({error}); "
+                "make such things in setup(), or move the stage after the gather"
+            ) from error
+
+
+@dataclasses.dataclass(slots=True)
+class _Request:
+    member: Member
+    call: Call
+    submitted_at: float
+
+
+class GatherInlet(Inlet):
+    """What both gathers share: requests to a group's actors, and what to do with each reply."""
+
+    def __init__(
+        self,
+        gather: Gather,
+        shipment: Shipment,
+        node: Node,
+        pipeline: Pipeline,
+        mailbox: Mailbox,
+        gates: Gates,
+        ledger: Ledger,
+        trace: Callable[[str, list[Span]], None] | None,
+    ) -> None:
+        super().__init__(shipment.source, node, pipeline, mailbox, gates)
+        self.shipment = shipment
+        self.actors = shipment.source.actors
+        self._timeout_s = gather.timeout_s or self.actors.timeout_s
+        self._ledger = ledger
+        self._trace = trace
+        self._open: list[deque[_Request]] = [deque() for _ in range(self.actors.count)]
+        self._live = set(range(self.actors.count))
+        self._totals: dict[tuple[int, int], list[Totals]] = {}
+        self._prepare(gather)
+
+    def _prepare(self, gather: Gather) -> None:
+        raise NotImplementedError
+
+    def can_produce(self) -> bool:
+        return not self.ended and any(self.shipment.source.not_ready(shard) is None for shard in self._live)
+
+    def check_timeouts(self) -> None:
+        for requests in self._open:
+            oldest = next((request for request in list(requests) if not request.call.done()), None)
+            if oldest is not None and oldest.member.overdue(oldest.submitted_at, self._timeout_s):
+                member = oldest.member
+                late = f"sent no reply for {self._timeout_s:g} s" if member.built.done() else "did not start"
+                self.actors.replace(member.index, member.restart, f"{self.node.name}: {member.label} {late}")
+
+    def close(self) -> None:
+        self._open.clear()
+
+    def waiting_for(self) -> str:
+        unanswered = [r for requests in self._open for r in list(requests)[:1] if not r.call.done()]
+        if unanswered:
+            oldest = sorted(unanswered, key=lambda request: request.submitted_at)
+            now = time.monotonic()
+            names = ", ".join(f"{r.member.label} (asked {now - r.submitted_at:.0f} s ago)" for r in oldest[:4])
+            return f"a reply from {names}" + (f" and {len(oldest) - 4} more" if len(oldest) > 4 else "")
+        reasons = [self.shipment.source.not_ready(shard) for shard in sorted(self._live)]
+        if reasons and None not in reasons:
+            return str(reasons[0])
+        for schedule, branch in self._gates:
+            if not any(schedule.allows(self, shard) for shard in self._live):
+                return schedule.explain(branch)
+        return super().waiting_for()
+
+    def tallies(self) -> dict[str, Tally]:
+        """The totals of each stage on the actors, over all of them."""
+        summed = {name: Tally() for name in self.shipment.steps}
+        for totals in list(self._totals.values()):
+            for tally, numbers in zip(summed.values(), totals, strict=True):
+                tally.add(Tally(*numbers))
+        return summed
+
+    def _may_ask(self, shard: int) -> bool:
+        return self.shipment.source.not_ready(shard) is None and all(
+            schedule.allows(self, shard) for schedule, _ in self._gates
+        )
+
+    def _ask(self, shard: int) -> None:
+        shipment = self.shipment
+        member, call = self.actors.request(shard, shipment.key, shipment.handles_version(), shipment.pack)
+        self._open[shard].append(_Request(member, call, time.monotonic()))
+
+        def arrived() -> None:
+            member.touch()
+            self.post(shard)
+
+        call.on_done(arrived)
+        if isinstance(member.ref, InlineActor):
+            self._mailbox.inline.append(member.ref)
+
+    def _collect(self, shard: int) -> Reply | None:
+        """The shard's oldest reply, or None if its actor was lost, and has been replaced."""
+        request = self._open[shard].popleft()
+        member = request.member
+        try:
+            reply: Reply = unwrap(request.call.result())
+        except ActorLostError as error:
+            self.actors.replace(shard, member.restart, f"{self.node.name}: {error}")
+            return None
+        member.fruitless = 0
+        self._totals[shard, member.restart] = reply.totals
+        self.node.tally.items_in += len(reply.items)
+        if self._trace is not None:
+            self._trace(member.label, reply.spans)
+        if reply.ended:
+            self._live.discard(shard)
+        return reply
+
+    def _push(self, items: list[Any]) -> None:
+        if self._live:
+            self._pipeline.push(self.node, items)
+        else:
+            self.end(items)
+
+
+class AsyncInlet(GatherInlet):
+    """Has `max_in_flight` slots for each shard, and refills each as soon as its items have passed."""
+
+    def _prepare(self, gather: Gather) -> None:
+        self._free = deque(shard for _ in range(gather.max_in_flight) for shard in range(self.actors.count))
+
+    def submit(self) -> bool:
+        submitted = False
+        for _ in range(len(self._free)):
+            if not self._is_open():
+                break
+            shard = self._free.popleft()
+            if shard in self._live and self._may_ask(shard):
+                self._ask(shard)
+                self._note_submitted((shard,))
+                submitted = True
+            elif shard in self._live:
+                self._free.append(shard)
+        return submitted
+
+    def deliver(self, event: int) -> None:
+        self._delivered_shard = event
+        if (reply := self._collect(event)) is not None:
+            self._ledger.enter(reply.facts)
+            self._push(reply.items)
+
+    def passed(self) -> None:
+        super().passed()
+        self._free.append(self._delivered_shard)
+
+
+class SyncInlet(GatherInlet):
+    """Runs one round at a time. A lost shard's replacement is asked again, so rounds stay whole."""
+
+    synchronous = True
+
+    def _prepare(self, gather: Gather) -> None:
+        self._awaited = 0
+        self._replies: dict[int, Reply] = {}
+
+    def submit(self) -> bool:
+        if self.in_flight or not self._is_open():
+            return False
+        shards = [shard for shard in sorted(self._live) if self._may_ask(shard)]
+        for shard in shards:
+            self._ask(shard)
+        if shards:
+            self._awaited = len(shards)
+            self._note_submitted(shards)
+        return bool(shards)
+
+    def deliver(self, event: int) -> None:
+        if (reply := self._collect(event)) is not None:
+            self._replies[event] = reply
+        elif self.shipment.source.not_ready(event) is None:
+            self._ask(event)
+            return
+        self._awaited -= 1
+        if self._awaited == 0:
+            items = []
+            for shard in sorted(self._replies):  # Facts go in shard order too, so that sums repeat exactly.
+                self._ledger.enter(self._replies[shard].facts)
+                items += self._replies[shard].items
+            self._replies = {}
+            self._push(items)
+
+    def passed(self) -> None:
+        if self._awaited == 0:
+            super().passed()

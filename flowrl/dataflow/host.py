@@ -1,0 +1,166 @@
+"""The actor's side: it holds the user's object, and runs the stages that come before a gather."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from flowrl.dataflow.context import Context, derive_seed
+from flowrl.dataflow.executor import Shared
+from flowrl.dataflow.failure import Failure
+from flowrl.dataflow.ledger import Envelope, Fact
+from flowrl.dataflow.pipeline import NOTHING, Pipeline, StageFailedError
+from flowrl.dataflow.step import Stages, Step
+from flowrl.dataflow.timing import Span, Totals
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Program:
+    """A parallel source and its stages, with handles in place of resources. Sent once to each actor."""
+
+    stages: Stages
+    prefix: str
+    handles: Mapping[str, Any]
+    uses: Mapping[str, tuple[str, ...]]
+    seed: int
+    trace: bool
+
+
+class Reply(NamedTuple):
+    """One request's items, with the facts and timings that go beside them."""
+
+    items: list[Any]
+    facts: list[Fact]
+    totals: list[Totals]
+    spans: list[Span]
+    ended: bool
+
+
+class Host:
+    """Lives on each actor. Its methods return a `Failure` instead of raising."""
+
+    def __init__(self, label: str, index: int) -> None:
+        self.label = label
+        self.index = index
+        self.restart = 0
+        self._target: Any = None
+        self._broken: Failure | None = None
+        self.published: dict[str, Any] = {}
+        self._shards: dict[int, _Shard] = {}
+
+    def build(self, factory: Shared, restart: int) -> Failure | None:
+        """Makes the object that this actor is for."""
+        self.restart = restart
+
+        def make() -> None:
+            self._target = factory.get()(self.index, restart)
+
+        self._broken = self._guard("start-up", {}, make)
+        return self._broken
+
+    def invoke(self, method: str, args: tuple[Any, ...], updates: Mapping[str, Shared]) -> Any:
+        """Calls one of the object's methods."""
+        return self._guard(f"{method}()", updates, lambda: getattr(self._target, method)(*args))
+
+    def serve(self, key: int, program: Shared | None, handles: Shared | None, updates: Mapping[str, Shared]) -> Any:
+        """Answers one request of the parallel stream that `key` stands for."""
+
+        def answer() -> Reply:
+            if program is not None:
+                self._shards[key] = _Shard(self, program.get())
+            if handles is not None:
+                self._shards[key].refresh(handles.get())
+            return self._shards[key].answer(self._target)
+
+        return self._guard("a request", updates, answer)
+
+    def forget(self, key: int) -> None:
+        """Drops the stages of a run that has closed."""
+        self._shards.pop(key, None)
+
+    def close(self) -> None:
+        """Calls the object's `close()`, if it has one. An error there must not hide why the run ended."""
+        target, self._target = self._target, None
+        self._shards.clear()
+        try:
+            if hasattr(target, "close"):
+                target.close()
+        except Exception as error:
+            logging.getLogger("flowrl").warning("closing %s failed: %r", self.label, error)
+
+    def _guard(self, doing: str, updates: Mapping[str, Shared], work: Callable[[], Any]) -> Any:
+        if self._broken is not None:
+            return self._broken
+        try:
+            for name, shared in updates.items():
+                self.published[name] = value = shared.get()
+                if hasattr(self._target, "receive"):
+                    self._target.receive(name, value)
+            return work()
+        except StageFailedError as error:
+            return error.failure
+        except Exception as error:
+            return Failure.of(error, doing, self.label)
+
+
+class _Shard:
+    """One parallel stream's stages on one actor."""
+
+    def __init__(self, host: Host, program: Program) -> None:
+        self._handles = program.handles
+        self._envelope = Envelope()
+
+        def make_context(name: str, step: Step) -> Context:
+            return Context(
+                name,
+                seed=derive_seed(program.seed, name, host.index, host.restart),
+                facts=self._envelope,
+                resources={used: program.handles[used] for used in program.uses[name]},
+                shard=host.index,
+                published=host.published,
+            )
+
+        self._pipeline = pipeline = Pipeline(make_context, actor=host.label, shared=program.handles.values())
+        pipeline.spans = [] if program.trace else None
+        name = program.prefix + program.stages[0].name
+        self._source = pipeline.set_up(name, program.stages[0].step)
+        self._entry = pipeline.add_junction(name)
+        pipeline.add_operators(program.stages[1:], program.prefix, [self._entry])
+        pipeline.begin()
+        self._ended = False
+
+    def refresh(self, handles: Mapping[str, Any]) -> None:
+        """Updates handles in place, since the operators hold them."""
+        for name, handle in handles.items():
+            vars(self._handles[name]).update(vars(handle))
+
+    def answer(self, target: Any) -> Reply:
+        pipeline, entry = self._pipeline, self._entry
+        items = self._drain()
+        if not self._ended and not entry.cancelled:
+            entry.tally.count_input()
+            pipeline.push(entry, self._produce(target))
+            items += self._drain()
+            if self._source.finished:
+                pipeline.push(entry, (), then_end=True)
+                items += self._drain()
+        self._ended = self._source.finished or entry.cancelled
+        spans: list[Span] = []
+        if pipeline.spans is not None:
+            to_wall_clock = time.time() - time.perf_counter()
+            spans = [(name, started + to_wall_clock, took) for name, started, took in pipeline.spans]
+            pipeline.spans.clear()
+        totals = [node.totals() for node in pipeline.nodes]
+        return Reply(items, self._envelope.take(), totals, spans, self._ended)
+
+    def _produce(self, target: Any) -> Iterator[Any]:
+        yield from self._source.produce(target)
+
+    def _drain(self) -> list[Any]:
+        items = []
+        while (item := self._pipeline.pump()) is not NOTHING:
+            items.append(item)
+        return items

@@ -1,0 +1,107 @@
+"""The executor that keeps every actor in this process, with no threads."""
+
+from __future__ import annotations
+
+import random
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from flowrl.dataflow.executor import ActorRef, ActorSpec, Call, Executor, Shared
+from flowrl.dataflow.host import Host
+from flowrl.errors import ActorLostError
+
+
+class InlineCall(Call):
+    """A call that runs when someone needs its result, or when the runner picks its actor."""
+
+    def __init__(self, actor: InlineActor, method: str, args: tuple[Any, ...]) -> None:
+        self.method = method
+        self.args = args
+        self._actor = actor
+        self._done = False
+        self._value: Any = None
+        self._callback: Callable[[], None] | None = None
+
+    def finish(self, value: Any) -> None:
+        self._value, self._done, self.args = value, True, ()
+        if self._callback is not None:
+            self._callback()
+
+    def done(self) -> bool:
+        return self._done
+
+    def result(self, timeout_s: float | None = None) -> Any:
+        while not self._done:
+            self._actor.run_next()
+        if isinstance(self._value, ActorLostError):
+            raise self._value
+        return self._value
+
+    def on_done(self, callback: Callable[[], None]) -> None:
+        self._callback = callback
+        if self._done:
+            callback()
+
+
+class InlineActor(ActorRef):
+    """A host in this process. Requests wait for the runner; other calls run at once, after them."""
+
+    def __init__(self, spec: ActorSpec) -> None:
+        self.spec = spec
+        self._host: Host | None = Host(spec.label, spec.index)
+        self._waiting: deque[InlineCall] = deque()
+
+    def call(self, method: str, *args: Any) -> Call:
+        call = InlineCall(self, method, args)
+        self._waiting.append(call)
+        while method != "serve" and self._waiting:
+            self.run_next()
+        return call
+
+    def run_next(self) -> None:
+        """Runs the oldest call, if any is waiting."""
+        if not self._waiting:
+            return
+        call = self._waiting.popleft()
+        lost = ActorLostError(f"{self.spec.label} was killed")
+        try:
+            value = lost if self._host is None else getattr(self._host, call.method)(*call.args)
+        except BaseException:
+            call.finish(ActorLostError(f"{self.spec.label} was interrupted"))
+            raise
+        call.finish(value)
+
+    def kill(self) -> None:
+        host, self._host = self._host, None
+        while self._waiting:
+            self.run_next()
+        if host is not None:
+            host.close()  # No process ends here, so nothing else would free its envs.
+
+
+class _Local(Shared):
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def get(self) -> Any:
+        return self._value
+
+
+class InlineExecutor(Executor):
+    """Runs every shard in this process, so that a debugger works and a seed repeats a run exactly."""
+
+    inline = True
+
+    def spawn(self, spec: ActorSpec) -> InlineActor:
+        return InlineActor(spec)
+
+    def share(self, value: Any) -> Shared:
+        return _Local(value)
+
+    def choose(self, waiting: Sequence[InlineActor], rng: random.Random) -> int:
+        """Picks who replies next: an index into `waiting`, which has an entry for each open request."""
+        return rng.randrange(len(waiting))
+
+    def __repr__(self) -> str:
+        return "inline"

@@ -1,0 +1,96 @@
+"""Counters, metrics, records and messages: the facts that travel beside a plan's items."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Iterable, Mapping
+from typing import Any, Protocol
+
+from flowrl.dataflow.resource import Resource
+
+MAX_UNREAD_RECORDS = 100_000
+"""A subscriber that falls further behind loses its oldest records."""
+
+Fact = tuple[str, str, Any]
+
+
+class Facts(Protocol):
+    """Where a stage's context writes."""
+
+    def log(self, name: str, value: float) -> None: ...
+    def count(self, name: str, amount: int) -> None: ...
+    def record(self, topic: str, values: Iterable[Any]) -> None: ...
+    def notify(self, resource: str, message: Any) -> None: ...
+
+
+class Envelope:
+    """Collects facts on an actor until the next reply takes them to the driver."""
+
+    def __init__(self) -> None:
+        self._facts: list[Fact] = []
+
+    def log(self, name: str, value: float) -> None:
+        self._facts.append(("log", name, value))
+
+    def count(self, name: str, amount: int) -> None:
+        self._facts.append(("count", name, amount))
+
+    def record(self, topic: str, values: Iterable[Any]) -> None:
+        self._facts.append(("record", topic, list(values)))
+
+    def notify(self, resource: str, message: Any) -> None:
+        self._facts.append(("notify", resource, message))
+
+    def take(self) -> list[Fact]:
+        facts, self._facts = self._facts, []
+        return facts
+
+
+class Ledger:
+    """Adds up a run's facts on the driver. Stages write to it; only reports read it."""
+
+    def __init__(self, resources: Mapping[str, Resource]) -> None:
+        self.counters: dict[str, int] = {}
+        self._resources = resources
+        self._sums: dict[str, list[float]] = {}
+        self._means: dict[str, float] = {}
+        self._subscribers: dict[str, list[deque[Any]]] = {}
+        self._lock = threading.Lock()
+
+    def log(self, name: str, value: float) -> None:
+        with self._lock:
+            if entry := self._sums.get(name):
+                entry[0] += value
+                entry[1] += 1
+            else:
+                self._sums[name] = [value, 1]
+
+    def count(self, name: str, amount: int) -> None:
+        with self._lock:
+            self.counters[name] = self.counters.get(name, 0) + amount
+
+    def record(self, topic: str, values: Iterable[Any]) -> None:
+        records = list(values)
+        for queue in self._subscribers.get(topic, ()):
+            queue.extend(records)
+
+    def notify(self, resource: str, message: Any) -> None:
+        self._resources[resource].receive(message)
+
+    def enter(self, facts: Iterable[Fact]) -> None:
+        """Takes the facts of an actor's reply."""
+        for kind, name, value in facts:
+            getattr(self, kind)(name, value)
+
+    def subscribe(self, topic: str) -> deque[Any]:
+        queue: deque[Any] = deque(maxlen=MAX_UNREAD_RECORDS)
+        self._subscribers.setdefault(topic, []).append(queue)
+        return queue
+
+    def take_metrics(self) -> dict[str, float]:
+        """Each metric's mean since the last call. One that was not logged since keeps its value."""
+        with self._lock:
+            self._means.update((name, total / count) for name, (total, count) in self._sums.items())
+            self._sums.clear()
+            return dict(self._means)

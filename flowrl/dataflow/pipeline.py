@@ -1,0 +1,197 @@
+"""Pushes items through a graph of stages, timing each. The same code runs on the driver and on actors."""
+
+from __future__ import annotations
+
+import copy
+import time
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Final
+
+from flowrl.dataflow.context import Context
+from flowrl.dataflow.failure import Failure
+from flowrl.dataflow.operator import Fork, Operator
+from flowrl.dataflow.step import Stages, Step
+from flowrl.dataflow.timing import Span, Tally, Totals
+
+NOTHING: Final = object()
+"""Stands for "no item yet". It never enters a stream."""
+
+
+class Node:
+    """A running stage."""
+
+    __slots__ = ("cancelled", "closed", "inputs", "last", "name", "open_inputs", "operator", "tally", "targets")
+
+    def __init__(self, name: str, operator: Operator[Any, Any], inputs: Iterable[Node]) -> None:
+        self.name = name
+        self.operator = operator
+        self.inputs = list(inputs)
+        self.targets: list[Node] = []
+        self.open_inputs = len(self.inputs)
+        self.closed = False  # It takes no more items.
+        self.cancelled = False  # Nobody wants its items.
+        self.last: Any = NOTHING
+        self.tally = Tally()
+        for node in self.inputs:
+            node.targets.insert(0, self)  # Reversed, so that the first branch ends up on top of the stack.
+
+    def process(self, item: Any) -> Iterator[Any]:
+        self.tally.count_input()
+        outputs = self.operator.process(item)
+        yield from outputs if type(outputs) is types.GeneratorType else _checked(outputs, "process")
+
+    def flush(self) -> Iterator[Any]:
+        yield from _checked(self.operator.flush(), "flush")
+
+    def totals(self) -> Totals:
+        tally = self.tally
+        first_s = tally.own_s if tally.items_in <= 1 else tally.first_s
+        return tally.items_in, tally.items_out, tally.own_s, first_s, self.operator.held()
+
+
+class PassOn(Operator[Any, Any]):
+    """The operator of a node that only marks a place: a source, a gather or a merge."""
+
+    def process(self, item: Any) -> Iterator[Any]:
+        yield item
+
+
+class Pipeline:
+    """Nodes, and a stack of the work that is under way in them.
+
+    The stack is explicit, rather than nested generators, so that the runner can stop between any two
+    items and an interrupt does not end the run.
+    """
+
+    def __init__(
+        self, make_context: Callable[[str, Step], Context], *, actor: str | None = None, shared: Iterable[object] = ()
+    ) -> None:
+        self._shared = {id(value): value for value in shared}
+        self.nodes: list[Node] = []
+        self.spans: list[Span] | None = None
+        self._make_context = make_context
+        self._actor = actor
+        self._stack: list[tuple[Node, Iterator[Any], bool]] = []
+
+    def add_junction(self, name: str, inputs: Iterable[Node] = ()) -> Node:
+        """Adds a node that passes items on."""
+        self.nodes.append(Node(name, PassOn(), inputs))
+        return self.nodes[-1]
+
+    def add_operators(self, stages: Stages, prefix: str, tails: list[Node]) -> list[Node]:
+        """Adds a fresh copy of each operator after `tails`, sets it up, and returns the new tails."""
+        for stage in stages:
+            name, step = prefix + stage.name, stage.step
+            assert isinstance(step, Operator)
+            if isinstance(step, Fork):
+                head = [self.add_junction(name, tails)]
+                tails = [
+                    tail
+                    for key, inner in step.branches.items()
+                    for tail in self.add_operators(inner, step.prefix(prefix, stage.name, key), head)
+                ]
+            else:
+                self.nodes.append(Node(name, self.set_up(name, step), tails))
+                tails = self.nodes[-1:]
+        return tails
+
+    def set_up(self, name: str, step: Any) -> Any:
+        """Returns a fresh copy of an operator or source, with its context."""
+        try:
+            fresh = fresh_copy(step, self._shared)
+            fresh.context = self._make_context(name, fresh)
+            fresh.setup(fresh.context)
+        except Exception as error:
+            raise self.blame(error, name) from error
+        return fresh
+
+    def blame(self, error: BaseException, stage: str) -> StageFailedError:
+        """Wraps an exception with the place where it was raised."""
+        return StageFailedError(Failure.of(error, stage, self._actor))
+
+    def begin(self) -> None:
+        """Closes the operators that are finished before their first item, as `Take(0)` is."""
+        for node in self.nodes:
+            if node.operator.finished and not node.closed:
+                self._close(node)
+
+    def push(self, node: Node, items: Iterable[Any], *, then_end: bool = False) -> None:
+        """Makes `node` yield these items, and perhaps end."""
+        self._stack.append((node, iter(items), then_end))
+
+    def pump(self) -> Any:
+        """Works, depth first, until an item leaves the last stage. Returns it, or `NOTHING` when idle."""
+        stack, clock, spans = self._stack, time.perf_counter, self.spans
+        while stack:
+            node, outputs, then_end = stack[-1]
+            if node.cancelled:
+                stack.pop()
+                continue
+            started = clock()
+            try:
+                item = next(outputs, NOTHING)
+                if hasattr(item, "block_until_ready"):
+                    item.block_until_ready()  # Or the stage that reads this JAX array would pay for it.
+            except Exception as error:
+                raise self.blame(error, node.name) from error
+            elapsed = clock() - started
+            node.tally.own_s += elapsed
+            if spans is not None:
+                spans.append((node.name, started, elapsed))
+            if item is NOTHING:
+                stack.pop()
+                if then_end:
+                    self._pass_end(node)
+                elif node.operator.finished and not node.closed:
+                    self._close(node)
+                continue
+            node.tally.items_out += 1
+            node.last = item
+            if not node.targets:
+                return item
+            for target in node.targets:
+                if not target.closed:
+                    stack.append((target, target.process(item), False))
+        return NOTHING
+
+    def _pass_end(self, node: Node) -> None:
+        for target in node.targets:
+            target.open_inputs -= 1
+            if target.open_inputs == 0 and not target.closed:
+                self._close(target)
+
+    def _close(self, node: Node) -> None:
+        node.closed = True
+        self._stack.append((node, node.flush(), True))
+        unwanted = list(node.inputs)
+        while unwanted:
+            earlier = unwanted.pop()
+            if not earlier.cancelled and all(target.closed for target in earlier.targets):
+                earlier.cancelled = earlier.closed = True
+                unwanted += earlier.inputs
+
+
+class StageFailedError(Exception):
+    """Carries a failure out of a pipeline, to be sent to the driver or raised as a `StageError`."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.summary)
+        self.failure = failure
+
+
+def fresh_copy(value: Any, replacing: dict[int, Any] | None = None) -> Any:
+    """A deep copy that shares resources, or puts the given stand-ins in their place."""
+    try:
+        return copy.deepcopy(value, dict(replacing or {}))
+    except TypeError as error:
+        error.add_note(
+            "Every run works on a copy of each stage. Open files and locks in setup(), or hold them in a Resource."
+        )
+        raise
+
+
+def _checked(outputs: Any, method: str) -> Iterable[Any]:
+    if not isinstance(outputs, Iterator | list | tuple):
+        raise TypeError(f"{method}() must yield its items, but it returned {type(outputs).__name__}")
+    return outputs

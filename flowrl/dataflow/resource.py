@@ -1,0 +1,168 @@
+"""Resources: the named, stateful things that a plan's stages share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, Self
+
+from flowrl.errors import ConfigError, WiringError
+
+if TYPE_CHECKING:
+    from flowrl.dataflow.executor import Executor
+
+
+class Resource:
+    """Something with a name and a state that stages share: workers, a learner, a buffer, or your own.
+
+    Making one does nothing. A run starts it afresh, saves it and closes it. To keep one going across
+    several runs, or to use it outside a plan, hold it in a `with` block.
+
+    A stage or another resource declares that it uses a resource by holding it in an attribute.
+    """
+
+    seed: int | None = None
+    """The seed that this resource was given. A run with no seed of its own takes the first it finds."""
+
+    thread_safe: bool = False
+    """Whether stages on both sides of a `Prefetch` may use it at once."""
+
+    handle_version: int = 0
+    """Raise this when actors need a new `handle()`. Their next requests will carry it."""
+
+    _users: int = 0
+
+    def __init__(self, name: str) -> None:
+        if not isinstance(name, str) or not name or "/" in name:
+            raise ConfigError(f"{type(self).__name__}: name must be some text without '/', not {name!r}")
+        self.name = name
+
+    def check(self) -> None:
+        """Raises `ConfigError` if it could not start. A run checks all resources before it starts any."""
+
+    def start(self) -> None:
+        """Sets up a fresh state. Resources that this one holds have been started."""
+
+    def wait_until_ready(self) -> None:
+        """Blocks on slow work that `start()` began, so that resources can load side by side."""
+
+    def close(self) -> None:
+        """Frees what `start()` took. Also called when `start()` failed half-way."""
+
+    def get_state(self) -> Any:
+        """Returns what must survive a restart: numbers, text and arrays, in dicts and lists."""
+        return None
+
+    def set_state(self, state: Any) -> None:
+        """Takes back what `get_state()` returned, after `start()`."""
+
+    def handle(self) -> Any:
+        """Returns what stages on actors get in this resource's place. It must not hold the state.
+
+        Without it, the resource stays on the driver, and using it before a gather is refused.
+        """
+        raise WiringError(
+            f"the resource {self.name!r} lives on the driver and cannot be sent to an actor; "
+            f"use it after the gather, or give {type(self).__name__} a handle() method"
+        )
+
+    def receive(self, message: Any) -> None:
+        """Takes, on the driver, what a stage passed to `context.notify`."""
+
+    def prefer_executor(self, executor: Executor | None) -> None:
+        """Tells a resource that has actors where the run wants them; None leaves that to the resource."""
+
+    @property
+    def running(self) -> bool:
+        """Whether a run or a `with` block holds it."""
+        return self._users > 0
+
+    def acquire(self, executor: Executor | None = None) -> None:
+        """Starts it, unless it is running. Each call needs a `release()`, even one that raised."""
+        self._users += 1
+        if self._users == 1:
+            self.prefer_executor(executor)
+            self.start()
+
+    def release(self) -> None:
+        """Closes it, unless someone else still holds it."""
+        self._users -= 1
+        if self._users == 0:
+            self.close()
+
+    def __enter__(self) -> Self:
+        start_resources(with_dependencies([self]))
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        close_resources(with_dependencies([self]))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self.running:
+            raise WiringError(
+                f"the resource {self.name!r} would be copied to an actor with its state; declare it by "
+                "holding it in an attribute of the stage that uses it"
+            )
+        return vars(self)
+
+    def _without_state(self, *keep: str) -> Self:
+        """A copy with only its name and the named attributes, for use as a handle."""
+        handle = object.__new__(type(self))
+        vars(handle).update((name, getattr(self, name)) for name in ("name", *keep))
+        return handle
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def held_resources(holder: object) -> tuple[Resource, ...]:
+    """The resources in an object's attributes, directly or in a list, tuple or dict."""
+    found: dict[int, Resource] = {}
+    for value in vars(holder).values():
+        if isinstance(value, dict):
+            candidates: Iterable[object] = value.values()
+        else:
+            candidates = value if isinstance(value, list | tuple) else (value,)
+        found.update((id(c), c) for c in candidates if isinstance(c, Resource))
+    return tuple(found.values())
+
+
+def with_dependencies(resources: Iterable[Resource]) -> list[Resource]:
+    """The resources and all that they hold, each once, with the held ones first."""
+    seen: set[int] = set()
+
+    def visit(group: Iterable[Resource]) -> Iterator[Resource]:
+        for resource in group:
+            if id(resource) not in seen:
+                seen.add(id(resource))
+                yield from visit(held_resources(resource))
+                yield resource
+
+    return list(visit(resources))
+
+
+def start_resources(resources: list[Resource], executor: Executor | None = None) -> None:
+    """Checks them all, then starts them all. After an error none is left running."""
+    for resource in resources:
+        resource.check()
+    acquired: list[Resource] = []
+    try:
+        for resource in resources:
+            acquired.append(resource)
+            resource.acquire(executor)
+        for resource in resources:
+            resource.wait_until_ready()
+    except BaseException:
+        close_resources(acquired)
+        raise
+
+
+def close_resources(resources: list[Resource]) -> None:
+    """Releases them in reverse order, going on past one that raises."""
+    if resources:
+        try:
+            resources[-1].release()
+        finally:
+            close_resources(resources[:-1])

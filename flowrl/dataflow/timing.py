@@ -1,0 +1,39 @@
+"""The numbers that the runner keeps about each stage."""
+
+from __future__ import annotations
+
+import dataclasses
+
+Span = tuple[str, float, float]
+"""A stage's name, the `perf_counter` time at which it began some work, and how long that took."""
+
+Totals = tuple[int, int, float, float, int]
+"""The fields of a `Tally`, as a tuple because that is several times cheaper to send."""
+
+
+@dataclasses.dataclass(slots=True)
+class Tally:
+    """One stage's totals. `first_s` is the part of `own_s` spent on first items, which compile."""
+
+    items_in: int = 0
+    items_out: int = 0
+    own_s: float = 0.0
+    first_s: float = 0.0
+    held: int = 0
+
+    def count_input(self) -> None:
+        if self.items_in == 1:
+            self.first_s = self.own_s
+        self.items_in += 1
+
+    @property
+    def steady_s(self) -> float:
+        """Own time without the first item."""
+        return self.own_s - self.first_s
+
+    def add(self, other: Tally) -> None:
+        self.items_in += other.items_in
+        self.items_out += other.items_out
+        self.own_s += other.own_s
+        self.first_s += other.first_s
+        self.held += other.held

@@ -1,0 +1,1 @@
+"""Making envs, and stepping many at once."""

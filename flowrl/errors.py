@@ -1,0 +1,85 @@
+"""The errors that flowrl raises, and the checks that word them."""
+
+from __future__ import annotations
+
+import difflib
+import math
+import numbers
+from collections.abc import Iterable
+
+
+class FlowrlError(Exception):
+    """The base of every error that flowrl raises on purpose."""
+
+
+class ConfigError(FlowrlError, ValueError):
+    """A setting, name or argument is wrong. Raised before a run starts, wherever that is possible."""
+
+
+class WiringError(ConfigError):
+    """A plan's stages do not fit together. Raised before anything starts."""
+
+
+class StageError(FlowrlError):
+    """Code raised inside a running plan.
+
+    Attributes:
+        stage: The stage's name, as `print(plan)` shows it.
+        actor: The actor it ran on, such as `workers[1]`, or None on the driver.
+        error: The original exception. It is None if that could not be sent back from an actor.
+    """
+
+    def __init__(
+        self, message: str, stage: str = "", actor: str | None = None, error: BaseException | None = None
+    ) -> None:
+        super().__init__(message)
+        self.stage = stage
+        self.actor = actor
+        self.error = error
+
+
+class ActorLostError(FlowrlError):
+    """An actor died, hung or could not be reached."""
+
+
+class StallError(FlowrlError):
+    """No source of a plan can ever produce another item."""
+
+
+class NonFiniteError(FlowrlError, FloatingPointError):
+    """A NaN or an infinity came from an env, a policy or a loss."""
+
+
+def suggest(name: str, valid: Iterable[str]) -> str:
+    """Ends a message about an unknown name with the nearest valid one."""
+    by_folded = {candidate.casefold(): candidate for candidate in sorted(valid)}
+    if not by_folded:
+        return "there are none"
+    near = difflib.get_close_matches(name.casefold(), by_folded, n=1, cutoff=0.5)
+    if near:
+        return f"did you mean {by_folded[near[0]]!r}?"
+    if len(by_folded) <= 12:
+        return f"choose from {', '.join(by_folded.values())}"
+    nearest = difflib.get_close_matches(name.casefold(), by_folded, n=1, cutoff=0)[0]
+    return f"the nearest is {by_folded[nearest]!r}"
+
+
+def check_count(owner: str, name: str, value: int, minimum: int = 1) -> int:
+    """Returns `value` if it is a whole number of at least `minimum`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < minimum:
+        raise ConfigError(f"{owner}: {name} must be a whole number of at least {minimum}, not {value!r}")
+    return int(value)
+
+
+def check_positive(owner: str, name: str, value: float) -> float:
+    """Returns `value` if it is a finite number above zero."""
+    if not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
+        raise ConfigError(f"{owner}: {name} must be a number above 0, not {value!r}")
+    return float(value)
+
+
+def check_fraction(owner: str, name: str, value: float) -> float:
+    """Returns `value` if it lies between 0 and 1, both included."""
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
+        raise ConfigError(f"{owner}: {name} must be between 0 and 1, not {value!r}")
+    return float(value)

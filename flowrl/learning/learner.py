@@ -1,0 +1,250 @@
+"""The resource that holds a policy's weights, and is their only writer."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+import jax
+import numpy as np
+import optax
+
+from flowrl.batch import DEFAULT_POLICY, Batch
+from flowrl.dataflow.context import derive_seed
+from flowrl.dataflow.resource import Resource
+from flowrl.errors import ConfigError, NonFiniteError, check_count
+from flowrl.learning import devices
+from flowrl.learning.handle import Gradients, LearnerHandle
+from flowrl.learning.minibatches import Layout
+from flowrl.learning.objective import Evaluated, LearningStep, Objective
+from flowrl.learning.update import Report, TargetRule, TrainState, Update
+from flowrl.losses.context import Loss, Prepare
+from flowrl.policies.policy import Policy
+from flowrl.policies.weights import Weights
+
+
+class Learner(Resource):
+    """Trains a policy's network, on the GPUs that it finds, or else on the CPU.
+
+    An update is one step of each optimizer. All the updates for one batch run in one compiled call.
+
+    Args:
+        policy: What it trains.
+        loss: `loss(model, batch, context) -> (per_row, metrics, outputs)`.
+        optimizer: An Optax optimizer.
+        steps: Instead of `loss` and `optimizer`: several named `LearningStep`s, run in order in each update.
+        prepare: Adds fields to each batch before its epochs, as `GAE()` does.
+        epochs: Passes over each batch.
+        minibatches: Updates in each pass.
+        shuffle: Whether minibatches are made of whole `"columns"`, which keeps time intact for the loss, or
+            of single `"rows"`. A recurrent network always gets columns.
+        schedules: Functions of the update count, whose values the loss finds in `context.schedules`.
+        num_devices: How many devices share each minibatch. By default, all.
+        seed: For the first weights, the shuffles and the loss's key.
+        name: The resource's name.
+
+    Attributes:
+        updates: How many updates it has made. An update on nothing but filler does not count.
+    """
+
+    def __init__(
+        self,
+        policy: Policy,
+        loss: Loss | None = None,
+        optimizer: optax.GradientTransformation | None = None,
+        *,
+        steps: Mapping[str, LearningStep] | None = None,
+        prepare: Prepare | None = None,
+        epochs: int = 1,
+        minibatches: int = 1,
+        shuffle: Literal["columns", "rows"] = "columns",
+        schedules: Mapping[str, Callable[[Any], Any]] | None = None,
+        num_devices: int | None = None,
+        seed: int = 0,
+        name: str | None = None,
+    ) -> None:
+        if not isinstance(policy, Policy):
+            raise ConfigError(f"Learner(policy, loss, optimizer) takes a Policy, not {type(policy).__name__}")
+        super().__init__(name or ("learner" if policy.name == DEFAULT_POLICY else f"{policy.name}_learner"))
+        if bool(steps) == (loss is not None) or (loss is None) != (optimizer is None):
+            raise ConfigError(f"{self.name}: give it either a loss and an optimizer, or steps")
+        if shuffle not in ("columns", "rows"):
+            raise ConfigError(f"{self.name}: shuffle must be 'columns' or 'rows', not {shuffle!r}")
+        self.policy = policy
+        self.steps = dict(steps or {}) if loss is None else {"main": LearningStep(loss, optimizer)}
+        self.prepare = prepare
+        self.epochs = check_count(self.name, "epochs", epochs)
+        self.minibatches = check_count(self.name, "minibatches", minibatches)
+        self.shuffle = shuffle
+        self.schedules = dict(schedules or {})
+        self.num_devices = None if num_devices is None else check_count(self.name, "num_devices", num_devices)
+        self.seed: int = check_count(self.name, "seed", seed, minimum=0)
+        self.updates = 0
+        self._state: TrainState | None = None
+
+    @property
+    def weights_key(self) -> str:
+        """The key under which its weights are published to workers."""
+        return self.policy.weights_key
+
+    @property
+    def state(self) -> TrainState:
+        """The parameters, target, optimizer states, adaptive coefficients and key. It outlives the run."""
+        if self._state is None:
+            raise ConfigError(f"{self.name} has not been started; run its plan, or use it in a with block")
+        return self._state
+
+    def train(self, batch: Batch) -> tuple[dict[str, float], dict[str, Any]]:
+        """Runs all of a batch's updates. Returns their mean metrics, and the loss's outputs in row order.
+
+        Raises:
+            NonFiniteError: A loss, gradient or parameter was not finite. The state is as it was before.
+        """
+        layout = self._layout(batch.length, batch.columns // batch.blocks, batch.blocks)
+        order = layout.shuffle(self.seed, self.updates)
+        state, report = self._train(self.state, self._scales, layout.split(batch), order, layout)
+        return self._adopt(state, report), {name: np.asarray(value) for name, value in report.outputs.items()}
+
+    def apply(self, gradients: Gradients) -> dict[str, float]:
+        """Makes one update from gradients that were computed elsewhere, and returns their metrics."""
+        return self._adopt(*self._apply(self.state, gradients.values, gradients.metrics, gradients.rows > 0))
+
+    def weights(self) -> Weights:
+        """An immutable snapshot of the current weights, with the normalizers that training will use next."""
+        if self._weights is None:
+            params, variables = (
+                {k: np.asarray(v) for k, v in d.items()} for d in (self.state.params, self.state.variables)
+            )
+            self._weights = Weights(self.updates, params, self._scales, variables)
+        return self._weights
+
+    def module(self) -> Any:
+        """The Flax module with the current weights. It takes observations that are already normalized."""
+        return self.policy.model.module(self.state.params)
+
+    def compile(self, function: Callable[[Any, Batch], Any]) -> Callable[[Weights, Batch], Any]:
+        """Compiles `function(model, batch)` for the CPU, with the batch as a loss would get it.
+
+        The result takes `(context.weights(learner), batch)` and returns NumPy arrays. It works on workers.
+        """
+        return self.policy.model.compile(function)
+
+    def outputs(self, weights: Weights, batch: Batch) -> dict[str, Any]:
+        """The loss's outputs at these weights, which also stand in for the target. It works on workers."""
+        return self._handle.outputs(weights, batch)
+
+    def gradients(self, weights: Weights, batch: Batch, seed: int = 0) -> Gradients:
+        """The gradients of each step's loss at these weights. It works on workers."""
+        return self._handle.gradients(weights, batch, seed)
+
+    def check_batch_shape(self, length: int, columns: int) -> None:
+        """Raises `ConfigError` if the minibatches do not divide a batch of this shape."""
+        self._layout(length, columns, 1)
+
+    def _layout(self, length: int, columns: int, blocks: int) -> Layout:
+        by_rows = self.shuffle == "rows" and not self.policy.model.recurrent
+        layout = Layout(
+            length=length,
+            columns=columns,
+            blocks=blocks,
+            epochs=self.epochs,
+            minibatches=self.minibatches,
+            by_rows=by_rows,
+            devices=len(self._devices),
+        )
+        layout.check()
+        return layout
+
+    def keep_target(self, *, every_updates: int, tau: float) -> None:
+        """Keeps a target network from now on, which moves inside the compiled call. See `UpdateTargetNetwork`."""
+        if self.state.target is None:
+            self._state = self.state._replace(target=self.state.params)
+        self._compile(TargetRule(every_updates, tau))
+
+    def check(self) -> None:
+        for step in self.steps.values():
+            step.paths(self.policy.model)
+        _ = self._devices
+
+    def start(self) -> None:
+        self._state = None
+        self._compile(None)
+
+    def wait_until_ready(self) -> None:
+        # Here rather than in start(), so that it compiles while the workers load.
+        if self._state is not None:
+            return
+        model = self.policy.model
+        params = model.initial_params(derive_seed(self.seed, self.policy.name, "weights"))
+
+        def optimizers(params: Any) -> dict[str, Any]:
+            return {n: step.optimizer.init({p: params[p] for p in step.paths(model)}) for n, step in self.steps.items()}
+
+        key = np.array([0, derive_seed(self.seed, self.policy.name, "loss")], np.uint32)
+        state = TrainState(
+            params, None, jax.jit(optimizers)(params), self._objective.initial_variables(), key, np.int32(0)
+        )
+        self._take(devices.place(state, self._devices))
+
+    def handle(self) -> LearnerHandle:
+        return LearnerHandle(self.name, self.policy.name, self.weights_key, self._objective)
+
+    def get_state(self) -> dict[str, Any]:
+        state = jax.device_get(self.state)
+        optimizers = {name: jax.tree.leaves(optimizer) for name, optimizer in state.optimizers.items()}
+        return {**state._asdict(), "optimizers": optimizers, "scales": self._scales}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        optimizers = {
+            name: jax.tree.unflatten(jax.tree.structure(optimizer), state["optimizers"][name])
+            for name, optimizer in self.state.optimizers.items()
+        }
+        restored = TrainState(**{**{name: state[name] for name in TrainState._fields}, "optimizers": optimizers})
+        self._take(devices.place(restored, self._devices))
+        self._scales = state["scales"]
+
+    @functools.cached_property
+    def _devices(self) -> list[Any]:
+        return devices.find_devices(self.num_devices)
+
+    @functools.cached_property
+    def _objective(self) -> Objective:
+        return Objective(self.policy.model, self.steps, self.prepare, self.schedules)
+
+    @functools.cached_property
+    def _handle(self) -> LearnerHandle:
+        return self.handle()
+
+    def _compile(self, target_rule: TargetRule | None) -> None:
+        self._train = devices.compile_train(self._objective, target_rule, self._devices)
+        update = Update(self._objective, target_rule)
+
+        def apply(state: TrainState, gradients: Any, metrics: Any, any_rows: Any) -> tuple[TrainState, Report]:
+            named = {}
+            for name in self.steps:
+                evaluated = Evaluated(gradients[name], metrics[name], {})
+                state = update.apply(state, name, evaluated, any_rows & update.is_due(state, name))
+                named |= {self._objective.label(name, metric): mean for metric, mean in metrics[name].items()}
+            state = update.count_update(state, any_rows)
+            return state, Report(named, {}, update.finite(state, named))
+
+        self._apply = jax.jit(apply)
+
+    def _adopt(self, state: TrainState, report: Report) -> dict[str, float]:
+        metrics = {name: np.asarray(value).item() for name, value in report.metrics.items()}
+        if not np.asarray(report.finite):
+            bad = ", ".join(f"{name} = {value}" for name, value in metrics.items() if not np.isfinite(value))
+            raise NonFiniteError(
+                f"training after update {self.updates} gave {bad or 'parameters that are not finite'}; "
+                "the weights are left as they were. Check the loss and the batch, or lower the learning rate"
+            )
+        self._take(state)
+        return metrics
+
+    def _take(self, state: TrainState) -> None:
+        self._state = state
+        self.updates = int(np.asarray(state.updates))
+        self._weights: Weights | None = None
+        # Normalizers change only here, so an on-policy batch is trained with those that it was made with.
+        self._scales = self.policy.scales()

@@ -1,0 +1,161 @@
+"""What a learner minimizes: ordered steps, each a loss on some of the parameters."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from flowrl.batch import Batch
+from flowrl.errors import ConfigError, check_count, suggest
+from flowrl.losses.context import Loss, LossContext, Prepare
+from flowrl.policies.model import Model, Params
+
+
+@dataclasses.dataclass(frozen=True)
+class LearningStep:
+    """One loss, and how it is minimized.
+
+    Attributes:
+        loss: `loss(model, batch, context) -> (per_row, metrics, outputs)`.
+        optimizer: An Optax optimizer.
+        params: The parts of the network that it trains, by attribute path, such as `("critic",)`. All if empty.
+        every_updates: It runs on every this many of the learner's updates, and changes nothing on the others.
+    """
+
+    loss: Loss
+    optimizer: optax.GradientTransformation
+    _: dataclasses.KW_ONLY
+    params: Sequence[str] = ()
+    every_updates: int = 1
+
+    def __post_init__(self) -> None:
+        if not callable(self.loss) or isinstance(self.loss, type):
+            raise ConfigError(f"loss must be a function of (model, batch, context), not {self.loss!r}")
+        if not (hasattr(self.optimizer, "init") and hasattr(self.optimizer, "update")):
+            raise ConfigError(f"optimizer must be an Optax optimizer, as optax.adam(1e-3) is, not {self.optimizer!r}")
+        check_count("LearningStep", "every_updates", self.every_updates)
+
+    def paths(self, model: Model) -> tuple[str, ...]:
+        """The arrays that it trains."""
+        parts = (self.params,) if isinstance(self.params, str) else self.params
+        for part in parts:
+            if not any(_within(path, part) for path in model.trainable):
+                known = {path.split("/")[0] for path in model.trainable}
+                raise ConfigError(f"the network has no parameters under {part!r}; {suggest(part, known)}")
+        return tuple(p for p in model.trainable if not parts or any(_within(p, part) for part in parts))
+
+
+class Snapshot(NamedTuple):
+    """The values that a loss is evaluated at."""
+
+    params: Params
+    target: Params | None
+    scales: Params
+    variables: Params
+    key: Any
+    updates: Any
+
+
+class Evaluated(NamedTuple):
+    """One step's gradients and metrics, both means over the valid rows of all devices, and its outputs."""
+
+    gradients: dict[str, Any]
+    metrics: dict[str, Any]
+    outputs: dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    """The pure part of a learner, which can be sent to workers."""
+
+    model: Model
+    steps: Mapping[str, LearningStep]
+    prepare: Prepare | None
+    schedules: Mapping[str, Callable[[Any], Any]]
+
+    def initial_variables(self) -> dict[str, Any]:
+        declared = [getattr(step.loss, "variables", {}) for step in self.steps.values()]
+        return {name: jnp.float32(value) for variables in declared for name, value in variables.items()}
+
+    def label(self, step: str, metric: str) -> str:
+        """A metric's name in the reports, which has the step's name in it only where there are several."""
+        return metric if len(self.steps) == 1 else f"{step}_{metric}"
+
+    def context(self, at: Snapshot, use: int, axis_name: str | None) -> LossContext:
+        key = jax.random.fold_in(jax.random.fold_in(jax.random.wrap_key_data(at.key), at.updates), use)
+        return LossContext(
+            key=key if axis_name is None else jax.random.fold_in(key, jax.lax.axis_index(axis_name)),
+            updates=at.updates,
+            schedules={name: schedule(at.updates) for name, schedule in self.schedules.items()},
+            variables=at.variables,
+            target_model=None if at.target is None else self.model.module(at.target),
+            axis_name=axis_name,
+        )
+
+    def prepared(self, at: Snapshot, batch: Batch, axis_name: str | None = None) -> Batch:
+        """The batch with clean filler, scaled rewards and the fields of `prepare`. Observations stay raw."""
+        batch = self.model.with_rewards(_without_filler_values(batch), at.scales)
+        if self.prepare is None:
+            return batch
+        observed = self.model.with_observations(batch, at.scales)
+        added = self.prepare(self.model.module(at.params), observed, self.context(at, len(self.steps), axis_name))
+        return batch.replace(**jax.lax.stop_gradient(dict(added)))
+
+    def evaluate(self, name: str, at: Snapshot, batch: Batch, axis_name: str | None = None) -> Evaluated:
+        """Differentiates one step's loss on a prepared batch."""
+        step = self.steps[name]
+        context = self.context(at, list(self.steps).index(name), axis_name)
+        observed = self.model.with_observations(batch, at.scales)
+        valid = batch.valid
+
+        def summed_loss(trained: Params) -> tuple[jax.Array, Any]:
+            result = step.loss(self.model.module({**at.params, **trained}), observed, context)
+            per_row, metrics, outputs = _checked(result, valid.shape)
+            return jnp.where(valid, per_row, 0).sum(), ({"loss": per_row, **metrics}, outputs)
+
+        trained = {path: at.params[path] for path in step.paths(self.model)}
+        gradients, (metrics, outputs) = jax.grad(summed_loss, has_aux=True)(trained)
+        sums = {key: jnp.where(valid, jnp.asarray(value, jnp.float32), 0).sum() for key, value in metrics.items()}
+        # Sums over counts, because a mean of the devices' means would overweight those with more filler.
+        gradients, sums, count = context.total((gradients, sums, valid.sum()))
+        gradients, means = jax.tree.map(lambda total: total / jnp.maximum(count, 1), (gradients, sums))
+        means["gradient_norm"] = optax.tree.norm(gradients)
+        return Evaluated(gradients, means, dict(outputs))
+
+
+def _within(path: str, part: str) -> bool:
+    return path == part or path.startswith(f"{part}/")
+
+
+def _without_filler_values(batch: Batch) -> Batch:
+    """Zeroes non-finite numbers in filler. Masking the loss is not enough: 0 * NaN is NaN in its gradient."""
+    valid = batch.valid
+    edge = jnp.zeros_like(valid[:1])
+    read = {batch.length: valid, batch.length + 1: jnp.concatenate([valid, edge]) | jnp.concatenate([edge, valid])}
+
+    def clean(leaf: jax.Array) -> jax.Array:
+        if not jnp.issubdtype(leaf.dtype, jnp.floating):
+            return leaf
+        return jnp.where(jnp.expand_dims(read[len(leaf)], range(2, leaf.ndim)) | jnp.isfinite(leaf), leaf, 0)
+
+    return Batch.unchecked(jax.tree.map(clean, batch.fields))
+
+
+def _checked(result: Any, shape: tuple[int, ...]) -> Any:
+    if not (isinstance(result, tuple) and len(result) == 3 and all(isinstance(r, Mapping) for r in result[1:])):
+        raise TypeError("a loss must return (per_row, metrics, outputs), where the last two are dicts")
+    per_row, metrics, outputs = result
+    if jnp.shape(per_row) != shape:
+        raise ValueError(f"a loss must return one number for each row, {shape}, not the shape {jnp.shape(per_row)}")
+    for name, value in metrics.items():
+        if jnp.shape(value) not in ((), shape):
+            raise ValueError(f"the metric {name!r} must be a scalar or have the shape {shape}, not {jnp.shape(value)}")
+    for name, value in outputs.items():
+        if jnp.shape(value)[:2] != shape:
+            raise ValueError(f"the output {name!r} must begin with the shape {shape}, not {jnp.shape(value)}")
+    return result

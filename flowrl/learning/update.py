@@ -1,0 +1,156 @@
+"""The learner's state, and the pure functions that advance it by one batch."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from flowrl.batch import Batch
+from flowrl.learning import minibatches
+from flowrl.learning.objective import Evaluated, Objective, Snapshot
+from flowrl.policies.model import Params
+
+
+class TrainState(NamedTuple):
+    """Everything that an update reads and writes."""
+
+    params: Params
+    target: Params | None
+    optimizers: dict[str, Any]
+    variables: Params
+    key: Any
+    updates: Any
+
+    def snapshot(self, scales: Params) -> Snapshot:
+        return Snapshot(self.params, self.target, scales, self.variables, self.key, self.updates)
+
+
+class TargetRule(NamedTuple):
+    """After every `every_updates` updates, the target moves the share `tau` of the way to the parameters."""
+
+    every_updates: int
+    tau: float
+
+
+class Report(NamedTuple):
+    """What comes back beside the new state. Metrics are means over the updates, weighted by their rows."""
+
+    metrics: dict[str, Any]
+    outputs: dict[str, Any]
+    finite: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Update:
+    """One device's share of training on a batch."""
+
+    objective: Objective
+    target_rule: TargetRule | None
+    axis_name: str | None = None
+
+    def train(
+        self, state: TrainState, scales: Params, fields: dict[str, Any], order: Any, layout: minibatches.Layout
+    ) -> tuple[TrainState, Report]:
+        """Runs every block, epoch and minibatch.
+
+        Args:
+            state: Before the batch.
+            scales: The normalizers.
+            fields: [block, T, this device's columns, ...].
+            order: [block, update, this device's share of a minibatch], or None if blocks are used whole.
+            layout: How `fields` and `order` were made.
+        """
+
+        def train_block(state: TrainState, block: Any) -> tuple[TrainState, Any]:
+            fields, order = block
+            batch = self.objective.prepared(state.snapshot(scales), Batch.unchecked(fields), self.axis_name)
+            if order is None:
+                state, (sums, outputs) = _scan(lambda s, _: self._once(s, scales, batch), state, None, layout.epochs)
+                outputs = jax.tree.map(lambda leaf: self._whole(leaf[-1], layout), outputs)
+            else:
+                whole = jax.tree.map(lambda leaf: self._whole(leaf, layout), batch.fields)
+                state, (sums, outputs) = _scan(
+                    lambda s, chosen: self._once(s, scales, layout.select(whole, chosen)), state, order, len(order)
+                )
+                outputs = jax.tree.map(lambda leaf: self._total(layout.scatter(leaf, order)), outputs)
+            return state, (sums, outputs)
+
+        state, (sums, outputs) = _scan(train_block, state, (fields, order), layout.blocks)
+        metrics = {name: total.sum() / jnp.maximum(rows.sum(), 1) for name, (total, rows) in sums.items()}
+        outputs = {name: jnp.concatenate(list(blocks), axis=1) for name, blocks in outputs.items()}
+        return state, Report(metrics, outputs, self.finite(state, metrics))
+
+    def apply(self, state: TrainState, name: str, evaluated: Evaluated, run: Any) -> TrainState:
+        """Takes one step's gradients through its optimizer, if `run` is true."""
+        step = self.objective.steps[name]
+        before = {path: state.params[path] for path in evaluated.gradients}
+        changes, optimizer = step.optimizer.update(evaluated.gradients, state.optimizers[name], before)
+        own = {key: state.variables[key] for key in getattr(step.loss, "variables", {})}
+        adapted = step.loss.adapt(own, evaluated.metrics) if own else {}  # type: ignore[attr-defined]
+        params, optimizer, adapted = jax.tree.map(
+            lambda new, old: jnp.where(run, new, old).astype(old.dtype),
+            (optax.apply_updates(before, changes), optimizer, adapted),
+            (before, state.optimizers[name], own),
+        )
+        return state._replace(
+            params={**state.params, **params},
+            optimizers={**state.optimizers, name: optimizer},
+            variables={**state.variables, **adapted},
+        )
+
+    def is_due(self, state: TrainState, name: str) -> Any:
+        every = self.objective.steps[name].every_updates
+        return True if every == 1 else (state.updates + 1) % every == 0
+
+    def count_update(self, state: TrainState, happened: Any) -> TrainState:
+        """Ends an update: counts it, and moves the target if that is due."""
+        state = state._replace(updates=state.updates + happened)
+        if self.target_rule is None or state.target is None:
+            return state
+        every, tau = self.target_rule
+        due = happened & (state.updates % every == 0)
+        target = dict(state.target)
+        for path in self.objective.model.trainable:
+            new, old = state.params[path], target[path]
+            target[path] = jnp.where(due, new if tau == 1 else old + tau * (new - old), old)
+        return state._replace(target=target)
+
+    def finite(self, state: TrainState, metrics: dict[str, Any]) -> jax.Array:
+        """Whether the losses, the gradients and the new parameters are all finite."""
+        watched = [self.objective.label(step, m) for step in self.objective.steps for m in ("loss", "gradient_norm")]
+        numbers = [metrics[name] for name in watched] + [state.params[p].sum() for p in self.objective.model.trainable]
+        return jnp.isfinite(jnp.stack(numbers)).all()
+
+    def _once(self, state: TrainState, scales: Params, batch: Batch) -> tuple[TrainState, Any]:
+        rows = self._total(batch.valid.sum())
+        sums, outputs = {}, {}
+        for name in self.objective.steps:
+            evaluated = self.objective.evaluate(name, state.snapshot(scales), batch, self.axis_name)
+            run = (rows > 0) & self.is_due(state, name)
+            state = self.apply(state, name, evaluated, run)
+            for metric, mean in evaluated.metrics.items():
+                sums[self.objective.label(name, metric)] = jnp.where(run, mean * rows, 0), run * rows
+            outputs.update(evaluated.outputs)
+        return self.count_update(state, rows > 0), (sums, outputs)
+
+    def _total(self, value: Any) -> Any:
+        return value if self.axis_name is None else jax.lax.psum(value, self.axis_name).astype(value.dtype)
+
+    def _whole(self, share: Any, layout: minibatches.Layout) -> Any:
+        """Joins the devices' columns, without the padding that evened them out."""
+        if self.axis_name is None:
+            return share
+        return jax.lax.all_gather(share, self.axis_name, axis=1, tiled=True)[:, : layout.columns]
+
+
+def _scan(function: Callable[[Any, Any], Any], carry: Any, inputs: Any, length: int) -> tuple[Any, Any]:
+    """`lax.scan`, without the cost of a loop where there is only one round."""
+    if length > 1:
+        return jax.lax.scan(function, carry, inputs, length)
+    carry, result = function(carry, jax.tree.map(lambda leaf: leaf[0], inputs))
+    return carry, jax.tree.map(lambda leaf: leaf[None], result)

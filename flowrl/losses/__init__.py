@@ -1,0 +1,1 @@
+"""Returns, V-trace and the losses: pure functions of arrays."""

@@ -1,0 +1,75 @@
+"""Asynchronous PPO, as in IMPACT (Luo et al., 2020)."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from flowrl.batch import Batch
+from flowrl.losses.context import LossContext, LossResult
+from flowrl.losses.ppo import clipped_surrogate
+from flowrl.losses.returns import vtrace
+from flowrl.policies.network import unroll
+
+KL_WEIGHT_RANGE = (1e-4, 100.0)
+"""Keeps the adaptive weight where it can come back from within a few dozen updates."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class APPOLoss:
+    """PPO's clipped surrogate around a target network, with V-trace advantages and a KL penalty.
+
+    With w the worker's policy and t the target's, V-trace corrects from w to t, and the clipped ratio is
+    min(w / t, max_target_ratio) * (current / w). The penalty is KL(t || current). Its weight starts at
+    `kl_weight`, grows by half after an update whose KL is over twice `kl_target`, and halves after one
+    under half of it. With `kl_target=None` it stays fixed.
+    """
+
+    gamma: float = 0.99
+    gae_lambda: float = 0.95
+    clip: float = 0.3
+    max_target_ratio: float = 2.0
+    value_weight: float = 0.5
+    entropy_weight: float = 0.0
+    kl_weight: float = 0.2
+    kl_target: float | None = 0.01
+    standardize: bool = True
+
+    @property
+    def variables(self) -> dict[str, float]:
+        return {"kl_weight": self.kl_weight} if self.kl_target is not None and self.kl_weight else {}
+
+    def adapt(self, variables: Mapping[str, Any], metrics: Mapping[str, Any]) -> dict[str, Any]:
+        assert self.kl_target is not None
+        kl = metrics["kl"]
+        factor = jnp.where(kl > 2 * self.kl_target, 1.5, jnp.where(kl < self.kl_target / 2, 0.5, 1.0))
+        return {"kl_weight": jnp.clip(variables["kl_weight"] * factor, *KL_WEIGHT_RANGE)}
+
+    def __call__(self, model: Any, batch: Batch, context: LossContext) -> LossResult:
+        # Two calls, because XLA then drops the policy's work on the last row and the target's value network.
+        values = unroll(model, batch, slice(None)).value
+        current = unroll(model, batch).distribution
+        target = unroll(context.target, batch).distribution
+        target_over_worker = jnp.where(batch.valid, target.log_prob(batch.action) - batch.log_prob, 0)
+        current_over_worker = jnp.where(batch.valid, current.log_prob(batch.action) - batch.log_prob, 0)
+        frozen = jax.lax.stop_gradient(values)
+        targets, advantages = vtrace(batch, frozen, target_over_worker, gamma=self.gamma, gae_lambda=self.gae_lambda)
+        if self.standardize:
+            advantages = context.standardize(advantages, batch.valid)
+        ratio = jnp.exp(jnp.minimum(-target_over_worker, math.log(self.max_target_ratio)) + current_over_worker)
+        kl_weight = context.variables.get("kl_weight", self.kl_weight)
+        metrics = {
+            "policy_loss": clipped_surrogate(ratio, advantages, self.clip),
+            "value_loss": 0.5 * (values[:-1] - targets) ** 2,
+            "entropy": current.entropy(),
+            "kl": target.kl(current),
+            "kl_weight": jnp.asarray(kl_weight),
+            "clip_fraction": jnp.abs(ratio - 1) > self.clip,
+        }
+        per_row = metrics["policy_loss"] + self.value_weight * metrics["value_loss"] + kl_weight * metrics["kl"]
+        return per_row - self.entropy_weight * metrics["entropy"], metrics, {}

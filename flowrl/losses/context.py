@@ -1,0 +1,71 @@
+"""What a loss gets besides the model and the batch."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from flowrl.batch import Batch
+from flowrl.errors import WiringError
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LossContext:
+    """The learner's state, as a loss sees it.
+
+    Attributes:
+        key: A random key, new for each update.
+        updates: How many updates came before this one.
+        schedules: The value of each of the learner's schedules at `updates`.
+        variables: The current values of the loss's own `variables`.
+        target_model: The target network, or None. Read it through `target`.
+        axis_name: The axis of the devices that share the batch, or None with one device.
+    """
+
+    key: Any = None
+    updates: Any = 0
+    schedules: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    variables: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    target_model: Any = None
+    axis_name: str | None = None
+
+    @property
+    def target(self) -> Any:
+        """The target network."""
+        if self.target_model is None:
+            raise WiringError("the loss reads a target network; add UpdateTargetNetwork(learner, ...) to the plan")
+        return self.target_model
+
+    def total(self, value: Any) -> Any:
+        """The sum over devices."""
+        return value if self.axis_name is None else jax.lax.psum(value, self.axis_name)
+
+    def mean(self, values: jax.Array, valid: jax.Array) -> jax.Array:
+        """The mean over the valid rows of all devices."""
+        mean: jax.Array = self.total(jnp.where(valid, values, 0).sum()) / jnp.maximum(self.total(valid.sum()), 1)
+        return mean
+
+    def standardize(self, values: jax.Array, valid: jax.Array) -> jax.Array:
+        """Shifts and scales to mean 0 and deviation 1, over the valid rows of all devices."""
+        centred = values - self.mean(values, valid)
+        return centred / (jnp.sqrt(self.mean(centred**2, valid)) + 1e-8)
+
+
+LossResult: TypeAlias = tuple[jax.Array, Mapping[str, jax.Array], Mapping[str, jax.Array]]
+
+Loss: TypeAlias = Callable[[Any, Batch, LossContext], LossResult]
+"""`loss(model, batch, context) -> (per_row, metrics, outputs)`.
+
+`per_row` is [T, B]; the learner averages it over the valid rows. Metrics are [T, B], averaged the same way,
+or scalars. Outputs are [T, B, ...] and come back in row order, as TD errors must.
+
+A loss with coefficients that adapt has a dict `variables` of their first values, and a method
+`adapt(variables, metrics)` that returns the next ones after each update.
+"""
+
+Prepare: TypeAlias = Callable[[Any, Batch, LossContext], Mapping[str, jax.Array]]
+"""`prepare(model, batch, context)` returns fields to add to a batch, once, before its epochs."""

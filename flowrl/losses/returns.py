@@ -1,0 +1,69 @@
+"""Value targets and advantages along the columns of a batch."""
+
+from __future__ import annotations
+
+import jax
+import jax.numpy as jnp
+
+from flowrl.batch import Batch
+
+
+def gae(batch: Batch, values: jax.Array, *, gamma: float, gae_lambda: float) -> tuple[jax.Array, jax.Array]:
+    """Generalized advantage estimation (Schulman et al., 2016): returns (value targets, advantages).
+
+    A_t = d_t + gamma lambda A_{t+1}, with d_t = r_t + gamma V_{t+1} - V_t. A terminated row has no V_{t+1}. A
+    truncated row keeps it, but the sum stops there. Filler gets the advantage 0.
+
+    Args:
+        batch: Gives `reward`, `terminated`, `truncated` and `valid`, each [T, B].
+        values: [T + 1, B], of the batch's observations.
+        gamma: The discount.
+        gae_lambda: 0 gives one-step targets, and 1 whole returns.
+    """
+    return vtrace(batch, values, jnp.zeros(batch.reward.shape), gamma=gamma, gae_lambda=gae_lambda)
+
+
+def vtrace(
+    batch: Batch,
+    values: jax.Array,
+    log_ratios: jax.Array,
+    *,
+    gamma: float,
+    gae_lambda: float = 1.0,
+    max_rho: float = 1.0,
+    max_c: float = 1.0,
+) -> tuple[jax.Array, jax.Array]:
+    """V-trace (Espeholt et al., 2018): returns (value targets, policy-gradient advantages).
+
+    v_t = V_t + rho_t d_t + gamma lambda c_t (v_{t+1} - V_{t+1}), where rho and c are the probability ratio cut
+    off at `max_rho` and `max_c`. The advantage is rho_t (d_t + gamma lambda (v_{t+1} - V_{t+1})). On-policy it
+    is `gae`, and episode ends and filler are treated as there.
+
+    Args:
+        batch: Gives `reward`, `terminated`, `truncated` and `valid`, each [T, B].
+        values: [T + 1, B], of the batch's observations.
+        log_ratios: [T, B], log(target policy / behaviour policy) of the actions taken.
+        gamma: The discount.
+        gae_lambda: Shortens the traces further.
+        max_rho: The limit of the ratio that weights each TD error.
+        max_c: The limit of the ratio that carries later errors back.
+    """
+    wanted = (batch.length + 1, batch.columns)
+    if values.shape != wanted or log_ratios.shape != batch.valid.shape:
+        raise ValueError(
+            f"values must have the shape {wanted} and log_ratios {batch.valid.shape}, "
+            f"not {values.shape} and {log_ratios.shape}"
+        )
+    ratios = jnp.where(batch.valid, jnp.exp(log_ratios), 0)
+    rho, c = jnp.minimum(ratios, max_rho), jnp.minimum(ratios, max_c)
+    errors = batch.reward + gamma * jnp.where(batch.terminated, 0, values[1:]) - values[:-1]
+    errors = jnp.where(batch.valid, errors, 0)
+    decay = jnp.where(batch.terminated | batch.truncated, 0, gamma * gae_lambda)
+
+    def back(later: jax.Array, row: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        weighted_error, carried = row
+        return weighted_error + carried * later, later
+
+    _, later = jax.lax.scan(back, jnp.zeros(batch.columns, errors.dtype), (rho * errors, decay * c), reverse=True)
+    targets = values[:-1] + rho * errors + decay * c * later
+    return jax.lax.stop_gradient(targets), jax.lax.stop_gradient(rho * (errors + decay * later))

@@ -1,0 +1,1 @@
+"""The RL operators, by role. They import no JAX themselves, so that tests of them start at once."""

@@ -1,0 +1,116 @@
+"""The stage that measures a policy on workers of its own."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from flowrl.dataflow.actors import Invocation, ReplacedError
+from flowrl.dataflow.context import Context
+from flowrl.dataflow.operator import Operator
+from flowrl.dataflow.sources import ParallelSource
+from flowrl.dataflow.wiring import Site
+from flowrl.errors import ConfigError, check_count
+from flowrl.ops.results import EVALUATIONS, Evaluation, TrainResult, expect
+from flowrl.ops.train import as_learner
+from flowrl.rollout.episodes import Episode
+
+if TYPE_CHECKING:
+    from flowrl.learning.learner import Learner
+    from flowrl.rollout.workers import RolloutWorkers
+
+
+class Evaluate(Operator[TrainResult, TrainResult]):
+    """Plays exactly `episodes` episodes with the learner's weights, now and then, and yields each result.
+
+    Each env has a fixed share of the episodes, so short ones are not favoured. Evaluation steps are not
+    counted as `env_steps`, and do not change the normalizers. A finished `Evaluation` is set on the next
+    result, and goes to the reports. Keeps the update count at which it last began one.
+
+    Args:
+        learner: Whose weights.
+        workers: Workers that nothing else uses, with the learner's policy.
+        every_updates: The updates from one evaluation's start to the next.
+        episodes: How many to play.
+        greedy: Whether to take the best action, rather than explore as in training.
+        parallel: Whether training goes on meanwhile. An evaluation that comes due waits for the one before.
+        max_episode_steps: An episode that lasts longer is cut off, with a warning.
+    """
+
+    driver_only = True
+    reads_only = True
+    advice = "evaluate less often or on fewer episodes, or in parallel on workers of its own"
+
+    def __init__(
+        self,
+        learner: Learner,
+        workers: RolloutWorkers,
+        *,
+        every_updates: int,
+        episodes: int = 10,
+        greedy: bool = True,
+        parallel: bool = False,
+        max_episode_steps: int = 100_000,
+    ) -> None:
+        self.learner = as_learner(self, learner)
+        if getattr(workers, "policy", None) is not learner.policy:
+            raise ConfigError("Evaluate(learner, workers) takes RolloutWorkers that have the learner's own Policy")
+        self.workers = workers
+        self.every_updates = check_count("Evaluate", "every_updates", every_updates)
+        self.episodes = check_count("Evaluate", "episodes", episodes)
+        self.greedy = greedy
+        self.parallel = parallel
+        self.max_episode_steps = check_count("Evaluate", "max_episode_steps", max_episode_steps)
+
+    def check(self, site: Site) -> None:
+        for other in site.plan:
+            if isinstance(other.step, ParallelSource) and other.step.actors is self.workers:
+                raise site.error(
+                    f"it would reset the envs that {other.name} is stepping; "
+                    "give it workers of its own: RolloutWorkers(..., name='eval_workers')"
+                )
+
+    def setup(self, context: Context) -> None:
+        self._began_at = self.learner.updates
+        self._open: dict[int, Invocation] = {}
+
+    def process(self, item: TrainResult) -> Iterator[TrainResult]:
+        expect(item, TrainResult, "put it after TrainOneStep")
+        finished = self._finish() if self._open and all(call.done() for call in self._open.values()) else None
+        if not self._open and self.learner.updates - self._began_at >= self.every_updates:
+            self._began_at = self.learner.updates
+            self.workers.publish(self.learner.weights_key, self.learner.weights())
+            self._open = {worker: self._ask(worker) for worker in range(min(self.episodes, self.workers.count))}
+            if not self.parallel:
+                finished = self._finish()
+        yield item if finished is None else dataclasses.replace(item, evaluation=finished)
+
+    def flush(self) -> tuple[()]:
+        if self._open:
+            self._finish()
+        return ()
+
+    def get_state(self) -> dict[str, Any]:
+        return {"began_at": self._began_at}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self._began_at = min(state["began_at"], self.learner.updates)
+
+    def _ask(self, worker: int) -> Invocation:
+        count, envs = self.workers.count, self.workers.envs_per_worker
+        each, extra = divmod(self.episodes, count * envs)
+        quotas = [each + (env * count + worker < extra) for env in range(envs)]
+        return self.workers.call(worker, "evaluate", quotas, self.greedy, self.max_episode_steps)
+
+    def _finish(self) -> Evaluation:
+        episodes: list[Episode] = []
+        for worker in list(self._open):
+            while worker in self._open:
+                try:
+                    episodes += self._open.pop(worker).result()
+                except ReplacedError:
+                    self._open[worker] = self._ask(worker)
+        evaluation = Evaluation(tuple(episodes), self._began_at)
+        self.context.record(EVALUATIONS, [evaluation])
+        return evaluation

@@ -1,0 +1,122 @@
+"""Multi-step returns for Q-learning."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from flowrl.batch import Batch
+from flowrl.dataflow.operator import Operator
+from flowrl.errors import check_count, check_fraction
+from flowrl.ops.results import expect
+from flowrl.trees import map_leaves
+
+
+class NStepReturns(Operator[Batch, Batch]):
+    """Replaces each row's reward by the discounted sum of up to `n`, stopping at an episode's end.
+
+    It adds `steps`, so that `obs[t + steps]` is the observation to bootstrap from, and `discount`, the factor
+    for that observation's value: `gamma ** steps`, or 0 if the episode terminated.
+
+    A fragment's last n - 1 rows need rewards from the next, so it keeps them, for each worker. It yields
+    T + n - 1 rows: those kept from before, then the new ones, with the last n - 1 marked as filler for now.
+
+    >>> episode = Batch(obs=np.zeros((5, 1)), reward=[[1], [2], [4], [8]], terminated=[[0], [0], [0], [1]])
+    >>> [batch.reward[batch.valid].tolist() for batch in NStepReturns(n=3, gamma=0.5)([episode])]
+    [[3.0, 6.0], [8.0, 8.0]]
+    """
+
+    def __init__(self, n: int, gamma: float) -> None:
+        self.n = check_count("NStepReturns", "n", n)
+        self.gamma = check_fraction("NStepReturns", "gamma", gamma)
+        self._last: dict[tuple[str, int], Batch] = {}
+
+    def process(self, item: Batch) -> Iterator[Batch]:
+        expect(item, Batch, "put it right after the rollouts")
+        if "steps" in item or len(item.origins) > 1:
+            raise ValueError("it needs each worker's own fragments, once; put it right after the rollouts")
+        last = self._last.pop(_source(item), None)
+        if last is not None and not self._continues(last, item):
+            yield from self._finish(last)
+            last = None
+        joined = self._join(last, item)
+        if self.n > 1:
+            self._last[_source(item)] = joined
+        yield self._with_returns(joined)
+
+    def flush(self) -> Iterator[Batch]:
+        while self._last:
+            yield from self._finish(self._last.pop(next(iter(self._last))))
+
+    def held(self) -> int:
+        return len(self._last)
+
+    def get_state(self) -> dict[str, Any]:
+        return {"last": list(self._last.values())}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self._last = {_source(batch): batch for batch in state["last"]}
+
+    def _continues(self, last: Batch, item: Batch) -> bool:
+        """False after a worker's restart, or when a stage has dropped a fragment in between."""
+        if not item.origins:
+            return last.columns == item.columns
+        before, now = last.origins[0], item.origins[0]
+        return (before.restart, before.envs, before.first_row + last.length) == (now.restart, now.envs, now.first_row)
+
+    def _join(self, last: Batch | None, item: Batch) -> Batch:
+        kept = self.n - 1
+        if not kept:
+            return item
+
+        def prepend(new: NDArray[Any], old: NDArray[Any] | None = None) -> NDArray[Any]:
+            if last is None or old is None:
+                return np.concatenate([np.zeros((kept, *new.shape[1:]), new.dtype), new])
+            return np.concatenate([old[last.length - kept : last.length], new])
+
+        fields = map_leaves(prepend, item.fields, *([] if last is None else [last.fields]))
+        origins = tuple(origin._replace(first_row=origin.first_row - kept) for origin in item.origins)
+        return Batch.unchecked(fields, item.policy, origins, env_steps=item.env_steps)
+
+    def _finish(self, last: Batch) -> Iterator[Batch]:
+        """Yields the kept rows with the rewards that there are, padded with filler to the usual shape."""
+        kept = self.n - 1
+        if last.valid[-kept:].any():
+
+            def pad(leaf: NDArray[Any]) -> NDArray[Any]:
+                return np.concatenate([leaf[last.length - kept :], np.zeros_like(leaf[: last.length - kept])])
+
+            shift = last.length - kept
+            origins = tuple(origin._replace(first_row=origin.first_row + shift) for origin in last.origins)
+            yield self._with_returns(Batch.unchecked(map_leaves(pad, last.fields), last.policy, origins))
+
+    def _with_returns(self, batch: Batch) -> Batch:
+        ready = batch.length - (self.n - 1)
+        goes_on = ~(batch.terminated | batch.truncated)
+        reward = np.zeros(batch.reward.shape, np.float32)
+        steps = np.zeros(batch.reward.shape, np.int32)
+        terminated = np.zeros_like(batch.terminated)
+        counted = batch.valid[:ready]
+        for ahead in range(self.n):
+            rows = slice(ahead, ahead + ready)
+            counted = counted & batch.valid[rows]
+            reward[:ready] += np.where(counted, self.gamma**ahead * batch.reward[rows], 0)
+            steps[:ready] += counted
+            terminated[:ready] |= counted & batch.terminated[rows]
+            counted = counted & goes_on[rows]
+        discount = np.where(terminated, 0, self.gamma**steps).astype(np.float32)
+        fields = {
+            **batch.fields,
+            "reward": reward,
+            "discount": discount,
+            "steps": np.maximum(steps, 1),
+            "valid": steps > 0,
+        }
+        return Batch.unchecked(fields, batch.policy, batch.origins, env_steps=batch.env_steps)
+
+
+def _source(batch: Batch) -> tuple[str, int]:
+    return batch.policy, batch.origins[0].worker if batch.origins else -1

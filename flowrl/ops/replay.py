@@ -1,0 +1,190 @@
+"""Operators that fill a replay buffer, sample it, and keep its priorities."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import deque
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Never
+
+import numpy as np
+
+from flowrl.batch import Batch
+from flowrl.dataflow.actors import Invocation, ReplacedError, unwrap
+from flowrl.dataflow.context import Context
+from flowrl.dataflow.executor import Call
+from flowrl.dataflow.operator import Operator
+from flowrl.dataflow.sources import ParallelSource
+from flowrl.dataflow.wiring import Site
+from flowrl.errors import ActorLostError, ConfigError, check_count
+from flowrl.ops.results import TrainResult, expect
+from flowrl.replay.buffer import ReplayBuffer, ShardRef, Stored
+from flowrl.replay.shard import ReplayShard, shard_of
+
+if TYPE_CHECKING:
+    from flowrl.learning.learner import Learner
+
+MAX_OPEN_UPDATES = 16
+"""Priority updates that may be on their way to the shards before `UpdatePriorities` waits for the oldest."""
+
+
+class InitialPriorities(Operator[Batch, Batch]):
+    """Adds `priority`: each row's absolute `td_error` under the learner's loss. Keeps nothing.
+
+    Before a gather it runs on the workers, as in Ape-X, with each request's weights as both the online and
+    the target network.
+    """
+
+    reads_only = True
+    advice = "raise num_workers if there are idle cores, or use a smaller network"
+
+    def __init__(self, learner: Learner) -> None:
+        self.learner = learner
+
+    def process(self, item: Batch) -> Iterator[Batch]:
+        expect(item, Batch, "put it before StoreToReplay")
+        outputs = self.learner.outputs(self.context.weights(self.learner), item)
+        yield item.replace(priority=np.abs(_td_errors(outputs)))
+
+
+class StoreToReplay(Operator[Batch, Never]):
+    """Sends each batch to a shard of the buffer, and yields nothing.
+
+    Before a gather, rows go from worker to shard and never through the driver. It waits for one batch to
+    be stored only when it has the next, and the buffer counts rows only once they are stored. Rows on their
+    way to a shard that is lost are counted as `replay_rows_lost`.
+
+    >>> replay = ReplayBuffer(100)
+    >>> with replay:
+    ...     list(StoreToReplay(replay)([Batch(obs=np.zeros((3, 2)), reward=np.ones((2, 2)))]))
+    ...     replay.stored_rows
+    []
+    [4]
+    """
+
+    advice = "raise num_shards, or send fewer and longer fragments"
+
+    def __init__(self, replay: ReplayBuffer) -> None:
+        self.replay = _buffer(self, replay)
+
+    def check(self, site: Site) -> None:
+        if site.actors is not None and not site.actors.executor.inline and self.replay.executor.inline:
+            raise site.error(
+                f"it runs on {site.actors!r}, which cannot reach a buffer in the driver; "
+                "give the buffer num_shards, or move this stage after the gather"
+            )
+
+    def setup(self, context: Context) -> None:
+        self._turn = context.shard or 0
+        self._open: tuple[ShardRef, int, Call] | None = None
+
+    def process(self, item: Batch) -> tuple[()]:
+        expect(item, Batch, "put it in the branch that collects")
+        self._settle()
+        shards = self.replay.handle().shards
+        shard = shards[self._turn % len(shards)]
+        self._turn += 1
+        self._open = shard, item.valid_rows, shard.actor.call("invoke", "add", (item,), {})
+        if self.context.shard is None or self._open[2].done():
+            self._settle()  # On the driver it waits, so that a synchronous plan repeats exactly.
+        return ()
+
+    def flush(self) -> tuple[()]:
+        self._settle()
+        return ()
+
+    def _settle(self) -> None:
+        if self._open is None:
+            return
+        (shard, rows, call), self._open = self._open, None
+        lost = None
+        try:
+            unwrap(call.result(self.replay.timeout_s))
+        except (ActorLostError, TimeoutError) as error:
+            lost = str(error) or f"{self.replay.name}[{shard.shard}] did not take a batch in time"
+            self.context.count("replay_rows_lost", rows)
+        self.context.notify(self.replay, Stored(shard.shard, shard.restart, rows, lost))
+
+
+class Replay(ParallelSource[Batch]):
+    """Each request samples one shard of the buffer. A shard that is still warming up is never asked.
+
+    A sample has T = 1, with each transition's bootstrap observation in `obs[1]`. From a prioritized buffer
+    it also has `importance_weight` and `replay_id`.
+
+    Args:
+        replay: The buffer.
+        batch_size: Rows for each update.
+        updates_per_sample: How many updates' rows one request draws. The learner runs them in one call, which
+            spreads the cost of a request, but the later ones do not see the priorities from the earlier.
+    """
+
+    advice = "raise num_shards or updates_per_sample"
+
+    def __init__(self, replay: ReplayBuffer, *, batch_size: int, updates_per_sample: int = 1) -> None:
+        super().__init__(_buffer(self, replay))
+        self.replay = replay
+        self.batch_size = check_count("Replay", "batch_size", batch_size)
+        self.updates_per_sample = check_count("Replay", "updates_per_sample", updates_per_sample)
+
+    def not_ready(self, shard: int) -> str | None:
+        replay = self.replay
+        if replay.is_warm(shard):
+            return None
+        return f"{replay.name} to warm up ({sum(replay.stored_rows)} of {max(1, replay.warmup_rows)} rows stored)"
+
+    def produce(self, actor: ReplayShard) -> Iterator[Batch]:
+        yield actor.sample(self.batch_size, self.updates_per_sample)
+
+
+class UpdatePriorities(Operator[TrainResult, TrainResult]):
+    """Sends each trained row's `td_error` back to its shard as its priority, and yields the result.
+
+    Rows that were overwritten or lost in the meantime are skipped, and counted as `stale_priority_updates`.
+    With a uniform buffer it does nothing.
+    """
+
+    driver_only = True
+    advice = "raise updates_per_sample"
+
+    def __init__(self, replay: ReplayBuffer) -> None:
+        self.replay = _buffer(self, replay)
+
+    def setup(self, context: Context) -> None:
+        self._open: deque[Invocation] = deque()
+
+    def process(self, item: TrainResult) -> Iterator[TrainResult]:
+        expect(item, TrainResult, "put it after TrainOneStep")
+        if self.replay.alpha > 0:
+            if item.batch is None or "replay_id" not in item.batch:
+                raise ValueError(f"the result's batch was not sampled from {self.replay.name}")
+            valid = item.batch.valid
+            ids, errors = item.batch.replay_id[valid], _td_errors(item.outputs)[valid]
+            shards = shard_of(ids)
+            for shard in np.flatnonzero(np.bincount(shards)).tolist():
+                own = shards == shard
+                self._open.append(self.replay.call(shard, "update_priorities", ids[own], errors[own]))
+            while self._open and (len(self._open) > MAX_OPEN_UPDATES or self._open[0].done()):
+                self._settle()
+        yield item
+
+    def flush(self) -> tuple[()]:
+        while self._open:
+            self._settle()
+        return ()
+
+    def _settle(self) -> None:
+        with contextlib.suppress(ReplacedError):  # The rows were lost with their shard.
+            self.context.count("stale_priority_updates", self._open.popleft().result())
+
+
+def _buffer(step: object, replay: ReplayBuffer) -> ReplayBuffer:
+    if not isinstance(replay, ReplayBuffer):
+        raise ConfigError(f"{type(step).__name__} takes a ReplayBuffer, not {type(replay).__name__}")
+    return replay
+
+
+def _td_errors(outputs: Any) -> Any:
+    if "td_error" not in outputs:
+        raise ValueError("priorities need the loss to return {'td_error': ...} among its outputs")
+    return outputs["td_error"]

@@ -1,0 +1,135 @@
+"""Operators that change a learner."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from flowrl.batch import DEFAULT_POLICY, Batch
+from flowrl.dataflow.context import Context
+from flowrl.dataflow.operator import In, Operator
+from flowrl.dataflow.wiring import Site
+from flowrl.errors import ConfigError, check_count, check_fraction, check_positive
+from flowrl.ops.results import EPISODES, TrainResult, expect
+from flowrl.ops.rollout import known_shape
+
+if TYPE_CHECKING:
+    from flowrl.learning.learner import Learner
+
+
+class Trains(Operator[In, TrainResult]):
+    """What the stages that update a learner share: how they report."""
+
+    driver_only = True
+
+    def __init__(self, learner: Learner) -> None:
+        self.learner = as_learner(self, learner)
+
+    def setup(self, context: Context) -> None:
+        self._episodes = context.subscribe(EPISODES)
+        name = self.learner.policy.name
+        self._prefix = "" if name == DEFAULT_POLICY else f"{name}/"
+
+    def report(
+        self, metrics: Mapping[str, float], *, rows: int, updates_before: int, version: int | None, **fields: Any
+    ) -> TrainResult:
+        """Logs and counts one item's training, and returns its result."""
+        context, prefix, updates = self.context, self._prefix, self.learner.updates
+        lag = None if version is None else updates_before - version
+        for scope in {"", prefix}:
+            context.count(f"{scope}updates", updates - updates_before)
+            context.count(f"{scope}trained_rows", rows)
+        if rows:
+            for name, value in metrics.items():
+                context.log(prefix + name, value)
+        if lag is not None:
+            context.log(f"{prefix}weights_lag", lag)
+        episodes = tuple(self._episodes.popleft() for _ in range(len(self._episodes)))
+        return TrainResult(
+            policy=self.learner.policy.name,
+            updates=updates,
+            metrics=metrics,
+            weights_lag=lag,
+            episodes=episodes,
+            **fields,
+        )
+
+
+class TrainOneStep(Trains[Batch]):
+    """Trains the learner on each batch, through all its epochs and minibatches, and yields a `TrainResult`.
+
+    It waits for the device, so the update's time is billed to this stage and a loss that is not finite stops
+    the run before any weights go out. Keeps nothing: the state is the learner's.
+    """
+
+    advice = "train less for each env step (epochs, rows_per_env_step), or use larger batches or a GPU"
+
+    def check(self, site: Site) -> None:
+        if (shape := known_shape(site)) is not None:
+            try:
+                self.learner.check_batch_shape(*shape)
+            except ConfigError as error:
+                raise site.error(str(error)) from None
+
+    def process(self, item: Batch) -> Iterator[TrainResult]:
+        expect(item, Batch, "to train again on a result's batch, put Map(lambda result: result.batch) before it")
+        before = self.learner.updates
+        metrics, outputs = self.learner.train(item)
+        version = item.weights_version if item.policy == self.learner.policy.name else None
+        yield self.report(
+            metrics, rows=item.valid_rows, updates_before=before, version=version, batch=item, outputs=outputs
+        )
+
+
+class UpdateTargetNetwork(Operator[TrainResult, TrainResult]):
+    """Gives the learner a target network, which follows its parameters. Yields each result as it is.
+
+    One batch can hold many updates, so the target moves inside the learner's compiled call, at exactly the
+    right update. This stage sets that rule, and counts the moves as `target_updates`.
+
+    Args:
+        learner: Its loss reads the target as `context.target`.
+        every_updates: The updates from one move to the next.
+        tau: The share of the way that it moves. 1 copies the parameters.
+    """
+
+    driver_only = True
+    reads_only = True
+
+    def __init__(self, learner: Learner, *, every_updates: int = 1, tau: float = 1.0) -> None:
+        self.learner = as_learner(self, learner)
+        self.every_updates = check_count("UpdateTargetNetwork", "every_updates", every_updates)
+        self.tau = check_fraction("UpdateTargetNetwork", "tau", check_positive("UpdateTargetNetwork", "tau", tau))
+
+    def check(self, site: Site) -> None:
+        require_training(site, self.learner)
+        for other in site.plan:
+            if other is not site and isinstance(other.step, UpdateTargetNetwork) and other.step.learner is self.learner:
+                raise site.error(f"{other.name} also moves the target of {self.learner!r}; keep one of them")
+
+    def setup(self, context: Context) -> None:
+        self.learner.keep_target(every_updates=self.every_updates, tau=self.tau)
+        self._moves = self.learner.updates // self.every_updates
+
+    def process(self, item: TrainResult) -> Iterator[TrainResult]:
+        moves = self.learner.updates // self.every_updates
+        self.context.count("target_updates", moves - self._moves)
+        self._moves = moves
+        yield item
+
+
+def as_learner(step: object, learner: Learner) -> Learner:
+    """Checks a stage's first argument. It goes by what the object has, so that fakes will do."""
+    if not (hasattr(learner, "weights") and hasattr(learner, "train")):
+        raise ConfigError(f"{type(step).__name__} takes a Learner first, not {type(learner).__name__}")
+    return learner
+
+
+def require_training(site: Site, learner: Learner) -> None:
+    """Refuses a stage that follows a learner which no stage of the plan can train."""
+    holders = [other for other in site.plan if other.actors is None and learner in other.step.uses()]
+    if site.plan and all(getattr(other.step, "reads_only", False) for other in holders):
+        raise site.error(
+            f"nothing in this plan trains {learner!r}, so its weights would never change; "
+            f"add TrainOneStep({learner!r}) before this stage"
+        )

@@ -1,0 +1,81 @@
+"""The stage that sends a learner's weights to workers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from flowrl.dataflow.actors import ActorGroup
+from flowrl.dataflow.context import Context
+from flowrl.dataflow.operator import Operator
+from flowrl.dataflow.wiring import Site
+from flowrl.errors import ConfigError, check_count
+from flowrl.ops.train import as_learner, require_training
+
+if TYPE_CHECKING:
+    from flowrl.learning.learner import Learner
+
+T = TypeVar("T")
+
+
+class BroadcastWeights(Operator[T, T]):
+    """Publishes a snapshot of the learner's weights to the workers, and yields each item as it is.
+
+    Nothing is sent by itself: each worker's next request carries the newest snapshot, if it lacks that. The
+    first weights are published before any request. Keeps the update count of its last snapshot.
+
+    Args:
+        learner: Whose weights.
+        workers: Who gets them.
+        every_updates: It publishes once the learner has made at least this many updates since the last time.
+    """
+
+    driver_only = True
+    reads_only = True
+    advice = "raise its every_updates"
+
+    def __init__(self, learner: Learner, workers: ActorGroup, *, every_updates: int = 1) -> None:
+        self.learner = as_learner(self, learner)
+        if not isinstance(workers, ActorGroup):
+            raise ConfigError(f"BroadcastWeights(learner, workers) takes workers, not {type(workers).__name__}")
+        self.workers = workers
+        self.every_updates = check_count("BroadcastWeights", "every_updates", every_updates)
+
+    def check(self, site: Site) -> None:
+        require_training(site, self.learner)
+        policy = self.learner.policy
+        for other in site.plan:
+            step = other.step
+            if (
+                isinstance(step, BroadcastWeights)
+                and step.learner is not self.learner
+                and step.learner.policy is policy
+            ):
+                raise site.error(
+                    f"{self.learner!r} and {step.learner!r} both write the weights of {policy!r}; "
+                    "give each learner a Policy of its own"
+                )
+        read_there = any(other.actors is self.workers and self.learner in other.step.uses() for other in site.plan)
+        if site.plan and getattr(self.workers, "policy", policy) is not policy and not read_there:
+            raise site.error(
+                f"{self.workers!r} neither act with {policy!r} nor run a stage that uses {self.learner!r}; "
+                "give the workers and the learner the same Policy"
+            )
+
+    def setup(self, context: Context) -> None:
+        self._publish()
+
+    def process(self, item: T) -> Iterator[T]:
+        if self.learner.updates - self._published_updates >= self.every_updates:
+            self._publish()
+        yield item
+
+    def get_state(self) -> dict[str, Any]:
+        return {"published_updates": self._published_updates}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self._published_updates = min(state["published_updates"], self.learner.updates)
+
+    def _publish(self) -> None:
+        self.workers.publish(self.learner.weights_key, self.learner.weights())
+        self._published_updates: int = self.learner.updates

@@ -1,0 +1,142 @@
+"""Distributions over actions."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+MASKED_LOGIT = -1e9
+"""Stands for minus infinity, which would make an all-masked row NaN."""
+
+LOG_STD_RANGE = (-20.0, 2.0)
+
+
+class Distribution:
+    """A batch of distributions. Subclass it for your own; every array in it must lead with the batch axis.
+
+    Write `sample`, `mode`, `log_prob`, and `entropy` and `kl` where the loss asks for them. Subclasses are
+    JAX pytrees, so they pass through `jit` and `scan`.
+    """
+
+    def __init_subclass__(cls) -> None:
+        def flatten(self: Distribution) -> tuple[list[Any], Any]:
+            arrays = {name: value for name, value in sorted(vars(self).items()) if not _is_static(value)}
+            static = tuple(item for item in sorted(vars(self).items()) if item[0] not in arrays)
+            return list(arrays.values()), (tuple(arrays), static)
+
+        def unflatten(layout: Any, arrays: Any) -> Distribution:
+            rebuilt = object.__new__(cls)
+            vars(rebuilt).update(zip(layout[0], arrays, strict=True), **dict(layout[1]))
+            return rebuilt
+
+        jax.tree_util.register_pytree_node(cls, flatten, unflatten)
+
+    def sample(self, key: jax.Array) -> Any:
+        """One action for each row."""
+        raise NotImplementedError(f"{type(self).__name__} needs a sample(key) method")
+
+    def mode(self) -> Any:
+        """The most likely action, which greedy evaluation takes."""
+        raise NotImplementedError(f"{type(self).__name__} needs a mode() method")
+
+    def log_prob(self, action: Any) -> jax.Array:
+        """One number for each row."""
+        raise NotImplementedError(f"{type(self).__name__} needs a log_prob(action) method")
+
+    def entropy(self) -> jax.Array:
+        raise NotImplementedError(f"{type(self).__name__} needs an entropy() method for this loss")
+
+    def kl(self, other: Self) -> jax.Array:
+        """KL(self || other)."""
+        raise NotImplementedError(f"{type(self).__name__} needs a kl(other) method for this loss")
+
+    def masked(self, mask: Any) -> Self:
+        """The same, without the actions whose mask is false."""
+        raise NotImplementedError(f"{type(self).__name__} does not support action masks")
+
+    def noise(self, key: jax.Array) -> Any:
+        """Random numbers for `from_noise`, which depend on shapes alone. Workers draw many steps' at once."""
+        return jax.random.key_data(key)
+
+    def from_noise(self, noise: Any) -> Any:
+        """The sample that `noise` leads to."""
+        return self.sample(jax.random.wrap_key_data(noise))
+
+
+class Categorical(Distribution):
+    """A choice among the entries of the last axis of `logits`."""
+
+    def __init__(self, logits: jax.Array) -> None:
+        self.logits = logits
+
+    def sample(self, key: jax.Array) -> jax.Array:
+        return self.from_noise(self.noise(key))
+
+    def noise(self, key: jax.Array) -> jax.Array:
+        return jax.random.gumbel(key, self.logits.shape)
+
+    def from_noise(self, noise: jax.Array) -> jax.Array:
+        return jnp.argmax(self.logits + noise, axis=-1)
+
+    def mode(self) -> jax.Array:
+        return jnp.argmax(self.logits, axis=-1)
+
+    def log_prob(self, action: jax.Array) -> jax.Array:
+        return pick(jax.nn.log_softmax(self.logits), action)
+
+    def entropy(self) -> jax.Array:
+        log_p = jax.nn.log_softmax(self.logits)
+        return -jnp.sum(jnp.exp(log_p) * log_p, axis=-1)
+
+    def kl(self, other: Self) -> jax.Array:
+        log_p = jax.nn.log_softmax(self.logits)
+        return jnp.sum(jnp.exp(log_p) * (log_p - jax.nn.log_softmax(other.logits)), axis=-1)
+
+    def masked(self, mask: jax.Array) -> Self:
+        return type(self)(jnp.where(mask, self.logits, MASKED_LOGIT))
+
+
+class Gaussian(Distribution):
+    """Independent normal distributions along the last axis. `log_std` is kept between -20 and 2."""
+
+    def __init__(self, mean: jax.Array, log_std: jax.Array) -> None:
+        self.mean = mean
+        self.log_std = jnp.broadcast_to(jnp.clip(log_std, *LOG_STD_RANGE), mean.shape)
+
+    def sample(self, key: jax.Array) -> jax.Array:
+        return self.from_noise(self.noise(key))
+
+    def noise(self, key: jax.Array) -> jax.Array:
+        return jax.random.normal(key, self.mean.shape)
+
+    def from_noise(self, noise: jax.Array) -> jax.Array:
+        return self.mean + jnp.exp(self.log_std) * noise
+
+    def mode(self) -> jax.Array:
+        return self.mean
+
+    def log_prob(self, action: jax.Array) -> jax.Array:
+        z = (action - self.mean) * jnp.exp(-self.log_std)
+        return jnp.sum(-0.5 * z**2 - self.log_std - 0.5 * math.log(2 * math.pi), axis=-1)
+
+    def entropy(self) -> jax.Array:
+        return jnp.sum(self.log_std + 0.5 * math.log(2 * math.pi * math.e), axis=-1)
+
+    def kl(self, other: Self) -> jax.Array:
+        log_ratio = self.log_std - other.log_std
+        gap = (self.mean - other.mean) * jnp.exp(-other.log_std)
+        return jnp.sum(0.5 * (jnp.exp(2 * log_ratio) + gap**2 - 1) - log_ratio, axis=-1)
+
+
+def pick(values: jax.Array, index: jax.Array) -> jax.Array:
+    """`values[..., index]` for each row. A masked sum, because a gather's gradient is a slow scatter."""
+    chosen = jnp.arange(values.shape[-1]) == index[..., None]
+    return jnp.sum(jnp.where(chosen, values, 0), axis=-1)
+
+
+def _is_static(value: object) -> bool:
+    return all(isinstance(leaf, bool | int | float | str | np.generic) for leaf in jax.tree.leaves(value))

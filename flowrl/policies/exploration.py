@@ -1,0 +1,102 @@
+"""How a worker turns a network's outputs into actions."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+from flowrl.errors import check_count, check_fraction
+from flowrl.policies.distributions import MASKED_LOGIT
+from flowrl.policies.network import Outputs
+
+MIN_WORKERS_FOR_OWN_EPSILON = 8
+"""With fewer workers than this, `ApexEpsilons` gives each env its own epsilon instead."""
+
+
+class Exploration:
+    """Samples from the network's distribution, and records `log_prob`. Subclass it to explore another way."""
+
+    reads = "distribution"
+    """The field of `Outputs` that it needs."""
+
+    level_name: str | None = None
+    """What `levels` are called in the reports, if they mean anything."""
+
+    def levels(self, *, env_steps: int, worker: int, num_workers: int, num_envs: int) -> NDArray[np.float32]:
+        """How much each of a worker's envs explores. Plain NumPy, called once for each fragment."""
+        return np.zeros(num_envs, np.float32)
+
+    def noise(self, outputs: Outputs, key: jax.Array) -> Any:
+        """One step's random numbers. They may depend on the outputs' shapes, but not their values."""
+        return outputs.distribution.noise(key)
+
+    def explore(self, outputs: Outputs, noise: Any, levels: jax.Array) -> tuple[Any, dict[str, jax.Array]]:
+        """The actions, and further fields for the batch."""
+        action = outputs.distribution.from_noise(noise)
+        return action, {"log_prob": outputs.distribution.log_prob(action)}
+
+    def greedy(self, outputs: Outputs) -> Any:
+        """The actions for evaluation."""
+        return outputs.distribution.mode()
+
+
+class _RandomWithEpsilon(Exploration):
+    """Takes the action of highest Q, or with probability epsilon one of the allowed actions at random."""
+
+    reads = "q"
+    level_name = "epsilon"
+
+    def noise(self, outputs: Outputs, key: jax.Array) -> jax.Array:
+        rows, actions = outputs.q.shape
+        return jax.random.uniform(key, (rows, 1 + actions))
+
+    def explore(self, outputs: Outputs, noise: Any, levels: jax.Array) -> tuple[Any, dict[str, jax.Array]]:
+        random_scores = jnp.where(outputs.q > MASKED_LOGIT, noise[:, 1:], -1)
+        return jnp.argmax(jnp.where(noise[:, :1] < levels[:, None], random_scores, outputs.q), axis=-1), {}
+
+    def greedy(self, outputs: Outputs) -> jax.Array:
+        return jnp.argmax(outputs.q, axis=-1)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EpsilonGreedy(_RandomWithEpsilon):
+    """Epsilon falls in a line from `start` to `end`, over the env steps of all workers together."""
+
+    start: float = 1.0
+    end: float = 0.05
+    decay_env_steps: int = 10_000
+
+    def __post_init__(self) -> None:
+        check_fraction("EpsilonGreedy", "start", self.start)
+        check_fraction("EpsilonGreedy", "end", self.end)
+        check_count("EpsilonGreedy", "decay_env_steps", self.decay_env_steps)
+
+    def levels(self, *, env_steps: int, worker: int, num_workers: int, num_envs: int) -> NDArray[np.float32]:
+        progress = min(1.0, env_steps / self.decay_env_steps)
+        return np.full(num_envs, self.start + progress * (self.end - self.start), np.float32)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ApexEpsilons(_RandomWithEpsilon):
+    """Actor i of N keeps the epsilon `base ** (1 + alpha * i / (N - 1))` (Horgan et al., 2018).
+
+    An actor is a worker where there are at least 8. With fewer it is an env, so the whole range is still used.
+    """
+
+    base: float = 0.4
+    alpha: float = 7.0
+
+    def __post_init__(self) -> None:
+        check_fraction("ApexEpsilons", "base", self.base)
+
+    def levels(self, *, env_steps: int, worker: int, num_workers: int, num_envs: int) -> NDArray[np.float32]:
+        if num_workers >= MIN_WORKERS_FOR_OWN_EPSILON:
+            actor, actors = np.full(num_envs, worker), num_workers
+        else:
+            actor, actors = worker * num_envs + np.arange(num_envs), num_workers * num_envs
+        return np.asarray(self.base ** (1 + self.alpha * actor / max(1, actors - 1)), np.float32)

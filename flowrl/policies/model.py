@@ -1,0 +1,118 @@
+"""A network as pure functions of a flat dict of arrays, which is what compiled calls take cheaply."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from flowrl.batch import Batch
+from flowrl.envs.factory import Spaces
+from flowrl.errors import ConfigError
+from flowrl.policies import backend
+from flowrl.policies.network import Network, Outputs, is_recurrent, step
+from flowrl.policies.spaces import ActionDecoder, ObservationEncoder
+from flowrl.policies.weights import Weights
+
+NORMALIZED_LIMIT = 10.0
+"""Normalized observations and rewards are clipped to this many standard deviations."""
+
+Params = Mapping[str, Any]
+
+
+class Model:
+    """A network's structure, without its values. Making one checks the network and computes nothing.
+
+    Attributes:
+        shapes: Each array's shape and dtype, by path.
+        trainable: The paths of the arrays that are `nnx.Param`. The others are constants.
+    """
+
+    def __init__(self, network: Network, spaces: Spaces) -> None:
+        self.encoder = ObservationEncoder(spaces.observation_space)
+        self.decoder = ActionDecoder(spaces.action_space)
+        self._network = network
+        self._spaces = spaces
+        self.shapes: dict[str, jax.ShapeDtypeStruct] = jax.eval_shape(self._build, 0)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Model, (self._network, self._spaces)
+
+    def initial_params(self, seed: int) -> dict[str, Any]:
+        """Fresh values, as NumPy arrays."""
+        params: dict[str, Any] = jax.device_get(jax.jit(self._build)(np.uint32(seed)))
+        return params
+
+    def module(self, params: Params) -> Any:
+        """The NNX module with these values."""
+        return nnx.merge(self._graph, *jax.tree.unflatten(self._layout, [params[path] for path in self._paths]))
+
+    def observe(self, obs: Any, scales: Params) -> Any:
+        """Encodes and normalizes observations."""
+        encoded = self.encoder.encode(obs)
+        if "obs_mean" not in scales:
+            return encoded
+        return jnp.clip((encoded - scales["obs_mean"]) * scales["obs_scale"], -NORMALIZED_LIMIT, NORMALIZED_LIMIT)
+
+    def with_observations(self, batch: Batch, scales: Params) -> Batch:
+        """The batch with the observations that the network takes."""
+        return batch.replace(obs=self.observe(batch.obs, scales))
+
+    def with_rewards(self, batch: Batch, scales: Params) -> Batch:
+        """The batch with the rewards that the loss takes."""
+        if "reward_scale" not in scales:
+            return batch
+        scaled = batch.reward * scales["reward_scale"]
+        return batch.replace(reward=jnp.clip(scaled, -NORMALIZED_LIMIT, NORMALIZED_LIMIT))
+
+    def initial_state(self, params: Params, rows: int) -> Any:
+        """The recurrent state for that many envs, or None."""
+        if not self.recurrent:
+            return None
+        one = self.module(params).initial_state()
+        return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (rows, *jnp.shape(leaf))), one)
+
+    def blank_outputs(self, params: Params, rows: int) -> Outputs:
+        """The outputs for all-zero inputs, of which only the shapes mean anything."""
+        obs = jnp.zeros((rows, *self.encoder.encoded_space.shape))
+        state = self.initial_state(params, rows)
+        return step(self.module(params), obs, state=state, is_first=jnp.ones(rows, bool))
+
+    def compile(self, function: Callable[[Any, Batch], Any]) -> Callable[[Weights, Batch], Any]:
+        """Compiles `function(module, batch)` for the CPU. The result takes weights and returns NumPy arrays."""
+
+        @jax.jit
+        def compiled(params: Params, scales: Params, fields: dict[str, Any]) -> Any:
+            batch = self.with_observations(self.with_rewards(Batch.unchecked(fields), scales), scales)
+            return function(self.module(params), batch)
+
+        @functools.lru_cache(maxsize=1)
+        def on_cpu(weights: Weights) -> Any:
+            return backend.to_cpu((dict(weights.params), dict(weights.scales)))
+
+        return lambda weights, batch: jax.tree.map(np.asarray, compiled(*on_cpu(weights), batch.fields))
+
+    def _build(self, seed: Any) -> dict[str, Any]:
+        module = self._network(self.encoder.encoded_space, self._spaces.action_space, nnx.Rngs(jax.random.key(seed)))
+        if not isinstance(module, nnx.Module):
+            raise ConfigError(f"a network must be a flax.nnx.Module, not {type(module).__name__}")
+        if jax.tree.leaves(nnx.state(module, (nnx.BatchStat, nnx.RngState))):
+            raise ConfigError(
+                f"{type(module).__name__} has BatchNorm, Dropout or stored rngs, whose state would differ between "
+                "acting and learning; use LayerNorm, and keep no rngs in the module"
+            )
+        self.recurrent = is_recurrent(module)
+        self._graph, *states = nnx.split(module, nnx.Param, ...)
+        leaves, self._layout = jax.tree.flatten_with_path(states)
+        self._paths = [_path(keys[1:]) for keys, _ in leaves]
+        self.trainable = tuple(self._paths[: len(jax.tree.leaves(states[0]))])
+        return {path: leaf for path, (_, leaf) in zip(self._paths, leaves, strict=True)}
+
+
+def _path(keys: Any) -> str:
+    return "/".join(str(key.key) for key in keys if isinstance(key, jax.tree_util.DictKey))

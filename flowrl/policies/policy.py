@@ -1,0 +1,142 @@
+"""The resource that ties an env's spaces to a network, a way to explore, and normalizers."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Self
+
+import gymnasium as gym
+import jax
+import numpy as np
+from flax import nnx
+
+from flowrl.batch import DEFAULT_POLICY
+from flowrl.dataflow.resource import Resource
+from flowrl.envs.factory import EnvLike, Spaces, as_factory
+from flowrl.errors import ConfigError, check_fraction
+from flowrl.policies.exploration import Exploration
+from flowrl.policies.model import Model
+from flowrl.policies.moments import Moments
+from flowrl.policies.network import Network
+
+VARIANCE_FLOOR = 1e-8
+
+
+class Policy(Resource):
+    """What workers act with and a learner trains. The weights are the learner's; the normalizers are here.
+
+    Args:
+        env: The env whose spaces it has, as `RolloutWorkers` takes it, or just the `Spaces`.
+        network: `network(observation_space, action_space, rngs)` makes the Flax NNX module.
+        exploration: By default, sampling from the network's distribution.
+        normalize_obs: Whether the network sees observations standardized by those of all workers so far.
+        normalize_rewards_gamma: If given, the loss sees rewards divided by the standard deviation of the
+            return with this discount. Reported returns stay the env's own.
+        name: The resource's name, which the policy's batches carry.
+
+    Attributes:
+        moments: The normalizers' `Moments`, under `obs` and `return`.
+    """
+
+    thread_safe = True
+
+    def __init__(
+        self,
+        env: EnvLike | Spaces,
+        network: Network,
+        *,
+        exploration: Exploration | None = None,
+        normalize_obs: bool = False,
+        normalize_rewards_gamma: float | None = None,
+        name: str = DEFAULT_POLICY,
+    ) -> None:
+        super().__init__(name)
+        if not callable(network) or isinstance(network, nnx.Module):
+            raise ConfigError(
+                "network must make a module when called with (observation_space, action_space, rngs); "
+                "pass the class or a function, not a module"
+            )
+        if normalize_rewards_gamma is not None:
+            check_fraction("Policy", "normalize_rewards_gamma", normalize_rewards_gamma)
+        self._env = env if isinstance(env, Spaces) else as_factory(env)
+        self.network = network
+        self.exploration = exploration or Exploration()
+        self.normalize_obs = normalize_obs
+        self.normalize_rewards_gamma = normalize_rewards_gamma
+        self.moments: dict[str, Moments] = {}
+
+    @property
+    def spaces(self) -> Spaces:
+        return self._env if isinstance(self._env, Spaces) else self._env.spaces
+
+    @property
+    def weights_key(self) -> str:
+        """The key under which its weights are published to workers."""
+        return f"weights/{self.name}"
+
+    @functools.cached_property
+    def model(self) -> Model:
+        """The network as pure functions."""
+        return Model(self.network, self.spaces)
+
+    def check(self) -> None:
+        _ = self.model
+
+    def check_acting(self) -> None:
+        """Raises `ConfigError` unless the network's outputs give actions that fit the env."""
+        model, reads, rows = self.model, self.exploration.reads, 3
+
+        def act(params: Any) -> Any:
+            outputs = model.blank_outputs(params, rows)
+            if getattr(outputs, reads) is None:
+                raise ConfigError(f"the network must return Outputs({reads}=...) for this plan to act with it")
+            space = self.spaces.action_space
+            scores = outputs.q if reads == "q" else getattr(outputs.distribution, "logits", None)
+            if isinstance(space, gym.spaces.Discrete) and scores is not None and scores.shape[-1] != space.n:
+                raise ConfigError(f"the network scores {scores.shape[-1]} actions, but the env has {space}")
+            return self.exploration.greedy(outputs)
+
+        shape = jax.eval_shape(act, model.shapes).shape[1:]
+        if shape != model.decoder.shape:
+            raise ConfigError(
+                f"the network's actions have the shape {shape}, but {self.spaces.action_space} "
+                f"needs {model.decoder.shape}"
+            )
+
+    def start(self) -> None:
+        self.moments = self._empty_moments()
+
+    def handle(self) -> Self:
+        handle = self._without_state("network", "exploration", "normalize_obs", "normalize_rewards_gamma", "model")
+        handle._env = self.spaces
+        handle.moments = self._empty_moments()
+        return handle
+
+    def receive(self, message: dict[str, Moments]) -> None:
+        self.moments = {name: moments.merge(message[name]) for name, moments in self.moments.items()}
+
+    def scales(self) -> dict[str, Any]:
+        """The normalizers as they stand, in the form that compiled code takes."""
+        moments, scales = self.moments, {}
+        if "obs" in moments:
+            shape = self.model.encoder.encoded_space.shape
+            scales["obs_mean"] = moments["obs"].mean.reshape(shape)
+            scales["obs_scale"] = (moments["obs"].variance.reshape(shape) + VARIANCE_FLOOR) ** -0.5
+        if "return" in moments:
+            scales["reward_scale"] = (moments["return"].variance + VARIANCE_FLOOR) ** -0.5
+        return {name: np.asarray(value, np.float32) for name, value in scales.items()}
+
+    def get_state(self) -> dict[str, Any]:
+        return {name: moments._asdict() for name, moments in self.moments.items()}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self.moments = {name: Moments(**state[name]) if name in state else own for name, own in self.moments.items()}
+
+    def _empty_moments(self) -> dict[str, Moments]:
+        moments = {}
+        space = self.spaces.observation_space
+        if self.normalize_obs and isinstance(space, gym.spaces.Box):  # A one-hot code needs no normalizing.
+            moments["obs"] = Moments.empty(space.shape)
+        if self.normalize_rewards_gamma is not None:
+            moments["return"] = Moments.empty()
+        return moments

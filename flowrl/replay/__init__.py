@@ -1,0 +1,1 @@
+"""Replay buffers: storage, priorities, shards and the schedule that paces them."""

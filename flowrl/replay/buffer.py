@@ -1,0 +1,137 @@
+"""The resource that holds a replay buffer's shards."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, NamedTuple
+
+from flowrl.dataflow.actors import ActorGroup
+from flowrl.dataflow.executor import ActorRef, Executor
+from flowrl.errors import ConfigError, check_count, check_fraction
+from flowrl.replay.shard import MAX_SHARDS, ShardSpec
+from flowrl.runtime.executor import as_executor
+
+
+class ShardRef(NamedTuple):
+    """One life of one shard."""
+
+    shard: int
+    restart: int
+    actor: ActorRef
+
+
+@dataclasses.dataclass
+class ReplayHandle:
+    """A replay buffer as stages on actors see it: where to send rows."""
+
+    name: str
+    shards: list[ShardRef]
+    timeout_s: float | None
+
+    def handle(self) -> ReplayHandle:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> ReplayHandle:
+        return self
+
+
+class Stored(NamedTuple):
+    """Tells the buffer that a shard has taken rows, or with `lost`, why it has not."""
+
+    shard: int
+    restart: int
+    rows: int
+    lost: str | None = None
+
+
+class ReplayBuffer(ActorGroup):
+    """Transitions in preallocated arrays, in the driver or sharded over actors.
+
+    Args:
+        capacity: Slots in all shards together. A slot holds a row, or an episode's final observation.
+        warmup_rows: Rows to store before any is sampled. Each shard waits for its share.
+        alpha: Rows are drawn in proportion to `priority ** alpha`; 0 means uniformly.
+        beta: How fully `importance_weight` makes up for that, from 0 to 1. Each shard scales its weights so
+            that the largest possible one is 1.
+        num_shards: How many actors hold it. 0 keeps it in the driver.
+        seed: For the draws.
+        executor: `"ray"`, `"inline"` or an executor.
+        name: The resource's name.
+        timeout_s: A shard that is silent for longer over one request counts as hung.
+        max_restarts: How many lost or hung shards are replaced by empty ones before the run fails.
+
+    Attributes:
+        stored_rows: For each shard, the rows that it has taken since it last started.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        *,
+        warmup_rows: int = 1,
+        alpha: float = 0.0,
+        beta: float = 0.4,
+        num_shards: int = 0,
+        seed: int = 0,
+        executor: str | Executor = "ray",
+        name: str = "replay",
+        timeout_s: float | None = None,
+        max_restarts: int = 100,
+    ) -> None:
+        super().__init__(
+            name,
+            count=max(1, check_count(name, "num_shards", num_shards, minimum=0)),
+            executor=as_executor(executor if num_shards else "inline"),
+            cpus=0.0,
+            env_vars={"OMP_NUM_THREADS": "1"},
+            timeout_s=timeout_s,
+            max_restarts=max_restarts,
+        )
+        self.capacity = check_count(name, "capacity", capacity, minimum=2 * self.count)
+        self.warmup_rows = check_count(name, "warmup_rows", warmup_rows, minimum=0)
+        self.alpha = check_fraction(name, "alpha", alpha)
+        self.beta = check_fraction(name, "beta", beta)
+        self.seed: int = check_count(name, "seed", seed, minimum=0)
+        self.in_driver = num_shards == 0
+        self.stored_rows = [0] * self.count
+        if warmup_rows > capacity:
+            raise ConfigError(f"{name}: a warm-up of {warmup_rows} rows is more than its capacity of {capacity}")
+        if num_shards > MAX_SHARDS:
+            raise ConfigError(f"{name}: num_shards must be at most {MAX_SHARDS}, not {num_shards}")
+
+    @property
+    def shard_capacity(self) -> int:
+        return self.capacity // self.count
+
+    @property
+    def shard_warmup_rows(self) -> float:
+        return self.warmup_rows / self.count
+
+    def is_warm(self, shard: int) -> bool:
+        """Whether a shard may be sampled."""
+        return self.stored_rows[shard] >= max(1.0, self.shard_warmup_rows)
+
+    def prefer_executor(self, executor: Executor | None) -> None:
+        super().prefer_executor(None if self.in_driver else executor)
+
+    def start(self) -> None:
+        self.stored_rows = [0] * self.count
+        super().start()
+
+    def factory(self) -> ShardSpec:
+        return ShardSpec(capacity=self.shard_capacity, alpha=self.alpha, beta=self.beta, seed=self.seed)
+
+    def handle(self) -> ReplayHandle:
+        shards = [ShardRef(member.index, member.restart, member.ref) for member in self.members]
+        return ReplayHandle(self.name, shards, self.timeout_s)
+
+    def receive(self, message: Stored) -> None:
+        if message.lost is not None:
+            self.replace(message.shard, message.restart, message.lost)
+        elif (member := self.members[message.shard]).restart == message.restart:
+            self.stored_rows[message.shard] += message.rows
+            member.fruitless = 0
+
+    def on_replaced(self, index: int) -> None:
+        self.stored_rows[index] = 0
+        self.handle_version += 1

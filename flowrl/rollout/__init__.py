@@ -1,0 +1,1 @@
+"""The rollout worker, and the resource that holds a group of them."""

@@ -1,0 +1,89 @@
+"""A worker's policy: one compiled call on the CPU for each step of all its envs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from flowrl.policies import backend, network
+from flowrl.policies.model import Model
+from flowrl.policies.policy import Policy
+from flowrl.policies.weights import Weights
+
+NOISE_STEPS = 128
+"""Steps whose random numbers are drawn in one call. Drawing them step by step costs more than a small net."""
+
+
+class Actor:
+    """Holds the current weights, exploration levels and recurrent state for `count` envs."""
+
+    def __init__(self, policy: Policy, count: int, seed: int) -> None:
+        self.model = model = policy.model
+        self.weights: Weights | None = None
+        self._policy = policy
+        self._seed = seed
+        self._levels: NDArray[np.float32] = np.zeros(count, np.float32)
+        self._state: Any = None
+        self._noise: Iterator[Any] = self._noise_stream()
+        exploration = policy.exploration
+
+        def act(loaded: Any, obs: Any, noise: Any, state: Any, is_first: Any) -> tuple[dict[str, Any], Any]:
+            params, scales, levels = loaded
+            outputs, fields = _forward(model, params, scales, obs, state, is_first)
+            if noise is None:
+                return {**fields, "action": exploration.greedy(outputs)}, outputs.state
+            action, extras = exploration.explore(outputs, noise, levels)
+            return {**fields, **extras, "action": action}, outputs.state
+
+        def draw(params: Any, chunk: Any) -> Any:
+            keys = jax.random.split(jax.random.fold_in(jax.random.key(seed), chunk), NOISE_STEPS)
+            return jax.vmap(lambda key: exploration.noise(model.blank_outputs(params, count), key))(keys)
+
+        self._act = jax.jit(act)
+        self._draw = jax.jit(draw, keep_unused=True)  # The unused weights are what keep it on the CPU.
+
+    def warm_up(self, obs: Any) -> None:
+        """Compiles the calls, so that workers do it side by side while the run starts."""
+        blank = {path: np.zeros(shape.shape, shape.dtype) for path, shape in self.model.shapes.items()}
+        self.load(Weights(0, blank, self._policy.scales()), self._levels)
+        self.act(obs, np.ones(len(self._levels), bool), greedy=False)
+        self.weights = None
+
+    def load(self, weights: Weights | None, levels: NDArray[np.float32]) -> None:
+        """Takes a request's weights. Without any, as when nothing broadcasts, it makes up its own."""
+        if weights is None:
+            weights = self.weights or Weights(0, self.model.initial_params(self._seed), self._policy.scales())
+        if weights is not self.weights or not np.array_equal(levels, self._levels):
+            self.weights, self._levels = weights, levels
+            self._loaded = backend.to_cpu((dict(weights.params), dict(weights.scales), levels))
+        if self.model.recurrent and self._state is None:
+            self._state = backend.to_cpu(jax.device_get(self.model.initial_state(weights.params, len(levels))))
+
+    def act(self, obs: Any, is_first: Any, *, greedy: bool) -> dict[str, Any]:
+        """The actions, and the other fields that the policy adds to a row."""
+        noise = None if greedy else next(self._noise)
+        if self._state is None:
+            is_first = None  # Passing an array costs a few microseconds, and only memory needs it.
+        fields: dict[str, Any]
+        fields, self._state = self._act(self._loaded, obs, noise, self._state, is_first)
+        return fields
+
+    def _noise_stream(self) -> Iterator[Any]:
+        for chunk in range(2**32):
+            leaves, layout = jax.tree.flatten(jax.device_get(self._draw(self._loaded[0], np.uint32(chunk))))
+            if jax.tree_util.treedef_is_leaf(layout):
+                yield from leaves[0]
+            else:
+                yield from (layout.unflatten(row) for row in zip(*leaves, strict=True))
+
+
+def _forward(
+    model: Model, params: Any, scales: Any, obs: Any, state: Any, is_first: Any
+) -> tuple[network.Outputs, dict[str, Any]]:
+    module = model.module(params)
+    fields = {} if state is None else {"state": network.reset_state(module, state, is_first)}
+    return network.step(module, model.observe(obs, scales), state=state, is_first=is_first), fields

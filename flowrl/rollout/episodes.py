@@ -1,0 +1,52 @@
+"""Finished episodes."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Episode(NamedTuple):
+    """One finished episode.
+
+    Attributes:
+        total_reward: Its return: the env's own rewards, summed without discount.
+        length: Its env steps.
+        worker: The worker that ran it.
+        env: The env's index on that worker.
+        info: The chosen keys of its last step's `info`.
+    """
+
+    total_reward: float
+    length: int
+    worker: int = 0
+    env: int = 0
+    info: Mapping[str, Any] = {}
+
+
+class EpisodeTracker:
+    """Adds up returns and lengths across fragments, with no Python work for each row."""
+
+    def __init__(self, worker: int, count: int) -> None:
+        self.returns = np.zeros(count)
+        self.lengths = np.zeros(count, np.int64)
+        self.infos: list[deque[Mapping[str, Any]]] = [deque() for _ in range(count)]
+        self._worker = worker
+
+    def update(self, reward: NDArray[Any], ended: NDArray[np.bool_], valid: NDArray[np.bool_]) -> list[Episode]:
+        """Takes a fragment, and returns the episodes that ended in it, in the order of their ends."""
+        returns = self.returns + np.cumsum(reward, axis=0)
+        lengths = self.lengths + np.cumsum(valid, axis=0)
+        counted_return, counted_length = [0.0] * len(self.infos), [0] * len(self.infos)
+        episodes = []
+        ends = zip(np.nonzero(ended)[1].tolist(), returns[ended].tolist(), lengths[ended].tolist(), strict=True)
+        for env, total, length in ends:
+            info = self.infos[env].popleft() if self.infos[env] else {}
+            episodes.append(Episode(total - counted_return[env], length - counted_length[env], self._worker, env, info))
+            counted_return[env], counted_length[env] = total, length
+        self.returns, self.lengths = returns[-1] - counted_return, lengths[-1] - counted_length
+        return episodes

@@ -1,0 +1,51 @@
+"""Gives the steps of an env that resets at once the layout of one that resets on the next step."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from flowrl.envs.vector import Array
+from flowrl.trees import map_leaves
+
+
+def insert_final_rows(
+    fields: dict[str, Any], steps: int, owed: Array, owed_obs: Array, final_obs: Sequence[Array]
+) -> dict[str, Any]:
+    """Puts a filler row, with the final observation, after each episode's end.
+
+    Columns with more ends fill up sooner, and stepping stops when the first is full. The others are padded
+    with filler that repeats their current observation.
+
+    Args:
+        fields: One row for each step, in arrays that are as long as the fragment, or `steps` long.
+        steps: How many steps were taken.
+        owed: The columns whose episode ended on the previous fragment's last row, and so begin with filler.
+        owed_obs: The previous fragment's last observations.
+        final_obs: The final observations, by step and then by column.
+    """
+    length, count = fields["reward"].shape
+    columns = np.arange(count)
+    ended = (fields["terminated"] | fields["truncated"])[:steps]
+    row = owed + np.arange(steps)[:, None] + np.cumsum(ended, axis=0) - ended
+
+    def spread(values: Array) -> Array:
+        laid_out = np.zeros((length, *values.shape[1:]), values.dtype)
+        laid_out[row, columns] = values[:steps]
+        return laid_out
+
+    def spread_with_successor(values: Array, at_final_rows: Any, at_owed_rows: Any) -> Array:
+        laid_out = np.repeat(values[steps][None], length + 1, axis=0)
+        laid_out[row, columns] = values[:steps]
+        laid_out[0, owed] = at_owed_rows
+        if ended.any():
+            laid_out[row[ended] + 1, np.nonzero(ended)[1]] = at_final_rows
+        return laid_out
+
+    result: dict[str, Any] = map_leaves(spread, {k: v for k, v in fields.items() if k not in ("obs", "is_first")})
+    result["obs"] = spread_with_successor(fields["obs"], final_obs, owed_obs[owed])
+    result["is_first"] = spread_with_successor(fields["is_first"], False, False)
+    result["valid"] = spread(np.ones((steps, count), bool))
+    return result

@@ -1,0 +1,113 @@
+"""The resource that holds a group of rollout workers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from flowrl.dataflow.actors import ActorGroup
+from flowrl.dataflow.executor import Executor
+from flowrl.envs.factory import EnvLike, as_factory
+from flowrl.errors import ConfigError, check_count
+from flowrl.policies.backend import WORKER_ENV_VARS
+from flowrl.policies.policy import Policy
+from flowrl.rollout.worker import ENV_PARAMS_KEY, ENV_STEPS_KEY, WorkerSpec
+from flowrl.runtime.executor import as_executor
+
+
+class RolloutWorkers(ActorGroup):
+    """Workers that each step some envs with a policy, on the CPU.
+
+    Args:
+        env: A Gymnasium id, `"module:factory"`, a class or function that returns an env, or an `EnvFactory`.
+        policy: What they act with. Its weights come by `BroadcastWeights`.
+        num_workers: How many. 0 means one worker in this process, and no Ray.
+        envs_per_worker: The envs that each steps together: the columns of its fragments.
+        seed: Every env and worker derives its own from this.
+        executor: `"ray"`, `"inline"` or an executor.
+        info_keys: The keys of an episode's last `info` to keep in its `Episode`.
+        name: The resource's name.
+        cpus: The cores that each reserves on a cluster.
+        timeout_s: A worker that is silent for longer over one request counts as hung.
+        max_restarts: How many lost or hung workers are replaced, in all, before the run fails.
+
+    Attributes:
+        env_steps: The steps that all of them have made, which exploration schedules follow.
+    """
+
+    def __init__(
+        self,
+        env: EnvLike,
+        policy: Policy,
+        *,
+        num_workers: int = 0,
+        envs_per_worker: int = 1,
+        seed: int = 0,
+        executor: str | Executor = "ray",
+        info_keys: Sequence[str] = (),
+        name: str = "workers",
+        cpus: float = 1.0,
+        timeout_s: float | None = None,
+        max_restarts: int = 100,
+    ) -> None:
+        if not isinstance(policy, Policy):
+            raise ConfigError(f"RolloutWorkers(env, policy) takes a Policy, not {type(policy).__name__}")
+        super().__init__(
+            name,
+            count=max(1, check_count(name, "num_workers", num_workers, minimum=0)),
+            executor=as_executor(executor if num_workers else "inline"),
+            cpus=cpus,
+            env_vars=WORKER_ENV_VARS,
+            timeout_s=timeout_s,
+            max_restarts=max_restarts,
+        )
+        self.env = as_factory(env)
+        self.policy = policy
+        self.envs_per_worker = check_count(name, "envs_per_worker", envs_per_worker)
+        self.seed: int = check_count(name, "seed", seed, minimum=0)
+        self.info_keys = (info_keys,) if isinstance(info_keys, str) else tuple(info_keys)
+        self.env_steps = 0
+        self.env_params: dict[str, Any] = {}
+
+    def set_env_params(self, **params: Any) -> None:
+        """Sets attributes of every env, from each worker's next request on, as a curriculum needs.
+
+        The envs must already have them. Replacement workers and resumed runs get them too.
+        """
+        self.env_params = {**self.env_params, **params}
+        self.publish(ENV_PARAMS_KEY, self.env_params)
+
+    def check(self) -> None:
+        if self.env.spaces != self.policy.spaces:
+            raise ConfigError(
+                f"{self.name}: {self.env!r} has {self.env.spaces}, but the policy has {self.policy.spaces}"
+            )
+        self.policy.check_acting()
+
+    def start(self) -> None:
+        self.env_steps, self.env_params = 0, {}
+        super().start()
+
+    def factory(self) -> WorkerSpec:
+        return WorkerSpec(
+            group=self.name,
+            env=self.env,
+            policy=self.policy.handle(),
+            num_workers=self.count,
+            num_envs=self.envs_per_worker,
+            seed=self.seed,
+            info_keys=self.info_keys,
+        )
+
+    def receive(self, message: int) -> None:
+        self.env_steps += message
+        if self.policy.exploration.level_name is not None:
+            self.publish(ENV_STEPS_KEY, self.env_steps)
+
+    def get_state(self) -> dict[str, Any]:
+        return {"env_steps": self.env_steps, "env_params": self.env_params}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self.env_steps = 0
+        self.receive(state["env_steps"])
+        self.set_env_params(**state["env_params"])

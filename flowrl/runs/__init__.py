@@ -1,0 +1,1 @@
+"""Whole runs: configs, `train()`, run folders and reports."""

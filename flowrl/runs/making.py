@@ -1,0 +1,29 @@
+"""Makes a run of a plan from a user's arguments."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from flowrl.dataflow.executor import Executor
+from flowrl.dataflow.run import Run
+from flowrl.dataflow.sources import ParallelSource
+from flowrl.dataflow.stream import ParallelStream, Stream
+from flowrl.errors import ConfigError, check_count
+from flowrl.runtime.executor import as_executor
+
+
+def as_plan(plan: object) -> Stream[Any]:
+    """Returns `plan` if it is one. A stream that lacks its gather passes, for the wiring check to explain."""
+    if not isinstance(plan, Stream | ParallelStream | ParallelSource):
+        hint = "; call the function with its config first" if callable(plan) else ""
+        raise ConfigError(f"a plan must be a Stream, not {type(plan).__name__}{hint}")
+    return Stream(plan)
+
+
+def make_run(plan: Stream[Any], *, seed: int | None, executor: str | Executor | None) -> Run:
+    """A run that has been checked, and not yet opened."""
+    return Run(
+        as_plan(plan).stages,
+        seed=None if seed is None else check_count("the run", "seed", seed, minimum=0),
+        executor=None if executor is None else as_executor(executor),
+    )

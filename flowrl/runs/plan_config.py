@@ -1,0 +1,197 @@
+"""The settings that most plans share, and the resources that are made from them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+import optax
+
+from flowrl.dataflow.executor import Executor
+from flowrl.dataflow.inline import InlineExecutor
+from flowrl.dataflow.operator import Chain, Operator
+from flowrl.envs.factory import EnvFactory
+from flowrl.errors import ConfigError
+from flowrl.learning.learner import Learner
+from flowrl.losses.context import Loss
+from flowrl.ops.evaluation import Evaluate
+from flowrl.ops.results import TrainResult
+from flowrl.policies.exploration import Exploration
+from flowrl.policies.network import Network
+from flowrl.policies.policy import Policy
+from flowrl.replay.buffer import ReplayBuffer
+from flowrl.rollout.workers import RolloutWorkers
+from flowrl.runs.config import Config, option
+from flowrl.runtime.executor import RayExecutor
+
+
+class PlanConfig(Config):
+    """Settings for a plan with an env, workers and a learner. Its `make_` methods build those."""
+
+    env: str | Callable[..., Any] = option("CartPole-v1", "A Gymnasium id, or module:factory.")
+    env_kwargs: Mapping[str, Any] = option({}, "Arguments for the env, such as '{g: 9.8}'.")
+    native_vector: bool = option(True, "Use the env's own vector form, where it has one.")
+    info_keys: tuple[str, ...] = option((), "Keys of each episode's last info to keep and report.")
+    seed: int = option(0, "Seeds the weights, envs, actions and samples.", at_least=0)
+
+    num_workers: int = option(0, "Rollout workers. 0 means one in this process, and no Ray.", at_least=0)
+    envs_per_worker: int = option(16, "Envs that each worker steps together.", at_least=1)
+    fragment_length: int = option(32, "Rows that a worker makes for each env in one request.", at_least=1)
+    executor: Literal["ray", "inline"] = option("ray", "Where actors run: on Ray, or all in this process.")
+    address: str | None = option(None, "A Ray cluster to attach to. By default a private Ray is started.")
+    timeout_s: float | None = option(600.0, "An actor that is silent this long over a request is replaced.", above=0)
+    max_restarts: int = option(100, "Lost actors of one kind that are replaced before the run fails.", at_least=0)
+
+    gamma: float = option(0.99, "The discount.", at_least=0, at_most=1)
+    hidden_sizes: tuple[int, ...] = option((64, 64), "The built-in network's hidden layers.", at_least=1)
+    normalize_obs: bool = option(False, "Standardize observations by their running mean and variance.")
+    normalize_rewards: bool = option(False, "Divide rewards by the running deviation of the discounted return.")
+
+    learning_rate: float = option(3e-4, "Adam's step size.", at_least=0)
+    decay_updates: int | None = option(None, "Updates over which the step size moves to its final value.", at_least=1)
+    final_learning_rate: float = option(0.0, "The step size after decay_updates.", at_least=0)
+    max_gradient_norm: float | None = option(0.5, "Larger gradients are scaled down to this norm.", above=0)
+    num_devices: int | None = option(None, "Devices that share each update. By default, all.", at_least=1)
+
+    eval_every_updates: int = option(0, "Updates between greedy evaluations. 0 turns them off.", at_least=0)
+    eval_episodes: int = option(10, "Episodes in each evaluation.", at_least=1)
+    eval_workers: int = option(0, "Workers that evaluate while training goes on. With 0, training waits.", at_least=0)
+
+    def check(self) -> None:
+        self.make_env()
+        if self.executor == "inline":
+            self.refuse_idle("address", because="the executor is inline")
+        elif not self.num_workers and not self.eval_workers:
+            self.refuse_idle("address", because="num_workers is 0, so nothing runs on Ray")
+        if self.decay_updates is None:
+            self.refuse_idle("final_learning_rate", because="decay_updates is not set")
+        if not self.eval_every_updates:
+            self.refuse_idle("eval_episodes", "eval_workers", because="eval_every_updates is 0")
+
+    @property
+    def fragment_rows(self) -> int:
+        """The rows in one worker's fragment."""
+        return self.envs_per_worker * self.fragment_length
+
+    @property
+    def round_rows(self) -> int:
+        """The rows in one fragment from every worker."""
+        return max(1, self.num_workers) * self.fragment_rows
+
+    def make_env(self) -> EnvFactory:
+        return self._env
+
+    def make_executor(self) -> Executor:
+        return InlineExecutor() if self.executor == "inline" else RayExecutor(self.address)
+
+    def make_network(self, built_in: Callable[..., Any], own: Network | None = None, *fields: str) -> Network:
+        """The user's own network, or else the built-in one with `hidden_sizes` and the named fields."""
+        fields = ("hidden_sizes", *fields)
+        if own is None:
+            return functools.partial(built_in, **{name: getattr(self, name) for name in fields})
+        self.refuse_idle(*fields, because="the plan was given a network of your own")
+        return own
+
+    def make_loss(self, built_in: Callable[..., Loss], own: Loss | None = None, *fields: str) -> Loss:
+        """The user's own loss, which may read this config itself, or else the built-in one with the named fields."""
+        return built_in(**{name: getattr(self, name) for name in fields}) if own is None else own
+
+    def make_policy(self, network: Network, exploration: Exploration | None = None) -> Policy:
+        return Policy(
+            self.make_env(),
+            network,
+            exploration=exploration,
+            normalize_obs=self.normalize_obs,
+            normalize_rewards_gamma=self.gamma if self.normalize_rewards else None,
+        )
+
+    def make_workers(self, policy: Policy) -> RolloutWorkers:
+        return self._workers(policy, "workers", self.num_workers, self.envs_per_worker)
+
+    def make_optimizer(self) -> optax.GradientTransformation:
+        """Adam with this step size, decay and gradient clipping."""
+        final = self.learning_rate if self.decay_updates is None else self.final_learning_rate
+        # Always a schedule, so that the optimizer's state has one structure whatever the settings.
+        step_size = optax.linear_schedule(self.learning_rate, final, self.decay_updates or 1)
+        clip = optax.identity() if self.max_gradient_norm is None else optax.clip_by_global_norm(self.max_gradient_norm)
+        return optax.flatten(optax.chain(clip, optax.adam(step_size, eps=1e-5)))
+
+    def make_learner(
+        self, policy: Policy, loss: Loss, optimizer: optax.GradientTransformation | None = None, **options: Any
+    ) -> Learner:
+        """A `Learner` with these options, and the user's own optimizer or else `make_optimizer()`."""
+        if optimizer is not None:
+            idle = ("learning_rate", "decay_updates", "final_learning_rate", "max_gradient_norm")
+            self.refuse_idle(*idle, because="the plan was given an optimizer of your own")
+        optimizer = optimizer or self.make_optimizer()
+        return Learner(policy, loss, optimizer, num_devices=self.num_devices, seed=self.seed, **options)
+
+    def make_evaluation(self, learner: Learner) -> Operator[TrainResult, TrainResult]:
+        """An `Evaluate` stage with workers of its own, or no stage at all if evaluation is off."""
+        if not self.eval_every_updates:
+            return Chain()
+        envs = min(32, -(-self.eval_episodes // max(1, self.eval_workers)))
+        workers = self._workers(learner.policy, "eval_workers", self.eval_workers, envs)
+        parallel = self.eval_workers > 0
+        return Evaluate(
+            learner, workers, every_updates=self.eval_every_updates, episodes=self.eval_episodes, parallel=parallel
+        )
+
+    @functools.cached_property
+    def _env(self) -> EnvFactory:
+        return EnvFactory(self.env, kwargs=self.env_kwargs, native_vector=self.native_vector)
+
+    def _workers(self, policy: Policy, name: str, count: int, envs: int) -> RolloutWorkers:
+        return RolloutWorkers(
+            self.make_env(),
+            policy,
+            num_workers=count,
+            envs_per_worker=envs,
+            seed=self.seed,
+            executor=self.make_executor(),
+            info_keys=self.info_keys,
+            name=name,
+            cpus=1.0 if name == "workers" else 0.0,  # Evaluation is idle most of the time.
+            timeout_s=self.timeout_s,
+            max_restarts=self.max_restarts,
+        )
+
+
+class ReplayConfig(PlanConfig):
+    """Settings for a plan that also has a replay buffer and a target network."""
+
+    capacity: int = option(100_000, "Slots in the replay buffer, over all its shards.", at_least=2)
+    warmup_rows: int = option(1_000, "Rows to store before training begins.", at_least=0)
+    batch_size: int = option(64, "Rows for each update.", at_least=1)
+    updates_per_sample: int = option(8, "Updates whose rows are drawn and trained on in one call.", at_least=1)
+    rows_per_env_step: float = option(16.0, "Rows trained on for each env step.", above=0)
+    n_step: int = option(3, "Rewards summed before bootstrapping.", at_least=1)
+    priority_alpha: float = option(0.6, "How much priorities count. 0 samples uniformly.", at_least=0, at_most=1)
+    priority_beta: float = option(0.4, "How fully importance weights make up for them.", at_least=0, at_most=1)
+    target_every_updates: int = option(250, "Updates between moves of the target network.", at_least=1)
+    target_tau: float = option(1.0, "The share of the way that the target moves.", above=0, at_most=1)
+
+    def check(self) -> None:
+        super().check()
+        if self.warmup_rows > self.capacity:
+            raise ConfigError(f"warmup_rows is {self.warmup_rows}, more than the buffer's capacity of {self.capacity}")
+        if not self.priority_alpha:
+            self.refuse_idle("priority_beta", because="priority_alpha is 0")
+
+    def make_replay(self, num_shards: int = 0) -> ReplayBuffer:
+        """The buffer: in the driver, or on that many actors. With `num_workers=0` those are inline."""
+        needed = (self.fragment_length + self.n_step) * self.envs_per_worker * max(1, num_shards)
+        if self.capacity < needed:
+            raise ConfigError(f"capacity is {self.capacity}, but one fragment in each shard takes {needed} slots")
+        return ReplayBuffer(
+            self.capacity,
+            warmup_rows=self.warmup_rows,
+            alpha=self.priority_alpha,
+            beta=self.priority_beta,
+            num_shards=num_shards,
+            seed=self.seed,
+            executor=self.make_executor() if self.num_workers else "inline",
+            timeout_s=self.timeout_s,
+            max_restarts=self.max_restarts,
+        )

@@ -1,0 +1,57 @@
+"""Actors that hold the user's own objects."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from flowrl.dataflow.actors import ActorGroup
+from flowrl.dataflow.executor import Executor
+from flowrl.errors import ConfigError
+from flowrl.runtime.executor import as_executor
+
+
+class Actors(ActorGroup):
+    """A group of actors that each hold one object of yours. `ParallelCalls` makes a stream of them.
+
+    An object may have `receive(key, value)`, which gets what is passed to `publish`, and `close()`.
+
+    Args:
+        make: Called on each actor with its index, to make the object. A class will do.
+        count: How many actors.
+        executor: `"ray"`, `"inline"` or an executor.
+        name: The resource's name.
+        cpus: The cores that each reserves on a cluster.
+        env_vars: Set in each actor's process before `make` is loaded. Inline actors ignore them.
+        timeout_s: An actor that is silent for longer over one request counts as hung.
+        max_restarts: How many lost or hung actors are replaced, in all, before the run fails.
+    """
+
+    def __init__(
+        self,
+        make: Callable[[int], Any],
+        *,
+        count: int,
+        executor: str | Executor = "ray",
+        name: str = "actors",
+        cpus: float = 1.0,
+        env_vars: Mapping[str, str] | None = None,
+        timeout_s: float | None = None,
+        max_restarts: int = 100,
+    ) -> None:
+        if not callable(make):
+            raise ConfigError(f"Actors takes a class or a function of the actor's index, not {make!r}")
+        super().__init__(
+            name,
+            count=count,
+            executor=as_executor(executor),
+            cpus=cpus,
+            env_vars=env_vars,
+            timeout_s=timeout_s,
+            max_restarts=max_restarts,
+        )
+        self._make = make
+
+    def factory(self) -> Callable[[int, int], Any]:
+        make = self._make
+        return lambda index, restart: make(index)

@@ -1,0 +1,55 @@
+"""The executor that puts each actor in a Ray process."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from flowrl.dataflow.executor import ActorRef, ActorSpec, Executor, Shared
+from flowrl.dataflow.inline import InlineExecutor
+from flowrl.errors import ConfigError, suggest
+from flowrl.runtime.session import SESSION
+
+
+class RayExecutor(Executor):
+    """Runs actors on Ray.
+
+    With no address it uses the Ray that this process is connected to, or else starts a private one that
+    listens on loopback only, and stops it when the last run ends. To pay for that start only once, make
+    several runs inside `with RayExecutor():`.
+
+    Args:
+        address: A cluster to attach to, such as `auto` or `head-node:6379`.
+    """
+
+    def __init__(self, address: str | None = None) -> None:
+        self.address = address
+
+    def open(self) -> None:
+        SESSION.acquire(self.address)
+
+    def close(self) -> None:
+        SESSION.release()
+
+    def spawn(self, spec: ActorSpec) -> ActorRef:
+        from flowrl.runtime import ray_actors  # It imports Ray, which must wait until the session is open.
+
+        return ray_actors.spawn(spec)
+
+    def share(self, value: Any) -> Shared:
+        from flowrl.runtime import ray_actors
+
+        return ray_actors.Packed(value)
+
+    def __repr__(self) -> str:
+        return "ray"
+
+
+def as_executor(executor: str | Executor) -> Executor:
+    """Takes `"ray"`, `"inline"` or an executor."""
+    if isinstance(executor, Executor):
+        return executor
+    kinds = {"ray": RayExecutor, "inline": InlineExecutor}
+    if executor not in kinds:
+        raise ConfigError(f"unknown executor {executor!r}; {suggest(str(executor), kinds)}")
+    made: Executor = kinds[executor]()
+    return made

@@ -1,0 +1,168 @@
+"""This process's one connection to Ray: embedded, attached to a cluster, or the user's own."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import pathlib
+import secrets
+import signal
+import tempfile
+import threading
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+from flowrl.errors import ConfigError, FlowrlError
+
+_QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
+_LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # Despite its name, it works on Linux too.
+_MAX_TMPDIR_LENGTH = 38  # Ray's sockets lie below it, and a socket's path has at most 107 bytes.
+
+
+class Session:
+    """Connects for the first user and disconnects after the last. A Ray that the user started is left up."""
+
+    def __init__(self) -> None:
+        self.embedded = False
+        self._users = 0
+        self._address: str | None = None
+        self._cleanup = contextlib.ExitStack()
+        self._lock = threading.Lock()
+
+    def acquire(self, address: str | None) -> None:
+        with self._lock:
+            if self._users == 0:
+                try:
+                    self._connect(address)
+                except BaseException:
+                    self._cleanup.close()
+                    raise
+                self._address = address
+            elif address not in (None, self._address):
+                current = self._address or "a Ray of its own"
+                raise ConfigError(f"cannot attach to {address}: this process is already using {current}")
+            self._users += 1
+
+    def release(self) -> None:
+        with self._lock:
+            self._users -= 1
+            if self._users == 0:
+                self._cleanup.close()
+
+    def _connect(self, address: str | None) -> None:
+        self._cleanup.enter_context(_environment(_QUIET))
+        import ray
+
+        self.embedded = address is None and not ray.is_initialized()
+        if ray.is_initialized():
+            if address not in (None, "auto", ray.get_runtime_context().gcs_address):
+                raise ConfigError(f"cannot attach to {address}: ray.init() has connected this process elsewhere")
+            return
+        with contextlib.ExitStack() as during_start:
+            if self.embedded:
+                self._cleanup.enter_context(loopback_only())
+                during_start.enter_context(without_dashboard())
+            during_start.enter_context(_keeping_sigterm_handler())
+            self._init_on_own_thread(address)
+
+    def _init_on_own_thread(self, address: str | None) -> None:
+        """Ray's processes die with the thread that started them, so that thread must outlive the caller's."""
+        import ray
+
+        options: dict[str, Any] = {"include_dashboard": False} if address is None else {}
+        errors: list[Exception] = []
+        started, stop = threading.Event(), threading.Event()
+
+        def hold() -> None:
+            try:
+                ray.init(address=address or "local", logging_level=logging.ERROR, **options)
+            except Exception as error:
+                errors.append(error)
+            started.set()
+            stop.wait()
+
+        def shut_down() -> None:
+            started.wait()
+            try:
+                ray.shutdown(wait_for_processes=True)
+            finally:
+                stop.set()
+                thread.join()
+
+        thread = threading.Thread(target=hold, name="flowrl ray", daemon=True)
+        thread.start()
+        self._cleanup.callback(shut_down)
+        started.wait()
+        if errors:
+            doing = "start Ray" if address is None else f"attach to the Ray cluster at {address}"
+            raise FlowrlError(f"could not {doing}: {errors[0]}") from errors[0]
+
+
+SESSION = Session()
+
+
+@contextlib.contextmanager
+def loopback_only() -> Iterator[None]:
+    """Makes every Ray process that is started inside bind to loopback, and report no usage."""
+    from ray._private import ray_constants
+
+    settings = {**_QUIET, **_LOOPBACK_ONLY}
+    if len(tempfile.gettempdir()) > _MAX_TMPDIR_LENGTH and "RAY_TMPDIR" not in os.environ:
+        settings["RAY_TMPDIR"] = "/tmp"
+    _create_token()
+    # Ray's other processes read the variable; this one read it when it first imported Ray.
+    with _environment(settings), mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
+        yield
+
+
+@contextlib.contextmanager
+def without_dashboard() -> Iterator[None]:
+    """Keeps Ray from starting its dashboard process, which queries cloud metadata addresses.
+
+    It does so even with `include_dashboard=False` and usage statistics off, and no public switch stops it.
+    `patch.object` raises if a later Ray has renamed the method, so this cannot fail silently.
+    """
+    from ray._private.node import Node
+
+    with mock.patch.object(Node, "start_api_server", return_value=None):
+        yield
+
+
+def _create_token() -> None:
+    """Writes the token that Ray would write on its first start, when it would also print a log line."""
+    path = pathlib.Path.home() / ".ray" / "auth_token"
+    if path.exists() or "RAY_AUTH_TOKEN" in os.environ or "RAY_AUTH_TOKEN_PATH" in os.environ:
+        return
+    with contextlib.suppress(OSError):  # Ray then tries by itself, and says what is wrong.
+        path.parent.mkdir(mode=0o700, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:  # Readable by its owner only.
+            draft.write(secrets.token_hex(32))
+            draft.flush()
+            os.link(draft.name, path)
+
+
+@contextlib.contextmanager
+def _environment(settings: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in settings}
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+@contextlib.contextmanager
+def _keeping_sigterm_handler() -> Iterator[None]:
+    """Ray's core installs a SIGTERM handler that prints a stack dump; this puts the earlier one back."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)

@@ -1,0 +1,82 @@
+"""Ape-X DQN (Horgan et al., 2018)."""
+
+from optax import GradientTransformation
+
+from flowrl import (
+    ApexEpsilons,
+    AsyncGather,
+    BroadcastWeights,
+    Concurrently,
+    DQNLoss,
+    InitialPriorities,
+    Loss,
+    Network,
+    NStepReturns,
+    ParallelRollouts,
+    QNetwork,
+    Replay,
+    ReplayConfig,
+    ReplayRatio,
+    StoreToReplay,
+    Stream,
+    TrainOneStep,
+    TrainResult,
+    UpdatePriorities,
+    UpdateTargetNetwork,
+    option,
+)
+
+
+class ApexConfig(ReplayConfig):
+    """The settings of `apex`."""
+
+    num_workers: int = 2
+    learning_rate: float = 1e-3
+    max_gradient_norm: float | None = 40.0
+    capacity: int = 200_000
+    warmup_rows: int = 5_000
+    batch_size: int = 512
+    updates_per_sample: int = 4
+    rows_per_env_step: float = 8.0
+    target_every_updates: int = 100
+    eval_every_updates: int = 250
+    priority_alpha: float = option(0.6, "How much priorities count.", above=0, at_most=1)
+    num_shards: int = option(2, "Actors that hold the replay buffer.", at_least=1)
+    max_in_flight: int = option(2, "Open requests for each worker and each shard.", at_least=1)
+    broadcast_every_updates: int = option(8, "Updates between the snapshots that workers get.", at_least=1)
+    double: bool = option(True, "Let the online network choose the action that the target values.")
+    dueling: bool = option(True, "Give the built-in network separate value and advantage outputs.")
+    epsilon_base: float = option(0.4, "The largest epsilon.", at_least=0, at_most=1)
+    epsilon_alpha: float = option(7.0, "The smallest epsilon is epsilon_base ** (1 + this).", at_least=0)
+
+
+def apex(
+    config: ApexConfig,
+    *,
+    network: Network | None = None,
+    loss: Loss | None = None,
+    optimizer: GradientTransformation | None = None,
+) -> Stream[TrainResult]:
+    """Distributed prioritized replay: many exploring workers and a sharded buffer, for Discrete actions."""
+    epsilons = ApexEpsilons(base=config.epsilon_base, alpha=config.epsilon_alpha)
+    policy = config.make_policy(config.make_network(QNetwork, network, "dueling"), epsilons)
+    workers, replay = config.make_workers(policy), config.make_replay(config.num_shards)
+    learner = config.make_learner(policy, config.make_loss(DQNLoss, loss, "gamma", "double"), optimizer)
+    collect = (
+        ParallelRollouts(workers, fragment_length=config.fragment_length)
+        | NStepReturns(n=config.n_step, gamma=config.gamma)
+        | InitialPriorities(learner)
+        | StoreToReplay(replay)
+        | AsyncGather(max_in_flight=config.max_in_flight)
+    )
+    train = (
+        Replay(replay, batch_size=config.batch_size, updates_per_sample=config.updates_per_sample)
+        | AsyncGather(max_in_flight=config.max_in_flight)
+        | TrainOneStep(learner)
+        | UpdatePriorities(replay)
+        | UpdateTargetNetwork(learner, every_updates=config.target_every_updates, tau=config.target_tau)
+        | BroadcastWeights(learner, workers, every_updates=config.broadcast_every_updates)
+        | config.make_evaluation(learner)
+    )
+    ratio = ReplayRatio(replay, rows_per_env_step=config.rows_per_env_step)
+    return Concurrently(collect=collect, train=train, schedule=ratio)

@@ -1,0 +1,70 @@
+"""APPO: PPO on stale experience, as in IMPACT (Luo et al., 2020)."""
+
+from optax import GradientTransformation
+
+from flowrl import (
+    ActorCritic,
+    APPOLoss,
+    AsyncGather,
+    BroadcastWeights,
+    ConcatBatches,
+    Loss,
+    Network,
+    ParallelRollouts,
+    PlanConfig,
+    Stream,
+    TrainOneStep,
+    TrainResult,
+    UpdateTargetNetwork,
+    option,
+)
+
+
+class APPOConfig(PlanConfig):
+    """The settings of `appo`."""
+
+    num_workers: int = 2
+    envs_per_worker: int = 32
+    normalize_obs: bool = True
+    normalize_rewards: bool = True
+    learning_rate: float = 1e-3
+    max_in_flight: int = option(2, "Open requests for each worker.", at_least=1)
+    batch_rows: int | None = option(None, "Rows in each batch: whole fragments. By default, one.", at_least=1)
+    epochs: int = option(2, "Passes over each batch.", at_least=1)
+    minibatches: int = option(2, "Updates in each pass, each on a share of the batch's columns.", at_least=1)
+    target_every_updates: int = option(4, "Updates between copies to the target network.", at_least=1)
+    gae_lambda: float = option(0.95, "Shortens V-trace's traces, as in GAE.", at_least=0, at_most=1)
+    clip: float = option(0.3, "How far the probability ratio may move from 1.", above=0)
+    value_weight: float = option(0.5, "The value loss's weight.", at_least=0)
+    entropy_weight: float = option(0.0, "The entropy bonus's weight.", at_least=0)
+    kl_weight: float = option(0.2, "The first weight of the KL from the target network.", at_least=0)
+    kl_target: float | None = option(0.01, "The KL that its weight adapts to. With none, it is fixed.", above=0)
+
+    def check(self) -> None:
+        super().check()
+        if not self.kl_weight:
+            self.refuse_idle("kl_target", because="kl_weight is 0")
+
+
+def appo(
+    config: APPOConfig,
+    *,
+    network: Network | None = None,
+    loss: Loss | None = None,
+    optimizer: GradientTransformation | None = None,
+) -> Stream[TrainResult]:
+    """Asynchronous PPO with V-trace and a target network, for Discrete or Box actions."""
+    policy = config.make_policy(config.make_network(ActorCritic, network))
+    workers = config.make_workers(policy)
+    terms = ("gamma", "gae_lambda", "clip", "value_weight", "entropy_weight", "kl_weight", "kl_target")
+    loss = config.make_loss(APPOLoss, loss, *terms)
+    learner = config.make_learner(policy, loss, optimizer, epochs=config.epochs, minibatches=config.minibatches)
+    return (
+        ParallelRollouts(workers, fragment_length=config.fragment_length)
+        | AsyncGather(max_in_flight=config.max_in_flight)
+        | ConcatBatches(rows=config.batch_rows or config.fragment_rows)
+        | TrainOneStep(learner)
+        | UpdateTargetNetwork(learner, every_updates=config.target_every_updates)
+        | BroadcastWeights(learner, workers)
+        | config.make_evaluation(learner)
+    )

@@ -1,0 +1,73 @@
+"""DQN (Mnih et al., 2015), with double Q-learning, a dueling head, n-step returns and prioritized replay."""
+
+from optax import GradientTransformation
+
+from flowrl import (
+    BroadcastWeights,
+    Concurrently,
+    DQNLoss,
+    EpsilonGreedy,
+    Loss,
+    Network,
+    NStepReturns,
+    ParallelRollouts,
+    QNetwork,
+    Replay,
+    ReplayConfig,
+    ReplayRatio,
+    StoreToReplay,
+    Stream,
+    SyncGather,
+    TrainOneStep,
+    TrainResult,
+    UpdatePriorities,
+    UpdateTargetNetwork,
+    option,
+)
+
+
+class DQNConfig(ReplayConfig):
+    """The settings of `dqn`."""
+
+    fragment_length: int = 4
+    learning_rate: float = 1e-3
+    max_gradient_norm: float | None = 10.0
+    eval_every_updates: int = 1000
+    double: bool = option(True, "Let the online network choose the action that the target values.")
+    dueling: bool = option(True, "Give the built-in network separate value and advantage outputs.")
+    epsilon_start: float = option(1.0, "The first share of random actions.", at_least=0, at_most=1)
+    epsilon_end: float = option(0.05, "The last share of random actions.", at_least=0, at_most=1)
+    epsilon_env_steps: int = option(10_000, "Env steps from the first to the last.", at_least=1)
+
+
+def dqn(
+    config: DQNConfig,
+    *,
+    network: Network | None = None,
+    loss: Loss | None = None,
+    optimizer: GradientTransformation | None = None,
+) -> Stream[TrainResult]:
+    """Deep Q-learning (double, dueling, n-step, prioritized): synchronous, for Discrete actions."""
+    epsilon = EpsilonGreedy(
+        start=config.epsilon_start, end=config.epsilon_end, decay_env_steps=config.epsilon_env_steps
+    )
+    policy = config.make_policy(config.make_network(QNetwork, network, "dueling"), epsilon)
+    workers, replay = config.make_workers(policy), config.make_replay()
+    learner = config.make_learner(policy, config.make_loss(DQNLoss, loss, "gamma", "double"), optimizer)
+    collect = (
+        ParallelRollouts(workers, fragment_length=config.fragment_length)
+        | NStepReturns(n=config.n_step, gamma=config.gamma)
+        | SyncGather()
+        | StoreToReplay(replay)
+    )
+    train = (
+        Replay(replay, batch_size=config.batch_size, updates_per_sample=config.updates_per_sample)
+        | SyncGather()
+        | TrainOneStep(learner)
+        | UpdatePriorities(replay)
+        | UpdateTargetNetwork(learner, every_updates=config.target_every_updates, tau=config.target_tau)
+        | BroadcastWeights(learner, workers)
+        | config.make_evaluation(learner)
+    )
+    ratio = ReplayRatio(replay, rows_per_env_step=config.rows_per_env_step)
+    return Concurrently(collect=collect, train=train, schedule=ratio)
