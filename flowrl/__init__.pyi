@@ -14,6 +14,7 @@ from .dataflow.generic import Take as Take
 from .dataflow.generic import Tap as Tap
 from .dataflow.operator import Fork as Fork
 from .dataflow.operator import Operator as Operator
+from .dataflow.placement import Placement as Placement
 from .dataflow.resource import Resource as Resource
 from .dataflow.schedules import RoundRobin as RoundRobin
 from .dataflow.sources import ParallelCalls as ParallelCalls

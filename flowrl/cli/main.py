@@ -13,6 +13,9 @@ from flowrl.errors import ConfigError, FlowrlError, suggest
 
 COMMANDS = {
     "train": "Train a plan: flowrl train ppo --env CartPole-v1 --stop-return 450",
+    "eval": "Play episodes with a run's policy: flowrl eval RUN_DIR",
+    "export": "Write a run's policy to a file that needs neither Ray nor the env: flowrl export RUN_DIR OUT",
+    "graph": "Draw a plan without starting it: flowrl graph apex",
     "plans": "List the plans that are installed.",
 }
 

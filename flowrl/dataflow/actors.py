@@ -13,6 +13,7 @@ from typing import Any
 
 from flowrl.dataflow.executor import ActorRef, ActorSpec, Call, Executor, Shared
 from flowrl.dataflow.failure import Failure
+from flowrl.dataflow.placement import Placement
 from flowrl.dataflow.resource import Resource
 from flowrl.errors import ActorLostError, ConfigError, check_count, check_positive
 
@@ -69,7 +70,8 @@ class ActorGroup(Resource):
         *,
         count: int,
         executor: Executor,
-        cpus: float = 1.0,
+        placement: Placement | None = None,
+        default_cpus: float = 1.0,
         env_vars: Mapping[str, str] | None = None,
         timeout_s: float | None = None,
         max_restarts: int = 100,
@@ -77,7 +79,8 @@ class ActorGroup(Resource):
         super().__init__(name)
         self.count = check_count(name, "count", count)
         self.executor = self._own_executor = executor
-        self.cpus = cpus
+        self.placement = placement or Placement()
+        self.cpus = default_cpus if self.placement.cpus is None else self.placement.cpus
         self.env_vars = dict(env_vars or {})
         self.timeout_s = None if timeout_s is None else check_positive(name, "timeout_s", timeout_s)
         self.max_restarts = check_count(name, "max_restarts", max_restarts, minimum=0)

@@ -58,8 +58,9 @@ class Host:
         def make() -> None:
             self._target = factory.get()(self.index, restart)
 
-        self._broken = self._guard("start-up", {}, make)
-        return self._broken
+        failure: Failure | None = self._guard("start-up", {}, make)
+        self._broken = failure
+        return failure
 
     def invoke(self, method: str, args: tuple[Any, ...], updates: Mapping[str, Shared]) -> Any:
         """Calls one of the object's methods."""

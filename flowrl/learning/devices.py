@@ -44,7 +44,8 @@ def compile_train(objective: Objective, target_rule: TargetRule | None, devices:
     update = Update(objective, target_rule)
 
     def on_one_device(state: TrainState, scales: Any, fields: Any, order: Any, layout: Layout) -> Any:
-        return update.train(state, scales, *jax.tree.map(lambda leaf: leaf[0], (fields, order)), layout)
+        fields, order = jax.tree.map(lambda leaf: leaf[0], (fields, order))
+        return update.train(state, scales, fields, order, layout)
 
     return jax.jit(on_one_device, static_argnums=4)
 

@@ -82,6 +82,7 @@ class Learner(Resource):
         self.seed: int = check_count(self.name, "seed", seed, minimum=0)
         self.updates = 0
         self._state: TrainState | None = None
+        self._weights: Weights | None = None
 
     @property
     def weights_key(self) -> str:
@@ -221,7 +222,7 @@ class Learner(Resource):
         update = Update(self._objective, target_rule)
 
         def apply(state: TrainState, gradients: Any, metrics: Any, any_rows: Any) -> tuple[TrainState, Report]:
-            named = {}
+            named: dict[str, Any] = {}
             for name in self.steps:
                 evaluated = Evaluated(gradients[name], metrics[name], {})
                 state = update.apply(state, name, evaluated, any_rows & update.is_due(state, name))
@@ -245,6 +246,6 @@ class Learner(Resource):
     def _take(self, state: TrainState) -> None:
         self._state = state
         self.updates = int(np.asarray(state.updates))
-        self._weights: Weights | None = None
+        self._weights = None
         # Normalizers change only here, so an on-policy batch is trained with those that it was made with.
         self._scales = self.policy.scales()

@@ -40,6 +40,7 @@ class BroadcastWeights(Operator[T, T]):
             raise ConfigError(f"BroadcastWeights(learner, workers) takes workers, not {type(workers).__name__}")
         self.workers = workers
         self.every_updates = check_count("BroadcastWeights", "every_updates", every_updates)
+        self._published_updates = 0
 
     def check(self, site: Site) -> None:
         require_training(site, self.learner)
@@ -78,4 +79,4 @@ class BroadcastWeights(Operator[T, T]):
 
     def _publish(self) -> None:
         self.workers.publish(self.learner.weights_key, self.learner.weights())
-        self._published_updates: int = self.learner.updates
+        self._published_updates = self.learner.updates

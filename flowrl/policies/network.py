@@ -90,7 +90,6 @@ def unroll(model: Any, batch: Batch, rows: slice = slice(None, -1)) -> Outputs:
             `slice(1, None)` gives their successors and `slice(None)` gives all.
     """
     inputs = (batch.obs, batch["action_mask"] if "action_mask" in batch else None)  # noqa: SIM401
-    outputs: Outputs
     if is_recurrent(model):
 
         def advance(state: Any, row: Any) -> tuple[Any, Outputs]:
@@ -100,9 +99,7 @@ def unroll(model: Any, batch: Batch, rows: slice = slice(None, -1)) -> Outputs:
 
         first_state = jax.tree.map(lambda states: states[0], batch.state)
         _, outputs = jax.lax.scan(advance, first_state, (inputs, batch.is_first))
-        outputs = jax.tree.map(lambda leaf: leaf[rows], outputs)
-        return outputs
+        return Outputs(*jax.tree.map(lambda leaf: leaf[rows], outputs))
     obs, mask = jax.tree.map(lambda leaf: leaf[rows].reshape(-1, *leaf.shape[2:]), inputs)
     outputs = step(model, obs, mask=mask)
-    outputs = jax.tree.map(lambda leaf: leaf.reshape(-1, batch.columns, *leaf.shape[1:]), outputs)
-    return outputs
+    return Outputs(*jax.tree.map(lambda leaf: leaf.reshape(-1, batch.columns, *leaf.shape[1:]), outputs))

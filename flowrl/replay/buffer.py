@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from flowrl.dataflow.actors import ActorGroup
 from flowrl.dataflow.executor import ActorRef, Executor
+from flowrl.dataflow.placement import Placement
 from flowrl.errors import ConfigError, check_count, check_fraction
 from flowrl.replay.shard import MAX_SHARDS, ShardSpec
 from flowrl.runtime.executor import as_executor
@@ -57,6 +58,7 @@ class ReplayBuffer(ActorGroup):
         seed: For the draws.
         executor: `"ray"`, `"inline"` or an executor.
         name: The resource's name.
+        placement: What each shard reserves on a cluster, and where it goes.
         timeout_s: A shard that is silent for longer over one request counts as hung.
         max_restarts: How many lost or hung shards are replaced by empty ones before the run fails.
 
@@ -75,6 +77,7 @@ class ReplayBuffer(ActorGroup):
         seed: int = 0,
         executor: str | Executor = "ray",
         name: str = "replay",
+        placement: Placement | None = None,
         timeout_s: float | None = None,
         max_restarts: int = 100,
     ) -> None:
@@ -82,7 +85,8 @@ class ReplayBuffer(ActorGroup):
             name,
             count=max(1, check_count(name, "num_shards", num_shards, minimum=0)),
             executor=as_executor(executor if num_shards else "inline"),
-            cpus=0.0,
+            placement=placement,
+            default_cpus=0.0,
             env_vars={"OMP_NUM_THREADS": "1"},
             timeout_s=timeout_s,
             max_restarts=max_restarts,

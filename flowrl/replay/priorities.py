@@ -51,7 +51,7 @@ class PriorityTree:
         """The slots at these fractions, from 0 up to 1, of the running total. Never one whose value is 0."""
         running = np.cumsum(self._sums[-1])
         remaining = np.minimum(fractions * running[-1], np.nextafter(running[-1], 0))
-        slots = np.searchsorted(running, remaining, side="right")
+        slots: NDArray[np.int64] = np.searchsorted(running, remaining, side="right")
         remaining -= running[slots] - self._sums[-1][slots]
         each = np.arange(len(slots))
         for sums in self._sums[-2::-1]:

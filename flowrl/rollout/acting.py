@@ -78,7 +78,7 @@ class Actor:
             if jax.tree_util.treedef_is_leaf(layout):
                 yield from leaves[0]
             else:
-                yield from (layout.unflatten(row) for row in zip(*leaves, strict=True))
+                yield from (jax.tree.unflatten(layout, row) for row in zip(*leaves, strict=True))
 
 
 def _forward(

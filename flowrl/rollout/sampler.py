@@ -74,9 +74,9 @@ class Sampler:
                 if env.resets_at_once:
                     is_first[t + 1] = ended
                     rows_used += 1 + ended
-                    final_obs += [np.array(env.final_obs(index)) for index in np.flatnonzero(ended)]
+                    final_obs += [np.array(env.final_obs(index)) for index in np.flatnonzero(ended).tolist()]
                 if self._info_keys:
-                    for index in np.flatnonzero(ended):
+                    for index in np.flatnonzero(ended).tolist():
                         self.tracker.infos[index].append(copy.deepcopy(env.final_info(index, self._info_keys)))
         except Exception:
             self._check_finite(stepped)  # A NaN that an env gave may be why a later step raised.

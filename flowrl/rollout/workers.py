@@ -7,6 +7,7 @@ from typing import Any
 
 from flowrl.dataflow.actors import ActorGroup
 from flowrl.dataflow.executor import Executor
+from flowrl.dataflow.placement import Placement
 from flowrl.envs.factory import EnvLike, as_factory
 from flowrl.errors import ConfigError, check_count
 from flowrl.policies.backend import WORKER_ENV_VARS
@@ -27,7 +28,7 @@ class RolloutWorkers(ActorGroup):
         executor: `"ray"`, `"inline"` or an executor.
         info_keys: The keys of an episode's last `info` to keep in its `Episode`.
         name: The resource's name.
-        cpus: The cores that each reserves on a cluster.
+        placement: What each reserves on a cluster, and where it goes. By default one core, anywhere.
         timeout_s: A worker that is silent for longer over one request counts as hung.
         max_restarts: How many lost or hung workers are replaced, in all, before the run fails.
 
@@ -46,7 +47,7 @@ class RolloutWorkers(ActorGroup):
         executor: str | Executor = "ray",
         info_keys: Sequence[str] = (),
         name: str = "workers",
-        cpus: float = 1.0,
+        placement: Placement | None = None,
         timeout_s: float | None = None,
         max_restarts: int = 100,
     ) -> None:
@@ -56,7 +57,7 @@ class RolloutWorkers(ActorGroup):
             name,
             count=max(1, check_count(name, "num_workers", num_workers, minimum=0)),
             executor=as_executor(executor if num_workers else "inline"),
-            cpus=cpus,
+            placement=placement,
             env_vars=WORKER_ENV_VARS,
             timeout_s=timeout_s,
             max_restarts=max_restarts,

@@ -85,7 +85,6 @@ def default_of(field: dataclasses.Field[Any]) -> Any:
     return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
 
 
-@functools.cache
 def field_types(config_class: type) -> dict[str, Any]:
     """Each field's type."""
     hints = typing.get_type_hints(config_class)

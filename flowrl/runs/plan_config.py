@@ -11,6 +11,7 @@ import optax
 from flowrl.dataflow.executor import Executor
 from flowrl.dataflow.inline import InlineExecutor
 from flowrl.dataflow.operator import Chain, Operator
+from flowrl.dataflow.placement import Placement
 from flowrl.envs.factory import EnvFactory
 from flowrl.errors import ConfigError
 from flowrl.learning.learner import Learner
@@ -152,7 +153,7 @@ class PlanConfig(Config):
             executor=self.make_executor(),
             info_keys=self.info_keys,
             name=name,
-            cpus=1.0 if name == "workers" else 0.0,  # Evaluation is idle most of the time.
+            placement=Placement(cpus=None if name == "workers" else 0.0),  # Evaluation is idle most of the time.
             timeout_s=self.timeout_s,
             max_restarts=self.max_restarts,
         )

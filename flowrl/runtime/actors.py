@@ -7,6 +7,7 @@ from typing import Any
 
 from flowrl.dataflow.actors import ActorGroup
 from flowrl.dataflow.executor import Executor
+from flowrl.dataflow.placement import Placement
 from flowrl.errors import ConfigError
 from flowrl.runtime.executor import as_executor
 
@@ -21,7 +22,7 @@ class Actors(ActorGroup):
         count: How many actors.
         executor: `"ray"`, `"inline"` or an executor.
         name: The resource's name.
-        cpus: The cores that each reserves on a cluster.
+        placement: What each reserves on a cluster, and where it goes. By default one core, anywhere.
         env_vars: Set in each actor's process before `make` is loaded. Inline actors ignore them.
         timeout_s: An actor that is silent for longer over one request counts as hung.
         max_restarts: How many lost or hung actors are replaced, in all, before the run fails.
@@ -34,7 +35,7 @@ class Actors(ActorGroup):
         count: int,
         executor: str | Executor = "ray",
         name: str = "actors",
-        cpus: float = 1.0,
+        placement: Placement | None = None,
         env_vars: Mapping[str, str] | None = None,
         timeout_s: float | None = None,
         max_restarts: int = 100,
@@ -45,7 +46,7 @@ class Actors(ActorGroup):
             name,
             count=count,
             executor=as_executor(executor),
-            cpus=cpus,
+            placement=placement,
             env_vars=env_vars,
             timeout_s=timeout_s,
             max_restarts=max_restarts,

@@ -10,6 +10,7 @@ import secrets
 import signal
 import tempfile
 import threading
+import warnings
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -64,6 +65,9 @@ class Session:
             if self.embedded:
                 self._cleanup.enter_context(loopback_only())
                 during_start.enter_context(without_dashboard())
+            # Ray's processes are forked only to exec at once, which JAX's threads cannot disturb.
+            during_start.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", r"os\.fork\(\) was called", RuntimeWarning)
             during_start.enter_context(_keeping_sigterm_handler())
             self._init_on_own_thread(address)
 

@@ -1,0 +1,1 @@
+"""Fakes and checks for testing operators and plans."""
