@@ -55,6 +55,7 @@ class Ledger:
         self._resources = resources
         self._sums: dict[str, list[float]] = {}
         self._means: dict[str, float] = {}
+        self._earlier: dict[str, tuple[float, float]] = {}
         self._subscribers: dict[str, list[deque[Any]]] = {}
         self._lock = threading.Lock()
 
@@ -92,5 +93,16 @@ class Ledger:
         """Each metric's mean since the last call. One that was not logged since keeps its value."""
         with self._lock:
             self._means.update((name, total / count) for name, (total, count) in self._sums.items())
+            self._earlier.update((name, self._total(name)) for name in self._sums)
             self._sums.clear()
             return dict(self._means)
+
+    def mean(self, name: str) -> float | None:
+        """A metric's mean over the whole run, or None if it was never logged."""
+        with self._lock:
+            total, count = self._total(name)
+        return total / count if count else None
+
+    def _total(self, name: str) -> tuple[float, float]:
+        earlier, recent = self._earlier.get(name, (0.0, 0.0)), self._sums.get(name, (0.0, 0.0))
+        return earlier[0] + recent[0], earlier[1] + recent[1]

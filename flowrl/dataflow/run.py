@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import logging
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 from flowrl.dataflow.assembly import Assembly
 from flowrl.dataflow.executor import Executor
@@ -24,6 +25,16 @@ logger = logging.getLogger("flowrl")
 
 QUIET_WARNING_S = 60.0
 """After this long without a result, a run says what its sources wait for. The interval then doubles."""
+
+
+class Restore(Protocol):
+    """Puts saved state back, at the two points of start-up where that can be done."""
+
+    def resources(self, run: Run) -> None:
+        """Called when the resources have started, and no stage has seen them."""
+
+    def stages(self, run: Run) -> None:
+        """Called when the stages have been set up, and no request has been made."""
 
 
 class Run:
@@ -56,8 +67,9 @@ class Run:
         self._executor = executor
         self._trace = trace
         self._cleanup = contextlib.ExitStack()
+        self._drained: deque[Any] = deque()
 
-    def open(self) -> Self:
+    def open(self, restore: Restore | None = None) -> Self:
         """Starts the resources and sets up the stages. After an error, nothing is left running."""
         resources = list(self.resources.values())
         start_resources(resources, self._executor)
@@ -67,7 +79,7 @@ class Run:
         self._cleanup.callback(close_resources, resources)
         self._cleanup.callback(self._close_inlets)
         try:
-            self._begin()
+            self._begin(restore)
         except BaseException as error:
             self.close()
             raise _public(error)  # noqa: B904 - It brings its own cause.
@@ -75,8 +87,12 @@ class Run:
         self._quiet_s = QUIET_WARNING_S
         return self
 
-    def _begin(self) -> None:
+    def _begin(self, restore: Restore | None) -> None:
+        if restore is not None:
+            restore.resources(self)
         self.assembly.add(self.stages, "", self.assembly.main, ())
+        if restore is not None:
+            restore.stages(self)
         for loop in self.assembly.dispatcher.loops:
             loop.pipeline.begin()
         for inlet in self.assembly.inlets:
@@ -86,7 +102,7 @@ class Run:
     @property
     def done(self) -> bool:
         """Whether every source has ended and every stage has been flushed."""
-        return self.assembly.main.done
+        return self.assembly.main.done and not self._drained
 
     @property
     def elapsed_s(self) -> float:
@@ -95,8 +111,34 @@ class Run:
 
     def advance(self) -> Any:
         """Does a little work, blocking briefly at most. Returns the next result, or `NOTHING`."""
+        return self._drained.popleft() if self._drained else self._work(self.assembly.main.advance)
+
+    @contextlib.contextmanager
+    def drained(self, timeout_s: float) -> Iterator[None]:
+        """Holds the run between items, so that its state can be read. Results wait for `advance()`.
+
+        It submits nothing more, finishes the item under way, and gives the requests in flight `timeout_s` to
+        pass through. Any that take longer come in afterwards.
+        """
+        dispatcher, main = self.assembly.dispatcher, self.assembly.main
+        deadline = time.monotonic() + timeout_s
+        dispatcher.paused = True
         try:
-            item = self.assembly.main.advance()
+            while not main.done and not dispatcher.idle() and time.monotonic() < deadline:
+                if main.busy:
+                    main.mailbox.wake()  # If this was the last request, there will be nothing to wait for.
+                if (item := self._work(main.advance)) is not NOTHING:
+                    self._drained.append(item)
+            while (item := self._work(main.pipeline.pump)) is not NOTHING:
+                self._drained.append(item)
+            yield
+        finally:
+            dispatcher.paused = False
+            main.busy = True  # So that its next step submits again.
+
+    def _work(self, step: Callable[[], Any]) -> Any:
+        try:
+            item = step()
         except StageFailedError as error:
             failed = _public(error)
         else:

@@ -43,6 +43,13 @@ class PlanConfig(Config):
     address: str | None = option(None, "A Ray cluster to attach to. By default a private Ray is started.")
     timeout_s: float | None = option(600.0, "An actor that is silent this long over a request is replaced.", above=0)
     max_restarts: int = option(100, "Lost actors of one kind that are replaced before the run fails.", at_least=0)
+    worker_cpus: float | None = option(
+        None, "Cores that each worker needs. By default one, shared if too few.", at_least=0
+    )
+    worker_gpus: float = option(0.0, "GPUs that each worker needs, for its envs.", at_least=0)
+    worker_resources: Mapping[str, float] = option({}, "Custom Ray resources for each worker, such as '{licence: 1}'.")
+    strict_placement: bool = option(False, "Fail, rather than spill over, when actors do not fit where they belong.")
+    placement_wait_s: float = option(30.0, "How long to wait for a cluster to find room for an actor.", above=0)
 
     gamma: float = option(0.99, "The discount.", at_least=0, at_most=1)
     hidden_sizes: tuple[int, ...] = option((64, 64), "The built-in network's hidden layers.", at_least=1)
@@ -85,6 +92,10 @@ class PlanConfig(Config):
 
     def make_executor(self) -> Executor:
         return InlineExecutor() if self.executor == "inline" else RayExecutor(self.address)
+
+    def make_placement(self, **wishes: Any) -> Placement:
+        """A `Placement` with these wishes, and this config's strictness and patience."""
+        return Placement(strict=self.strict_placement, wait_s=self.placement_wait_s, **wishes)
 
     def make_network(self, built_in: Callable[..., Any], own: Network | None = None, *fields: str) -> Network:
         """The user's own network, or else the built-in one with `hidden_sizes` and the named fields."""
@@ -144,6 +155,8 @@ class PlanConfig(Config):
         return EnvFactory(self.env, kwargs=self.env_kwargs, native_vector=self.native_vector)
 
     def _workers(self, policy: Policy, name: str, count: int, envs: int) -> RolloutWorkers:
+        # Evaluation is idle most of the time, so it reserves no core unless that was asked for.
+        cpus = 0.0 if self.worker_cpus is None and name != "workers" else self.worker_cpus
         return RolloutWorkers(
             self.make_env(),
             policy,
@@ -153,7 +166,7 @@ class PlanConfig(Config):
             executor=self.make_executor(),
             info_keys=self.info_keys,
             name=name,
-            placement=Placement(cpus=None if name == "workers" else 0.0),  # Evaluation is idle most of the time.
+            placement=self.make_placement(cpus=cpus, gpus=self.worker_gpus, resources=self.worker_resources),
             timeout_s=self.timeout_s,
             max_restarts=self.max_restarts,
         )
@@ -193,6 +206,7 @@ class ReplayConfig(PlanConfig):
             num_shards=num_shards,
             seed=self.seed,
             executor=self.make_executor() if self.num_workers else "inline",
+            placement=self.make_placement(beside="driver") if num_shards else None,
             timeout_s=self.timeout_s,
             max_restarts=self.max_restarts,
         )

@@ -1,0 +1,102 @@
+"""Turns saved state into JSON and arrays, and back. It uses no pickle, and imports nothing that data names."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from flowrl.batch import Batch
+from flowrl.errors import FlowrlError
+
+TAG = "$"
+
+_RECORDS = {
+    "Episode": "flowrl.rollout.episodes",
+    "Evaluation": "flowrl.ops.results",
+    "Gradients": "flowrl.learning.handle",
+    "Origin": "flowrl.batch",
+    "TrainResult": "flowrl.ops.results",
+}
+"""flowrl's own items, which operators may hold, and where their classes are."""
+
+
+class UnstorableError(FlowrlError, TypeError):
+    """A state holds something that a checkpoint cannot."""
+
+
+def check_storable(state: Any) -> None:
+    """Raises `UnstorableError`, naming the part, unless a checkpoint can hold this state."""
+    encode(state, [])
+
+
+def encode(value: Any, arrays: list[NDArray[Any]], path: str = "state") -> Any:
+    """Returns JSON data for `value`, and appends its arrays to `arrays`."""
+    kind = type(value)
+    if value is None or kind in (bool, int, str):
+        return value
+    if kind is float:
+        return value if math.isfinite(value) else {TAG: "float", "value": str(value)}
+    if kind is list or kind is tuple:
+        parts = [encode(part, arrays, f"{path}[{index}]") for index, part in enumerate(value)]
+        return parts if kind is list else {TAG: "tuple", "value": parts}
+    if kind is range:
+        return {TAG: "range", "value": [value.start, value.stop, value.step]}
+    if isinstance(value, Mapping):
+        if all(type(key) is str for key in value) and TAG not in value:
+            return {key: encode(part, arrays, f"{path}[{key!r}]") for key, part in value.items()}
+        return {TAG: "dict", "value": encode([list(pair) for pair in value.items()], arrays, path)}
+    if kind is Batch:
+        parts = [value.fields, value.policy, value.origins, value.blocks, value.env_steps]
+        return {TAG: "Batch", "value": encode(parts, arrays, path)}
+    if kind.__name__ in _RECORDS and kind.__module__.startswith("flowrl."):
+        names = (
+            [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else value._fields
+        )
+        return {TAG: kind.__name__, "value": encode({name: getattr(value, name) for name in names}, arrays, path)}
+    if hasattr(value, "__array__") and (array := np.asarray(value)).dtype.kind not in "OSUMm":
+        if isinstance(value, np.generic) or array.size == 0:  # Orbax refuses empty arrays.
+            return {
+                TAG: "numbers",
+                "value": encode(array.tolist(), arrays, path),
+                "dtype": array.dtype.name,
+                "shape": list(array.shape),
+            }
+        arrays.append(array)
+        return {TAG: "array", "value": len(arrays) - 1}
+    raise UnstorableError(
+        f"{path} is a {kind.__name__}, which a checkpoint cannot hold; "
+        "get_state() must return numbers, text, arrays and batches, in dicts, lists and tuples"
+    )
+
+
+def decode(data: Any, arrays: list[NDArray[Any]]) -> Any:
+    """The inverse of `encode`."""
+    if isinstance(data, list):
+        return [decode(part, arrays) for part in data]
+    if not isinstance(data, dict):
+        return data
+    if TAG not in data:
+        return {key: decode(part, arrays) for key, part in data.items()}
+    tag, value = data[TAG], decode(data["value"], arrays)
+    match tag:
+        case "array":
+            return arrays[value]
+        case "numbers":
+            return np.array(value, data["dtype"]).reshape(data["shape"])[()]
+        case "float":
+            return float(value)
+        case "tuple":
+            return tuple(value)
+        case "dict":
+            return dict(value)
+        case "range":
+            return range(*value)
+        case "Batch":
+            return Batch.unchecked(*value)
+    return getattr(importlib.import_module(_RECORDS[tag]), tag)(**value)
