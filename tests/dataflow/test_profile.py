@@ -7,6 +7,7 @@ import time
 
 import gymnasium
 import numpy as np
+import optax
 import pytest
 
 import flowrl
@@ -89,7 +90,7 @@ def rl_plan(spend, slow, *, num_workers=0, slow_s=1.0):
 
     policy = flowrl.Policy(Env, flowrl.QNetwork, exploration=flowrl.ApexEpsilons())
     workers = flowrl.RolloutWorkers(Env, policy, num_workers=num_workers)
-    learner = Learner(policy, flowrl.DQNLoss())
+    learner = Learner(policy, flowrl.DQNLoss(), optax.sgd(0.01))
     return (
         flowrl.ParallelRollouts(workers, fragment_length=4)
         | costing(spend, cost("worker operator"), "OnWorker")

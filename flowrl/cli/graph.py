@@ -1,0 +1,40 @@
+"""`flowrl graph`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from flowrl.cli.arguments import read_settings
+from flowrl.cli.train import Overrides
+from flowrl.dataflow import drawing
+from flowrl.errors import ConfigError
+from flowrl.runs.config import Config, field_types, option
+from flowrl.runs.making import make_run
+from flowrl.runs.options import RunOptions
+from flowrl.runtime.executor import as_executor
+
+FORMATS = {"text": drawing.to_text, "mermaid": drawing.to_mermaid, "html": drawing.to_html}
+
+
+class GraphOptions(Config):
+    """How to draw."""
+
+    format: Literal["text", "mermaid", "html"] = option("text", "The kind of drawing: text, mermaid or html.")
+
+
+def run(arguments: Sequence[str]) -> None:
+    # It takes all that `train` takes, so that one config file or command line serves both.
+    groups = {"the drawing": GraphOptions, "actors": Overrides, "the run (ignored here)": RunOptions}
+    plan, settings = read_settings(arguments, "graph", groups)
+    if "format" in field_types(plan.config_class):
+        raise ConfigError(f"{plan.name}: 'format' is a setting of `flowrl graph`; rename the config's field")
+    options = GraphOptions(**_take(settings, GraphOptions))
+    config = plan.make_config(_take(settings, plan.config_class))
+    chosen = Overrides(**_take(settings, Overrides)).make_executor()
+    checked = make_run(plan.build(config), seed=None, executor=chosen)
+    print(FORMATS[options.format](checked.stages, None if chosen is None else as_executor(chosen)))
+
+
+def _take(settings: dict[str, Any], config_class: type) -> dict[str, Any]:
+    return {name: settings.pop(name) for name in field_types(config_class) if name in settings}
