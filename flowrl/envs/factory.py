@@ -51,6 +51,8 @@ class EnvFactory:
             raise ConfigError(f"env must be a Gymnasium id, module:factory, a class or a function, not {env!r}")
         self.label = env if isinstance(env, str) else getattr(env, "id", getattr(env, "__name__", "the env"))
         self.kwargs = dict(kwargs or {})
+        if "num_envs" in self.kwargs:
+            raise ConfigError(f"{self.label}: num_envs cannot be among an env's kwargs; set envs_per_worker instead")
         self.native_vector = native_vector
 
     @functools.cached_property
@@ -67,20 +69,25 @@ class EnvFactory:
 
     def make(self, count: int) -> VectorEnv:
         """Makes `count` copies that step together."""
-        maker = self.maker
+        maker, kwargs = self.maker, self.kwargs
         if isinstance(maker, EnvSpec):
             if self._has_native_vector(maker):
                 try:
-                    return GymnasiumVector(gym.make_vec(maker, count, "vector_entry_point", **self.kwargs))
+                    return GymnasiumVector(lambda: gym.make_vec(maker, count, "vector_entry_point", **kwargs))
                 except TypeError:  # The ordinary env may take arguments that its vector form lacks.
-                    pass
-            return EnvList(lambda: gym.make(maker, disable_env_checker=True, **self.kwargs), count)
-        if not _takes(maker, "num_envs"):
-            return EnvList(lambda: maker(**self.kwargs), count)
-        env = maker(num_envs=count, **self.kwargs)
-        if not isinstance(env, gym.vector.VectorEnv) or env.num_envs != count:
-            raise ConfigError(f"{self.label} takes num_envs, so it must return a vector env of that many envs")
-        return GymnasiumVector(env)
+                    if maker.entry_point is None:
+                        raise
+            return EnvList(lambda: gym.make(maker, **{"disable_env_checker": True, **kwargs}), count)
+        if _takes(maker, "num_envs"):
+            return GymnasiumVector(lambda: self._as_vector(maker(num_envs=count, **kwargs), count))
+        return EnvList(lambda: maker(**kwargs), count)
+
+    def _as_vector(self, env: Any, count: int) -> gym.vector.VectorEnv[Any, Any, Any]:
+        if isinstance(env, gym.vector.VectorEnv) and env.num_envs == count:
+            return env
+        if hasattr(env, "close"):
+            env.close()
+        raise ConfigError(f"{self.label} takes num_envs, so it must return a vector env of that many envs")
 
     def _has_native_vector(self, spec: EnvSpec) -> bool:
         if spec.vector_entry_point is None or spec.entry_point is None:

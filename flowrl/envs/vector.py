@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -12,7 +13,8 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 from numpy.typing import NDArray
 
-from flowrl.errors import ConfigError
+from flowrl.envs.restarts import EnvRestarts
+from flowrl.errors import ConfigError, suggest
 
 Array: TypeAlias = NDArray[Any]
 
@@ -23,12 +25,18 @@ class VectorEnv(abc.ABC):
     Attributes:
         resets_at_once: False if the step after an episode's end only resets that env. True if the step that
             ends an episode already writes the next one's first observation; `final_obs` then has the last.
+        restarts: If set, an env that raises is closed and made again.
+        restarted: The envs to which that happened in the last step. It gave them a new episode's first
+            observation, no reward and no flags.
     """
 
     count: int
     observation_space: gym.Space[Any]
     action_space: gym.Space[Any]
     resets_at_once = False
+    restarts: EnvRestarts | None = None
+    restarted: tuple[int, ...] = ()
+    _steps = 0
 
     @abc.abstractmethod
     def reset(self, seed: int, obs: Array) -> None:
@@ -40,7 +48,7 @@ class VectorEnv(abc.ABC):
 
     @abc.abstractmethod
     def final_info(self, index: int, keys: Sequence[str]) -> dict[str, Any]:
-        """Those of `keys` that are in the info of an env whose episode has just ended."""
+        """A copy of those of `keys` that are in the info of an env whose episode has just ended."""
 
     def final_obs(self, index: int) -> Any:
         """The last observation of an episode that has just ended, where `resets_at_once`."""
@@ -48,10 +56,21 @@ class VectorEnv(abc.ABC):
 
     @abc.abstractmethod
     def set_attribute(self, name: str, value: Any) -> None:
-        """Sets an attribute that the envs already have."""
+        """Sets an attribute that the envs already have. Restarted envs get it too."""
 
     @abc.abstractmethod
     def close(self) -> None: ...
+
+    def _recover(self, env: str, error: Exception, restart: Callable[[int], None]) -> None:
+        """Calls `restart(seed)` until it succeeds, or raises if restarts are off or used up."""
+        if self.restarts is None:
+            raise error
+        while True:
+            seed = self.restarts.after_error(env, self._steps, error)
+            try:
+                return restart(seed)
+            except Exception as again:
+                error = again
 
 
 class EnvList(VectorEnv):
@@ -59,69 +78,103 @@ class EnvList(VectorEnv):
 
     def __init__(self, make: Callable[[], Any], count: int) -> None:
         self.count = count
-        self._envs: list[gym.Env[Any, Any]] = []
-        with contextlib.ExitStack() as made:
-            for _ in range(count):
-                env = make()
-                if isinstance(env, gym.vector.VectorEnv):
-                    made.callback(env.close)
-                    raise ConfigError("a factory that returns a vector env must take a num_envs argument")
-                if not isinstance(env, gym.Env):
-                    raise ConfigError(f"an env factory must return a gymnasium.Env, not {type(env).__name__}")
-                made.callback(env.close)
-                self._envs.append(env)
-            self._closing = made.pop_all()
-        self.observation_space = self._envs[0].observation_space
-        self.action_space = self._envs[0].action_space
+        self._make = make
+        self._envs: dict[int, gym.Env[Any, Any]] = {}
         self._ended = [False] * count
         self._infos: list[Mapping[str, Any]] = [{}] * count
+        self._attributes: dict[str, Any] = {}
+        try:
+            for index in range(count):
+                self._add(index)
+        except BaseException:
+            self.close()
+            raise
+        self.observation_space = self._envs[0].observation_space
+        self.action_space = self._envs[0].action_space
 
     def reset(self, seed: int, obs: Array) -> None:
-        for index, env in enumerate(self._envs):
-            first, _ = env.reset(seed=seed + index)
-            if np.shape(first) != obs.shape[1:]:
-                raise ValueError(f"reset() returned shape {np.shape(first)}, but its space has {obs.shape[1:]}")
-            obs[index] = first
-        self._ended = [False] * self.count
+        for index in range(self.count):
+            try:
+                self._reset(index, seed + index, obs)
+            except Exception as error:
+                self._restart(index, error, obs)
 
     def step(self, actions: Array, obs: Array) -> tuple[Any, Any, Any]:
-        count, ended = self.count, self._ended
+        count, envs, ended = self.count, self._envs, self._ended
         rewards: list[Any] = [0.0] * count
         terminations, truncations = [False] * count, [False] * count
-        index = 0
-        try:
-            for index, (env, action) in enumerate(zip(self._envs, actions, strict=True)):
+        self._steps += 1
+        self.restarted = ()
+        for index, action in enumerate(actions):
+            try:
                 if ended[index]:
-                    obs[index], _ = env.reset()
+                    obs[index], _ = envs[index].reset()
                     ended[index] = False
                     continue
-                obs[index], rewards[index], terminated, truncated, info = env.step(action)
-                if terminated or truncated:
-                    terminations[index], truncations[index] = terminated, truncated
-                    ended[index], self._infos[index] = True, info
-        except Exception as error:
-            error.add_note(f"(in env {index} of this worker)")
-            raise
+                obs[index], rewards[index], terminated, truncated, info = envs[index].step(action)
+            except Exception as error:
+                self._restart(index, error, obs)
+                self.restarted += (index,)
+                continue
+            if terminated or truncated:
+                terminations[index], truncations[index] = terminated, truncated
+                ended[index], self._infos[index] = True, info
         return rewards, terminations, truncations
 
     def final_info(self, index: int, keys: Sequence[str]) -> dict[str, Any]:
-        return {key: self._infos[index][key] for key in keys if key in self._infos[index]}
+        info = self._infos[index]
+        return {key: copy.deepcopy(info[key]) for key in keys if key in info}
 
     def set_attribute(self, name: str, value: Any) -> None:
-        for env in self._envs:
+        for env in self._envs.values():
             if not env.has_wrapper_attr(name):
-                raise _no_attribute(env, name)
-            env.set_wrapper_attr(name, value)
+                raise _no_attribute(env.unwrapped, name)
+            env.set_wrapper_attr(name, copy.deepcopy(value))
+        self._attributes[name] = value
 
     def close(self) -> None:
-        self._closing.close()
+        with contextlib.ExitStack() as closing:  # One that raises does not keep the others open.
+            while self._envs:
+                closing.callback(self._envs.popitem()[1].close)
+
+    def _add(self, index: int) -> None:
+        env = self._make()
+        if isinstance(env, gym.vector.VectorEnv):
+            env.close()
+            raise ConfigError("a factory that returns a vector env must take a num_envs argument")
+        if not isinstance(env, gym.Env):
+            raise ConfigError(f"an env factory must return a gymnasium.Env, not {type(env).__name__}")
+        self._envs[index] = env
+        for name, value in self._attributes.items():
+            env.set_wrapper_attr(name, copy.deepcopy(value))
+
+    def _reset(self, index: int, seed: int, obs: Array) -> None:
+        returned = self._envs[index].reset(seed=seed)
+        if not isinstance(returned, tuple) or len(returned) != 2:
+            raise TypeError(f"reset() must return (observation, info), not {type(returned).__name__}")
+        if np.shape(returned[0]) != obs.shape[1:]:
+            raise ValueError(f"reset() returned shape {np.shape(returned[0])}, but its space has {obs.shape[1:]}")
+        obs[index], self._ended[index] = returned[0], False
+
+    def _restart(self, index: int, error: Exception, obs: Array) -> None:
+        def restart(seed: int) -> None:
+            with contextlib.suppress(Exception):  # A broken env may fail to close, too.
+                self._envs.pop(index).close()
+            self._add(index)
+            self._reset(index, seed, obs)
+
+        if self.restarts is None and self.count > 1:
+            error.add_note(f"(in env {index} of this worker)")
+        self._recover(f"env {index}", error, restart)
 
 
 class GymnasiumVector(VectorEnv):
-    """A Gymnasium vector env."""
+    """The Gymnasium vector env that `make` returns. It is restarted as a whole."""
 
-    def __init__(self, env: gym.vector.VectorEnv[Any, Any, Any]) -> None:
-        self._env = env
+    def __init__(self, make: Callable[[], gym.vector.VectorEnv[Any, Any, Any]]) -> None:
+        self._make = make
+        self._env = env = make()
+        self._open = True
         self.count = env.num_envs
         self.observation_space = env.single_observation_space
         self.action_space = env.single_action_space
@@ -131,43 +184,83 @@ class GymnasiumVector(VectorEnv):
         self.resets_at_once = self._mode != AutoresetMode.NEXT_STEP
         self._info: Mapping[str, Any] = {}
         self._final_obs: Any = None
+        self._attributes: dict[str, Any] = {}
 
     def reset(self, seed: int, obs: Array) -> None:
-        obs[...], _ = self._env.reset(seed=seed)
+        try:
+            obs[...], _ = self._env.reset(seed=seed)
+        except Exception as error:
+            self._restart(error, obs)
 
     def step(self, actions: Array, obs: Array) -> tuple[Any, Any, Any]:
-        obs[...], rewards, terminations, truncations, self._info = self._env.step(actions)
-        if self._mode == AutoresetMode.SAME_STEP:
-            self._final_obs = self._info.get("final_obs")
-            self._info = self._info.get("final_info", {})
-        elif self._mode == AutoresetMode.DISABLED and (ended := terminations | truncations).any():
-            self._final_obs = obs.copy()
-            rewards, terminations, truncations = rewards.copy(), terminations.copy(), truncations.copy()
-            obs[ended] = self._env.reset(options={"reset_mask": ended})[0][ended]
+        self._steps += 1
+        self.restarted = ()
+        try:
+            obs[...], rewards, terminations, truncations, self._info = self._env.step(actions)
+            if self._mode is AutoresetMode.SAME_STEP:
+                self._final_obs = self._info.get("final_obs")
+                self._info = self._info.get("final_info", {})
+            elif self._mode is AutoresetMode.DISABLED and (ended := terminations | truncations).any():
+                # The reset may write to anything that the step returned.
+                self._final_obs, self._info = obs.copy(), copy.deepcopy(self._info)
+                rewards, terminations, truncations = rewards.copy(), terminations.copy(), truncations.copy()
+                obs[ended] = self._env.reset(options={"reset_mask": ended})[0][ended]
+        except Exception as error:
+            self._restart(error, obs)
+            self.restarted = tuple(range(self.count))
+            return np.zeros(self.count), np.zeros(self.count, bool), np.zeros(self.count, bool)
         return rewards, terminations, truncations
 
     def final_obs(self, index: int) -> Any:
         return self._final_obs[index]
 
     def final_info(self, index: int, keys: Sequence[str]) -> dict[str, Any]:
-        info = self._info
-        present = [key for key in keys if key in info and (f"_{key}" not in info or info[f"_{key}"][index])]
-        return {key: info[key][index] for key in present}
+        return _info_of_one(self._info, index, keys)
 
     def set_attribute(self, name: str, value: Any) -> None:
-        env = self._env.unwrapped
+        env: Any = self._env
+        while name not in vars(env) and isinstance(env, gym.vector.VectorWrapper):
+            env = env.env
         if isinstance(env, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv):
             if not all(env.call("has_wrapper_attr", name)):
-                raise _no_attribute(env, name)
-            env.set_attr(name, [value] * self.count)
+                raise ConfigError(f"set_env_params: the envs in this {type(env).__name__} have no attribute {name!r}")
+            env.set_attr(name, [copy.deepcopy(value) for _ in range(self.count)])
         elif hasattr(env, name):
-            setattr(env, name, value)
+            setattr(env, name, copy.deepcopy(value))
         else:
             raise _no_attribute(env, name)
+        self._attributes[name] = value
 
     def close(self) -> None:
-        self._env.close()
+        if self._open:
+            self._open = False
+            self._env.close()
+
+    def _restart(self, error: Exception, obs: Array) -> None:
+        def restart(seed: int) -> None:
+            with contextlib.suppress(Exception):  # A broken env may fail to close, too.
+                self.close()
+            self._env, self._open = self._make(), True
+            for name, value in self._attributes.items():
+                self.set_attribute(name, value)
+            obs[...], _ = self._env.reset(seed=seed)
+
+        self._recover("the vector env", error, restart)
 
 
-def _no_attribute(env: Any, name: str) -> AttributeError:
-    return AttributeError(f"set_env_params: {type(env.unwrapped).__name__} has no attribute {name!r} to set")
+def _info_of_one(info: Mapping[str, Any], index: int, keys: Sequence[str]) -> dict[str, Any]:
+    """A vector env's info holds an array or a further dict for each key, and under `_key` who has that key."""
+    own = {}
+    for key in keys:
+        if key in info and (f"_{key}" not in info or info[f"_{key}"][index]):
+            if isinstance(value := info[key], Mapping):
+                inner = [name for name in value if not (name.startswith("_") and name[1:] in value)]
+                own[key] = _info_of_one(value, index, inner)
+            else:
+                own[key] = copy.deepcopy(value[index])
+    return own
+
+
+def _no_attribute(env: Any, name: str) -> ConfigError:
+    public = [key for key in vars(env) if not key.startswith("_")]
+    return ConfigError(f"set_env_params: {type(env).__name__} has no attribute {name!r}; {suggest(name, public)}")

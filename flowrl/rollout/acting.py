@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
@@ -19,66 +20,87 @@ NOISE_STEPS = 128
 
 
 class Actor:
-    """Holds the current weights, exploration levels and recurrent state for `count` envs."""
+    """Holds the current weights, exploration levels and recurrent state for `count` envs.
+
+    Attributes:
+        decode: Makes the env's actions of the policy's.
+        version: That of the loaded weights.
+    """
 
     def __init__(self, policy: Policy, count: int, seed: int) -> None:
-        self.model = model = policy.model
-        self.weights: Weights | None = None
+        self._model = model = policy.model
+        self.decode = model.decoder.decode
+        self.version = 0
+        self._weights: Weights | None = None
         self._policy = policy
         self._seed = seed
         self._levels: NDArray[np.float32] = np.zeros(count, np.float32)
         self._state: Any = None
-        self._noise: Iterator[Any] = self._noise_stream()
+        self.seed_noise(seed)
         exploration = policy.exploration
 
-        def act(loaded: Any, obs: Any, noise: Any, state: Any, is_first: Any) -> tuple[dict[str, Any], Any]:
+        def act(loaded: Any, obs: Any, noise: Any, state: Any, is_first: Any, ready: Any) -> tuple[Any, Any]:
             params, scales, levels = loaded
             outputs, fields = _forward(model, params, scales, obs, state, is_first)
+            after = outputs.state if ready is None else jax.tree.map(_where_rows(ready), outputs.state, state)
             if noise is None:
-                return {**fields, "action": exploration.greedy(outputs)}, outputs.state
+                return {**fields, "action": exploration.greedy(outputs)}, after
             action, extras = exploration.explore(outputs, noise, levels)
-            return {**fields, **extras, "action": action}, outputs.state
+            return {**fields, **extras, "action": action}, after
 
-        def draw(params: Any, chunk: Any) -> Any:
+        def draw(params: Any, seed: Any, chunk: Any) -> Any:
             keys = jax.random.split(jax.random.fold_in(jax.random.key(seed), chunk), NOISE_STEPS)
             return jax.vmap(lambda key: exploration.noise(model.blank_outputs(params, count), key))(keys)
 
         self._act = jax.jit(act)
         self._draw = jax.jit(draw, keep_unused=True)  # The unused weights are what keep it on the CPU.
 
-    def warm_up(self, obs: Any) -> None:
+    def seed_noise(self, seed: int) -> None:
+        """Starts the exploration's random numbers afresh."""
+        self._noise = self._noise_stream(seed)
+
+    def warm_up(self, obs: Any, ready: Any = None) -> None:
         """Compiles the calls, so that workers do it side by side while the run starts."""
-        blank = {path: np.zeros(shape.shape, shape.dtype) for path, shape in self.model.shapes.items()}
+        blank = {path: np.zeros(shape.shape, shape.dtype) for path, shape in self._model.shapes.items()}
         self.load(Weights(0, blank, self._policy.scales()), self._levels)
-        self.act(obs, np.ones(len(self._levels), bool), greedy=False)
-        self.weights = None
+        self.act(obs, np.ones(len(self._levels), bool), greedy=False, ready=ready)
+        self._weights = None
 
     def load(self, weights: Weights | None, levels: NDArray[np.float32]) -> None:
         """Takes a request's weights. Without any, as when nothing broadcasts, it makes up its own."""
         if weights is None:
-            weights = self.weights or Weights(0, self.model.initial_params(self._seed), self._policy.scales())
-        if weights is not self.weights or not np.array_equal(levels, self._levels):
-            self.weights, self._levels = weights, levels
+            weights = self._weights or Weights(0, self._model.initial_params(self._seed), self._policy.scales())
+        if weights is not self._weights or not np.array_equal(levels, self._levels):
+            self._weights, self._levels, self.version = weights, levels, weights.version
             self._loaded = backend.to_cpu((dict(weights.params), dict(weights.scales), levels))
-        if self.model.recurrent and self._state is None:
-            self._state = backend.to_cpu(jax.device_get(self.model.initial_state(weights.params, len(levels))))
+        if self._model.recurrent and self._state is None:
+            self._state = backend.to_cpu(jax.device_get(self._model.initial_state(weights.params, len(levels))))
 
-    def act(self, obs: Any, is_first: Any, *, greedy: bool) -> dict[str, Any]:
-        """The actions, and the other fields that the policy adds to a row."""
+    def act(self, obs: Any, is_first: Any, *, greedy: bool, ready: Any = None) -> dict[str, Any]:
+        """The actions, and the other fields that the policy adds to a row, as NumPy arrays.
+
+        With the mask `ready`, the recurrent state of the other envs stays as it is.
+        """
         noise = None if greedy else next(self._noise)
         if self._state is None:
-            is_first = None  # Passing an array costs a few microseconds, and only memory needs it.
-        fields: dict[str, Any]
-        fields, self._state = self._act(self._loaded, obs, noise, self._state, is_first)
-        return fields
+            is_first = ready = None  # Passing an array costs a few microseconds, and only memory needs these.
+        fields, self._state = self._act(self._loaded, obs, noise, self._state, is_first, ready)
+        chosen: dict[str, Any] = jax.tree.map(np.asarray, fields)
+        return chosen
 
-    def _noise_stream(self) -> Iterator[Any]:
+    def _noise_stream(self, seed: int) -> Iterator[Any]:
         for chunk in range(2**32):
-            leaves, layout = jax.tree.flatten(jax.device_get(self._draw(self._loaded[0], np.uint32(chunk))))
-            if jax.tree_util.treedef_is_leaf(layout):
+            drawn = self._draw(self._loaded[0], np.uint32(seed), np.uint32(chunk))
+            leaves, layout = jax.tree.flatten(jax.device_get(drawn))
+            if jax.tree_util.treedef_is_leaf(layout) and leaves:
                 yield from leaves[0]
             else:
-                yield from (jax.tree.unflatten(layout, row) for row in zip(*leaves, strict=True))
+                for step in range(NOISE_STEPS):
+                    yield jax.tree.unflatten(layout, [leaf[step] for leaf in leaves])
+
+
+def _where_rows(mask: Any) -> Callable[[Any, Any], Any]:
+    return lambda chosen, other: jnp.where(jnp.expand_dims(mask, range(1, chosen.ndim)), chosen, other)
 
 
 def _forward(

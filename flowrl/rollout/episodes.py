@@ -37,16 +37,24 @@ class EpisodeTracker:
         self.infos: list[deque[Mapping[str, Any]]] = [deque() for _ in range(count)]
         self._worker = worker
 
-    def update(self, reward: NDArray[Any], ended: NDArray[np.bool_], valid: NDArray[np.bool_]) -> list[Episode]:
-        """Takes a fragment, and returns the episodes that ended in it, in the order of their ends."""
+    def update(
+        self, reward: NDArray[Any], ended: NDArray[np.bool_], valid: NDArray[np.bool_], dropped: NDArray[np.bool_]
+    ) -> list[Episode]:
+        """Takes a fragment, and returns the episodes that ended in it, in the order of their ends.
+
+        A `dropped` row forgets the episode in progress.
+        """
         returns = self.returns + np.cumsum(reward, axis=0)
         lengths = self.lengths + np.cumsum(valid, axis=0)
         counted_return, counted_length = [0.0] * len(self.infos), [0] * len(self.infos)
         episodes = []
-        ends = zip(np.nonzero(ended)[1].tolist(), returns[ended].tolist(), lengths[ended].tolist(), strict=True)
-        for env, total, length in ends:
-            info = self.infos[env].popleft() if self.infos[env] else {}
-            episodes.append(Episode(total - counted_return[env], length - counted_length[env], self._worker, env, info))
+        at = np.nonzero(ended | dropped)
+        ends = zip(at[1].tolist(), ended[at].tolist(), returns[at].tolist(), lengths[at].tolist(), strict=True)
+        for env, whole, total, length in ends:
+            if whole:
+                info = self.infos[env].popleft() if self.infos[env] else {}
+                own_return, own_length = total - counted_return[env], length - counted_length[env]
+                episodes.append(Episode(own_return, own_length, self._worker, env, info))
             counted_return[env], counted_length[env] = total, length
         self.returns, self.lengths = returns[-1] - counted_return, lengths[-1] - counted_length
         return episodes

@@ -8,27 +8,26 @@ from typing import Any
 import numpy as np
 
 from flowrl.envs.vector import Array
+from flowrl.rollout.rows import Rows
 from flowrl.trees import map_leaves
 
 
-def insert_final_rows(
-    fields: dict[str, Any], steps: int, owed: Array, owed_obs: Array, final_obs: Sequence[Array]
-) -> dict[str, Any]:
+def insert_final_rows(rows: Rows, steps: int, owed: Array, owed_obs: Array, final_obs: Sequence[Array]) -> None:
     """Puts a filler row, with the final observation, after each episode's end.
 
     Columns with more ends fill up sooner, and stepping stops when the first is full. The others are padded
     with filler that repeats their current observation.
 
     Args:
-        fields: One row for each step, in arrays that are as long as the fragment, or `steps` long.
+        rows: One row for each step. Its arrays are replaced by the laid out ones.
         steps: How many steps were taken.
         owed: The columns whose episode ended on the previous fragment's last row, and so begin with filler.
         owed_obs: The previous fragment's last observations.
         final_obs: The final observations, by step and then by column.
     """
-    length, count = fields["reward"].shape
+    length, count = rows.reward.shape
     columns = np.arange(count)
-    ended = (fields["terminated"] | fields["truncated"])[:steps]
+    ended = (rows.terminated | rows.truncated)[:steps]
     row = owed + np.arange(steps)[:, None] + np.cumsum(ended, axis=0) - ended
 
     def spread(values: Array) -> Array:
@@ -44,8 +43,8 @@ def insert_final_rows(
             laid_out[row[ended] + 1, np.nonzero(ended)[1]] = at_final_rows
         return laid_out
 
-    result: dict[str, Any] = map_leaves(spread, {k: v for k, v in fields.items() if k not in ("obs", "is_first")})
-    result["obs"] = spread_with_successor(fields["obs"], final_obs, owed_obs[owed])
-    result["is_first"] = spread_with_successor(fields["is_first"], False, False)
-    result["valid"] = spread(np.ones((steps, count), bool))
-    return result
+    rows.obs = spread_with_successor(rows.obs, final_obs, owed_obs[owed])
+    rows.is_first = spread_with_successor(rows.is_first, False, False)
+    rows.reward, rows.terminated, rows.truncated, rows.valid, rows.restarted, rows.chosen = map_leaves(
+        spread, (rows.reward, rows.terminated, rows.truncated, ~rows.restarted, rows.restarted, rows.chosen)
+    )

@@ -1,111 +1,119 @@
-"""Steps a worker's envs with its policy, and lays the steps out as fragments."""
+"""Steps a worker's own envs with its policy, and lays the steps out as fragments."""
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from flowrl.envs.vector import Array, VectorEnv
-from flowrl.errors import NonFiniteError
+from flowrl.errors import ConfigError
 from flowrl.rollout.acting import Actor
-from flowrl.rollout.episodes import Episode, EpisodeTracker
+from flowrl.rollout.episodes import EpisodeTracker
 from flowrl.rollout.relayout import insert_final_rows
-from flowrl.trees import map_leaves, named_leaves
+from flowrl.rollout.rows import Rows, Sampled
+from flowrl.trees import map_leaves
 
 
 class Sampler:
     """Makes consecutive fragments: each one's first observation is the last of the one before."""
 
     def __init__(self, env: VectorEnv, actor: Actor, worker: int, info_keys: Sequence[str]) -> None:
-        self.env = env
-        self.actor = actor
         self.rows_made = 0
+        self._env = env
+        self._actor = actor
         self._worker = worker
         self._info_keys = info_keys
         space = env.observation_space
-        self.obs: Array = np.zeros((env.count, *(space.shape or ())), space.dtype)
+        self._obs: Array = np.zeros((env.count, *(space.shape or ())), space.dtype)
+
+    def warm_up(self) -> None:
+        self._actor.warm_up(self._obs)
+
+    def set_env_params(self, params: Mapping[str, Any]) -> None:
+        for name, value in params.items():
+            self._env.set_attribute(name, value)
 
     def reset(self, seed: int) -> None:
         """Begins a new episode in every env."""
-        self.env.reset(seed, self.obs)
-        self.tracker = EpisodeTracker(self._worker, self.env.count)
-        self._is_first = np.ones(self.env.count, bool)
-        self._ended = np.zeros(self.env.count, bool)  # The next row of these columns is filler.
-        self._final_obs = self.obs.copy()
+        self._env.reset(seed, self._obs)
+        self.tracker = EpisodeTracker(self._worker, self._env.count)
+        self._is_first = np.ones(self._env.count, bool)
+        self._ended = np.zeros(self._env.count, bool)  # The next row of these columns is filler.
+        self._final_obs = self._obs.copy()
 
-    def sample(self, length: int, *, greedy: bool = False) -> tuple[dict[str, Any], list[Episode]]:
-        """The fields of a fragment of `length` rows, and the episodes that ended in it."""
-        fields = self._run(length, greedy=greedy)
-        ended = fields["terminated"] | fields["truncated"]
-        episodes = self.tracker.update(fields["reward"], ended, fields["valid"])
-        fields["reward"] = fields["reward"].astype(np.float32)
+    def sample(self, length: int, *, greedy: bool = False) -> Sampled:
+        """A fragment of `length` rows."""
+        rows = Rows(length, self._obs, self._is_first)
+        chosen: list[dict[str, Any]] = []
+        fill = self._fill_resetting_at_once if self._env.resets_at_once else self._fill
+        try:
+            fill(rows, chosen, greedy)
+        except Exception:
+            rows.chosen = _stacked(chosen)
+            rows.check_finite(self._worker, self.rows_made)  # A NaN may be why a later step raised.
+            raise
+        rows.check_finite(self._worker, self.rows_made)
+        ended = rows.terminated | rows.truncated
+        episodes = self.tracker.update(rows.reward, ended, rows.valid, rows.restarted)
         self._ended = ended[-1]
         self.rows_made += length
-        return fields, episodes
+        return Sampled(rows.fields(), episodes, self._actor.version)
 
-    def _run(self, length: int, *, greedy: bool) -> dict[str, Any]:
-        env, act, decode = self.env, self.actor.act, self.actor.model.decoder.decode
-        if env.resets_at_once and length < 2:
-            raise ValueError("an env that resets in the step that ends an episode needs fragment_length >= 2")
-        obs = np.zeros((length + 1, *self.obs.shape), self.obs.dtype)
-        reward = np.zeros((length, env.count))
-        terminated, truncated = np.zeros((2, length, env.count), bool)
-        is_first = np.zeros((length + 1, env.count), bool)
-        obs[0], is_first[0] = self.obs, self._is_first
+    def close(self) -> None:
+        self._env.close()
+
+    def _fill(self, rows: Rows, chosen: list[dict[str, Any]], greedy: bool) -> None:
+        """For envs that reset on the step after an episode's end: a row for each step."""
         ended = self._ended
-        rows_used = ended.astype(np.int64)
-        final_obs: list[Any] = []
-        acted: list[dict[str, Any]] = []
-        stepped = {"obs": obs, "reward": reward}
-        steps = 0
-        try:
-            while steps < length and not (env.resets_at_once and rows_used.max() >= length):
-                t = steps
-                row = map_leaves(np.asarray, act(obs[t], is_first[t], greedy=greedy))
-                acted.append(row)
-                reward[t], terminated[t], truncated[t] = env.step(decode(row["action"]), obs[t + 1])
-                steps += 1
-                if not env.resets_at_once:
-                    is_first[t + 1] = ended
-                ended = terminated[t] | truncated[t]
-                if env.resets_at_once:
-                    is_first[t + 1] = ended
-                    rows_used += 1 + ended
-                    final_obs += [np.array(env.final_obs(index)) for index in np.flatnonzero(ended).tolist()]
-                if self._info_keys:
-                    for index in np.flatnonzero(ended).tolist():
-                        self.tracker.infos[index].append(copy.deepcopy(env.final_info(index, self._info_keys)))
-        except Exception:
-            self._check_finite(stepped)  # A NaN that an env gave may be why a later step raised.
-            raise
-        policy_fields = map_leaves(lambda *rows: np.array(rows), *acted)
-        self._check_finite({**stepped, "action": policy_fields["action"]})
-        self.obs, self._is_first = obs[steps].copy(), is_first[steps].copy()
-        flags = {"terminated": terminated, "truncated": truncated, "is_first": is_first}
-        fields = {**stepped, **flags, **policy_fields}
-        if not env.resets_at_once:
-            fields["valid"] = ~is_first[1:]
-            for name in ("reward", "terminated", "truncated"):
-                fields[name][is_first[1:]] = 0  # Not every env zeroes them on the step that resets it.
-            return fields
-        fields = insert_final_rows(fields, steps, self._ended, self._final_obs, final_obs)
-        self._check_finite({"obs": fields["obs"]})
-        self._final_obs = fields["obs"][-1]
-        return fields
+        for t in range(len(rows.reward)):
+            rows.is_first[t + 1] = ended
+            # A step that only resets its env ends nothing, though some envs leave their flags set.
+            ended = self._step(rows, t, chosen, greedy) > ended
+            if self._info_keys:
+                self._keep_infos(ended)
+        self._obs, self._is_first = rows.obs[-1].copy(), rows.is_first[-1].copy()
+        rows.chosen, rows.valid = _stacked(chosen), ~rows.is_first[1:]
+        for values in (rows.reward, rows.terminated, rows.truncated):
+            values[rows.is_first[1:]] = 0
 
-    def _check_finite(self, fields: dict[str, Any]) -> None:
-        found = []
-        for order, (name, values) in enumerate(named_leaves(fields)):
-            if values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
-                row, env = np.argwhere(~finite)[0][:2].tolist()
-                step = row if name.startswith("obs") else row + 1
-                found.append((step, not name.startswith("action"), order, env, name, values[~finite][0]))
-        if found:
-            step, from_env, _, env, name, value = min(found)
-            culprit = f"env {env} returned" if from_env else f"for env {env}, the policy chose"
-            raise NonFiniteError(
-                f"{culprit} {value} in {name!r} at step {self.rows_made + step} of worker {self._worker}"
-            )
+    def _fill_resetting_at_once(self, rows: Rows, chosen: list[dict[str, Any]], greedy: bool) -> None:
+        """For the others: an episode's end takes two rows, so it steps until some column is full."""
+        length = len(rows.reward)
+        if length < 2:
+            raise ConfigError("an env that resets in the step that ends an episode needs fragment_length >= 2")
+        final_obs: list[Array] = []
+        used, t = self._ended.astype(np.int64), 0
+        while used.max() < length:
+            ended = self._step(rows, t, chosen, greedy)
+            t += 1
+            rows.is_first[t] |= ended
+            used += 1 + ended
+            final_obs += [np.array(self._env.final_obs(index)) for index in np.flatnonzero(ended).tolist()]
+            if self._info_keys:
+                self._keep_infos(ended)
+        self._obs, self._is_first = rows.obs[t].copy(), rows.is_first[t].copy()
+        rows.chosen = _stacked(chosen)
+        insert_final_rows(rows, t, self._ended, self._final_obs, final_obs)
+        self._final_obs = rows.obs[-1]
+
+    def _step(self, rows: Rows, t: int, chosen: list[dict[str, Any]], greedy: bool) -> Array:
+        """Acts on row t, and steps the envs. Returns which of them flagged an episode's end."""
+        env, actor = self._env, self._actor
+        chosen.append(row := actor.act(rows.obs[t], rows.is_first[t], greedy=greedy))
+        terminated, truncated = rows.terminated[t], rows.truncated[t]
+        rows.reward[t], terminated[:], truncated[:] = env.step(actor.decode(row["action"]), rows.obs[t + 1])
+        for index in env.restarted:
+            rows.restarted[t, index] = rows.is_first[t + 1, index] = True
+        ended: Array = terminated | truncated
+        return ended
+
+    def _keep_infos(self, ended: Array) -> None:
+        for index in np.flatnonzero(ended).tolist():
+            self.tracker.infos[index].append(self._env.final_info(index, self._info_keys))
+
+
+def _stacked(chosen: list[dict[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = map_leaves(lambda *steps: np.array(steps), *chosen) if chosen else {}
+    return fields

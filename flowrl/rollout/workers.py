@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from flowrl.dataflow.actors import ActorGroup
 from flowrl.dataflow.executor import Executor
 from flowrl.dataflow.placement import Placement
 from flowrl.envs.factory import EnvLike, as_factory
+from flowrl.envs.remote import RemoteEnvs
 from flowrl.errors import ConfigError, check_count
 from flowrl.policies.backend import WORKER_ENV_VARS
 from flowrl.policies.policy import Policy
-from flowrl.rollout.worker import ENV_PARAMS_KEY, ENV_STEPS_KEY, WorkerSpec
+from flowrl.rollout.worker import ENV_PARAMS_KEY, ENV_STEPS_KEY, RESUMES_KEY, WorkerSpec
 from flowrl.runtime.executor import as_executor
 
 
@@ -22,15 +24,18 @@ class RolloutWorkers(ActorGroup):
     Args:
         env: A Gymnasium id, `"module:factory"`, a class or function that returns an env, or an `EnvFactory`.
         policy: What they act with. Its weights come by `BroadcastWeights`.
-        num_workers: How many. 0 means one worker in this process, and no Ray.
+        num_workers: How many. 0 means one worker in this process, and no Ray unless its envs are remote.
         envs_per_worker: The envs that each steps together: the columns of its fragments.
         seed: Every env and worker derives its own from this.
         executor: `"ray"`, `"inline"` or an executor.
         info_keys: The keys of an episode's last `info` to keep in its `Episode`.
+        remote_envs: Puts each env on an actor of its own.
+        on_env_error: Whether an exception in an env fails the run, or restarts that env.
         name: The resource's name.
         placement: What each reserves on a cluster, and where it goes. By default one core, anywhere.
         timeout_s: A worker that is silent for longer over one request counts as hung.
-        max_restarts: How many lost or hung workers are replaced, in all, before the run fails.
+        max_restarts: How many lost or hung workers are replaced, in all, before the run fails. Each worker
+            may also restart its envs this often after errors, and replace this many remote ones.
 
     Attributes:
         env_steps: The steps that all of them have made, which exploration schedules follow.
@@ -46,6 +51,8 @@ class RolloutWorkers(ActorGroup):
         seed: int = 0,
         executor: str | Executor = "ray",
         info_keys: Sequence[str] = (),
+        remote_envs: RemoteEnvs | None = None,
+        on_env_error: Literal["fail", "restart"] = "fail",
         name: str = "workers",
         placement: Placement | None = None,
         timeout_s: float | None = None,
@@ -67,16 +74,37 @@ class RolloutWorkers(ActorGroup):
         self.envs_per_worker = check_count(name, "envs_per_worker", envs_per_worker)
         self.seed: int = check_count(name, "seed", seed, minimum=0)
         self.info_keys = (info_keys,) if isinstance(info_keys, str) else tuple(info_keys)
+        if not isinstance(remote_envs, RemoteEnvs | None):
+            raise ConfigError(f"{name}: remote_envs must be None or RemoteEnvs(...), not {remote_envs!r}")
+        if remote_envs is not None and remote_envs.min_batch > self.envs_per_worker:
+            raise ConfigError(
+                f"{name}: min_batch={remote_envs.min_batch} envs can never be ready, with envs_per_worker="
+                f"{self.envs_per_worker}; lower the one or raise the other"
+            )
+        if on_env_error not in ("fail", "restart"):
+            raise ConfigError(f"{name}: on_env_error must be 'fail' or 'restart', not {on_env_error!r}")
+        self.remote_envs = remote_envs
+        self.on_env_error = on_env_error
         self.env_steps = 0
         self.env_params: dict[str, Any] = {}
+        self._first_env_params: dict[str, Any] = {}
+        self._env_executor = self._own_env_executor = as_executor(executor)
+        self._resumes = 0
 
     def set_env_params(self, **params: Any) -> None:
         """Sets attributes of every env, from each worker's next request on, as a curriculum needs.
 
-        The envs must already have them. Replacement workers and resumed runs get them too.
+        The envs must already have them. Replacement workers and resumed runs get them too. What is set
+        while no run is going holds from the start of every later one.
         """
+        if not hasattr(self, "env_params"):
+            raise ConfigError(f"{self.name}: call set_env_params on the driver, from a stage after the gather")
+        params = copy.deepcopy(params)
         self.env_params = {**self.env_params, **params}
-        self.publish(ENV_PARAMS_KEY, self.env_params)
+        if self.running:
+            self.publish(ENV_PARAMS_KEY, self.env_params)
+        else:
+            self._first_env_params.update(params)
 
     def check(self) -> None:
         if self.env.spaces != self.policy.spaces:
@@ -85,9 +113,15 @@ class RolloutWorkers(ActorGroup):
             )
         self.policy.check_acting()
 
+    def prefer_executor(self, executor: Executor | None) -> None:
+        super().prefer_executor(executor)
+        self._env_executor = executor or self._own_env_executor
+
     def start(self) -> None:
-        self.env_steps, self.env_params = 0, {}
+        self.env_steps, self.env_params, self._resumes = 0, {}, 0
         super().start()
+        if self._first_env_params:
+            self.set_env_params(**self._first_env_params)
 
     def factory(self) -> WorkerSpec:
         return WorkerSpec(
@@ -98,6 +132,10 @@ class RolloutWorkers(ActorGroup):
             num_envs=self.envs_per_worker,
             seed=self.seed,
             info_keys=self.info_keys,
+            remote_envs=self.remote_envs,
+            env_executor=self._env_executor,
+            restart_on_error=self.on_env_error == "restart",
+            max_restarts=self.max_restarts,
         )
 
     def receive(self, message: int) -> None:
@@ -106,9 +144,11 @@ class RolloutWorkers(ActorGroup):
             self.publish(ENV_STEPS_KEY, self.env_steps)
 
     def get_state(self) -> dict[str, Any]:
-        return {"env_steps": self.env_steps, "env_params": self.env_params}
+        return {"env_steps": self.env_steps, "env_params": self.env_params, "resumes": self._resumes}
 
     def set_state(self, state: dict[str, Any]) -> None:
         self.env_steps = 0
         self.receive(state["env_steps"])
         self.set_env_params(**state["env_params"])
+        self._resumes = int(state.get("resumes", 0)) + 1  # It goes into every seed, so that none is used again.
+        self.publish(RESUMES_KEY, self._resumes)
