@@ -10,7 +10,6 @@ from flowrl.cli.train import Overrides
 from flowrl.dataflow import drawing
 from flowrl.errors import ConfigError
 from flowrl.runs.config import Config, field_types, option
-from flowrl.runs.making import make_run
 from flowrl.runs.options import RunOptions
 from flowrl.runtime.executor import as_executor
 
@@ -32,8 +31,9 @@ def run(arguments: Sequence[str]) -> None:
     options = GraphOptions(**_take(settings, GraphOptions))
     config = plan.make_config(_take(settings, plan.config_class))
     chosen = Overrides(**_take(settings, Overrides)).make_executor()
-    checked = make_run(plan.build(config), seed=None, executor=chosen)
-    print(FORMATS[options.format](checked.stages, None if chosen is None else as_executor(chosen)))
+    built = plan.build(config)
+    built.check()
+    print(FORMATS[options.format](built.stages, None if chosen is None else as_executor(chosen)))
 
 
 def _take(settings: dict[str, Any], config_class: type) -> dict[str, Any]:

@@ -185,7 +185,7 @@ def _cells(stage: StageProfile) -> tuple[str, ...]:
         "" if stage.item_s is None else _number(1000 * stage.item_s),
         f"{stage.busy:.0%}",
         _number(stage.waiting_s) if stage.waiting_s else "",
-        f"{stage.queue_depth:.1f}" if stage.queue_depth else "",
+        f"{stage.queue_depth:.1f}" if stage.queue_depth >= 0.05 else "",
     )
 
 

@@ -1,0 +1,193 @@
+"""A run that its caller steps through, as in a notebook."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import logging
+import os
+import signal
+import time
+import weakref
+from collections import deque
+from collections.abc import Mapping
+from typing import Any, Generic, Self, TypeVar
+
+from flowrl.dataflow.editing import resolve
+from flowrl.dataflow.executor import Executor
+from flowrl.dataflow.gathers import Gather
+from flowrl.dataflow.pipeline import NOTHING
+from flowrl.dataflow.profile import Profile, profile_of
+from flowrl.dataflow.stream import Stream
+from flowrl.dataflow.wiring import locate
+from flowrl.errors import ConfigError, FlowrlError
+from flowrl.runs.options import RunOptions
+from flowrl.runs.recorded import RecordedRun
+from flowrl.runs.reports import Report
+from flowrl.runs.signals import DeferredSignals
+
+logger = logging.getLogger("flowrl")
+
+T = TypeVar("T")
+
+
+def start(
+    plan: Stream[T],
+    *,
+    seed: int | None = None,
+    executor: str | Executor | None = None,
+    trace: str | os.PathLike[str] | None = None,
+) -> RunHandle[T]:
+    """Starts a plan's resources, and returns a handle that runs it one result at a time.
+
+    Args:
+        plan: What to run.
+        seed: For the stages and the inline arrival order. By default, that of the plan's resources.
+        executor: `"inline"` or `"ray"`, for all actors, whatever the plan's resources say.
+        trace: A file for a timeline that Perfetto opens.
+
+    >>> from flowrl import Chunk, Map, Stream
+    >>> with start(Stream(range(10)) | Map(str) | Chunk(2)) as run:
+    ...     next(run), run.last("Map")
+    (['0', '1'], '1')
+    """
+    options = RunOptions(trace=os.fspath(trace) if isinstance(trace, os.PathLike) else trace)
+    recorded = RecordedRun(plan, options, seed=seed, executor=executor)
+    run = recorded.run
+    if run.resources and any(other._run.stages is run.stages and not other.closed for other in _handles):
+        logger.warning(
+            "an earlier run of this plan is still open, so %s go on from where they are; "
+            "to start afresh, close() that run first, or build the plan again",
+            ", ".join(run.resources),
+        )
+    return RunHandle(recorded.open())
+
+
+class RunHandle(Generic[T]):
+    """An open run, from `flowrl.start`. `next(run)` works until the next result; leaving a loop only pauses it.
+
+    Ctrl-C raises `KeyboardInterrupt` once the item under way is through, and the run can go on with no item
+    lost or repeated. A second Ctrl-C does not wait, and closes the run.
+
+    The run also closes when it ends or fails, at the end of a `with` block, when the handle is
+    garbage-collected, and at exit. A closed run can still be inspected.
+    """
+
+    def __init__(self, recorded: RecordedRun) -> None:
+        self._recorded = recorded
+        self._run = recorded.run
+        self._ready: deque[T] = deque()
+        self._results = 0
+        self._worked_s = 0.0
+        self._state = "open"
+        self._last_profile: Profile | None = None
+        self._last_waiting = ""
+        cleanup = contextlib.ExitStack()
+        cleanup.callback(recorded.close)
+        # An exit hook of its own, made after Ray's, runs while Ray is still up. That of `finalize` may not.
+        self._release = weakref.finalize(self, cleanup.close)
+        self._release.atexit = False
+        atexit.register(self._release)
+        cleanup.callback(atexit.unregister, self._release)
+        _handles.add(self)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> T:
+        if not self._ready and not self.closed:
+            with DeferredSignals(signal.SIGINT) as signals:
+                self._work(signals)
+            signals.raise_received()  # A result that came with the interrupt waits for the next call.
+        if self._ready:
+            self._results += 1
+            return self._ready.popleft()
+        if self._state == "ended":
+            raise StopIteration
+        raise FlowrlError(f"this run is {self._state}, and cannot go on; begin another with flowrl.start(plan)")
+
+    def _work(self, signals: DeferredSignals) -> None:
+        run, started = self._run, time.monotonic()
+        try:
+            try:
+                while not self._ready and not run.done and signals.received is None:
+                    if (item := run.advance()) is not NOTHING:
+                        self._ready.append(item)
+            finally:
+                self._worked_s += time.monotonic() - started
+        except BaseException as error:  # An item was cut off inside a stage, so going on would lose it.
+            self._close(f"closed after {type(error).__name__}")
+            raise
+        if run.done:
+            self._close("ended")
+
+    @property
+    def closed(self) -> bool:
+        """Whether it has ended, failed or been closed."""
+        return self._state != "open"
+
+    @property
+    def resources(self) -> Mapping[str, Any]:
+        """The run's resources, by name. While it is open they are live."""
+        return dict(self._run.resources)
+
+    def last(self, stage: str) -> Any:
+        """The last item that a stage yielded, by its name or any unique ending.
+
+        Of the stages on actors, only the items of the one just before a gather reach the driver.
+        """
+        sites = {site.name: site for site in locate(self._run.stages)}
+        site = shown = sites[resolve(stage, sites)]
+        if site.actors is not None:
+            gather = next(s for s in sites.values() if isinstance(s.step, Gather) and site in s.upstream())
+            if gather.inputs != (site,):
+                raise ConfigError(
+                    f"{site.name} runs on {site.actors!r}, and its items stay there; to see them, start "
+                    f"plan.insert_after({site.name!r}, Tap(seen.append)) with executor='inline', where seen is a list"
+                )
+            shown = gather
+        if (item := self._run.assembly.nodes[shown.name].last) is NOTHING:
+            raise FlowrlError(f"{site.name} has yielded nothing so far; run.profile() shows how far items have come")
+        return item
+
+    def profile(self) -> Profile:
+        """Where the time has gone. Pauses between results do not count."""
+        return self._last_profile or profile_of(self._run, elapsed_s=self._worked_s)
+
+    def report(self) -> Report:
+        """The figures that `flowrl.train` would report now. Metrics are means since the previous call."""
+        return self._recorded.report()
+
+    def waiting(self) -> str:
+        """One line for each source, with what it waits for, or waited for when the run closed."""
+        return self._last_waiting if self.closed else self._run.assembly.dispatcher.waiting()
+
+    def close(self) -> None:
+        """Stops the run and closes its resources. Closing it again does nothing."""
+        self._close("closed")
+
+    def _close(self, state: str) -> None:
+        if self.closed:
+            return
+        try:
+            with contextlib.suppress(Exception):  # These call stages' code, which may be what has just failed.
+                self._last_profile = self.profile()
+                self._last_waiting = self.waiting()
+        finally:
+            self._state = state
+            self._release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        counters = self._run.ledger.counters
+        counts = [f"results={self._results}"]
+        counts += [f"{name}={counters[name]}" for name in ("env_steps", "updates") if name in counters]
+        return f"<RunHandle {self._state}: {', '.join(counts)}, worked {self._worked_s:.1f} s>"
+
+
+_handles: weakref.WeakSet[RunHandle[Any]] = weakref.WeakSet()
