@@ -5,9 +5,12 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import functools
 import logging
+import queue
 import threading
 import time
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,14 +18,14 @@ from flowrl.dataflow.executor import ActorRef, ActorSpec, Call, Executor, Shared
 from flowrl.dataflow.failure import Failure
 from flowrl.dataflow.placement import Placement
 from flowrl.dataflow.resource import Resource
-from flowrl.errors import ActorLostError, ConfigError, check_count, check_positive
+from flowrl.errors import ActorLostError, ConfigError, FlowrlError, check_count, check_positive
 
 logger = logging.getLogger("flowrl")
 
 START_TIMEOUT_S = 600.0
 """How long an actor may take to load its libraries and build its object."""
 
-CLOSE_TIMEOUT_S = 3.0
+CLOSE_TIMEOUT_S = 5.0
 """How long a group's actors get to finish their requests and close, before they are killed."""
 
 MAX_FRUITLESS_RESTARTS = 3
@@ -39,6 +42,7 @@ class Member:
     ref: ActorRef
     built: Call
     fruitless: int
+    start_limit_s: float = START_TIMEOUT_S
     active_at: float = dataclasses.field(default_factory=time.monotonic)
     published_version: int = 0
     programs: dict[int, int] = dataclasses.field(default_factory=dict)
@@ -48,7 +52,7 @@ class Member:
 
     def overdue(self, submitted_at: float, timeout_s: float | None) -> bool:
         """Whether it has been silent for too long. Time spent starting has a limit of its own."""
-        limit_s = timeout_s if self.built.done() else START_TIMEOUT_S
+        limit_s = timeout_s if self.built.done() else self.start_limit_s
         return limit_s is not None and time.monotonic() - max(submitted_at, self.active_at) > limit_s
 
 
@@ -79,7 +83,13 @@ class ActorGroup(Resource):
         super().__init__(name)
         self.count = check_count(name, "count", count)
         self.executor = self._own_executor = executor
+        if not isinstance(placement, Placement | None):
+            raise ConfigError(f"{name}: placement must be a Placement, not {placement!r}")
         self.placement = placement or Placement()
+        self._companions: weakref.WeakSet[ActorGroup] = weakref.WeakSet()
+        if isinstance(beside := self.placement.beside, ActorGroup):
+            self._beside = beside  # Holding it makes it start first.
+            beside._companions.add(self)
         self.cpus = default_cpus if self.placement.cpus is None else self.placement.cpus
         self.env_vars = dict(env_vars or {})
         self.timeout_s = None if timeout_s is None else check_positive(name, "timeout_s", timeout_s)
@@ -110,11 +120,23 @@ class ActorGroup(Resource):
             self.members.append(self._spawn(index, restart=0, fruitless=0))
 
     def wait_until_ready(self) -> None:
-        for member in self.members:
+        """Takes the actors as they finish, so that a slow one does not hide another's failure."""
+        finished: queue.SimpleQueue[Member] = queue.SimpleQueue()
+        waiting = {member.index: member for member in self.members}
+        for member in waiting.values():
+            member.built.on_done(functools.partial(finished.put, member))
+        while waiting:
+            first = next(iter(waiting.values()))
             try:
-                unwrap(member.built.result(START_TIMEOUT_S))
-            except TimeoutError:
-                raise ActorLostError(f"{member.label} did not start within {START_TIMEOUT_S:g} s") from None
+                member = finished.get(timeout=first.start_limit_s)
+            except queue.Empty:
+                raise ActorLostError(f"{first.label} did not start within {first.start_limit_s:g} s") from None
+            try:
+                unwrap(waiting.pop(member.index).built.result())
+            except ActorLostError as error:
+                self.replace(member.index, member.restart, f"during start-up, {error}")
+                waiting[member.index] = member = self.members[member.index]
+                member.built.on_done(functools.partial(finished.put, member))
 
     def close(self) -> None:
         self._cleanup.close()
@@ -166,7 +188,7 @@ class ActorGroup(Resource):
         """Frees a closed run's stages on the actors, if something else keeps them alive."""
         for member in self.members:
             if member.programs.pop(key, None) is not None:
-                with contextlib.suppress(ActorLostError, TimeoutError):
+                with contextlib.suppress(FlowrlError, TimeoutError):
                     member.ref.call("forget", key).result(CLOSE_TIMEOUT_S)
 
     def replace(self, index: int, restart: int, reason: str) -> None:
@@ -191,11 +213,29 @@ class ActorGroup(Resource):
             self.on_replaced(index)
 
     def _spawn(self, index: int, restart: int, fruitless: int) -> Member:
-        spec = ActorSpec(group=self.name, index=index, count=self.count, cpus=self.cpus, env_vars=self.env_vars)
+        spec = self._spec(index)
         ref = self.executor.spawn(spec)
-        member = Member(index, restart, spec.label, ref, ref.call("build", self._factory, restart), fruitless)
-        member.built.on_done(member.touch)
+        built = ref.call("build", self._factory, restart)
+        member = Member(index, restart, spec.label, ref, built, fruitless, START_TIMEOUT_S + self.placement.wait_s)
+
+        def started() -> None:
+            member.touch()
+            if restart:
+                self.handle_version += 1  # Handles on other actors still say that it is starting.
+
+        built.on_done(started)
         return member
+
+    def _spec(self, index: int) -> ActorSpec:
+        return ActorSpec(
+            group=self.name,
+            index=index,
+            count=self.count,
+            cpus=self.cpus,
+            env_vars=self.env_vars,
+            placement=self.placement,
+            companions=tuple(group._spec(0) for group in self._companions),
+        )
 
     def _lacking(self, member: Member) -> dict[str, Shared]:
         lacking = []
@@ -210,10 +250,11 @@ class ActorGroup(Resource):
     def _stop_members(self) -> None:
         members, self.members = self.members, []
         try:
-            closing = [] if self.executor.inline else [member.ref.call("close") for member in members]
+            built = [] if self.executor.inline else [member for member in members if member.built.done()]
+            closing = [member.ref.call("close") for member in built]
             deadline = time.monotonic() + CLOSE_TIMEOUT_S
             for call in closing:
-                with contextlib.suppress(ActorLostError, TimeoutError):
+                with contextlib.suppress(FlowrlError, TimeoutError):
                     call.result(max(0.0, deadline - time.monotonic()))
         finally:
             for member in members:

@@ -7,6 +7,8 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from flowrl.dataflow.placement import ANYWHERE, Placement
+
 
 class Call(abc.ABC):
     """One call of an actor's method."""
@@ -17,7 +19,13 @@ class Call(abc.ABC):
 
     @abc.abstractmethod
     def result(self, timeout_s: float | None = None) -> Any:
-        """Waits for the value. Raises `ActorLostError` if the actor is gone, and `TimeoutError`."""
+        """Waits for the value.
+
+        Raises:
+            ActorLostError: The actor is gone.
+            PlacementError: No room was found for it.
+            TimeoutError: It has not answered yet.
+        """
 
     @abc.abstractmethod
     def on_done(self, callback: Callable[[], None]) -> None:
@@ -35,6 +43,13 @@ class ActorRef(abc.ABC):
     def kill(self) -> None:
         """Ends the actor at once. Its unfinished calls raise `ActorLostError`."""
 
+    def starting(self) -> bool:
+        """Whether it still waits for room, or is being built. Raises `PlacementError` if it found no room.
+
+        A copy on another actor says what was true when the copy was made.
+        """
+        return False
+
 
 class Shared(abc.ABC):
     """An immutable value, packed once to be sent to many actors."""
@@ -46,13 +61,25 @@ class Shared(abc.ABC):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ActorSpec:
-    """What a group asks of an executor for one of its actors."""
+    """What a group asks of an executor for one of its actors.
+
+    Attributes:
+        cpus: The cores to reserve, where `placement` does not say.
+        placement: The actors of one group must share one `Placement` object.
+        companions: An actor of each group that wants to be beside this one, to choose a node that holds all.
+    """
 
     group: str
     index: int
     count: int
     cpus: float
     env_vars: Mapping[str, str]
+    placement: Placement = ANYWHERE
+    companions: tuple[ActorSpec, ...] = ()
+
+    @property
+    def needs(self) -> dict[str, float]:
+        return self.placement.needs(self.cpus)
 
     @property
     def label(self) -> str:
@@ -67,7 +94,7 @@ class Executor(abc.ABC):
 
     @abc.abstractmethod
     def spawn(self, spec: ActorSpec) -> ActorRef:
-        """Starts an empty `Host`, without waiting for it."""
+        """Starts an empty `Host`, without waiting for it. Raises `PlacementError` if it can never fit."""
 
     @abc.abstractmethod
     def share(self, value: Any) -> Shared:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections import deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Never
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Never
 import numpy as np
 
 from flowrl.batch import Batch
-from flowrl.dataflow.actors import Invocation, ReplacedError, unwrap
+from flowrl.dataflow.actors import START_TIMEOUT_S, Invocation, ReplacedError, unwrap
 from flowrl.dataflow.context import Context
 from flowrl.dataflow.executor import Call
 from flowrl.dataflow.operator import Operator
@@ -52,7 +51,9 @@ class StoreToReplay(Operator[Batch, Never]):
 
     Before a gather, rows go from worker to shard and never through the driver. It waits for one batch to
     be stored only when it has the next, and the buffer counts rows only once they are stored. Rows on their
-    way to a shard that is lost are counted as `replay_rows_lost`.
+    way to a shard that is lost are counted as `replay_rows_lost`. A replacement shard gets none until it has
+    started, unless there is no other. A worker reports a shard as hung after half the buffer's `timeout_s`,
+    so that it is not itself taken for hung.
 
     >>> replay = ReplayBuffer(100)
     >>> with replay:
@@ -76,16 +77,17 @@ class StoreToReplay(Operator[Batch, Never]):
 
     def setup(self, context: Context) -> None:
         self._turn = context.shard or 0
-        self._open: tuple[ShardRef, int, Call] | None = None
+        self._open: tuple[ShardRef, bool, int, Call] | None = None
 
     def process(self, item: Batch) -> tuple[()]:
         expect(item, Batch, "put it in the branch that collects")
         self._settle()
         shards = self.replay.handle().shards
+        shards = [shard for shard in shards if not shard.actor.starting()] or shards
         shard = shards[self._turn % len(shards)]
         self._turn += 1
-        self._open = shard, item.valid_rows, shard.actor.call("invoke", "add", (item,), {})
-        if self.context.shard is None or self._open[2].done():
+        self._open = shard, shard.actor.starting(), item.valid_rows, shard.actor.call("invoke", "add", (item,), {})
+        if self.context.shard is None or self._open[-1].done():
             self._settle()  # On the driver it waits, so that a synchronous plan repeats exactly.
         return ()
 
@@ -96,13 +98,18 @@ class StoreToReplay(Operator[Batch, Never]):
     def _settle(self) -> None:
         if self._open is None:
             return
-        (shard, rows, call), self._open = self._open, None
+        (shard, starting, rows, call), self._open = self._open, None
+        on_driver, limit_s = self.context.shard is None, self.replay.timeout_s
+        if limit_s is not None:
+            limit_s = (START_TIMEOUT_S if starting else limit_s) if on_driver else limit_s / 2
         lost = None
         try:
-            unwrap(call.result(self.replay.timeout_s))
+            unwrap(call.result(limit_s))
         except (ActorLostError, TimeoutError) as error:
-            lost = str(error) or f"{self.replay.name}[{shard.shard}] did not take a batch in time"
             self.context.count("replay_rows_lost", rows)
+            if starting and not on_driver:
+                return  # It may just be slow to start. The driver says when that is over, with a new handle.
+            lost = str(error) or f"{self.replay.name}[{shard.shard}] did not take a batch within {limit_s:g} s"
         self.context.notify(self.replay, Stored(shard.shard, shard.restart, rows, lost))
 
 
@@ -131,10 +138,13 @@ class Replay(ParallelSource[Batch]):
         replay = self.replay
         if replay.is_warm(shard):
             return None
+        if replay.members[shard].ref.starting():  # This raises if it found no room, which nothing else would notice.
+            return f"{replay.members[shard].label} to start"
         return f"{replay.name} to warm up ({sum(replay.stored_rows)} of {max(1, replay.warmup_rows)} rows stored)"
 
     def produce(self, actor: ReplayShard) -> Iterator[Batch]:
-        yield actor.sample(self.batch_size, self.updates_per_sample)
+        if actor.rows():  # Another thread may have replaced the shard just as this request was made.
+            yield actor.sample(self.batch_size, self.updates_per_sample)
 
 
 class UpdatePriorities(Operator[TrainResult, TrainResult]):
@@ -151,7 +161,7 @@ class UpdatePriorities(Operator[TrainResult, TrainResult]):
         self.replay = _buffer(self, replay)
 
     def setup(self, context: Context) -> None:
-        self._open: deque[Invocation] = deque()
+        self._open: deque[tuple[Invocation, int]] = deque()
 
     def process(self, item: TrainResult) -> Iterator[TrainResult]:
         expect(item, TrainResult, "put it after TrainOneStep")
@@ -163,8 +173,12 @@ class UpdatePriorities(Operator[TrainResult, TrainResult]):
             shards = shard_of(ids)
             for shard in np.flatnonzero(np.bincount(shards)).tolist():
                 own = shards == shard
-                self._open.append(self.replay.call(shard, "update_priorities", ids[own], errors[own]))
-            while self._open and (len(self._open) > MAX_OPEN_UPDATES or self._open[0].done()):
+                rows = int(np.count_nonzero(own))
+                if self.replay.members[shard].ref.starting():  # Waiting for it would hold training up.
+                    self.context.count("stale_priority_updates", rows)
+                else:
+                    self._open.append((self.replay.call(shard, "update_priorities", ids[own], errors[own]), rows))
+            while self._open and (len(self._open) > MAX_OPEN_UPDATES or self._open[0][0].done()):
                 self._settle()
         yield item
 
@@ -174,8 +188,12 @@ class UpdatePriorities(Operator[TrainResult, TrainResult]):
         return ()
 
     def _settle(self) -> None:
-        with contextlib.suppress(ReplacedError):  # The rows were lost with their shard.
-            self.context.count("stale_priority_updates", self._open.popleft().result())
+        call, rows = self._open.popleft()
+        try:
+            stale = call.result()
+        except ReplacedError:  # The rows were lost with their shard.
+            stale = rows
+        self.context.count("stale_priority_updates", stale)
 
 
 def _buffer(step: object, replay: ReplayBuffer) -> ReplayBuffer:

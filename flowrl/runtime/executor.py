@@ -7,6 +7,7 @@ from typing import Any
 from flowrl.dataflow.executor import ActorRef, ActorSpec, Executor, Shared
 from flowrl.dataflow.inline import InlineExecutor
 from flowrl.errors import ConfigError, suggest
+from flowrl.runtime.address import split_address
 from flowrl.runtime.session import SESSION
 
 
@@ -15,13 +16,15 @@ class RayExecutor(Executor):
 
     With no address it uses the Ray that this process is connected to, or else starts a private one that
     listens on loopback only, and stops it when the last run ends. To pay for that start only once, make
-    several runs inside `with RayExecutor():`.
+    several runs inside `with RayExecutor():`. Inside an actor, it uses that actor's cluster.
 
     Args:
         address: A cluster to attach to, such as `auto` or `head-node:6379`.
     """
 
     def __init__(self, address: str | None = None) -> None:
+        if address not in (None, "auto"):
+            split_address(str(address))
         self.address = address
 
     def open(self) -> None:
@@ -31,14 +34,14 @@ class RayExecutor(Executor):
         SESSION.release()
 
     def spawn(self, spec: ActorSpec) -> ActorRef:
-        from flowrl.runtime import ray_actors  # It imports Ray, which must wait until the session is open.
+        from flowrl.runtime.ray_actors import RayActor  # It imports Ray, which must wait until the session is open.
 
-        return ray_actors.spawn(spec)
+        return RayActor(spec)
 
     def share(self, value: Any) -> Shared:
-        from flowrl.runtime import ray_actors
+        from flowrl.runtime.ray_calls import Packed
 
-        return ray_actors.Packed(value)
+        return Packed(value)
 
     def __repr__(self) -> str:
         return "ray"

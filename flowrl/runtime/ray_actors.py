@@ -1,121 +1,159 @@
-"""Ray's actors, calls and objects, behind the dataflow's executor interface."""
+"""Ray's actors, behind the dataflow's executor interface."""
 
 from __future__ import annotations
 
-import concurrent.futures
-import logging
 import os
-import pickle
 import sys
-from collections.abc import Callable, Mapping
+import threading
 from typing import Any
 
 import ray
-import ray.cloudpickle
-import ray.exceptions
 
-from flowrl.dataflow.executor import ActorRef, ActorSpec, Call, Shared
-from flowrl.dataflow.host import Host
-from flowrl.errors import ActorLostError, FlowrlError
+from flowrl.dataflow.executor import ActorRef, ActorSpec, Call
+from flowrl.dataflow.placement import PlacementError
+from flowrl.errors import ActorLostError
+from flowrl.runtime.local_modules import collect
+from flowrl.runtime.placing import Crew, Search
+from flowrl.runtime.ray_calls import Packed, RayCall
+from flowrl.runtime.ray_host import RayHost, Surroundings
+from flowrl.runtime.reservations import SETTLE_S, Reservation
 from flowrl.runtime.session import SESSION
 
-logger = logging.getLogger("flowrl")
-
-INLINE_LIMIT_BYTES = 90_000
-"""Ray stores an argument of over 100 KB again on every call, so larger values go by one shared object."""
-
-
-class Packed(Shared):
-    """A value that is pickled once, however many actors it goes to."""
-
-    def __init__(self, value: Any) -> None:
-        data = ray.cloudpickle.dumps(value)
-        self._data: Any = data if len(data) <= INLINE_LIMIT_BYTES else ray.put(data)
-
-    def get(self) -> Any:
-        return pickle.loads(self._data if isinstance(self._data, bytes) else ray.get(self._data))
-
-
-class RayCall(Call):
-    def __init__(self, label: str, ref: Any) -> None:
-        self._label = label
-        self._ref = ref
-        self._future: concurrent.futures.Future[Any] = ref.future()
-
-    def done(self) -> bool:
-        return self._future.done()
-
-    def result(self, timeout_s: float | None = None) -> Any:
-        try:
-            return self._future.result(timeout_s)
-        except ray.exceptions.RayTaskError as error:
-            # A host returns its stages' errors as values, so this one arose in moving the data.
-            if not isinstance(error.cause, ray.exceptions.RayError):
-                raise FlowrlError(f"{self._label} could not send or receive a value: {error.cause!r}") from error
-            raise ActorLostError(f"{self._label} lost an object ({type(error.cause).__name__})") from error
-        except ray.exceptions.RaySystemError as error:
-            raise FlowrlError(f"a reply of {self._label} could not be read: {error.client_exc!r}") from error
-        except ray.exceptions.RayError as error:
-            raise ActorLostError(f"{self._label} was lost ({type(error).__name__})") from error
-
-    def on_done(self, callback: Callable[[], None]) -> None:
-        self._future.add_done_callback(lambda _: callback())
+_RemoteHost: Any = ray.remote(RayHost)
 
 
 class RayActor(ActorRef):
-    def __init__(self, label: str, handle: Any, cpus: float) -> None:
-        self.label = label
-        self.handle = handle
-        self._cpus = cpus
+    """An actor, as the process that started it holds it. Calls queue here until it has room.
+
+    Attributes:
+        node: Ray's id of its node, once that is known.
+        gone: Whether it was killed or lost, or found no room.
+    """
+
+    def __init__(self, spec: ActorSpec) -> None:
+        self.label = spec.label
+        self.crew = Crew.of(spec)
+        self.node: str | None = None
+        self.gone = False
+        self.handle: Any = None
+        self._error: BaseException | None = None
+        self._reservation: Reservation | None = None
+        self._queued: list[tuple[RayCall, str, tuple[Any, ...]]] = []
+        self._open: set[RayCall] = set()
+        self._milestones: dict[str, RayCall] = {}
+        self._lock = threading.Lock()
+        self._stop, tried = threading.Event(), threading.Event()
+        arguments = spec, self._surroundings(spec), tried
+        self._search = threading.Thread(
+            target=self._find_room, args=arguments, name=f"flowrl {self.label}", daemon=True
+        )
+        self._search.start()
+        try:
+            tried.wait(2 * SETTLE_S)  # So that actors take free room in the order in which they were started.
+            if self._error is not None:
+                raise self._error
+        except BaseException:
+            self.kill()
+            raise
 
     def call(self, method: str, *args: Any) -> Call:
-        return RayCall(self.label, getattr(self.handle, method).remote(*args))
+        call = RayCall(self.label)
+        if method in ("build", "close"):
+            self._milestones[method] = call
+        with self._lock:
+            if (error := self._error) is None:
+                if self.handle is None:
+                    self._queued.append((call, method, args))
+                else:
+                    call.follow(getattr(self.handle, method).remote(*args))
+                self._open.add(call)
+        if error is not None:
+            call.fail(type(error)(*error.args))
+        else:
+            call.on_done(lambda: self._open.discard(call))
+        return call
+
+    def starting(self) -> bool:
+        if isinstance(self._error, PlacementError):
+            raise self._error
+        return "build" in self._milestones and not self._milestones["build"].done()
 
     def kill(self) -> None:
-        _reserved_cpus.pop(self, None)
-        ray.kill(self.handle)
+        if self._stop.is_set():
+            return
+        self._stop.set()
+        self._search.join()
+        closed = "close" in self._milestones and self._milestones["close"].succeeded()
+        self._give_up(ActorLostError(f"{self.label} was killed"))
+        if self.handle is not None and ray.is_initialized():
+            ray.kill(self.handle)
+            if not closed:
+                Reservation.release_those_of(self.handle._actor_id.hex())
+        if self._reservation is not None:
+            self._reservation.release()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RayPeer, (self.label, self.handle, self.handle is None or self.starting())
+
+    def _surroundings(self, spec: ActorSpec) -> Surroundings:
+        if SESSION.embedded:
+            return Surroundings(env_vars=spec.env_vars, paths=[os.path.abspath(p) for p in sys.path], modules=None)
+        self.crew.modules = self.crew.modules or Packed(collect())
+        return Surroundings(env_vars=spec.env_vars, paths=None, modules=self.crew.modules)
+
+    def _find_room(self, spec: ActorSpec, surroundings: Surroundings, tried: threading.Event) -> None:
+        try:
+            options, self._reservation = Search(spec, self.crew, self._stop, tried.set).run()
+            handle = _RemoteHost.options(**options).remote(spec.label, spec.index, surroundings)
+            if self._reservation is not None:
+                self.node = self._reservation.node
+            else:
+                handle.node.remote().future().add_done_callback(self._located)
+            with self._lock:
+                self.handle = handle
+                for call, method, args in self._queued:
+                    call.follow(getattr(handle, method).remote(*args))
+                self._queued.clear()
+        except Exception as error:
+            self._give_up(ActorLostError(f"{self.label} was killed") if self._stop.is_set() else error)
+        finally:
+            tried.set()
+
+    def _located(self, future: Any) -> None:
+        if future.exception() is None:
+            self.node = future.result()
+        else:
+            self.gone = True
+
+    def _give_up(self, error: BaseException) -> None:
+        """Fails the open calls now. Ray may take long to, if the actor is hung or its node is cut off."""
+        with self._lock:
+            self.gone, self._error = True, self._error or error
+            self._queued.clear()
+            unanswered = list(self._open)
+        for call in unanswered:
+            call.fail(error)
 
 
-class RayHost(Host):
-    """A host that first makes its process fit for the group's code."""
+class RayPeer(ActorRef):
+    """An actor, as other actors hold it."""
 
-    def __init__(self, label: str, index: int, env_vars: Mapping[str, str], paths: list[str]) -> None:
-        os.environ.update(env_vars)
-        sys.path[:0] = [path for path in paths if path not in sys.path]
-        super().__init__(label, index)
-        self._label = label
+    def __init__(self, label: str, handle: Any, starting: bool) -> None:
+        self.label = label
+        self.handle = handle
+        self._starting = starting
 
-    def __repr__(self) -> str:
-        return getattr(self, "_label", "actor")  # Ray puts this before what the actor prints.
+    def call(self, method: str, *args: Any) -> Call:
+        call = RayCall(self.label)
+        if self.handle is None:
+            call.fail(ActorLostError(f"{self.label} is waiting for room on the cluster"))
+        else:
+            call.follow(getattr(self.handle, method).remote(*args))
+        return call
 
+    def starting(self) -> bool:
+        return self._starting
 
-_RemoteHost: Any = ray.remote(RayHost)
-_reserved_cpus: dict[RayActor, float] = {}
-_group_cpus: dict[str, float] = {}
-
-
-def spawn(spec: ActorSpec) -> RayActor:
-    """Starts a host. On embedded Ray, it can import whatever the driver can."""
-    if not any(actor.label.startswith(f"{spec.group}[") for actor in _reserved_cpus):
-        _group_cpus[spec.group] = _cpus_for_group(spec)
-    cpus = _group_cpus[spec.group]
-    paths = [os.path.abspath(path) for path in sys.path] if SESSION.embedded else []
-    options = {"num_cpus": cpus, "scheduling_strategy": "DEFAULT" if cpus else "SPREAD"}
-    handle = _RemoteHost.options(**options).remote(spec.label, spec.index, spec.env_vars, paths)
-    actor = RayActor(spec.label, handle, cpus)
-    _reserved_cpus[actor] = cpus
-    return actor
-
-
-def _cpus_for_group(spec: ActorSpec) -> float:
-    """What each actor reserves. Ray would leave those that do not fit pending for ever."""
-    free = ray.cluster_resources().get("CPU", 0) - sum(_reserved_cpus.values())
-    if spec.count * spec.cpus <= free:
-        return spec.cpus
-    logger.warning(
-        "%d %s share %g free cores, so they will slow each other down; fewer may be faster",
-        spec.count,
-        spec.group,
-        free,
-    )
-    return 0.0
+    def kill(self) -> None:
+        if self.handle is not None:
+            ray.kill(self.handle)

@@ -16,6 +16,7 @@ from typing import Any
 from unittest import mock
 
 from flowrl.errors import ConfigError, FlowrlError
+from flowrl.runtime.address import check_answers, is_loopback, same_address
 
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
 _LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # Despite its name, it works on Linux too.
@@ -28,6 +29,7 @@ class Session:
     def __init__(self) -> None:
         self.embedded = False
         self._users = 0
+        self._owns_connection = False
         self._address: str | None = None
         self._cleanup = contextlib.ExitStack()
         self._lock = threading.Lock()
@@ -41,7 +43,7 @@ class Session:
                     self._cleanup.close()
                     raise
                 self._address = address
-            elif address not in (None, self._address):
+            elif address not in (None, self._address) and self._owns_connection:
                 current = self._address or "a Ray of its own"
                 raise ConfigError(f"cannot attach to {address}: this process is already using {current}")
             self._users += 1
@@ -56,20 +58,30 @@ class Session:
         self._cleanup.enter_context(_environment(_QUIET))
         import ray
 
-        self.embedded = address is None and not ray.is_initialized()
+        self._owns_connection = not ray.is_initialized()
         if ray.is_initialized():
-            if address not in (None, "auto", ray.get_runtime_context().gcs_address):
-                raise ConfigError(f"cannot attach to {address}: ray.init() has connected this process elsewhere")
+            context = ray.get_runtime_context()
+            if context.worker.mode != ray.WORKER_MODE:  # An actor's host has set `embedded` as its driver has it.
+                if address is not None and address != "auto" and not same_address(address, context.gcs_address):
+                    raise ConfigError(f"cannot attach to {address}: ray.init() has connected to {context.gcs_address}")
+                self.embedded = False
             return
+        self.embedded = address is None
         with contextlib.ExitStack() as during_start:
-            if self.embedded:
+            if address is None:
                 self._cleanup.enter_context(loopback_only())
                 during_start.enter_context(without_dashboard())
+                during_start.enter_context(without_autoscaler())
+            elif address != "auto":
+                check_answers(address)
+                if is_loopback(address):
+                    during_start.enter_context(_keeping_loopback_address())
             # Ray's processes are forked only to exec at once, which JAX's threads cannot disturb.
             during_start.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", r"os\.fork\(\) was called", RuntimeWarning)
             during_start.enter_context(_keeping_sigterm_handler())
             self._init_on_own_thread(address)
+        self._cleanup.enter_context(_logging_ray_notices())
 
     def _init_on_own_thread(self, address: str | None) -> None:
         """Ray's processes die with the thread that started them, so that thread must outlive the caller's."""
@@ -101,7 +113,8 @@ class Session:
         started.wait()
         if errors:
             doing = "start Ray" if address is None else f"attach to the Ray cluster at {address}"
-            raise FlowrlError(f"could not {doing}: {errors[0]}") from errors[0]
+            hint = "" if address is None else " (the driver must run on one of its nodes, with its token)"
+            raise FlowrlError(f"could not {doing}{hint}: {errors[0]}") from errors[0]
 
 
 SESSION = Session()
@@ -131,6 +144,36 @@ def without_dashboard() -> Iterator[None]:
     from ray._private.node import Node
 
     with mock.patch.object(Node, "start_api_server", return_value=None):
+        yield
+
+
+@contextlib.contextmanager
+def without_autoscaler() -> Iterator[None]:
+    """Leaves out the process that reports on scaling. With fixed nodes it only costs a start and prints tips."""
+    from ray._private.node import Node
+
+    with mock.patch.object(Node, "start_monitor", return_value=None):
+        yield
+
+
+@contextlib.contextmanager
+def _keeping_loopback_address() -> Iterator[None]:
+    """Ray would swap a loopback address for this machine's outer one, where a private cluster does not listen."""
+    from ray._private import services
+
+    with mock.patch.object(services, "resolve_ip_for_localhost", lambda host: host):
+        yield
+
+
+@contextlib.contextmanager
+def _logging_ray_notices() -> Iterator[None]:
+    """Ray prints a paragraph to stdout for each lost actor. This logs it instead; what actors print still shows."""
+    from ray._private import worker
+
+    def log(notice: dict[str, Any], ignore_prefix: bool) -> None:
+        logging.getLogger("flowrl.ray").debug("%s", "\n".join(notice["lines"]))
+
+    with mock.patch.object(worker, "print_to_stdstream", log):
         yield
 
 

@@ -1,0 +1,50 @@
+"""The class that each Ray actor is an instance of."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import sys
+from collections.abc import Mapping
+
+from flowrl.dataflow.executor import Shared
+from flowrl.dataflow.host import Host
+from flowrl.runtime.local_modules import install
+from flowrl.runtime.nodes import own_node
+from flowrl.runtime.session import SESSION
+
+# Else the first actor to use JAX on a GPU would take most of its memory, though it may share it.
+_DEFAULT_ENV_VARS = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Surroundings:
+    """What a process needs before it can load a group's code.
+
+    Attributes:
+        paths: On embedded Ray, the driver's `sys.path`. None on any other.
+        modules: On any other, the user's local modules.
+    """
+
+    env_vars: Mapping[str, str]
+    paths: list[str] | None
+    modules: Shared | None
+
+
+class RayHost(Host):
+    """A host that first makes its process fit for the group's code."""
+
+    def __init__(self, label: str, index: int, surroundings: Surroundings) -> None:
+        os.environ.update({**_DEFAULT_ENV_VARS, **os.environ, **surroundings.env_vars})
+        if surroundings.paths is not None:
+            SESSION.embedded = True
+            sys.path[:] = dict.fromkeys([*surroundings.paths, *sys.path])
+        if surroundings.modules is not None:
+            install(surroundings.modules.get())
+        super().__init__(label, index)
+
+    def node(self) -> str:
+        return own_node()
+
+    def __repr__(self) -> str:
+        return getattr(self, "label", "actor")  # Ray puts this before what the actor prints.
