@@ -15,6 +15,7 @@ from .dataflow.generic import Tap as Tap
 from .dataflow.operator import Fork as Fork
 from .dataflow.operator import Operator as Operator
 from .dataflow.placement import Placement as Placement
+from .dataflow.profile import Profile as Profile
 from .dataflow.resource import Resource as Resource
 from .dataflow.schedules import RoundRobin as RoundRobin
 from .dataflow.sources import ParallelCalls as ParallelCalls
@@ -75,6 +76,8 @@ from .rollout.episodes import Episode as Episode
 from .rollout.workers import RolloutWorkers as RolloutWorkers
 from .runs.config import Config as Config
 from .runs.config import option as option
+from .runs.exported import ExportedPolicy as ExportedPolicy
+from .runs.exported import load_policy as load_policy
 from .runs.plan_config import PlanConfig as PlanConfig
 from .runs.plan_config import ReplayConfig as ReplayConfig
 from .runs.train import Outcome as Outcome

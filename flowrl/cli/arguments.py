@@ -13,6 +13,8 @@ from flowrl.cli.registry import PlanFunction, find_plan, registered
 from flowrl.errors import ConfigError, suggest
 from flowrl.runs.config import REQUIRED, default_of, field_types
 from flowrl.runs.config_file import read_config_file
+from flowrl.runs.folder import CONFIG
+from flowrl.runs.options import STOP_CONDITIONS
 from flowrl.runs.values import coerce, is_flag, is_sequence
 
 
@@ -30,7 +32,8 @@ class Parser(argparse.ArgumentParser):
 def read_settings(
     arguments: Sequence[str], command: str, groups: Mapping[str, type]
 ) -> tuple[PlanFunction, dict[str, Any]]:
-    """Finds the plan, and returns the settings that were given, by field name. Flags win over the file.
+    """Finds the plan, and returns the settings that were given, by field name. Flags win over the file,
+    and that wins over the settings that a resumed run has stored.
 
     Args:
         arguments: What follows the command's name.
@@ -41,10 +44,15 @@ def read_settings(
     flags = [_with_hyphens(argument) for argument in arguments[named is not None :]]
     early = Parser(add_help=False)
     early.add_argument("--config", type=pathlib.Path)
-    path = early.parse_known_args(flags)[0].config
+    early.add_argument("--run-dir", default=argparse.SUPPRESS)
+    early.add_argument("--resume", nargs="?", const=True, default=argparse.SUPPRESS)
+    early_flags = vars(early.parse_known_args(flags)[0])
+    path = early_flags["config"]
     from_file = {} if path is None else read_config_file(path)
     in_file = from_file.pop("plan", None)
-    name = named or in_file
+    stored_path, stored = _stored_settings({**from_file, **early_flags})
+    stored_name = stored.pop("plan", None)
+    name = named or in_file or stored_name
     plan = None if name is None else find_plan(coerce("plan", name, str))
 
     parser = Parser(
@@ -66,15 +74,27 @@ def read_settings(
     if unknown:
         raise ConfigError(f"unexpected argument {unknown[0]!r}; give settings as --name value")
 
-    settings = {}
-    for key, value in from_file.items():
+    for key in from_file:
         if key not in kinds:
             raise ConfigError(f"{path}: {plan.name} has no setting {key!r}; {suggest(key, [*kinds, 'plan'])}")
-        settings[key] = coerce(f"{path}: {key}", value, kinds[key])
+    settings = {key: coerce(f"{path}: {key}", value, kinds[key]) for key, value in from_file.items()}
     for key, value in vars(given).items():
         if key in kinds:
             settings[key] = coerce(_flag(key), " ".join(value) if isinstance(value, list) else value, kinds[key])
-    return plan, settings
+    if settings.keys() & STOP_CONDITIONS:  # The old ones have probably been reached.
+        stored = {key: value for key, value in stored.items() if key not in STOP_CONDITIONS}
+    # An edited plan may have dropped some settings since.
+    return plan, {
+        key: coerce(f"{stored_path}: {key}", stored[key], kinds[key]) for key in stored.keys() & kinds
+    } | settings
+
+
+def _stored_settings(given: Mapping[str, Any]) -> tuple[pathlib.Path | None, dict[str, Any]]:
+    """The settings of the run that is being resumed, if one is, and their file."""
+    if given.get("run_dir") is None or not coerce("resume", given.get("resume", False), bool):
+        return None, {}
+    path = pathlib.Path(coerce("run_dir", given["run_dir"], str), CONFIG)
+    return path, read_config_file(path) if path.exists() else {}
 
 
 def _add_flags(group: Any, config_class: type, kinds: dict[str, Any]) -> None:

@@ -14,10 +14,13 @@ from flowrl.cli.arguments import read_settings
 from flowrl.dataflow.executor import Executor
 from flowrl.errors import ConfigError
 from flowrl.runs.config import Config, field_types, option
-from flowrl.runs.making import make_run
 from flowrl.runs.options import RunOptions
-from flowrl.runs.train import train_run
+from flowrl.runs.recorded import RecordedRun
+from flowrl.runs.train import train_recorded
 from flowrl.runtime.executor import RayExecutor
+
+NOT_STORED = ("run_dir", "resume", "address", "trace", "progress")
+"""Settings of one start of a run, which a resume or a repeat must not inherit."""
 
 
 class Overrides(Config):
@@ -42,12 +45,14 @@ def run(arguments: Sequence[str]) -> None:
     config = plan.make_config(_take(settings, plan.config_class))
     overrides = Overrides(**_take(settings, Overrides))
     options = RunOptions(**_take(settings, RunOptions))
-    if options.run_dir is None:
+    if options.run_dir is None and not options.resume:
         options = dataclasses.replace(options, run_dir=_new_folder(plan.name, getattr(config, "env", "")))
-    stored = {"plan": plan.name, **_given(overrides), **_fields(config), **_given(options)}
-    del stored["run_dir"]
-    made = make_run(plan.build(config), seed=overrides.seed, executor=overrides.make_executor())
-    outcome = train_run(made, options, stored)
+    everything = {"plan": plan.name, **_given(overrides), **_fields(config), **_fields(options)}
+    stored = {name: value for name, value in everything.items() if name not in NOT_STORED}
+    recorded = RecordedRun(
+        plan.build(config), options, seed=overrides.seed, executor=overrides.make_executor(), settings=stored
+    )
+    outcome = train_recorded(recorded)
     reason = "The plan ended" if outcome.stopped_by == "end" else f"Reached --{outcome.stopped_by.replace('_', '-')}"
     print(f"{reason} after {outcome.report['elapsed_s']:.1f} s. The run is in {outcome.run_dir}")
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from typing import Any, NamedTuple
 
-from flowrl.dataflow.actors import ActorGroup
+from flowrl.dataflow.actors import ActorGroup, ReplacedError
 from flowrl.dataflow.executor import ActorRef, Executor
 from flowrl.dataflow.placement import Placement
 from flowrl.errors import ConfigError, check_count, check_fraction
+from flowrl.replay.rows import deal
 from flowrl.replay.shard import MAX_SHARDS, ShardSpec
 from flowrl.runtime.executor import as_executor
 
@@ -135,6 +137,21 @@ class ReplayBuffer(ActorGroup):
         elif (member := self.members[message.shard]).restart == message.restart:
             self.stored_rows[message.shard] += message.rows
             member.fruitless = 0
+
+    def get_state(self) -> dict[str, Any]:
+        dumps = []
+        for call in [self.call(shard, "dump") for shard in range(self.count)]:
+            with contextlib.suppress(ReplacedError):  # Its rows are gone, but the rest are still worth saving.
+                dumps.append(call.result())
+        return {"shards": [dump for dump in dumps if dump is not None]}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        if not (saved := state["shards"]):
+            return
+        highest = max(dump["max_priority"] for dump in saved)
+        dealt = deal([dump["rows"] for dump in saved], self.count)
+        calls = [self.call(shard, "load", saved[0]["policy"], highest, rows) for shard, rows in enumerate(dealt)]
+        self.stored_rows = [call.result() for call in calls]
 
     def on_replaced(self, index: int) -> None:
         self.stored_rows[index] = 0

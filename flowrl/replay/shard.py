@@ -12,6 +12,7 @@ from flowrl.batch import DEFAULT_POLICY, Batch
 from flowrl.dataflow.context import derive_seed
 from flowrl.errors import NonFiniteError
 from flowrl.replay.priorities import PriorityTree
+from flowrl.replay.rows import Rows, newest
 from flowrl.replay.storage import Ids, Storage
 
 MIN_PRIORITY = 1e-6
@@ -91,6 +92,24 @@ class ReplayShard:
         current = (replay_ids >> ROW_BITS == self._life) & self._storage.holds(ids)
         self._tree.set(ids[current] % self._spec.capacity, self._scaled(priorities[current]))
         return len(ids) - int(np.count_nonzero(current))
+
+    def dump(self) -> dict[str, Any] | None:
+        """Its rows with their priorities, or None while it is empty."""
+        if not self._storage.next_id:
+            return None
+        slots = self._storage.slots_by_age()
+        priority = np.ones(len(slots)) if self._tree is None else self._tree.get(slots) ** (1 / self._spec.alpha)
+        rows = {**self._storage.dump(), "priority": priority}
+        return {"policy": self._policy, "max_priority": self._max_priority, "rows": rows}
+
+    def load(self, policy: str, max_priority: float, rows: Rows) -> int:
+        """Fills an empty shard with as many of the newest rows as fit. Returns how many transitions that is."""
+        rows = newest(rows, self._spec.capacity)
+        self._storage.load(rows)
+        self._policy, self._max_priority = policy, max_priority
+        if self._tree is not None:
+            self._tree.set(np.arange(len(rows["valid"])), np.where(rows["valid"], self._scaled(rows["priority"]), 0))
+        return self._storage.rows
 
     def _scaled(self, priorities: NDArray[Any]) -> NDArray[np.float64]:
         magnitudes = np.maximum(np.abs(priorities, dtype=np.float64), MIN_PRIORITY)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from flowrl.batch import Batch, Origin
 from flowrl.errors import ConfigError
+from flowrl.replay.rows import Rows
 from flowrl.trees import map_leaves, named_leaves
 
 Ids = NDArray[np.int64]
@@ -84,6 +85,35 @@ class Storage:
         """Which of these rows have not been overwritten."""
         return (ids >= self.next_id - self.capacity) & (ids < self.next_id)
 
+    def slots_by_age(self) -> Ids:
+        """The slots in use, oldest first."""
+        return np.arange(max(0, self.next_id - self.capacity), self.next_id) % self.capacity
+
+    def dump(self) -> Rows:
+        """A copy of the contents, without priorities."""
+        slots = self.slots_by_age()
+        rows: Rows = map_leaves(lambda kept: kept[slots], {"frames": self._frames, "fields": self._rows})
+        return {**rows, "valid": self.valid[slots], "ahead": (self._successor[slots] - slots) % self.capacity}
+
+    def load(self, rows: Rows) -> None:
+        """Fills an empty storage from slot 0 on."""
+        count = len(rows["valid"])
+        self._allocate(*map_leaves(lambda leaf: leaf[None], (rows["frames"], rows["fields"])))
+        map_leaves(
+            lambda kept, saved: kept.__setitem__(slice(count), saved),
+            (self._frames, self._rows),
+            (rows["frames"], rows["fields"]),
+        )
+        self.valid[:count] = rows["valid"]
+        self._successor[:count] = (np.arange(count) + rows["ahead"]) % self.capacity
+        self.rows, self.next_id = int(np.count_nonzero(rows["valid"])), count
+
+    def _allocate(self, frames: dict[str, Any], rows: dict[str, Any]) -> None:
+        self._frames, self._rows = map_leaves(
+            lambda leaf: np.zeros((self.capacity, *leaf.shape[2:]), leaf.dtype), (frames, rows)
+        )
+        self._layout = _layout(frames | rows)
+
     def _fitted(self, batch: Batch) -> tuple[dict[str, Any], dict[str, Any]]:
         """Splits the fields into those with T + 1 rows and those with T. The first batch sets the layout."""
         if (needed := (batch.length + 1) * batch.columns) > self.capacity:
@@ -94,10 +124,7 @@ class Storage:
             if name not in _NOT_STORED:
                 (rows if len(next(named_leaves(tree))[1]) == batch.length else frames)[name] = tree
         if not self._frames:
-            self._frames, self._rows = map_leaves(
-                lambda leaf: np.zeros((self.capacity, *leaf.shape[2:]), leaf.dtype), (frames, rows)
-            )
-            self._layout = _layout(frames | rows)
+            self._allocate(frames, rows)
         if (layout := _layout(frames | rows)) != self._layout:
             differing = sorted({name for name, _ in layout.items() ^ self._layout.items()})
             raise ValueError(f"this batch differs from those in the replay buffer in {', '.join(differing)}")

@@ -8,6 +8,7 @@ from flowrl.dataflow.executor import Executor
 from flowrl.dataflow.run import Run
 from flowrl.dataflow.sources import ParallelSource
 from flowrl.dataflow.stream import ParallelStream, Stream
+from flowrl.dataflow.trace import TraceFile
 from flowrl.errors import ConfigError, check_count
 from flowrl.runtime.executor import as_executor
 
@@ -20,10 +21,13 @@ def as_plan(plan: object) -> Stream[Any]:
     return Stream(plan)
 
 
-def make_run(plan: Stream[Any], *, seed: int | None, executor: str | Executor | None) -> Run:
+def make_run(
+    plan: Stream[Any], *, seed: int | None, executor: str | Executor | None, trace: TraceFile | None = None
+) -> Run:
     """A run that has been checked, and not yet opened."""
     return Run(
         as_plan(plan).stages,
         seed=None if seed is None else check_count("the run", "seed", seed, minimum=0),
         executor=None if executor is None else as_executor(executor),
+        trace=trace,
     )

@@ -2,15 +2,33 @@
 
 from __future__ import annotations
 
+from flowrl.errors import ConfigError
 from flowrl.runs.config import Config, option
+
+STOP_CONDITIONS = ("stop_return", "stop_env_steps", "stop_updates", "stop_seconds")
 
 
 class RunOptions(Config):
-    """When a run stops, and what it writes."""
+    """When a run stops, and what it reads and writes."""
 
-    run_dir: str | None = option(None, "A new folder for the reports. By default, one under runs/.")
-    stop_env_steps: int | None = option(None, "Stop after this many env steps.", at_least=0)
-    stop_updates: int | None = option(None, "Stop after this many updates.", at_least=0)
+    run_dir: str | None = option(None, "A new folder for reports and checkpoints. With none, one under runs/.")
+    resume: bool = option(False, "Go on from the folder's newest checkpoint, or start afresh if it has none.")
+    init_from: str | None = option(None, "A run or checkpoint to take the first weights and normalizers from.")
+    stop_env_steps: int | None = option(None, "Stop at this many env steps.", at_least=0)
+    stop_updates: int | None = option(None, "Stop at this many updates.", at_least=0)
     stop_return: float | None = option(None, "Stop at this mean return: the evaluation's, if that is on.")
     stop_seconds: float | None = option(None, "Stop after this long, not counting start-up.", at_least=0)
+    checkpoint_every_s: float | None = option(300.0, "Time between checkpoints. One is also saved at the end.", above=0)
+    keep_checkpoints: int = option(3, "How many of the newest checkpoints to keep, beside the best.", at_least=1)
+    checkpoint_replay: bool = option(False, "Also save replay buffers, with their priorities.")
+    trace: str | None = option(None, "A file to write a timeline to, for Perfetto.")
     progress: bool = option(True, "Show the run's progress.")
+
+    def require_folder(self) -> None:
+        """Refuses the options that mean nothing without a folder."""
+        if self.run_dir is None:
+            if self.resume:
+                raise ConfigError("resume needs run_dir, the folder to go on from")
+            self.refuse_idle(
+                "checkpoint_every_s", "keep_checkpoints", "checkpoint_replay", because="there is no run_dir"
+            )

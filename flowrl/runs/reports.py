@@ -6,7 +6,7 @@ import math
 import numbers
 import statistics
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -36,10 +36,11 @@ class Monitor:
         self._evaluates = any(isinstance(step, Evaluate) for _, step in walk(run.stages))
         self._score: float | None = None
         self._previous = (0.0, 0)
+        self._earlier = {"elapsed_s": 0.0, "restarts": 0}
 
     @property
     def elapsed_s(self) -> float:
-        return self._run.elapsed_s
+        return self._earlier["elapsed_s"] + self._run.elapsed_s
 
     def count(self, name: str) -> int:
         return self._run.ledger.counters.get(name, 0)
@@ -48,11 +49,11 @@ class Monitor:
         """The return that the run is judged by: the last evaluation's if it has any, or else the window's."""
         if self._new_episodes or self._new_evaluations:
             while self._new_episodes:
-                self._window.append(self._new_episodes.popleft())
+                self._window.append(_storable(self._new_episodes.popleft()))
             while self._new_evaluations:
-                self._evaluation = self._new_evaluations.popleft()
-            judged = self._window if not self._evaluates else self._evaluation.episodes if self._evaluation else ()
-            self._score = _mean(episode.total_reward for episode in judged)
+                evaluation = self._new_evaluations.popleft()
+                self._evaluation = Evaluation(tuple(map(_storable, evaluation.episodes)), evaluation.updates)
+            self._rescore()
         return self._score
 
     def report(self) -> Report:
@@ -61,19 +62,50 @@ class Monitor:
         elapsed_s, env_steps = self.elapsed_s, self.count("env_steps")
         before_s, steps_before = self._previous
         self._previous = elapsed_s, env_steps
-        groups = [resource for resource in self._run.resources.values() if isinstance(resource, ActorGroup)]
         report: Report = {"elapsed_s": round(elapsed_s, 3), **{name: self.count(name) for name in COUNTERS}}
-        report |= _summary("episode", self._window)
+        report |= summarize("episode", self._window)
         if self._evaluates:
-            report |= _summary("eval", self._evaluation.episodes if self._evaluation else ())
+            report |= summarize("eval", self._evaluation.episodes if self._evaluation else ())
         report["env_steps_per_s"] = round((env_steps - steps_before) / max(elapsed_s - before_s, 1e-9), 1)
-        report["restarts"] = sum(group.restarts for group in groups)
+        report["restarts"] = self._restarts()
         logged = {**dict(self._run.ledger.counters), **self._run.ledger.take_metrics()}
         report |= {name: value for name, value in sorted(logged.items()) if name not in report}
         return {name: None if value is None or not math.isfinite(value) else value for name, value in report.items()}
 
+    def get_state(self) -> dict[str, Any]:
+        self.score()
+        return {
+            "window": list(self._window),
+            "evaluation": self._evaluation,
+            "elapsed_s": self.elapsed_s,
+            "env_steps": self.count("env_steps"),
+            "restarts": self._restarts(),
+        }
 
-def _summary(prefix: str, episodes: Iterable[Episode]) -> Report:
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self._window.extend(state["window"])
+        self._evaluation = state["evaluation"]
+        self._earlier = {"elapsed_s": state["elapsed_s"], "restarts": state["restarts"]}
+        self._previous = state["elapsed_s"], state["env_steps"]
+        self._rescore()
+
+    def _rescore(self) -> None:
+        evaluated = self._evaluation.episodes if self._evaluation else ()
+        self._score = _mean(episode.total_reward for episode in (evaluated if self._evaluates else self._window))
+
+    def _restarts(self) -> int:
+        groups = [resource for resource in self._run.resources.values() if isinstance(resource, ActorGroup)]
+        return int(self._earlier["restarts"]) + sum(group.restarts for group in groups)
+
+
+def _storable(episode: Episode) -> Episode:
+    """An env may put anything in its info, and reports need only the numbers."""
+    info = {key: float(value) for key, value in episode.info.items() if isinstance(value, numbers.Real | np.bool_)}
+    return Episode(float(episode.total_reward), int(episode.length), episode.worker, episode.env, info)
+
+
+def summarize(prefix: str, episodes: Iterable[Episode]) -> Report:
+    """The returns, lengths and info of some episodes, under names that begin with `prefix`."""
     episodes = list(episodes)
     returns = [episode.total_reward for episode in episodes]
     summary = {
@@ -83,9 +115,7 @@ def _summary(prefix: str, episodes: Iterable[Episode]) -> Report:
         f"{prefix}_length_mean": _mean(episode.length for episode in episodes),
     }
     for key in sorted({key for episode in episodes for key in episode.info}):
-        values = [episode.info.get(key) for episode in episodes]
-        if numeric := [float(value) for value in values if isinstance(value, numbers.Real | np.bool_)]:
-            summary[f"{prefix}_info/{key}"] = _mean(numeric)
+        summary[f"{prefix}_info/{key}"] = _mean(episode.info[key] for episode in episodes if key in episode.info)
     return summary
 
 

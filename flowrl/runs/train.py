@@ -1,24 +1,27 @@
-"""Runs a plan until a stop condition, with reports and a progress display."""
+"""Runs a plan until a stop condition, with reports, checkpoints and a progress display."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import logging
 import os
 import pathlib
 import signal
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from flowrl.dataflow.executor import Executor
-from flowrl.dataflow.run import Run
+from flowrl.dataflow.profile import Profile, profile_of
 from flowrl.dataflow.stream import Stream
-from flowrl.runs.folder import RunFolder
-from flowrl.runs.making import make_run
+from flowrl.runs.checkpoint import SaveError
 from flowrl.runs.options import RunOptions
 from flowrl.runs.progress import show_progress
-from flowrl.runs.reports import Monitor, Report
+from flowrl.runs.recorded import RecordedRun
+from flowrl.runs.reports import Report
 from flowrl.runs.signals import DeferredSignals
+
+logger = logging.getLogger("flowrl")
 
 REPORT_EVERY_S = 1.0
 
@@ -30,12 +33,16 @@ class Outcome:
     Attributes:
         stopped_by: The condition that was reached, such as `stop_return`, or `end` if the plan ran out.
         report: The last report, as in `metrics.jsonl`.
+        profile: Where the time went. Print it.
         run_dir: The run's folder, if it had one.
+        checkpoint: The last checkpoint's folder, if it had one.
     """
 
     stopped_by: str
     report: Report
+    profile: Profile = dataclasses.field(repr=False)
     run_dir: pathlib.Path | None
+    checkpoint: pathlib.Path | None
 
 
 def train(
@@ -46,70 +53,94 @@ def train(
     stop_updates: int | None = None,
     stop_seconds: float | None = None,
     run_dir: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    init_from: str | os.PathLike[str] | None = None,
+    checkpoint_every_s: float | None = 300.0,
+    keep_checkpoints: int = 3,
+    checkpoint_replay: bool = False,
+    trace: str | os.PathLike[str] | None = None,
     progress: bool = True,
     seed: int | None = None,
     executor: str | Executor | None = None,
 ) -> Outcome:
-    """Runs a plan until the first of the stop conditions, or until it ends.
+    """Runs a plan until the first of the stop conditions, or until it ends. The conditions span resumes.
 
-    SIGINT and SIGTERM end the run cleanly, with a last report, and then raise `KeyboardInterrupt` and
-    `SystemExit` as usual.
+    On SIGINT or SIGTERM it saves and closes the run, and then raises `KeyboardInterrupt` or `SystemExit`.
 
     Args:
-        plan: What to run. Its resources start afresh.
+        plan: What to run.
         stop_return: The mean return of the last evaluation, or without evaluation, of the last 100 episodes.
         stop_env_steps: Steps of all the training envs together.
         stop_updates: Updates of all learners together.
-        stop_seconds: Time since start-up ended.
-        run_dir: A new or empty folder for `metrics.jsonl`. By default nothing is written.
-        progress: Whether to show the reports.
+        stop_seconds: Time spent running, without start-up.
+        run_dir: A new or empty folder for reports and checkpoints. By default nothing is written.
+        resume: Whether to go on from the newest checkpoint in `run_dir`. If it has none, the run starts afresh.
+        init_from: A run's folder, or a checkpoint's, to take the first weights and normalizers from.
+        checkpoint_every_s: The time between checkpoints. With None, one is saved only at the end.
+        keep_checkpoints: How many of the newest to keep, beside the one with the best return.
+        checkpoint_replay: Whether checkpoints include replay buffers.
+        trace: A file to write a timeline to, for Perfetto.
+        progress: Whether to show the reports, and at the end the bottleneck.
         seed: For the stages and the inline arrival order. By default, that of the plan's resources.
         executor: `"inline"` or `"ray"`, for all actors, whatever the plan's resources say.
     """
-    options = RunOptions(
-        stop_return=stop_return,
-        stop_env_steps=stop_env_steps,
-        stop_updates=stop_updates,
-        stop_seconds=stop_seconds,
-        run_dir=None if run_dir is None else os.fspath(run_dir),
-        progress=progress,
-    )
-    return train_run(make_run(plan, seed=seed, executor=executor), options)
+    settings = {name: value for name, value in locals().items() if name not in ("plan", "seed", "executor")}
+    return train_recorded(RecordedRun(plan, RunOptions(**settings), seed=seed, executor=executor))
 
 
-def train_run(run: Run, options: RunOptions, settings: Mapping[str, Any] | None = None) -> Outcome:
-    """Does the work of `train`. `settings` are stored with the run, so that it can be repeated."""
-    folder = None if options.run_dir is None else RunFolder(pathlib.Path(options.run_dir))
-    monitor = Monitor(run)
-    reporters: list[Callable[[Report], None]] = []
-
-    def report() -> Report:
-        made = monitor.report()
-        for reporter in reporters:
-            reporter(made)
-        return made
-
-    with run, DeferredSignals(signal.SIGINT, signal.SIGTERM) as signals, contextlib.ExitStack() as display:
-        if folder is not None:
-            folder.create(run.seed, settings)
-            reporters.append(folder.write)
-        if options.progress:
-            reporters.append(display.enter_context(show_progress()))
-        try:
-            next_report_s = REPORT_EVERY_S
-            while (reason := _stop_reason(run, monitor, options)) is None and signals.received is None:
-                run.advance()
-                if run.elapsed_s >= next_report_s:
-                    next_report_s = run.elapsed_s + REPORT_EVERY_S
-                    report()
-        finally:
-            last = report()
+def train_recorded(recorded: RecordedRun) -> Outcome:
+    """Opens the run, trains it to its options' stop conditions, and closes it."""
+    options, checkpoint = recorded.options, None
+    with recorded, DeferredSignals(signal.SIGINT, signal.SIGTERM) as signals:
+        if options.progress and recorded.resumed_from is not None:
+            print(f"Resuming from {recorded.resumed_from.path}", flush=True)
+        with show_progress() if options.progress else contextlib.nullcontext(lambda report: None) as show:
+            reason = _stop_reason(recorded)
+            unchanged = reason is not None and recorded.resumed_from is not None
+            try:
+                reason = reason or _train(recorded, signals, show)
+            finally:
+                show(last := recorded.report())
+        if unchanged and recorded.resumed_from is not None:
+            checkpoint = recorded.resumed_from.path
+        elif recorded.folder is not None:
+            checkpoint = recorded.save(drain=False)
+        profile = profile_of(recorded.run)
+        if options.progress and not unchanged:
+            print(profile.verdict if reason or checkpoint is None else f"Saved {checkpoint}", flush=True)
+        recorded.close()  # While signals are still held back, so that Ray is not left half stopped.
     signals.raise_received()
     assert reason is not None
-    return Outcome(stopped_by=reason, report=last, run_dir=None if folder is None else folder.path)
+    run_dir = None if recorded.folder is None else recorded.folder.path
+    return Outcome(stopped_by=reason, report=last, profile=profile, run_dir=run_dir, checkpoint=checkpoint)
 
 
-def _stop_reason(run: Run, monitor: Monitor, options: RunOptions) -> str | None:
+def _train(recorded: RecordedRun, signals: DeferredSignals, show: Callable[[Report], None]) -> str | None:
+    """Returns the stop condition that was reached, or None after a signal."""
+    run, every_s = recorded.run, recorded.options.checkpoint_every_s if recorded.folder else None
+    reported_s = saved_s = 0.0
+    while (reason := _stop_reason(recorded)) is None and signals.received is None:
+        now_s = run.elapsed_s
+        if now_s - reported_s >= REPORT_EVERY_S:
+            reported_s = now_s
+            show(recorded.report())
+        if every_s is not None and now_s - saved_s >= every_s:
+            try:
+                recorded.save()
+            except SaveError as error:
+                logger.warning("%s; training goes on, and will try again", error)
+            saved_s = run.elapsed_s
+        try:
+            run.advance()
+        except Exception:
+            if signals.received is None:
+                raise
+            # A scheduler signals every process of a job at once. The actors' end must not cost the checkpoint.
+    return reason
+
+
+def _stop_reason(recorded: RecordedRun) -> str | None:
+    options, monitor = recorded.options, recorded.monitor
     for name, limit, value in (
         ("stop_return", options.stop_return, monitor.score()),
         ("stop_env_steps", options.stop_env_steps, monitor.count("env_steps")),
@@ -118,4 +149,4 @@ def _stop_reason(run: Run, monitor: Monitor, options: RunOptions) -> str | None:
     ):
         if limit is not None and value is not None and value >= limit:
             return name
-    return "end" if run.done else None
+    return "end" if recorded.run.done else None

@@ -1,0 +1,29 @@
+# Each target first sets up .venv, with the versions in constraints.txt.
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.installed
+
+.PHONY: demo test test-slow lint install
+
+demo: $(READY)  ## Train APPO on CartPole, over Ray actors, to a return of 450.
+	$(BIN)/flowrl train appo --env CartPole-v1 --stop-return 450 --stop-env-steps 2000000
+
+test: $(READY)  ## Run the tests, the docstring examples and the manual's examples.
+	$(BIN)/pytest -n 2 --dist loadfile
+
+test-slow: $(READY)  ## Run the long learning and endurance tests.
+	$(BIN)/pytest -m slow
+
+lint: $(READY)  ## Check style, types and the direction of imports.
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+install: $(READY)
+
+$(READY): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "flowrl needs Python 3.11 or later: make PYTHON=python3.12 ...")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@

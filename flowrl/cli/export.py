@@ -1,0 +1,25 @@
+"""`flowrl export`."""
+
+from __future__ import annotations
+
+import pathlib
+from collections.abc import Sequence
+
+from flowrl.cli.saved_policy import find_policy, make_parser
+from flowrl.errors import ConfigError
+from flowrl.runs.files import write_atomically
+
+
+def run(arguments: Sequence[str]) -> None:
+    parser = make_parser("export", "Writes a run's policy to one file, for flowrl.load_policy.")
+    parser.add_argument("out", metavar="OUT", type=pathlib.Path, help="A new file, such as policy.flowrl.")
+    given = parser.parse_args(arguments)
+    if given.out.exists():
+        raise ConfigError(f"{given.out} exists; name a new file")
+    file, _ = find_policy(given)
+    try:
+        given.out.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(given.out, file.read_bytes())
+    except OSError as error:
+        raise ConfigError(f"cannot write {given.out}: {error.strerror}") from None
+    print(f"Wrote {given.out}, from {file.parents[1]}")

@@ -1,0 +1,162 @@
+"""Compiles a policy, with its normalizers and encodings, into a file that `load_policy` can run alone."""
+
+from __future__ import annotations
+
+import io
+import json
+import logging
+import sys
+import urllib.parse
+import zipfile
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from flowrl.dataflow.resource import Resource
+from flowrl.runs import policy_file
+
+if TYPE_CHECKING:
+    from flowrl.learning.learner import Learner
+    from flowrl.policies.policy import Policy
+    from flowrl.policies.weights import Weights
+    from flowrl.rollout.workers import RolloutWorkers
+
+logger = logging.getLogger("flowrl")
+
+
+class _Program(NamedTuple):
+    """What is the same in all of a policy's files."""
+
+    act: bytes
+    takes_mask: bool
+
+
+class PolicyExporter:
+    """Exports each policy that a run's workers act with. Each is compiled only once."""
+
+    def __init__(self, resources: Mapping[str, Resource]) -> None:
+        self._resources: list[Any] = list(resources.values())
+        self._programs: dict[str, _Program | None] = {}
+
+    def export(self) -> tuple[dict[str, Any], dict[str, bytes]]:
+        """Each policy's file name and env, by the policy's name, and the files."""
+        if "flowrl.learning.learner" not in sys.modules:  # A plan without a learner must not load JAX for this.
+            return {}, {}
+        from flowrl.learning.learner import Learner
+        from flowrl.rollout.workers import RolloutWorkers
+
+        acting = {id(one.policy): one for one in self._resources[::-1] if isinstance(one, RolloutWorkers)}
+        policies, files = {}, {}
+        for learner in self._resources:
+            if isinstance(learner, Learner) and (workers := acting.get(id(learner.policy))) is not None:
+                if (program := self._program(learner)) is None:
+                    continue
+                name = f"policies/{urllib.parse.quote(learner.policy.name, safe='')}{policy_file.SUFFIX}"
+                files[name] = _pack(learner.policy, learner.weights(), program, workers.env_steps)
+                policies[learner.policy.name] = {"file": name, **_describe_env(workers)}
+        return policies, files
+
+    def _program(self, learner: Learner) -> _Program | None:
+        name = learner.policy.name
+        if name not in self._programs:
+            try:
+                self._programs[name] = _compile(learner.policy, learner.weights())
+            except Exception as error:  # A checkpoint without it still resumes, which matters more.
+                logger.warning("%s cannot be exported, so eval and export will not have it: %r", name, error)
+                self._programs[name] = None
+        return self._programs[name]
+
+
+def _compile(policy: Policy, weights: Weights) -> _Program:
+    """Exports act(constants, obs, state, mask, keys) -> (greedy action, explored action, next state)."""
+    import gymnasium as gym
+    import jax
+    import jax.numpy as jnp
+
+    from flowrl.policies import network
+
+    model, exploration = policy.model, policy.exploration
+    constants, layout = jax.tree.flatten(_constants(policy, weights, 0))
+    states, state_layout = jax.tree.flatten(model.initial_state(weights.params, 1))
+
+    def act_on_one(constants: Any, obs: Any, state: Any, mask: Any, key: Any) -> Any:
+        params, scales, level = jax.tree.unflatten(layout, constants)
+        obs, state, mask = jax.tree.map(lambda leaf: leaf[None], (obs, state, mask))
+        outputs = network.step(
+            model.module(params),
+            model.observe(obs, scales),
+            state=jax.tree.unflatten(state_layout, state),
+            is_first=jnp.zeros(1, bool),
+            mask=mask[0] if mask else None,
+        )
+        explored, _ = exploration.explore(outputs, exploration.noise(outputs, jax.random.wrap_key_data(key)), level)
+        return jax.tree.map(
+            lambda leaf: leaf[0], (exploration.greedy(outputs), explored, jax.tree.leaves(outputs.state))
+        )
+
+    (rows,) = jax.export.symbolic_shape("rows")
+
+    def each_row(shape: Any, dtype: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((rows, *shape), jax.dtypes.canonicalize_dtype(dtype))
+
+    def export(masks: list[jax.ShapeDtypeStruct]) -> bytes:
+        # Mapped over single rows, so that the user's network never meets a batch size that is only a symbol.
+        act = jax.jit(jax.vmap(act_on_one, in_axes=(None, 0, 0, 0, 0)))
+        obs = each_row(policy.spaces.observation_space.shape, policy.spaces.observation_space.dtype)
+        state = [each_row(leaf.shape[1:], leaf.dtype) for leaf in states]
+        return bytes(
+            jax.export.export(act, platforms=["cpu"])(
+                constants, obs, state, masks, each_row((2,), np.uint32)
+            ).serialize()
+        )
+
+    if isinstance(actions := policy.spaces.action_space, gym.spaces.Discrete):
+        try:
+            return _Program(export([each_row((int(actions.n),), bool)]), takes_mask=True)
+        except NotImplementedError:  # A distribution of the user's own may know no masks.
+            pass
+    return _Program(export([]), takes_mask=False)
+
+
+def _constants(policy: Policy, weights: Weights, env_steps: int) -> Any:
+    level = policy.exploration.levels(env_steps=env_steps, worker=0, num_workers=1, num_envs=1)
+    return dict(weights.params), dict(weights.scales), level
+
+
+def _pack(policy: Policy, weights: Weights, program: _Program, env_steps: int) -> bytes:
+    import jax
+
+    constants = jax.tree.leaves(_constants(policy, weights, env_steps))
+    states = [leaf[0] for leaf in jax.tree.leaves(policy.model.initial_state(weights.params, 1))]
+    arrays: list[Any] = []
+    description = {
+        "format_version": policy_file.FORMAT_VERSION,
+        "name": policy.name,
+        "updates": weights.version,
+        "takes_mask": program.takes_mask,
+        "observation_space": policy_file.describe_space(policy.spaces.observation_space, arrays),
+        "action_space": policy_file.describe_space(policy.spaces.action_space, arrays),
+        "constants": [policy_file.describe_array(leaf, arrays) for leaf in constants],
+        "initial_state": [policy_file.describe_array(leaf, arrays) for leaf in states],
+    }
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w") as archive:
+        archive.writestr(policy_file.DESCRIPTION, json.dumps(description, indent=1))
+        archive.writestr(policy_file.PROGRAM, program.act)
+        for index, array in enumerate(arrays):
+            archive.writestr(policy_file.array_name(index), array.tobytes())
+    return packed.getvalue()
+
+
+def _describe_env(workers: RolloutWorkers) -> dict[str, Any]:
+    """How `flowrl eval` can make the env again, as far as text can say it."""
+    factory = workers.env
+    name: str | None = factory.label
+    if not hasattr(factory.maker, "id") and ":" not in factory.label:
+        module, attribute = (getattr(factory.maker, key, "") for key in ("__module__", "__qualname__"))
+        name = f"{module}:{attribute}" if attribute.isidentifier() and module != "__main__" else None
+    try:
+        return {"env": name, **json.loads(json.dumps({"env_kwargs": factory.kwargs, "env_params": workers.env_params}))}
+    except (TypeError, ValueError):
+        return {"env": None, "env_kwargs": {}, "env_params": {}}

@@ -1,0 +1,39 @@
+"""Writing files so that a kill, a power cut or a full disk leaves either the old or the new."""
+
+from __future__ import annotations
+
+import os
+import pathlib
+
+
+def write_atomically(path: pathlib.Path, data: bytes) -> None:
+    """Replaces the file's content, all at once."""
+    draft = path.with_name(f".{path.name}.draft")
+    try:
+        draft.write_bytes(data)
+        sync(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def append_whole(path: pathlib.Path, data: bytes) -> None:
+    """Appends all of the data or, if there is no room for it, none."""
+    with path.open("ab", buffering=0) as file:
+        size = file.tell()
+        try:
+            rest = memoryview(data)
+            while rest:
+                rest = rest[file.write(rest) :]
+        except OSError:
+            file.truncate(size)
+            raise
+
+
+def sync(path: pathlib.Path) -> None:
+    """Waits until a file, or a folder's list of names, is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,128 @@
+"""A run together with its reports, its folder and its checkpoints."""
+
+from __future__ import annotations
+
+import contextlib
+import pathlib
+from collections.abc import Mapping
+from typing import Any, Self
+
+from flowrl.dataflow.executor import Executor
+from flowrl.dataflow.profile import profile_of
+from flowrl.dataflow.stream import Stream
+from flowrl.dataflow.trace import TraceFile
+from flowrl.errors import ConfigError
+from flowrl.runs.checkpoint import Checkpoint, write_checkpoint
+from flowrl.runs.checkpoints import find_checkpoint
+from flowrl.runs.export import PolicyExporter
+from flowrl.runs.folder import RunFolder
+from flowrl.runs.making import make_run
+from flowrl.runs.options import RunOptions
+from flowrl.runs.reports import Monitor, Report
+from flowrl.runs.restoring import Initializing, Resuming, capture, check_saveable
+
+DRAIN_TIMEOUT_S = 10.0
+"""How long a checkpoint waits for the requests in flight. It is whole without them."""
+
+
+class RecordedRun:
+    """Making one checks the plan. `open()` then checks everything else that it can before Ray starts.
+
+    Args:
+        plan: What to run.
+        options: What to read and write.
+        seed: For the stages and the inline arrival order.
+        executor: Where all actors go.
+        settings: Stored in the folder, so that the command line can repeat or resume the run.
+    """
+
+    def __init__(
+        self,
+        plan: Stream[Any],
+        options: RunOptions,
+        *,
+        seed: int | None = None,
+        executor: str | Executor | None = None,
+        settings: Mapping[str, Any] | None = None,
+    ) -> None:
+        options.require_folder()
+        self.options = options
+        self._trace = None if options.trace is None else TraceFile(options.trace)
+        self.run = make_run(plan, seed=seed, executor=executor, trace=self._trace)
+        self.monitor = Monitor(self.run)
+        self.folder: RunFolder | None = None
+        self.resumed_from: Checkpoint | None = None
+        self._settings = settings
+        self._exporter = PolicyExporter(self.run.resources)
+        self._cleanup = contextlib.ExitStack()
+
+    def open(self) -> Self:
+        options = self.options
+        with contextlib.ExitStack() as cleanup:
+            if options.run_dir is not None:
+                self.folder = RunFolder(pathlib.Path(options.run_dir), resume=options.resume)
+                cleanup.callback(self.folder.release)
+                self.resumed_from = self.folder.checkpoints.find()
+            restore = self._restore()
+            if self._trace is not None:
+                cleanup.enter_context(self._trace)
+            cleanup.callback(self.run.open(restore).close)
+            if self.folder is not None:
+                check_saveable(self.run)
+                self._begin_in(self.folder)
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    def report(self) -> Report:
+        """Makes a report, and writes it to the folder."""
+        report = self.monitor.report()
+        if self.folder is not None:
+            self.folder.append(report)
+        return report
+
+    def save(self, *, drain: bool = True) -> pathlib.Path:
+        """Writes a checkpoint. Without `drain`, no item beyond the current one is trained on first."""
+        if self.folder is None:
+            raise ConfigError("this run has no folder to save to; start it with run_dir=")
+        threads = len(self.run.assembly.dispatcher.loops) > 1  # Only draining brings those to rest.
+        with self.run.drained(DRAIN_TIMEOUT_S if drain or threads else 0.0):
+            state = capture(self.run, replay=self.options.checkpoint_replay) | {"monitor": self.monitor.get_state()}
+            policies, files = self._exporter.export()
+        summary = {
+            **{name: self.monitor.count(name) for name in ("env_steps", "updates")},
+            "elapsed_s": self.monitor.elapsed_s,
+            "score": self.monitor.score(),
+            "reports": self.folder.reports,
+            "policies": policies,
+        }
+        checkpoint = write_checkpoint(self.folder.checkpoints.next_path(), state, summary, files)
+        self.folder.checkpoints.prune(self.options.keep_checkpoints)
+        return checkpoint.path
+
+    def close(self) -> None:
+        if self.folder is not None and not self.run.closed:
+            self._cleanup.callback(self.folder.write_profile, profile_of(self.run).to_dict())
+        self._cleanup.close()
+
+    def __enter__(self) -> Self:
+        return self.open()
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def _restore(self) -> Resuming | Initializing | None:
+        restore: Resuming | Initializing
+        if self.resumed_from is not None:
+            state = self.resumed_from.load()
+            self.monitor.set_state(state["monitor"])
+            restore = Resuming(state)
+        elif self.options.init_from is not None:
+            restore = Initializing(find_checkpoint(pathlib.Path(self.options.init_from)).load())
+        else:
+            return None
+        restore.check(self.run)
+        return restore
+
+    def _begin_in(self, folder: RunFolder) -> None:
+        folder.checkpoints.set_aside_after(self.resumed_from)
+        folder.begin(self.run.seed, self._settings, self.resumed_from.summary["reports"] if self.resumed_from else 0)
