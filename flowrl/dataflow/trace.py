@@ -74,7 +74,7 @@ class TraceFile:
                 return
             events = []
             if (tid := self._tracks.get(track)) is None:
-                tid = self._tracks[track] = len(self._tracks) + 1
+                tid = self._tracks[track] = len(self._tracks) + 2  # Viewers call the one with the pid "main".
                 events.append(f'"ph":"M","name":"thread_name","args":{{"name":{json.dumps(track)}}}')
             for name, started, took_s in spans:
                 start_ns, end_ns = self._place(track, started - self._origin, took_s)

@@ -159,6 +159,13 @@ def test_inline_actors_share_the_drivers_thread(spend):
     assert "only on Ray" in profile.verdict
 
 
+@pytest.mark.xfail(strict=True, reason="a direct call runs an inline actor's open requests on the caller's clock")
+def test_calling_an_inline_actor_is_not_billed_for_its_open_requests(spend):
+    source = calls(lambda: spend(1), count=1)
+    asks = Map(lambda _: source.actors.call(0, "__repr__").result()).named("Asks")
+    assert run_and_profile(source | AsyncGather() | asks | Take(6))["Asks"].own_s == 0
+
+
 def test_a_first_item_that_compiles_is_shown_but_does_not_decide(spend):
     compiles = Map(lambda n: spend(1000 if n == 0 else 0.1)).named("Compiles")
     profile = run_and_profile(Stream(range(5)) | compiles | costing(spend, 1, "Steady"))
