@@ -103,6 +103,8 @@ class GatherInlet(Inlet):
         return not self.ended and any(self.shipment.source.not_ready(shard) is None for shard in self._live)
 
     def check_timeouts(self) -> None:
+        if self.actors.executor.inline:
+            return  # Its requests wait for the driver, so their age says nothing about the actor.
         for requests in self._open:
             oldest = next((request for request in list(requests) if not request.call.done()), None)
             if oldest is not None and oldest.member.overdue(oldest.submitted_at, self._timeout_s):

@@ -59,8 +59,16 @@ class InlineActor(ActorRef):
             self.run_next()
         return call
 
-    def run_next(self) -> None:
-        """Runs the oldest call, if any is waiting."""
+    @property
+    def alive(self) -> bool:
+        return self._host is not None
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._waiting)
+
+    def run_next(self, *, lose_reply: bool = False) -> None:
+        """Runs the oldest call, if any is waiting. With `lose_reply` its work is done, but it counts as lost."""
         if not self._waiting:
             return
         call = self._waiting.popleft()
@@ -70,7 +78,7 @@ class InlineActor(ActorRef):
         except BaseException:
             call.finish(ActorLostError(f"{self.spec.label} was interrupted"))
             raise
-        call.finish(value)
+        call.finish(lost if lose_reply else value)
 
     def kill(self) -> None:
         host, self._host = self._host, None
@@ -99,9 +107,13 @@ class InlineExecutor(Executor):
     def share(self, value: Any) -> Shared:
         return _Local(value)
 
-    def choose(self, waiting: Sequence[InlineActor], rng: random.Random) -> int:
-        """Picks who replies next: an index into `waiting`, which has an entry for each open request."""
-        return rng.randrange(len(waiting))
+    def choose(self, waiting: Sequence[InlineActor], rng: random.Random, *, idle: bool) -> int | None:
+        """Picks who replies next: an index into `waiting`, which has an entry for each open request.
+
+        Unless the driver is `idle`, None lets it first take something that has already arrived.
+        """
+        # The coin keeps a source that is always ready from starving the actors.
+        return rng.randrange(len(waiting)) if idle or rng.random() < 0.5 else None
 
     def __repr__(self) -> str:
         return "inline"

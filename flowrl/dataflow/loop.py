@@ -146,10 +146,11 @@ class Loop:
             for inlet in self.inlets:
                 if not inlet.ended:
                     inlet.check_timeouts()
-        # The coin keeps a source that is always ready from starving the inline actors.
-        while inline and (events.empty() or self._rng.random() < 0.5):
+        while inline:
             with self._dispatcher.lock:
-                index = self._order.choose(inline, self._rng)
+                index = self._order.choose(inline, self._rng, idle=events.empty())
+                if index is None:
+                    break
                 inline[index], inline[-1] = inline[-1], inline[index]
                 actor = inline.pop()
             actor.run_next()

@@ -54,11 +54,15 @@ class PrefetchInlet(Inlet):
 
     def _fill(self) -> None:
         try:
+            self._room.acquire()  # Before an item is made, or one more than `depth` would be waiting.
             while not self._stopping and not self._upstream.done:
                 if (item := self._upstream.advance()) is not NOTHING:
-                    self._room.acquire()
                     self._hand_over(item)
-            self._hand_over(END)
+                    self._room.acquire()
+            with self._dispatcher.lock:
+                self._hand_over(END)
+                self._upstream.busy = False
+                self._dispatcher.dispatch()  # Sources that depended on this one may have been waiting for that.
         except BaseException as error:
             self._hand_over(_Raised(error))
         finally:
