@@ -1,0 +1,23 @@
+"""The item that carries gradients from workers to a learner. It loads no JAX."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+
+class Gradients(NamedTuple):
+    """A batch's gradients, which `ApplyGradients` takes to the learner.
+
+    Attributes:
+        policy: The policy's name.
+        values: For each learning step, the mean gradient of each array.
+        metrics: For each learning step, the means of its metrics.
+        rows: The valid rows that the means are over.
+        weights_version: The weights that they were computed at.
+    """
+
+    policy: str
+    values: dict[str, dict[str, Any]]
+    metrics: dict[str, dict[str, Any]]
+    rows: int
+    weights_version: int

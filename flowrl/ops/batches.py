@@ -1,0 +1,133 @@
+"""Operators that choose, rescale and repeat batches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+
+from flowrl.batch import Batch
+from flowrl.dataflow.context import Context
+from flowrl.dataflow.gathers import Gather, Prefetch
+from flowrl.dataflow.merge import Merge
+from flowrl.dataflow.operator import Fork, Operator
+from flowrl.dataflow.wiring import Site
+from flowrl.errors import ConfigError, check_count, check_positive, suggest
+from flowrl.ops.results import expect
+from flowrl.ops.rollout import ConcatBatches, ParallelRollouts
+
+T = TypeVar("T")
+
+DEVIATION_FLOOR = 1e-8
+
+
+class SelectPolicies(Operator[T, T]):
+    """Takes batches, gradients or results, and yields those of the named policies. Keeps nothing.
+
+    >>> from flowrl.testing import fake_batches
+    >>> batches = fake_batches(1, policy="cat") + fake_batches(2, policy="mouse")
+    >>> [batch.policy for batch in SelectPolicies("mouse")(batches)]
+    ['mouse', 'mouse']
+    """
+
+    def __init__(self, *policies: str) -> None:
+        self.policies = _names(self, policies, '"policy"')
+
+    def check(self, site: Site) -> None:
+        steps = [earlier.step for earlier in site.upstream()]
+        if all(isinstance(step, ParallelRollouts | Gather | Prefetch | Merge | Fork | ConcatBatches) for step in steps):
+            acting = {step.policy.name for step in steps if isinstance(step, ParallelRollouts)}
+            for name in self.policies:
+                if name not in acting:
+                    raise site.error(f"no workers before it act with a policy {name!r}; {suggest(name, acting)}")
+
+    def process(self, item: T) -> Iterator[T]:
+        if not isinstance(policy := getattr(item, "policy", None), str):
+            raise TypeError(f"it takes batches, gradients or results, but got a {type(item).__name__}")
+        if policy in self.policies:
+            yield item
+
+
+class StandardizeFields(Operator[Batch, Batch]):
+    """Takes batches, and yields each with the named fields at mean 0 and deviation 1 over its valid rows.
+
+    Each component of a vector field is treated by itself, and filler becomes 0. Keeps nothing.
+
+    >>> batch = Batch(obs=np.zeros((4, 1)), reward=[[1.0], [3.0], [99.0]], valid=[[1], [1], [0]])
+    >>> next(StandardizeFields("reward")([batch])).reward[:, 0].round(3).tolist()
+    [-1.0, 1.0, 0.0]
+    """
+
+    def __init__(self, *fields: str) -> None:
+        self.fields = _names(self, fields, '"advantage"')
+
+    def process(self, item: Batch) -> Iterator[Batch]:
+        expect(item, Batch, "put it before the stage that trains")
+        yield item.replace(**{name: _standardized(item, name) for name in self.fields})
+
+
+class MixInReplay(Operator[Batch, Batch]):
+    """Takes fragments, and yields each one followed by recent ones of its policy, drawn at random.
+
+    Fragments stay whole, so V-trace and recurrent networks work on them; the loss must correct for their age.
+    A repeat has `env_steps` 0. Keeps the window, its generator, and the share of a repeat that is still owed.
+
+    Args:
+        capacity: How many of each policy's latest fragments are drawn from, the new one included.
+        replays_per_fragment: Repeats for each new fragment. 0.5 means one after every second fragment.
+
+    >>> from flowrl.testing import fake_batches
+    >>> mix = MixInReplay(capacity=10, replays_per_fragment=0.5)
+    >>> ["new" if batch.env_steps else "repeat" for batch in mix(fake_batches(4))]
+    ['new', 'new', 'repeat', 'new', 'new', 'repeat']
+    """
+
+    def __init__(self, capacity: int, *, replays_per_fragment: float = 1.0) -> None:
+        self.capacity = check_count("MixInReplay", "capacity", capacity)
+        self.replays_per_fragment = check_positive("MixInReplay", "replays_per_fragment", replays_per_fragment)
+        self._windows: dict[str, list[Batch]] = {}
+        self._owed: dict[str, float] = {}
+
+    def setup(self, context: Context) -> None:
+        self._rng = np.random.default_rng(context.seed)
+
+    def process(self, item: Batch) -> Iterator[Batch]:
+        expect(item, Batch, "put it after the rollouts")
+        repeat = Batch.unchecked(dict(item.fields), item.policy, item.origins, item.blocks, env_steps=0)
+        window = self._windows[item.policy] = [*self._windows.get(item.policy, ()), repeat][-self.capacity :]
+        owed = self._owed.get(item.policy, 0.0) + self.replays_per_fragment
+        due = int(owed + 1e-9)  # Ten times 0.1 falls just short of 1.
+        self._owed[item.policy] = owed - due
+        drawn = self._rng.integers(len(window), size=due).tolist()
+        yield item
+        yield from (window[index] for index in drawn)
+
+    def get_state(self) -> dict[str, Any]:
+        return {"windows": dict(self._windows), "owed": dict(self._owed), "rng": self._rng.bit_generator.state}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self._windows, self._owed = dict(state["windows"]), dict(state["owed"])
+        self._rng.bit_generator.state = state["rng"]
+
+
+def _names(step: object, names: tuple[str, ...], example: str) -> tuple[str, ...]:
+    kind = type(step).__name__
+    if not names or not all(isinstance(name, str) for name in names):
+        raise ConfigError(f"{kind} takes one or more names, as in {kind}({example}), not {names!r}")
+    return names
+
+
+def _standardized(batch: Batch, name: str) -> Any:
+    if name not in batch:
+        raise ValueError(
+            f"the batch has no field {name!r}; {suggest(name, batch.fields)} "
+            "(Fields from a learner's prepare, such as GAE's, exist only inside the learner.)"
+        )
+    values = batch[name]
+    if not isinstance(values, np.ndarray) or values.dtype.kind not in "fiu" or len(values) != batch.length:
+        raise ValueError(f"{name!r} is not an array with numbers for each row; for obs, use Policy(normalize_obs=True)")
+    result = np.zeros(values.shape, values.dtype if values.dtype.kind == "f" else np.float32)
+    if len(real := values[batch.valid].astype(np.float64)):
+        result[batch.valid] = (real - real.mean(axis=0)) / (real.std(axis=0) + DEVIATION_FLOOR)
+    return result

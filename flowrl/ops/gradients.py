@@ -1,0 +1,164 @@
+"""Operators that take training apart, so that workers compute the gradients and the driver applies them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from flowrl.batch import Batch
+from flowrl.dataflow.context import derive_seed
+from flowrl.dataflow.operator import Operator
+from flowrl.dataflow.wiring import Site
+from flowrl.errors import ConfigError, WiringError, check_count
+from flowrl.learning.gradients import Gradients
+from flowrl.ops.results import TrainResult, expect
+from flowrl.ops.train import Trains, UpdateTargetNetwork, as_learner, require_training
+from flowrl.trees import map_leaves
+
+if TYPE_CHECKING:
+    from flowrl.learning.learner import Learner
+
+_NO_TARGET = "gradients are computed from a snapshot of the weights, which has no target network; use TrainOneStep"
+
+
+class ComputeGradients(Operator[Batch, Gradients]):
+    """Takes batches, and yields the gradients of the learner's loss on each, as means over its valid rows.
+
+    Before a gather it runs on the workers, at each request's weights. The learner's `prepare` sees one batch
+    at a time, and all its steps are differentiated at the same weights. It refuses a learner with epochs,
+    minibatches or a target network. Keeps a count of its batches, which seeds the loss's key.
+
+    >>> from flowrl.testing import FakeLearner, fake_batches
+    >>> [gradients.rows for gradients in ComputeGradients(FakeLearner())(fake_batches(2))]
+    [8, 6]
+    """
+
+    reads_only = True
+    advice = "raise num_workers if there are idle cores, or use a smaller network"
+
+    def __init__(self, learner: Learner) -> None:
+        self.learner = _one_update_per_batch(self, learner)
+        self._batches = 0
+
+    def check(self, site: Site) -> None:
+        require_training(site, self.learner)
+        for other in site.plan:
+            if isinstance(other.step, UpdateTargetNetwork) and other.step.learner is self.learner:
+                raise site.error(f"{other.name} would have no effect on it: {_NO_TARGET}")
+
+    def process(self, item: Batch) -> Iterator[Gradients]:
+        expect(item, Batch, "put it after the rollouts")
+        if item.blocks > 1:
+            raise ValueError(
+                f"the batch is for {item.blocks} updates, but gradients make one; set updates_per_sample=1"
+            )
+        weights, seed = self.context.weights(self.learner), derive_seed(self.context.seed, self._batches)
+        self._batches += 1
+        try:
+            gradients = self.learner.gradients(weights, item, seed)
+        except WiringError as error:
+            if "target network" not in str(error):
+                raise
+            raise WiringError(f"the loss reads context.target, but {_NO_TARGET}") from None
+        yield Gradients(*gradients)
+
+    def get_state(self) -> dict[str, int]:
+        return {"batches": self._batches}
+
+    def set_state(self, state: dict[str, int]) -> None:
+        self._batches = state["batches"]
+
+
+class AverageGradients(Operator[Gradients, Gradients]):
+    """Takes gradients, and yields the mean of every `count` of one policy, weighted by their valid rows.
+
+    That is the gradient of their batches joined. Its weights version is the oldest of theirs. Keeps each
+    policy's running sums, and yields the mean of an unfinished group at the end.
+
+    >>> parts = [Gradients("policy", {"main": {"w": w}}, {}, rows, 0) for w, rows in [(1.0, 3), (5.0, 1)]]
+    >>> [(float(mean.values["main"]["w"]), mean.rows) for mean in AverageGradients(2)(parts)]
+    [(2.0, 4)]
+    """
+
+    def __init__(self, count: int) -> None:
+        self.count = check_count("AverageGradients", "count", count)
+        self._sums: dict[str, dict[str, Any]] = {}
+
+    def process(self, item: Gradients) -> Iterator[Gradients]:
+        expect(item, Gradients, "put it after ComputeGradients")
+        trees = map_leaves(lambda mean: np.asarray(mean, np.float32) * item.rows, [item.values, item.metrics])
+        group: dict[str, Any] = {"trees": trees, "rows": item.rows, "count": 1}
+        version = item.weights_version
+        if (earlier := self._sums.get(item.policy)) is not None:
+            group, version = map_leaves(lambda new, old: new + old, group, earlier), min(version, earlier["version"])
+        self._sums[item.policy] = {**group, "version": version}
+        if group["count"] >= self.count:
+            yield self._take_mean(item.policy)
+
+    def flush(self) -> Iterator[Gradients]:
+        while self._sums:
+            yield self._take_mean(next(iter(self._sums)))
+
+    def held(self) -> int:
+        return sum(group["count"] for group in self._sums.values())
+
+    def get_state(self) -> dict[str, Any]:
+        return {"sums": dict(self._sums)}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self._sums = dict(state["sums"])
+
+    def _take_mean(self, policy: str) -> Gradients:
+        group = self._sums.pop(policy)
+        values, metrics = map_leaves(lambda total: np.asarray(total / max(1, group["rows"])), group["trees"])
+        for step, own in metrics.items():  # The norm of a mean is not the mean of the norms.
+            own["gradient_norm"] = np.asarray(np.sqrt(sum(np.square(leaf).sum() for leaf in values[step].values())))
+        return Gradients(policy, values, metrics, group["rows"], group["version"])
+
+
+class ApplyGradients(Trains[Gradients]):
+    """Takes gradients, makes one update of the learner from each, and yields a `TrainResult` with no batch.
+
+    Keeps nothing: the state is the learner's. This is A3C:
+
+    >>> from flowrl import AsyncGather, BroadcastWeights, ParallelRollouts, Take
+    >>> from flowrl.testing import FakeLearner, FakeWorkers
+    >>> learner = FakeLearner()
+    >>> workers = FakeWorkers(learner.policy)
+    >>> plan = (
+    ...     ParallelRollouts(workers, fragment_length=4)
+    ...     | ComputeGradients(learner)
+    ...     | AsyncGather(max_in_flight=1)
+    ...     | ApplyGradients(learner)
+    ...     | BroadcastWeights(learner, workers)
+    ... )
+    >>> [result.updates for result in plan | Take(3)]
+    [1, 2, 3]
+    """
+
+    advice = "put AverageGradients before it, or use longer fragments"
+
+    def __init__(self, learner: Learner) -> None:
+        super().__init__(_one_update_per_batch(self, learner))
+
+    def process(self, item: Gradients) -> Iterator[TrainResult]:
+        expect(item, Gradients, "put ComputeGradients before it")
+        if item.policy != (own := self.learner.policy.name):
+            raise ValueError(
+                f"{self.learner!r} trains {own!r}, but these gradients are for {item.policy!r}; "
+                f"put SelectPolicies({own!r}) before it"
+            )
+        before = self.learner.updates
+        metrics = self.learner.apply(item)  # type: ignore[arg-type,unused-ignore]
+        yield self.report(metrics, rows=item.rows, updates_before=before, version=item.weights_version)
+
+
+def _one_update_per_batch(step: object, learner: Learner) -> Learner:
+    if (as_learner(step, learner).epochs, learner.minibatches) != (1, 1):
+        raise ConfigError(
+            f"{type(step).__name__} makes one update for each batch, but {learner!r} has epochs={learner.epochs} "
+            f"and minibatches={learner.minibatches}; set both to 1, or use TrainOneStep"
+        )
+    return learner

@@ -1,0 +1,204 @@
+"""The check that an operator keeps the promises which plans rely on."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+import cloudpickle
+
+from flowrl.dataflow.inline import InlineExecutor
+from flowrl.dataflow.ledger import Ledger
+from flowrl.dataflow.operator import Operator, not_an_operator
+from flowrl.dataflow.pipeline import StageFailedError
+from flowrl.dataflow.resource import close_resources, start_resources
+from flowrl.dataflow.step import Stages, walk
+from flowrl.dataflow.stream import Stream
+from flowrl.dataflow.wiring import check_wiring, plan_resources
+from flowrl.errors import ConfigError, FlowrlError
+from flowrl.runs.state import check_storable
+from flowrl.testing.bench import Bench
+from flowrl.testing.fingerprint import Fingerprint, difference, fingerprint
+
+In = TypeVar("In")
+Out = TypeVar("Out")
+
+_COPY_THE_INPUT = "change a copy, or use batch.replace(...): other branches and stages hold the same item"
+
+
+def check_operator(operator: Operator[In, Out], items: Iterable[In]) -> list[Out]:
+    """Runs an operator on these items in several ways, and returns what it yields in a plain run.
+
+    Raises `AssertionError`, with what to change, unless the operator:
+
+    - leaves its inputs alone, and its outputs once they are yielded;
+    - gives the same outputs, counters and resource states when it is run again;
+    - gives them too when it is saved, and restored into a fresh copy, after every item;
+    - has a state that a checkpoint can store;
+    - holds nothing back after `flush()`, wherever the input ends;
+    - can be sent to a worker and run there, unless it is `driver_only`.
+
+    Its resources are started afresh, inline, for each of these.
+
+    >>> from flowrl import Chunk
+    >>> check_operator(Chunk(2), range(5))
+    [[0, 1], [2, 3], [4]]
+    """
+    if not isinstance(operator, Operator):
+        raise not_an_operator(operator)
+    trial = _Trial(operator, list(items))
+    outputs, expected = trial.run()
+    if problem := difference(expected, trial.run()[1]):
+        raise trial.failure(
+            f"gives other results on a second run: {problem}",
+            "draw random numbers from context.seed, and keep state in attributes, not in the class or a global",
+        )
+    if problem := difference(expected, trial.run(restoring=True)[1]):
+        raise trial.failure(
+            f"gives other results when it is saved and restored after every item: {problem}",
+            "return everything that process() changes from get_state(), and take it back in set_state()",
+        )
+    trial.check_flushing()
+    if not any(getattr(step, "driver_only", False) for _, step in walk(trial.stages)):
+        trial.check_on_worker()
+    return outputs
+
+
+class _Trial:
+    def __init__(self, operator: Operator[Any, Any], items: list[Any]) -> None:
+        if not items:
+            raise ConfigError("check_operator needs some items to try the operator on")
+        plan = (Stream(items) | operator).stages
+        check_wiring(plan, whole_plan=False)
+        self.stages: Stages = plan[1:]
+        self._label = " | ".join(stage.name for stage in self.stages)
+        self._items = items
+        self._resources = plan_resources(plan)
+        if running := [name for name, resource in self._resources.items() if resource.running]:
+            raise ConfigError(
+                f"check_operator starts {running[0]!r} afresh for each run; call it outside the with block"
+            )
+
+    def failure(self, problem: str, remedy: str, stage: str | None = None) -> AssertionError:
+        return AssertionError(f"{stage or self._label} {problem}.\nTo fix it, {remedy}.")
+
+    def run(self, *, restoring: bool = False) -> tuple[list[Any], Fingerprint]:
+        """The outputs, and a fingerprint of everything that the run led to."""
+        items, outputs = copy.deepcopy(self._items), []
+        given = fingerprint(items, "items")
+        when_yielded: list[Fingerprint] = []
+
+        def collect(bench: Bench) -> None:
+            for output in bench:
+                when_yielded.append(fingerprint(output, f"outputs[{len(outputs)}]"))
+                outputs.append(output)
+
+        with self._started("fails after it is saved and restored" if restoring else None) as ledger:
+            collect(bench := Bench(self.stages, ledger))
+            for item in items:
+                if restoring and not bench.finished:
+                    collect(bench := Bench(self.stages, ledger, states=self._save(bench)))
+                bench.feed(item)
+                collect(bench)
+            if restoring and not bench.finished:
+                collect(bench := Bench(self.stages, ledger, states=self._save(bench)))
+            bench.end()
+            collect(bench)
+            states = {name: resource.get_state() for name, resource in self._resources.items()}
+            effects = fingerprint(ledger.counters, "counters") + fingerprint(states, "resources")
+        if problem := difference(given, fingerprint(items, "items")):
+            raise self.failure(f"changes its input: {problem}", _COPY_THE_INPUT)
+        for index, (output, before) in enumerate(zip(outputs, when_yielded, strict=True)):
+            if problem := difference(before, fingerprint(output, f"outputs[{index}]")):
+                raise self.failure(
+                    f"changes an item after yielding it: {problem}", "yield a copy, or start a new list or array"
+                )
+        return outputs, fingerprint(outputs, "outputs") + effects
+
+    def check_flushing(self) -> None:
+        """Ends the input after each item in turn, on a restored copy."""
+        with self._started("fails when its input ends early") as ledger:
+            list(bench := Bench(self.stages, ledger))
+            for count, item in enumerate(copy.deepcopy(self._items), 1):
+                yielded = {name: node.tally.items_out for name, node in bench.nodes.items()}
+                kept_before = {name: _kept(node.operator.get_state()) for name, node in bench.nodes.items()}
+                bench.feed(item)
+                list(bench)
+                if bench.finished:
+                    return  # Stages upstream of a finished one are dropped, not flushed.
+                ending = Bench(self.stages, ledger, states=self._save(bench))
+                list(ending)
+                ending.end()
+                list(ending)
+                for name, flushed in ending.nodes.items():
+                    # Few operators define held(), so also look for an input that went into the state and stayed.
+                    node, kept = bench.nodes[name], _kept(flushed.operator.get_state())
+                    silent = node.tally.items_out == yielded[name] and not flushed.tally.items_out
+                    inputs = [fingerprint(earlier.last, "") for earlier in node.inputs]
+                    swallowed = silent and any(kept.count(one) > kept_before[name].count(one) for one in inputs)
+                    if not flushed.cancelled and (flushed.operator.held() or swallowed):
+                        raise self.failure(
+                            f"still holds items back after flush(), when the input ends after {count} of them",
+                            "yield them in flush() and forget them, or only forget them there if they are to be lost",
+                            name,
+                        )
+
+    def check_on_worker(self) -> None:
+        with self._started(None):
+            try:
+                bench = Bench.on_worker(self.stages)
+                for item in copy.deepcopy(self._items):
+                    cloudpickle.dumps(list(bench))
+                    bench.feed(item)
+                cloudpickle.dumps(list(bench))
+                bench.end()
+                cloudpickle.dumps(list(bench))
+            except Exception as error:
+                cause = error.failure.to_error() if isinstance(error, StageFailedError) else error
+                raise self.failure(
+                    f"cannot run on a worker: {cause}",
+                    "hold and yield only what can be pickled, make the rest in setup(), and read weights with "
+                    "context.weights(learner); or set driver_only = True if it belongs after the gather",
+                ) from cause
+
+    def _save(self, bench: Bench) -> dict[str, Any]:
+        states = {name: node.operator.get_state() for name, node in bench.nodes.items()}
+        for name, state in states.items():
+            try:
+                check_storable(state)
+            except (FlowrlError, TypeError, ValueError) as error:
+                raise self.failure(
+                    f"has a state that a checkpoint cannot store: {error}",
+                    "convert it in get_state(), and convert it back in set_state()",
+                    name,
+                ) from None
+        return copy.deepcopy(states)
+
+    @contextlib.contextmanager
+    def _started(self, on_error: str | None) -> Iterator[Ledger]:
+        resources = list(self._resources.values())
+        start_resources(resources, InlineExecutor())
+        try:
+            yield Ledger(self._resources)
+        except StageFailedError as failed:
+            error = failed.failure.to_error()
+            if "read-only" in failed.failure.summary:
+                raise self.failure(f"writes to its input: {error}", _COPY_THE_INPUT) from error
+            if on_error is not None:
+                raise self.failure(
+                    f"{on_error}: {error}", "make set_state() and flush() work on a fresh copy, after any item"
+                ) from error
+            raise error from error.__cause__
+        finally:
+            close_resources(resources)
+
+
+def _kept(state: Any, *, listed: bool = False) -> list[Fingerprint]:
+    """Everything in a state that could be an item. A number outside a list is more likely a count."""
+    found = [] if isinstance(state, int | float | None) and not listed else [fingerprint(state, "")]
+    if isinstance(state, dict | list | tuple):
+        for part in state.values() if isinstance(state, dict) else state:
+            found += _kept(part, listed=not isinstance(state, dict))
+    return found

@@ -1,0 +1,80 @@
+"""Trains a plan on a probe env, and compares what it has learned with the known answer."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from flowrl.dataflow.inline import InlineExecutor
+from flowrl.dataflow.run import Run
+from flowrl.dataflow.stream import Stream
+from flowrl.errors import ConfigError, check_count, check_fraction, check_positive
+from flowrl.learning.learner import Learner
+from flowrl.policies.network import step
+from flowrl.rollout.workers import RolloutWorkers
+from flowrl.testing.probes import Probe
+
+
+def check_probe(plan: Stream[Any], *, gamma: float, updates: int = 500, tolerance: float = 0.1) -> None:
+    """Trains a plan inline, and raises `AssertionError` unless it has learned its probe's values and actions.
+
+    The value is the network's `value`, or else its highest `q`. The action is the greedy one.
+
+    Args:
+        plan: Its env must be one of `PROBES`, and it must not normalize rewards.
+        gamma: The plan's discount. A low one, such as 0.5, is learned soonest.
+        updates: How long to train. Only the end counts, since a wrong value can pass the right one on its way.
+        tolerance: How far a value may be off.
+    """
+    if check_fraction("check_probe", "gamma", gamma) == 1:
+        raise ConfigError("check_probe: gamma must be below 1, or a time limit's value is infinite")
+    check_count("check_probe", "updates", updates)
+    check_positive("check_probe", "tolerance", tolerance)
+    probe, learner = _parts(plan)
+    running: Any = Run(plan.stages, executor=InlineExecutor()).results()
+    with contextlib.closing(running):
+        any(learner.updates >= updates for _ in running)
+    expected = probe.values(gamma)
+    values, actions = _learned(learner, np.stack([probe.observe(state) for state in expected]))
+    wrong = []
+    for (state, value), learned, action in zip(expected.items(), values.tolist(), actions.tolist(), strict=True):
+        obs = probe.observe(state).tolist()
+        if not abs(learned - value) <= tolerance:
+            wrong.append(f"the value of {obs} is {learned:.3f} instead of {value:.3f}")
+        if action != probe.best_actions.get(state, action):
+            wrong.append(f"the action for {obs} is {action} instead of {probe.best_actions[state]}")
+    if wrong:
+        raise AssertionError(
+            f"{probe.__name__}, after {learner.updates} updates: {'; '.join(wrong)}.\n"
+            f"The env: {probe.__doc__}\nIf more updates do not help, look at {probe.suspect}."
+        )
+
+
+def _parts(plan: Stream[Any]) -> tuple[type[Probe], Learner]:
+    resources = list(plan.resources.values())
+    for workers in (resource for resource in resources if isinstance(resource, RolloutWorkers)):
+        env = workers.env.maker
+        learners = [r for r in resources if isinstance(r, Learner) and r.policy is workers.policy]
+        if isinstance(env, type) and issubclass(env, Probe) and learners:
+            if workers.policy.normalize_rewards_gamma is not None:
+                raise ConfigError("check_probe: normalized rewards change the values; set normalize_rewards=False")
+            return env, learners[0]
+    raise ConfigError("check_probe needs a plan with a Learner, and RolloutWorkers whose env is one of PROBES")
+
+
+def _learned(learner: Learner, obs: Any) -> tuple[Any, Any]:
+    model, weights = learner.policy.model, learner.weights()
+    outputs = step(
+        model.module(weights.params),
+        model.observe(jnp.asarray(obs), weights.scales),
+        state=model.initial_state(weights.params, len(obs)),
+        is_first=jnp.ones(len(obs), bool),
+    )
+    if outputs.value is None and outputs.q is None:
+        raise ConfigError("check_probe needs a network that returns Outputs(value=...) or Outputs(q=...)")
+    return outputs.q.max(axis=-1) if outputs.value is None else outputs.value, learner.policy.exploration.greedy(
+        outputs
+    )
