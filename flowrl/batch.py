@@ -79,13 +79,13 @@ class Batch:
         length, columns = reward.shape
         given = {"obs": obs, "reward": reward, **fields}
         for name, fill, extra in (("terminated", 0, 0), ("truncated", 0, 0), ("valid", 1, 0), ("is_first", 0, 1)):
-            given[name] = (
-                np.asarray(given[name], bool) if name in given else np.full((length + extra, columns), fill, bool)
-            )
+            if name not in given:
+                given[name] = np.full((length + extra, columns), fill, bool)
         checked = {name: _checked(name, tree, length, columns, _to_numpy) for name, tree in given.items()}
         if blocks < 1 or columns % blocks:
             raise ValueError(f"Batch: {columns} columns cannot be split into {blocks} blocks")
         steps = int(np.count_nonzero(checked["valid"])) if env_steps is None else env_steps
+        _freeze(checked)
         self._set(checked, policy, tuple(origins), blocks, steps)
 
     @classmethod
@@ -99,11 +99,7 @@ class Batch:
     ) -> Self:
         """A batch of complete fields, which it takes over. They may be JAX arrays, as inside a loss."""
         if type(fields["valid"]) is np.ndarray:
-            for tree in fields.values():
-                if type(tree) is np.ndarray:
-                    tree.flags.writeable = False
-                else:
-                    map_leaves(lambda leaf: leaf.setflags(write=False), tree)
+            _freeze(fields)
         batch = object.__new__(cls)
         batch._set(fields, policy, origins, blocks, env_steps)
         return batch
@@ -199,6 +195,15 @@ class Batch:
 
 
 _ROWS_BEYOND_T = {"obs": 1, "is_first": 1, "reward": 0, "terminated": 0, "truncated": 0, "valid": 0}
+_FLAGS = ("is_first", "terminated", "truncated", "valid")
+
+
+def _freeze(fields: dict[str, Tree]) -> None:
+    for tree in fields.values():
+        if type(tree) is np.ndarray:
+            tree.flags.writeable = False
+        else:
+            map_leaves(lambda leaf: leaf.setflags(write=False), tree)
 
 
 def _to_numpy(leaf: Any) -> Any:
@@ -209,6 +214,8 @@ def _checked(name: str, tree: Tree, length: int, columns: int, convert: Callable
     if name in Batch.__slots__ or hasattr(Batch, name):
         raise ValueError(f"Batch: {name!r} is an attribute of every batch, and cannot name a field")
     tree = convert(tree) if isinstance(tree, list) else map_leaves(convert, tree)
+    if name in _FLAGS and tree.dtype != bool:
+        tree = tree.astype(bool)  # As integers they would index rows instead of masking them.
     extras = (_ROWS_BEYOND_T[name],) if name in _ROWS_BEYOND_T else (0, 1)
     allowed = [(length + extra, columns) for extra in extras]
     for path, leaf in named_leaves(tree, name):
