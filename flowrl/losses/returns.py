@@ -48,6 +48,8 @@ def vtrace(
         max_rho: The limit of the ratio that weights each TD error.
         max_c: The limit of the ratio that carries later errors back.
     """
+    if values is None:
+        raise ValueError("advantages need values; the network must return Outputs(value=...)")
     wanted = (batch.length + 1, batch.columns)
     if values.shape != wanted or log_ratios.shape != batch.valid.shape:
         raise ValueError(

@@ -139,4 +139,5 @@ def pick(values: jax.Array, index: jax.Array) -> jax.Array:
 
 
 def _is_static(value: object) -> bool:
-    return all(isinstance(leaf, bool | int | float | str | np.generic) for leaf in jax.tree.leaves(value))
+    plain = bool | int | float | str | np.generic
+    return all(isinstance(leaf, plain) or callable(leaf) for leaf in jax.tree.leaves(value))

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from flowrl.batch import Batch
+from flowrl.errors import ConfigError
 from flowrl.policies.distributions import MASKED_LOGIT
 
 Network: TypeAlias = Callable[[gym.Space[Any], gym.Space[Any], nnx.Rngs], nnx.Module]
@@ -62,7 +63,14 @@ def step(model: Any, obs: Any, *, state: Any = None, is_first: Any = None, mask:
         state = reset_state(model, state, is_first)
     outputs = model(Inputs(obs, state))
     if not isinstance(outputs, Outputs):
-        raise TypeError(f"a network must return flowrl.Outputs(...), not {type(outputs).__name__}")
+        raise ConfigError(f"a network must return flowrl.Outputs(...), not {type(outputs).__name__}")
+    if outputs.value is not None and jnp.ndim(outputs.value) != 1:
+        raise ConfigError(f"a network's value must have the shape [N], not {list(jnp.shape(outputs.value))}")
+    if jax.tree.structure(outputs.state) != jax.tree.structure(state):
+        raise ConfigError(
+            "a recurrent network needs an initial_state() method, and must return Outputs(state=...) "
+            "with the same structure"
+        )
     if mask is None:
         return outputs
     return outputs._replace(

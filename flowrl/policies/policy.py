@@ -124,7 +124,10 @@ class Policy(Resource):
             scales["obs_scale"] = (moments["obs"].variance.reshape(shape) + VARIANCE_FLOOR) ** -0.5
         if "return" in moments:
             scales["reward_scale"] = (moments["return"].variance + VARIANCE_FLOOR) ** -0.5
-        return {name: np.asarray(value, np.float32) for name, value in scales.items()}
+        scales = {name: np.array(value, np.float32) for name, value in scales.items()}
+        for array in scales.values():
+            array.flags.writeable = False  # They go into snapshots, which inline workers share with the learner.
+        return scales
 
     def get_state(self) -> dict[str, Any]:
         return {name: moments._asdict() for name, moments in self.moments.items()}
