@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from flowrl.errors import ConfigError
 from flowrl.learning.minibatches import Layout
@@ -52,5 +53,6 @@ def compile_train(objective: Objective, target_rule: TargetRule | None, devices:
 
 def place(state: TrainState, devices: Sequence[Any]) -> TrainState:
     """Puts a state where an update leaves one, so that the second call is not compiled anew."""
-    placed: TrainState = jax.device_put(state, devices[0]) if len(devices) == 1 else jax.device_get(state)
+    replicated = jax.NamedSharding(jax.sharding.Mesh(np.array(devices), (AXIS,)), jax.P())
+    placed: TrainState = jax.device_put(state, devices[0] if len(devices) == 1 else replicated)
     return placed

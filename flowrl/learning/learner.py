@@ -99,6 +99,8 @@ class Learner(Resource):
     def train(self, batch: Batch) -> tuple[dict[str, float], dict[str, Any]]:
         """Runs all of a batch's updates. Returns their mean metrics, and the loss's outputs in row order.
 
+        A step that did not run, because it was not due or all rows were filler, has no metrics.
+
         Raises:
             NonFiniteError: A loss, gradient or parameter was not finite. The state is as it was before.
         """
@@ -222,25 +224,30 @@ class Learner(Resource):
         update = Update(self._objective, target_rule)
 
         def apply(state: TrainState, gradients: Any, metrics: Any, any_rows: Any) -> tuple[TrainState, Report]:
-            named: dict[str, Any] = {}
             for name in self.steps:
                 evaluated = Evaluated(gradients[name], metrics[name], {})
                 state = update.apply(state, name, evaluated, any_rows & update.is_due(state, name))
-                named |= {self._objective.label(name, metric): mean for metric, mean in metrics[name].items()}
             state = update.count_update(state, any_rows)
-            return state, Report(named, {}, update.finite(state, named))
+            return state, Report(metrics, {}, update.finite(state, metrics))
 
         self._apply = jax.jit(apply)
 
     def _adopt(self, state: TrainState, report: Report) -> dict[str, float]:
-        metrics = {name: np.asarray(value).item() for name, value in report.metrics.items()}
+        updates = int(np.asarray(state.updates))
+        metrics = {
+            self._objective.label(name, metric): np.asarray(mean).item()
+            for name, step in self.steps.items()
+            if updates // step.every_updates > self.updates // step.every_updates
+            for metric, mean in report.metrics[name].items()
+        }
         if not np.asarray(report.finite):
             bad = ", ".join(f"{name} = {value}" for name, value in metrics.items() if not np.isfinite(value))
             raise NonFiniteError(
                 f"training after update {self.updates} gave {bad or 'parameters that are not finite'}; "
                 "the weights are left as they were. Check the loss and the batch, or lower the learning rate"
             )
-        self._take(state)
+        if updates > self.updates:  # Otherwise nothing is broadcast, so the normalizers must stay as well.
+            self._take(state)
         return metrics
 
     def _take(self, state: TrainState) -> None:

@@ -38,9 +38,9 @@ class TargetRule(NamedTuple):
 
 
 class Report(NamedTuple):
-    """What comes back beside the new state. Metrics are means over the updates, weighted by their rows."""
+    """What comes back beside the new state. Each step's metrics are means over its updates, weighted by rows."""
 
-    metrics: dict[str, Any]
+    metrics: dict[str, dict[str, Any]]
     outputs: dict[str, Any]
     finite: Any
 
@@ -81,7 +81,10 @@ class Update:
             return state, (sums, outputs)
 
         state, (sums, outputs) = _scan(train_block, state, (fields, order), layout.blocks)
-        metrics = {name: total.sum() / jnp.maximum(rows.sum(), 1) for name, (total, rows) in sums.items()}
+        metrics = {
+            step: {name: total.sum() / jnp.maximum(rows.sum(), 1) for name, total in totals.items()}
+            for step, (totals, rows) in sums.items()
+        }
         outputs = {name: jnp.concatenate(list(blocks), axis=1) for name, blocks in outputs.items()}
         return state, Report(metrics, outputs, self.finite(state, metrics))
 
@@ -120,10 +123,10 @@ class Update:
             target[path] = jnp.where(due, new if tau == 1 else old + tau * (new - old), old)
         return state._replace(target=target)
 
-    def finite(self, state: TrainState, metrics: dict[str, Any]) -> jax.Array:
+    def finite(self, state: TrainState, metrics: dict[str, dict[str, Any]]) -> jax.Array:
         """Whether the losses, the gradients and the new parameters are all finite."""
-        watched = [self.objective.label(step, m) for step in self.objective.steps for m in ("loss", "gradient_norm")]
-        numbers = [metrics[name] for name in watched] + [state.params[p].sum() for p in self.objective.model.trainable]
+        numbers = [means[name] for means in metrics.values() for name in ("loss", "gradient_norm")]
+        numbers += [state.params[path].sum() for path in self.objective.model.trainable]
         return jnp.isfinite(jnp.stack(numbers)).all()
 
     def _once(self, state: TrainState, scales: Params, batch: Batch) -> tuple[TrainState, Any]:
@@ -133,8 +136,8 @@ class Update:
             evaluated = self.objective.evaluate(name, state.snapshot(scales), batch, self.axis_name)
             run = (rows > 0) & self.is_due(state, name)
             state = self.apply(state, name, evaluated, run)
-            for metric, mean in evaluated.metrics.items():
-                sums[self.objective.label(name, metric)] = jnp.where(run, mean * rows, 0), run * rows
+            totals = {metric: jnp.where(run, mean * rows, 0) for metric, mean in evaluated.metrics.items()}
+            sums[name] = totals, run * rows
             outputs.update(evaluated.outputs)
         return self.count_update(state, rows > 0), (sums, outputs)
 
