@@ -33,7 +33,7 @@ class Evaluate(Operator[TrainResult, TrainResult]):
         workers: Workers that nothing else uses, with the learner's policy.
         every_updates: The updates from one evaluation's start to the next.
         episodes: How many to play.
-        greedy: Whether to take the best action, rather than explore as in training.
+        greedy: Whether to take the best action, rather than sample from the network's distribution.
         parallel: Whether training goes on meanwhile. An evaluation that comes due waits for the one before.
         max_episode_steps: An episode that lasts longer is cut off, with a warning.
     """
@@ -56,6 +56,11 @@ class Evaluate(Operator[TrainResult, TrainResult]):
         self.learner = as_learner(self, learner)
         if getattr(workers, "policy", None) is not learner.policy:
             raise ConfigError("Evaluate(learner, workers) takes RolloutWorkers that have the learner's own Policy")
+        if not greedy and (level := learner.policy.exploration.level_name) is not None:
+            raise ConfigError(
+                f"Evaluate(greedy=False): the policy's {level} follows the training workers, so workers "
+                "that only evaluate would not explore as those do; leave greedy on"
+            )
         self.workers = workers
         self.every_updates = check_count("Evaluate", "every_updates", every_updates)
         self.episodes = check_count("Evaluate", "episodes", episodes)

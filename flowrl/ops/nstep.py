@@ -10,8 +10,11 @@ from numpy.typing import NDArray
 
 from flowrl.batch import Batch
 from flowrl.dataflow.operator import Operator
+from flowrl.dataflow.wiring import Site
 from flowrl.errors import check_count, check_fraction
+from flowrl.ops.replay import Replay
 from flowrl.ops.results import expect
+from flowrl.ops.rollout import ParallelRollouts
 from flowrl.trees import map_leaves
 
 
@@ -23,6 +26,7 @@ class NStepReturns(Operator[Batch, Batch]):
 
     A fragment's last n - 1 rows need rewards from the next, so it keeps them, for each worker. It yields
     T + n - 1 rows: those kept from before, then the new ones, with the last n - 1 marked as filler for now.
+    A sum also stops at filler that pads a column, and bootstraps from there with a smaller `steps`.
 
     >>> episode = Batch(obs=np.zeros((5, 1)), reward=[[1], [2], [4], [8]], terminated=[[0], [0], [0], [1]])
     >>> [batch.reward[batch.valid].tolist() for batch in NStepReturns(n=3, gamma=0.5)([episode])]
@@ -33,6 +37,18 @@ class NStepReturns(Operator[Batch, Batch]):
         self.n = check_count("NStepReturns", "n", n)
         self.gamma = check_fraction("NStepReturns", "gamma", gamma)
         self._last: dict[tuple[str, int], Batch] = {}
+
+    def check(self, site: Site) -> None:
+        if self.n == 1 or not any(isinstance(other.step, Replay) for other in site.plan):
+            return
+        source = site
+        while source.inputs:
+            source = source.inputs[0]
+        if isinstance(source.step, ParallelRollouts) and source.step.policy.model.recurrent:
+            raise site.error(
+                f"Replay draws single transitions, so a recurrent network would miss the {self.n - 1} observations "
+                "before the one that it bootstraps from; set n_step to 1"
+            )
 
     def process(self, item: Batch) -> Iterator[Batch]:
         expect(item, Batch, "put it right after the rollouts")
@@ -83,15 +99,15 @@ class NStepReturns(Operator[Batch, Batch]):
 
     def _finish(self, last: Batch) -> Iterator[Batch]:
         """Yields the kept rows with the rewards that there are, padded with filler to the usual shape."""
-        kept = self.n - 1
-        if last.valid[-kept:].any():
+        shift = last.length - (self.n - 1)
 
-            def pad(leaf: NDArray[Any]) -> NDArray[Any]:
-                return np.concatenate([leaf[last.length - kept :], np.zeros_like(leaf[: last.length - kept])])
+        def pad(leaf: NDArray[Any]) -> NDArray[Any]:
+            return np.concatenate([leaf[shift:], np.zeros_like(leaf[:shift])])
 
-            shift = last.length - kept
+        while last.valid[shift:].any():  # More than once where fragments are shorter than n - 1.
             origins = tuple(origin._replace(first_row=origin.first_row + shift) for origin in last.origins)
-            yield self._with_returns(Batch.unchecked(map_leaves(pad, last.fields), last.policy, origins))
+            last = Batch.unchecked(map_leaves(pad, last.fields), last.policy, origins)
+            yield self._with_returns(last)
 
     def _with_returns(self, batch: Batch) -> Batch:
         ready = batch.length - (self.n - 1)
