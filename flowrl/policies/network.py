@@ -66,7 +66,7 @@ def step(model: Any, obs: Any, *, state: Any = None, is_first: Any = None, mask:
         raise ConfigError(f"a network must return flowrl.Outputs(...), not {type(outputs).__name__}")
     if outputs.value is not None and jnp.ndim(outputs.value) != 1:
         raise ConfigError(f"a network's value must have the shape [N], not {list(jnp.shape(outputs.value))}")
-    if jax.tree.structure(outputs.state) != jax.tree.structure(state):
+    if jax.tree.structure(outputs.state) != jax.tree.structure(state):  # type: ignore[operator]
         raise ConfigError(
             "a recurrent network needs an initial_state() method, and must return Outputs(state=...) "
             "with the same structure"
