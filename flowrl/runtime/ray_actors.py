@@ -19,7 +19,8 @@ from flowrl.runtime.ray_host import RayHost, Surroundings
 from flowrl.runtime.reservations import SETTLE_S, Reservation
 from flowrl.runtime.session import SESSION
 
-_RemoteHost: Any = ray.remote(RayHost)
+# Ray's head would keep a record of every call, which grows to hundreds of megabytes.
+_RemoteHost: Any = ray.remote(enable_task_events=False)(RayHost)
 
 
 class RayActor(ActorRef):

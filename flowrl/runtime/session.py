@@ -17,6 +17,7 @@ from unittest import mock
 
 from flowrl.errors import ConfigError, FlowrlError
 from flowrl.runtime.address import check_answers, is_loopback, same_address
+from flowrl.runtime.reaper import reaping
 
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
 _LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # Despite its name, it works on Linux too.
@@ -81,6 +82,8 @@ class Session:
             warnings.filterwarnings("ignore", r"os\.fork\(\) was called", RuntimeWarning)
             during_start.enter_context(_keeping_sigterm_handler())
             self._init_on_own_thread(address)
+            if address is None:
+                self._cleanup.enter_context(reaping(_raylet_children()))
         self._cleanup.enter_context(_logging_ray_notices())
 
     def _init_on_own_thread(self, address: str | None) -> None:
@@ -175,6 +178,14 @@ def _logging_ray_notices() -> Iterator[None]:
 
     with mock.patch.object(worker, "print_to_stdstream", log):
         yield
+
+
+def _raylet_children() -> list[int]:
+    import psutil  # Ray brings its own copy.
+    from ray._private import worker
+
+    node: Any = worker._global_node
+    return [child.pid for child in psutil.Process(node.all_processes["raylet"][0].process.pid).children()]
 
 
 def _create_token() -> None:
