@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from flowrl.dataflow.operator import not_an_operator, unchain
+from flowrl.dataflow.operator import Chain, not_an_operator, unchain
 from flowrl.dataflow.step import Branching, Stage, Stages, Step, name_steps, walk
 from flowrl.errors import WiringError, suggest
+
+_NO_STEP = Chain()
 
 
 def resolve(name: str, full_names: Iterable[str]) -> str:
@@ -21,12 +23,10 @@ def resolve(name: str, full_names: Iterable[str]) -> str:
     raise WiringError(f"the plan has no stage {name!r}; {suggest(str(name), candidates)}")
 
 
-def splice(
-    stages: Stages, name: str, *, before: Step | None = None, after: Step | None = None, keep: bool = True
-) -> Stages:
+def splice(stages: Stages, name: str, *, before: Step = _NO_STEP, after: Step = _NO_STEP, keep: bool = True) -> Stages:
     """A copy with steps before or after the named stage, and with or without that stage."""
     for step in (before, after):
-        if not isinstance(step, Step | None):
+        if not isinstance(step, Step):
             raise not_an_operator(step)
     target = resolve(name, (full for full, _ in walk(stages)))
 
@@ -35,9 +35,9 @@ def splice(
         for stage in branch:
             if prefix + stage.name == target:
                 beside = tuple(other for other in branch if keep or other is not stage)
-                edited += name_steps(unchain(before), beside) if before is not None else ()
+                edited += name_steps(unchain(before), beside)
                 edited += [stage] if keep else ()
-                edited += name_steps(unchain(after), beside) if after is not None else ()
+                edited += name_steps(unchain(after), beside)
             elif isinstance(step := stage.step, Branching):
                 for key, inner in step.branches.items():
                     step = step.with_branch(key, edit(inner, step.prefix(prefix, stage.name, key)))

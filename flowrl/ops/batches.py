@@ -10,6 +10,7 @@ import numpy as np
 from flowrl.batch import Batch
 from flowrl.dataflow.context import Context
 from flowrl.dataflow.gathers import Gather, Prefetch
+from flowrl.dataflow.generic import Filter, Shuffle, Take, Tap
 from flowrl.dataflow.merge import Merge
 from flowrl.dataflow.operator import Fork, Operator
 from flowrl.dataflow.wiring import Site
@@ -20,6 +21,9 @@ from flowrl.ops.rollout import ConcatBatches, ParallelRollouts
 T = TypeVar("T")
 
 DEVIATION_FLOOR = 1e-8
+
+_KEEP_THE_POLICY = (ParallelRollouts, Gather, Prefetch, Merge, Fork, ConcatBatches, Filter, Shuffle, Take, Tap)
+"""Stages that are known to hand on batches under the policy that acted."""
 
 
 class SelectPolicies(Operator[T, T]):
@@ -36,7 +40,7 @@ class SelectPolicies(Operator[T, T]):
 
     def check(self, site: Site) -> None:
         steps = [earlier.step for earlier in site.upstream()]
-        if all(isinstance(step, ParallelRollouts | Gather | Prefetch | Merge | Fork | ConcatBatches) for step in steps):
+        if all(isinstance(step, _KEEP_THE_POLICY) for step in steps):
             acting = {step.policy.name for step in steps if isinstance(step, ParallelRollouts)}
             for name in self.policies:
                 if name not in acting:
