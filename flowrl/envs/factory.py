@@ -12,8 +12,9 @@ from typing import Any, NamedTuple, TypeAlias
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
+from flowrl.envs.gymnasium_vector import GymnasiumVector
 from flowrl.envs.importing import import_module, import_object
-from flowrl.envs.vector import EnvList, GymnasiumVector, VectorEnv
+from flowrl.envs.vector import EnvList, VectorEnv
 from flowrl.errors import ConfigError, suggest
 
 # The vector forms of the JAX envs reset all copies' steps together, and ALE's clips rewards.

@@ -156,7 +156,7 @@ class EnvActors(ActorGroup):
             if deadline == -math.inf:
                 return None
             waiting = [cast(InlineActor, flight.member.ref) for flight in self._flights.values()]
-            return list(self._flights)[self.executor.choose(waiting, self._order)]
+            return list(self._flights)[self.executor.choose(waiting, self._order, idle=True) or 0]
         while True:
             now = time.monotonic()
             if now - self._watched_at > WATCH_EVERY_S:

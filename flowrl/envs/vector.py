@@ -1,4 +1,4 @@
-"""One way to step many envs, over plain envs and Gymnasium vector envs of every autoreset mode."""
+"""One way to step many envs, and its form for ordinary ones."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from typing import Any, TypeAlias
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AutoresetMode
 from numpy.typing import NDArray
 
 from flowrl.envs.restarts import EnvRestarts
@@ -128,7 +127,7 @@ class EnvList(VectorEnv):
     def set_attribute(self, name: str, value: Any) -> None:
         for env in self._envs.values():
             if not env.has_wrapper_attr(name):
-                raise _no_attribute(env.unwrapped, name)
+                raise no_attribute(env.unwrapped, name)
             env.set_wrapper_attr(name, copy.deepcopy(value))
         self._attributes[name] = value
 
@@ -168,99 +167,6 @@ class EnvList(VectorEnv):
         self._recover(f"env {index}", error, restart)
 
 
-class GymnasiumVector(VectorEnv):
-    """The Gymnasium vector env that `make` returns. It is restarted as a whole."""
-
-    def __init__(self, make: Callable[[], gym.vector.VectorEnv[Any, Any, Any]]) -> None:
-        self._make = make
-        self._env = env = make()
-        self._open = True
-        self.count = env.num_envs
-        self.observation_space = env.single_observation_space
-        self.action_space = env.single_action_space
-        # Some envs overwrite a class's shared metadata, so the attribute comes first.
-        mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
-        self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
-        self.resets_at_once = self._mode != AutoresetMode.NEXT_STEP
-        self._info: Mapping[str, Any] = {}
-        self._final_obs: Any = None
-        self._attributes: dict[str, Any] = {}
-
-    def reset(self, seed: int, obs: Array) -> None:
-        try:
-            obs[...], _ = self._env.reset(seed=seed)
-        except Exception as error:
-            self._restart(error, obs)
-
-    def step(self, actions: Array, obs: Array) -> tuple[Any, Any, Any]:
-        self._steps += 1
-        self.restarted = ()
-        try:
-            obs[...], rewards, terminations, truncations, self._info = self._env.step(actions)
-            if self._mode is AutoresetMode.SAME_STEP:
-                self._final_obs = self._info.get("final_obs")
-                self._info = self._info.get("final_info", {})
-            elif self._mode is AutoresetMode.DISABLED and (ended := terminations | truncations).any():
-                # The reset may write to anything that the step returned.
-                self._final_obs, self._info = obs.copy(), copy.deepcopy(self._info)
-                rewards, terminations, truncations = rewards.copy(), terminations.copy(), truncations.copy()
-                obs[ended] = self._env.reset(options={"reset_mask": ended})[0][ended]
-        except Exception as error:
-            self._restart(error, obs)
-            self.restarted = tuple(range(self.count))
-            return np.zeros(self.count), np.zeros(self.count, bool), np.zeros(self.count, bool)
-        return rewards, terminations, truncations
-
-    def final_obs(self, index: int) -> Any:
-        return self._final_obs[index]
-
-    def final_info(self, index: int, keys: Sequence[str]) -> dict[str, Any]:
-        return _info_of_one(self._info, index, keys)
-
-    def set_attribute(self, name: str, value: Any) -> None:
-        env: Any = self._env
-        while name not in vars(env) and isinstance(env, gym.vector.VectorWrapper):
-            env = env.env
-        if isinstance(env, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv):
-            if not all(env.call("has_wrapper_attr", name)):
-                raise ConfigError(f"set_env_params: the envs in this {type(env).__name__} have no attribute {name!r}")
-            env.set_attr(name, [copy.deepcopy(value) for _ in range(self.count)])
-        elif hasattr(env, name):
-            setattr(env, name, copy.deepcopy(value))
-        else:
-            raise _no_attribute(env, name)
-        self._attributes[name] = value
-
-    def close(self) -> None:
-        if self._open:
-            self._open = False
-            self._env.close()
-
-    def _restart(self, error: Exception, obs: Array) -> None:
-        def restart(seed: int) -> None:
-            with contextlib.suppress(Exception):  # A broken env may fail to close, too.
-                self.close()
-            self._env, self._open = self._make(), True
-            for name, value in self._attributes.items():
-                self.set_attribute(name, value)
-            obs[...], _ = self._env.reset(seed=seed)
-
-        self._recover("the vector env", error, restart)
-
-
-def _info_of_one(info: Mapping[str, Any], index: int, keys: Sequence[str]) -> dict[str, Any]:
-    """A vector env's info holds an array or a further dict for each key, and under `_key` who has that key."""
-    own = {}
-    for key in keys:
-        if key in info and (f"_{key}" not in info or info[f"_{key}"][index]):
-            if isinstance(value := info[key], Mapping):
-                inner = [name for name in value if not (name.startswith("_") and name[1:] in value)]
-                own[key] = _info_of_one(value, index, inner)
-            else:
-                own[key] = copy.deepcopy(value[index])
-    return own
-
-
-def _no_attribute(env: Any, name: str) -> ConfigError:
+def no_attribute(env: Any, name: str) -> ConfigError:
     public = [key for key in vars(env) if not key.startswith("_")]
     return ConfigError(f"set_env_params: {type(env).__name__} has no attribute {name!r}; {suggest(name, public)}")

@@ -85,8 +85,8 @@ class Actor:
         if self._state is None:
             is_first = ready = None  # Passing an array costs a few microseconds, and only memory needs these.
         fields, self._state = self._act(self._loaded, obs, noise, self._state, is_first, ready)
-        chosen: dict[str, Any] = jax.tree.map(np.asarray, fields)
-        return chosen
+        # Most fields are one array, and walking the whole tree would cost as much as converting them.
+        return {k: np.asarray(v) if hasattr(v, "dtype") else jax.tree.map(np.asarray, v) for k, v in fields.items()}
 
     def _noise_stream(self, seed: int) -> Iterator[Any]:
         for chunk in range(2**32):

@@ -1,0 +1,84 @@
+"""Runs workers on counter envs, and checks their fragments against the layout of a batch."""
+
+import itertools
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from flowrl import Outputs, Policy, RolloutWorkers
+from flowrl.envs.factory import EnvFactory, Spaces
+from flowrl.policies.distributions import Categorical
+from flowrl.policies.weights import Weights
+from tests.envs.fakes import ACTION, KINDS, SEED, STEP, Counter
+
+SPACES = Spaces(Counter.observation_space, Counter.action_space)
+
+
+class Logits(nnx.Module):
+    """Ignores the observation. Acts at random until it is given other weights."""
+
+    def __init__(self, observation_space, action_space, rngs):
+        self.logits = nnx.Param(jnp.zeros(5))
+
+    def __call__(self, inputs):
+        logits = jnp.broadcast_to(self.logits[...], (len(inputs.obs), 5))
+        return Outputs(distribution=Categorical(logits), state=None if inputs.state is None else inputs.state + 1)
+
+
+class CountingFromSeven(Logits):
+    def initial_state(self):
+        return jnp.float32(7)
+
+
+def always(action):
+    """Weights whose version is the one action that they take."""
+    return Weights(action, {"logits": np.where(np.arange(5) == action, 0, -100).astype(np.float32)}, {})
+
+
+def make_workers(kind="plain", network=Logits, *, kwargs=None, envs=3, executor="inline", **options):
+    env = EnvFactory(KINDS[kind], kwargs=kwargs)
+    return RolloutWorkers(env, Policy(SPACES, network), envs_per_worker=envs, executor=executor, **options)
+
+
+def sample(workers, count=1, length=8, worker=0):
+    return [workers.call(worker, "sample", length).result() for _ in range(count)]
+
+
+def episodes_of(fragments):
+    return [episode for fragment in fragments for episode in fragment.episodes]
+
+
+def restarts_in(fragments):
+    return sum(fragment.counts.get("env_restarts", 0) for fragment in fragments)
+
+
+def check_layout(fragments, episode_length=5):
+    """Every valid row is a true step of one env, no step is lost or repeated, and episodes are whole."""
+    batches = [fragment.batch for fragment in fragments]
+    for before, after in itertools.pairwise(batches):
+        assert after.obs.shape == before.obs.shape
+        assert after.origins[0].first_row == before.origins[0].first_row + before.length
+        np.testing.assert_array_equal(after.obs[0], before.obs[-1])
+        np.testing.assert_array_equal(after.is_first[0], before.is_first[-1])
+    for batch in batches:
+        valid, obs, successor = batch.valid, batch.obs[:-1], batch.obs[1:]
+        assert batch.env_steps == valid.sum()
+        np.testing.assert_array_equal(successor[valid, SEED], obs[valid, SEED])
+        np.testing.assert_array_equal(successor[valid, STEP], obs[valid, STEP] + 1)
+        np.testing.assert_array_equal(successor[valid, ACTION], batch.action[valid])
+        np.testing.assert_array_equal(batch.is_first, batch.obs[..., STEP] == 0)
+        np.testing.assert_array_equal(batch.terminated, valid & (successor[..., STEP] == episode_length))
+        np.testing.assert_array_equal(batch.reward, valid)
+        assert not batch.truncated.any()
+        assert ((successor == obs).all(axis=-1) | batch.is_first[1:])[~valid].all()
+    episodes = episodes_of(fragments)
+    assert len(episodes) == sum(batch.terminated.sum() for batch in batches)
+    assert all(episode.length == episode.total_reward == episode_length for episode in episodes)
+
+
+def seeds_by_column(fragments):
+    """The seeds of the envs that stepped in each column."""
+    seeds = np.concatenate([fragment.batch.obs[:-1, :, SEED] for fragment in fragments])
+    valid = np.concatenate([fragment.batch.valid for fragment in fragments])
+    return [set(column[rows].tolist()) for column, rows in zip(seeds.T, valid.T, strict=True)]
