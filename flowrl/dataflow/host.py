@@ -12,7 +12,7 @@ from flowrl.dataflow.context import Context, derive_seed
 from flowrl.dataflow.executor import Shared
 from flowrl.dataflow.failure import Failure
 from flowrl.dataflow.ledger import Envelope, Fact
-from flowrl.dataflow.pipeline import NOTHING, Pipeline, StageFailedError
+from flowrl.dataflow.pipeline import NOTHING, Pipeline, StageFailedError, yielded
 from flowrl.dataflow.step import Stages, Step
 from flowrl.dataflow.timing import Span, Totals
 
@@ -158,7 +158,8 @@ class _Shard:
         return Reply(items, self._envelope.take(), totals, spans, self._ended)
 
     def _produce(self, target: Any) -> Iterator[Any]:
-        yield from self._source.produce(target)
+        if not self._source.finished:
+            yield from yielded(self._source.produce(target), "produce")
 
     def _drain(self) -> list[Any]:
         items = []

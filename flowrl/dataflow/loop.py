@@ -129,7 +129,8 @@ class Loop:
                 if inlet.node.cancelled and not inlet.ended:
                     inlet.stop()
                 done = done and inlet.ended
-            self.done, self.busy = done, False
+            # A thread that has ended stays busy until it has said so, as that flushes the stages after it.
+            self.done, self.busy = done, done and self is not self._dispatcher.loops[0]
             self._dispatcher.dispatch()
 
     def flush_trace(self) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from flowrl.dataflow.context import Context
 from flowrl.dataflow.step import Branching, Step, name_steps
@@ -84,6 +84,9 @@ class Chain(Operator[Any, Any]):
 
     def __init__(self, *operators: Operator[Any, Any]) -> None:
         self.parts = tuple(part for operator in operators for part in unchain(operator))
+
+    def named(self, name: str) -> Self:
+        raise WiringError(f"{self!r} is several stages, so it cannot be named {name!r}; name each of them")
 
     def __repr__(self) -> str:
         return " | ".join(map(repr, self.parts))

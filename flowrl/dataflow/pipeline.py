@@ -39,10 +39,10 @@ class Node:
     def process(self, item: Any) -> Iterator[Any]:
         self.tally.count_input()
         outputs = self.operator.process(item)
-        yield from outputs if type(outputs) is types.GeneratorType else _checked(outputs, "process")
+        yield from outputs if type(outputs) is types.GeneratorType else yielded(outputs, "process")
 
     def flush(self) -> Iterator[Any]:
-        yield from _checked(self.operator.flush(), "flush")
+        yield from yielded(self.operator.flush(), "flush")
 
     def totals(self) -> Totals:
         tally = self.tally
@@ -191,7 +191,8 @@ def fresh_copy(value: Any, replacing: dict[int, Any] | None = None) -> Any:
         raise
 
 
-def _checked(outputs: Any, method: str) -> Iterable[Any]:
+def yielded(outputs: Any, method: str) -> Iterable[Any]:
+    """What a method returned, unless that looks like one item, which iterating would take apart."""
     if not isinstance(outputs, Iterator | list | tuple):
         raise TypeError(f"{method}() must yield its items, but it returned {type(outputs).__name__}")
     return outputs

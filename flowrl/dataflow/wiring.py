@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import dis
 import functools
-import inspect
 import types
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -163,12 +164,19 @@ def _hidden_resources(step: Step) -> Iterator[Resource]:
         if isinstance(function, functools.partial):
             reached += [getattr(function.func, "__self__", None), *function.args, *function.keywords.values()]
         elif isinstance(function, types.FunctionType):
-            try:
-                variables = inspect.getclosurevars(function)
-            except ValueError:  # A variable that it closes over has no value yet.
-                continue
-            reached += [*variables.nonlocals.values(), *variables.globals.values()]
+            reached += [function.__globals__.get(name) for name in _global_names(function.__code__)]
+            for cell in function.__closure__ or ():
+                with contextlib.suppress(ValueError):  # A variable that it closes over may have no value yet.
+                    reached.append(cell.cell_contents)
         yield from (value for value in reached if isinstance(value, Resource))
+
+
+def _global_names(code: types.CodeType) -> Iterator[str]:
+    # Not inspect.getclosurevars, which takes `self.learner` for a use of a global named `learner`.
+    yield from (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from _global_names(inner)
 
 
 def _check_prefetch(site: Site, sites: Sequence[Site]) -> None:

@@ -86,7 +86,8 @@ class _Trial:
 
     def run(self, *, restoring: bool = False) -> tuple[list[Any], Fingerprint]:
         """The outputs, and a fingerprint of everything that the run led to."""
-        items, outputs = copy.deepcopy(self._items), []
+        items = copy.deepcopy(self._items)
+        outputs: list[Any] = []
         given = fingerprint(items, "items")
         when_yielded: list[Fingerprint] = []
 

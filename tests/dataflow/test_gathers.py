@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from flowrl import ActorLostError, AsyncGather, Chunk, Filter, Map, Operator, SyncGather, Take, Tap
+from flowrl import ActorLostError, AsyncGather, Chunk, Filter, Map, Operator, StageError, SyncGather, Take, Tap
 from flowrl.dataflow import loop
 from flowrl.dataflow.run import Run
 from flowrl.testing import explore, run_plan
@@ -117,3 +117,20 @@ def test_on_ray_nothing_is_lost_and_neither_a_slow_actor_nor_a_slow_driver_does_
             while inlet.delivered < 20:
                 run.advance()
                 assert inlet.arrived - inlet.delivered <= inlet.in_flight <= 4
+
+
+def test_a_shard_that_is_finished_from_the_start_produces_nothing():
+    class OnlyTheFirst(Numbered):
+        def setup(self, context):
+            self.finished = context.shard > 0
+
+    assert list(OnlyTheFirst(group(2), [1, 1]) | SyncGather()) == [(0, 0)]
+
+
+def test_a_source_that_returns_its_item_is_not_taken_apart():
+    class Returns(Numbered):
+        def produce(self, actor):
+            return {"a": 1}
+
+    with pytest.raises(StageError, match=r"produce\(\) must yield its items, but it returned dict"):
+        list(Returns(group()) | SyncGather() | Take(1))

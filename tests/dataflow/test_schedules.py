@@ -13,6 +13,7 @@ from flowrl import (
     ReplayBuffer,
     ReplayRatio,
     RoundRobin,
+    Shuffle,
     StallError,
     StoreToReplay,
     Stream,
@@ -103,3 +104,16 @@ def test_a_run_names_the_actor_that_it_waits_for(ray):
     with Run((Numbered(group(1, ray)) | Tap(lambda _: threading.Event().wait(1)) | AsyncGather(1)).stages) as run:
         run.advance()
         assert "AsyncGather waits for a reply from actors[0]" in run.assembly.dispatcher.waiting()
+
+
+def test_rows_that_are_flushed_after_a_prefetch_are_still_trained_on():
+    never = threading.Event()
+
+    def batches():
+        yield from fake_batches(2, episode_length=99)
+        never.wait(0.2)  # A slow source: the driver is idle when the thread finds the end.
+
+    replay = ReplayBuffer(100, warmup_rows=4)
+    collect = Stream(batches()) | Prefetch() | Shuffle(9) | StoreToReplay(replay)
+    train = Replay(replay, batch_size=3) | SyncGather()
+    assert len(list(Concurrently(collect=collect, train=train, schedule=ReplayRatio(replay, rows_per_env_step=1)))) == 4

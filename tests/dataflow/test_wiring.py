@@ -9,6 +9,7 @@ from flowrl import (
     Concurrently,
     Fork,
     Map,
+    Operator,
     ParallelRollouts,
     Prefetch,
     RoundRobin,
@@ -81,3 +82,25 @@ def test_a_stage_that_cannot_be_sent_to_actors_is_named():
 def test_what_cannot_be_a_plan_is_refused_as_it_is_built(build):
     with pytest.raises(WiringError):
         build()
+
+
+def test_an_attribute_with_the_name_of_a_global_resource_is_not_a_use_of_it():
+    class Declares(Operator):
+        def __init__(self, learner):
+            self.LEARNER = learner
+
+        def process(self, item):
+            self.context.weights(self.LEARNER)
+            yield item
+
+    assert len(list(PLAN.insert_before("AsyncGather", Declares(LEARNER)))) == 1
+
+
+def test_a_resource_used_inside_a_comprehension_is_found():
+    with pytest.raises(WiringError, match="'stray' without declaring it"):
+        (PLAN | Map(lambda item: [STRAY.name for _ in item])).check()
+
+
+def test_a_chain_cannot_take_one_name():
+    with pytest.raises(WiringError, match="name each"):
+        (Map(str) | Map(len)).named("both")
