@@ -9,6 +9,7 @@ from flax import nnx
 from flowrl import Outputs, Policy, RolloutWorkers
 from flowrl.envs.factory import EnvFactory, Spaces
 from flowrl.policies.distributions import Categorical
+from flowrl.policies.exploration import Exploration
 from flowrl.policies.weights import Weights
 from tests.envs.fakes import ACTION, KINDS, SEED, STEP, Counter
 
@@ -16,14 +17,15 @@ SPACES = Spaces(Counter.observation_space, Counter.action_space)
 
 
 class Logits(nnx.Module):
-    """Ignores the observation. Acts at random until it is given other weights."""
+    """Has no preference until it is given other weights."""
 
     def __init__(self, observation_space, action_space, rngs):
         self.logits = nnx.Param(jnp.zeros(5))
 
     def __call__(self, inputs):
         logits = jnp.broadcast_to(self.logits[...], (len(inputs.obs), 5))
-        return Outputs(distribution=Categorical(logits), state=None if inputs.state is None else inputs.state + 1)
+        state = None if inputs.state is None else inputs.state + 1
+        return Outputs(distribution=Categorical(logits), state=state, extra=inputs.obs[:, STEP])
 
 
 class CountingFromSeven(Logits):
@@ -31,14 +33,30 @@ class CountingFromSeven(Logits):
         return jnp.float32(7)
 
 
+class TakingTurns(Exploration):
+    """Varies the action by step and column. Compiling a random generator would be most of each test's time."""
+
+    def noise(self, outputs, key):
+        return jnp.arange(len(outputs.distribution.logits))
+
+    def explore(self, outputs, noise, levels):
+        turn = (noise + outputs.extra.astype(int)) % 5
+        return jnp.argmax(outputs.distribution.logits + (jnp.arange(5) == turn[:, None]), axis=-1), {}
+
+
+def make_policy(network=Logits, *, random=False):
+    return Policy(SPACES, network, exploration=None if random else TakingTurns())
+
+
 def always(action):
     """Weights whose version is the one action that they take."""
     return Weights(action, {"logits": np.where(np.arange(5) == action, 0, -100).astype(np.float32)}, {})
 
 
-def make_workers(kind="plain", network=Logits, *, kwargs=None, envs=3, executor="inline", **options):
+def make_workers(kind="plain", network=Logits, *, kwargs=None, envs=3, executor="inline", random=False, **options):
     env = EnvFactory(KINDS[kind], kwargs=kwargs)
-    return RolloutWorkers(env, Policy(SPACES, network), envs_per_worker=envs, executor=executor, **options)
+    policy = make_policy(network, random=random)
+    return RolloutWorkers(env, policy, envs_per_worker=envs, executor=executor, **options)
 
 
 def sample(workers, count=1, length=8, worker=0):

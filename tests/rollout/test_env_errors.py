@@ -1,16 +1,15 @@
 import numpy as np
 import pytest
 
-from flowrl import ParallelRollouts, Policy, RolloutWorkers, StageError, SyncGather, Take
+from flowrl import ParallelRollouts, RolloutWorkers, StageError, SyncGather, Take
 from flowrl.envs.remote import RemoteEnvs
 from flowrl.errors import NonFiniteError
 from tests.envs.fakes import KINDS, LEVEL, Counter, events
 from tests.rollout.harness import (
-    SPACES,
     CountingFromSeven,
-    Logits,
     check_layout,
     episodes_of,
+    make_policy,
     make_workers,
     restarts_in,
     sample,
@@ -77,7 +76,7 @@ def test_a_restart_is_tried_again_if_the_env_cannot_be_made(place, tmp_path):
         return Counter(folder=tmp_path, fault="raise")
 
     with RolloutWorkers(
-        make, Policy(SPACES, Logits), executor="inline", on_env_error="restart", remote_envs=PLACES[place]
+        make, make_policy(), executor="inline", on_env_error="restart", remote_envs=PLACES[place]
     ) as workers:
         fragments = sample(workers, 2)
     check_layout(fragments)

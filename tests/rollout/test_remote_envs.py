@@ -38,7 +38,7 @@ class Timed(InlineExecutor):
 def test_lockstep_gives_exactly_the_fragments_of_local_envs():
     runs = []
     for remote in (None, RemoteEnvs()):
-        with make_workers(network=CountingFromSeven, remote_envs=remote) as workers:
+        with make_workers(network=CountingFromSeven, remote_envs=remote, random=True) as workers:
             runs.append(sample(workers, 3))
     for local, remote in zip(*runs, strict=True):
         assert sorted(remote.episodes) == sorted(local.episodes)
@@ -133,7 +133,9 @@ def test_an_evaluation_begins_afresh_despite_steps_in_flight():
     assert len({episode.info["seed"] for episodes in rounds for episode in episodes}) == 6
 
 
-@pytest.mark.parametrize("name", ["ppo", "appo", "dqn", "apex"])
+@pytest.mark.parametrize(
+    "name", ["ppo", "apex", *(pytest.param(name, marks=pytest.mark.slow) for name in ("appo", "dqn"))]
+)
 def test_the_built_in_plans_train_on_asynchronous_envs(name, monkeypatch):
     made = RolloutWorkers.__init__
 

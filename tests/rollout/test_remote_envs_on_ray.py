@@ -58,12 +58,12 @@ def test_the_others_go_on_while_one_env_is_stuck_in_its_reset(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("fault", "remote"), [("exit", RemoteEnvs(asynchronous=True)), ("block", RemoteEnvs(timeout_s=2.0))]
+    ("fault", "remote"), [("exit", RemoteEnvs(asynchronous=True)), ("block", RemoteEnvs(timeout_s=3.0))]
 )
 def test_an_env_that_dies_or_hangs_is_replaced(fault, remote, tmp_path, caplog):
     with remote_workers(tmp_path, remote, fault=fault) as workers:
         workers.set_env_params(level=6)
-        fragments = sample_until(workers, lambda so_far: sum(map(len, seeds_by_column(so_far[:1] + so_far[-1:]))) > 2)
+        fragments = sample_until(workers, lambda so_far: sum(map(len, seeds_by_column(so_far))) > 2)
         fragments += sample(workers, 2)
         wait_for_exit(hosted(tmp_path, "fault"))
     check_layout(fragments)

@@ -4,10 +4,10 @@ import optax
 import pytest
 
 import flowrl
-from flowrl import ConfigError, ParallelRollouts, Policy, RolloutWorkers, StageError, SyncGather, Take
+from flowrl import ConfigError, ParallelRollouts, RolloutWorkers, StageError, SyncGather, Take
 from flowrl.envs.remote import RemoteEnvs
 from tests.envs.fakes import KINDS, LEVEL, SEED, STEP, Counter
-from tests.rollout.harness import SPACES, Logits, check_layout, episodes_of, make_workers, sample
+from tests.rollout.harness import check_layout, episodes_of, make_policy, make_workers, sample
 
 EVERYWHERE = pytest.mark.parametrize(
     ("kind", "remote"),
@@ -61,7 +61,7 @@ def test_env_params_set_during_a_run_end_with_it():
 
 
 def test_a_resumed_run_keeps_its_env_params_and_repeats_no_seeds_or_noise():
-    workers, state, batches, states = make_workers(), None, [], []
+    workers, state, batches, states = make_workers(random=True), None, [], []
     for _ in range(3):
         with workers:
             workers.set_env_params(level=4) if state is None else workers.set_state(state)
@@ -86,7 +86,7 @@ def test_flags_left_set_on_the_step_that_resets_cost_no_row():
             return obs, np.where(stale, np.nan, reward), terminated | stale, truncated, info
 
     env = lambda num_envs: Sticky(KINDS["NextStep"](num_envs))  # noqa: E731
-    with RolloutWorkers(env, Policy(SPACES, Logits), envs_per_worker=2) as workers:
+    with RolloutWorkers(env, make_policy(), envs_per_worker=2) as workers:
         fragments = sample(workers, 3)
     check_layout(fragments)
     assert len(episodes_of(fragments)) == 8
@@ -94,14 +94,14 @@ def test_flags_left_set_on_the_step_that_resets_cost_no_row():
 
 def test_cutting_off_an_endless_episode_spares_the_other_envs_episodes(caplog):
     lengths = [30, 1000, 1]  # The last is for the env that gives the spaces.
-    with RolloutWorkers(lambda: Counter(lengths.pop()), Policy(SPACES, Logits), envs_per_worker=2) as workers:
+    with RolloutWorkers(lambda: Counter(lengths.pop()), make_policy(), envs_per_worker=2) as workers:
         episodes = workers.call(0, "evaluate", [2, 3], True, 48).result()
     assert sorted((episode.env, episode.length) for episode in episodes) == [(0, 48)] * 2 + [(1, 30)] * 3
     assert caplog.text.count("cut off after 48 steps") == 2
 
 
 def test_each_finished_episode_is_on_one_result():
-    policy = Policy(Counter, flowrl.ActorCritic)
+    policy = make_policy()
     workers = RolloutWorkers(Counter, policy, num_workers=2, envs_per_worker=2, executor="inline", info_keys="seed")
     learner = flowrl.Learner(policy, lambda model, batch, context: (0 * batch.reward, {}, {}), optax.sgd(0.1))
     plan = ParallelRollouts(workers, fragment_length=12) | SyncGather() | flowrl.ConcatBatches(rows=48)
