@@ -25,6 +25,7 @@ from .dataflow.stream import ParallelStream as ParallelStream
 from .dataflow.stream import Stream as Stream
 from .envs.factory import EnvFactory as EnvFactory
 from .envs.factory import Spaces as Spaces
+from .envs.remote import RemoteEnvs as RemoteEnvs
 from .errors import ActorLostError as ActorLostError
 from .errors import ConfigError as ConfigError
 from .errors import FlowrlError as FlowrlError
@@ -42,7 +43,13 @@ from .losses.ppo import GAE as GAE
 from .losses.ppo import PPOLoss as PPOLoss
 from .losses.returns import gae as gae
 from .losses.returns import vtrace as vtrace
+from .ops.batches import MixInReplay as MixInReplay
+from .ops.batches import SelectPolicies as SelectPolicies
+from .ops.batches import StandardizeFields as StandardizeFields
 from .ops.evaluation import Evaluate as Evaluate
+from .ops.gradients import ApplyGradients as ApplyGradients
+from .ops.gradients import AverageGradients as AverageGradients
+from .ops.gradients import ComputeGradients as ComputeGradients
 from .ops.nstep import NStepReturns as NStepReturns
 from .ops.replay import InitialPriorities as InitialPriorities
 from .ops.replay import Replay as Replay
@@ -78,6 +85,8 @@ from .runs.config import Config as Config
 from .runs.config import option as option
 from .runs.exported import ExportedPolicy as ExportedPolicy
 from .runs.exported import load_policy as load_policy
+from .runs.handle import RunHandle as RunHandle
+from .runs.handle import start as start
 from .runs.plan_config import PlanConfig as PlanConfig
 from .runs.plan_config import ReplayConfig as ReplayConfig
 from .runs.train import Outcome as Outcome

@@ -1,6 +1,19 @@
+import os
+
 import pytest
 
 import flowrl
+
+# The tests' networks are tiny, so their time goes to compiling. XLA reads this when JAX loads, in subprocesses too.
+FAST_COMPILING = (
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+)
+
+
+def pytest_configure(config):
+    if config.option.markexpr != "slow":  # Long runs spend their time running.
+        os.environ.setdefault("XLA_FLAGS", FAST_COMPILING)
 
 
 @pytest.fixture(scope="session")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import dataclasses
 import pathlib
 import re
 from collections.abc import Mapping, Sequence
@@ -11,7 +10,7 @@ from typing import Any, NoReturn
 
 from flowrl.cli.registry import PlanFunction, find_plan, registered
 from flowrl.errors import ConfigError, suggest
-from flowrl.runs.config import REQUIRED, default_of, field_types
+from flowrl.runs.config import REQUIRED, config_fields, default_of, field_types
 from flowrl.runs.config_file import read_config_file
 from flowrl.runs.folder import CONFIG
 from flowrl.runs.options import STOP_CONDITIONS
@@ -99,8 +98,8 @@ def _stored_settings(given: Mapping[str, Any]) -> tuple[pathlib.Path | None, dic
 
 def _add_flags(group: Any, config_class: type, kinds: dict[str, Any]) -> None:
     types = field_types(config_class)
-    for field in dataclasses.fields(config_class):
-        if field.name in kinds or field.name not in types:
+    for field in config_fields(config_class):
+        if field.name in kinds:
             continue
         if field.name in ("config", "help", "plan"):
             raise ConfigError(f"{config_class.__name__}: a setting cannot be named {field.name!r}")

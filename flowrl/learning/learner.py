@@ -14,7 +14,7 @@ from flowrl.batch import DEFAULT_POLICY, Batch
 from flowrl.dataflow.context import derive_seed
 from flowrl.dataflow.resource import Resource
 from flowrl.errors import ConfigError, NonFiniteError, check_count
-from flowrl.learning import devices
+from flowrl.learning import devices, fitting
 from flowrl.learning.handle import Gradients, LearnerHandle
 from flowrl.learning.minibatches import Layout
 from flowrl.learning.objective import Evaluated, LearningStep, Objective
@@ -178,16 +178,11 @@ class Learner(Resource):
         # Here rather than in start(), so that it compiles while the workers load.
         if self._state is not None:
             return
-        model = self.policy.model
-        params = model.initial_params(derive_seed(self.seed, self.policy.name, "weights"))
-
-        def optimizers(params: Any) -> dict[str, Any]:
-            return {n: step.optimizer.init({p: params[p] for p in step.paths(model)}) for n, step in self.steps.items()}
-
+        objective = self._objective
+        params = objective.model.initial_params(derive_seed(self.seed, self.policy.name, "weights"))
+        optimizers = jax.jit(objective.initial_optimizers)(params)
         key = np.array([0, derive_seed(self.seed, self.policy.name, "loss")], np.uint32)
-        state = TrainState(
-            params, None, jax.jit(optimizers)(params), self._objective.initial_variables(), key, np.int32(0)
-        )
+        state = TrainState(params, None, optimizers, objective.initial_variables(), key, np.int32(0))
         self._take(devices.place(state, self._devices))
 
     def handle(self) -> LearnerHandle:
@@ -198,12 +193,18 @@ class Learner(Resource):
         optimizers = {name: jax.tree.leaves(optimizer) for name, optimizer in state.optimizers.items()}
         return {**state._asdict(), "optimizers": optimizers, "scales": self._scales}
 
+    def check_state(self, state: dict[str, Any]) -> None:
+        fitting.check_params(self._objective, state["params"])
+        if "optimizers" in state:
+            fitting.check_optimizers(self._objective, state["optimizers"])
+
     def set_state(self, state: dict[str, Any]) -> None:
         optimizers = {
             name: jax.tree.unflatten(jax.tree.structure(optimizer), state["optimizers"][name])
             for name, optimizer in self.state.optimizers.items()
         }
-        restored = TrainState(**{**{name: state[name] for name in TrainState._fields}, "optimizers": optimizers})
+        variables = {name: state["variables"].get(name, own) for name, own in self.state.variables.items()}
+        restored = TrainState(state["params"], state["target"], optimizers, variables, state["key"], state["updates"])
         self._take(devices.place(restored, self._devices))
         self._scales = state["scales"]
 

@@ -78,6 +78,10 @@ class Objective:
     prepare: Prepare | None
     schedules: Mapping[str, Callable[[Any], Any]]
 
+    def initial_optimizers(self, params: Params) -> dict[str, Any]:
+        steps = self.steps.items()
+        return {name: step.optimizer.init({p: params[p] for p in step.paths(self.model)}) for name, step in steps}
+
     def initial_variables(self) -> dict[str, Any]:
         declared = [getattr(step.loss, "variables", {}) for step in self.steps.values()]
         return {name: jnp.float32(value) for variables in declared for name, value in variables.items()}

@@ -32,7 +32,7 @@ class APPOLoss:
 
     gamma: float = 0.99
     gae_lambda: float = 0.95
-    clip: float = 0.3
+    clip: float = 0.2
     max_target_ratio: float = 2.0
     value_weight: float = 0.5
     entropy_weight: float = 0.0
@@ -60,7 +60,11 @@ class APPOLoss:
         frozen = jax.lax.stop_gradient(values)
         targets, advantages = vtrace(batch, frozen, target_over_worker, gamma=self.gamma, gae_lambda=self.gae_lambda)
         if self.standardize:
-            advantages = context.standardize(advantages, batch.valid)
+            # The mean comes off in proportion to each row's V-trace weight. Taken off evenly, it would give
+            # the actions that the target would never take an advantage, with no correction.
+            weights = jnp.minimum(jnp.exp(target_over_worker), 1)
+            baseline = context.mean(advantages, batch.valid) / (context.mean(weights, batch.valid) + 1e-8)
+            advantages = context.standardize(advantages - weights * baseline, batch.valid)
         ratio = jnp.exp(jnp.minimum(-target_over_worker, math.log(self.max_target_ratio)) + current_over_worker)
         kl_weight = context.variables.get("kl_weight", self.kl_weight)
         metrics = {

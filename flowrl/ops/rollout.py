@@ -44,6 +44,8 @@ class ParallelRollouts(ParallelSource[Batch]):
         fragment, context = actor.sample(self.fragment_length), self.context
         context.count("env_steps", fragment.batch.env_steps)
         context.notify(self.actors, fragment.batch.env_steps)
+        for name, amount in fragment.counts.items():
+            context.count(name, amount)
         if fragment.episodes:
             context.count("episodes", len(fragment.episodes))
             context.record(EPISODES, fragment.episodes)
@@ -68,6 +70,7 @@ class ConcatBatches(Operator[Batch, Batch]):
     def __init__(self, rows: int) -> None:
         self.rows = check_count("ConcatBatches", "rows", rows)
         self._waiting: dict[str, list[Batch]] = {}
+        self._restored: set[str] = set()
 
     def check(self, site: Site) -> None:
         if (shape := known_shape(site)) is not None and (problem := self._problem(shape[0] * shape[1])):
@@ -78,6 +81,9 @@ class ConcatBatches(Operator[Batch, Batch]):
         if problem := self._problem(item.rows):
             raise ConfigError(problem)
         waiting = self._waiting.setdefault(item.policy, [])
+        if waiting and item.policy in self._restored and not self._fits(waiting, item):
+            waiting.clear()  # They were saved before a resume changed the sizes.
+        self._restored.discard(item.policy)
         waiting.append(item)
         rows = sum(batch.rows for batch in waiting)
         if rows > self.rows:
@@ -99,6 +105,12 @@ class ConcatBatches(Operator[Batch, Batch]):
         self._waiting = {}
         for batch in state["waiting"]:
             self._waiting.setdefault(batch.policy, []).append(batch)
+        self._restored = set(self._waiting)
+
+    def _fits(self, waiting: list[Batch], item: Batch) -> bool:
+        room = self.rows - sum(batch.rows for batch in waiting)
+        alike = (waiting[0].length, waiting[0].fields.keys()) == (item.length, item.fields.keys())
+        return alike and room >= item.rows and (waiting[0].rows == item.rows or room % item.rows == 0)
 
     def _problem(self, fragment_rows: int) -> str | None:
         if self.rows % fragment_rows == 0:

@@ -132,8 +132,16 @@ class Policy(Resource):
     def get_state(self) -> dict[str, Any]:
         return {name: moments._asdict() for name, moments in self.moments.items()}
 
+    def check_state(self, state: dict[str, Any]) -> None:
+        own = self._empty_moments()
+        for name, setting in (("obs", "observations"), ("return", "rewards")):
+            if (name in state) != (name in own):
+                raise ConfigError(f"the saved policy did {'' if name in state else 'not '}normalize {setting}")
+            if name in own and (shape := np.shape(state[name]["mean"])) != own[name].mean.shape:
+                raise ConfigError(f"its observations had the shape {shape}, and now have {own[name].mean.shape}")
+
     def set_state(self, state: dict[str, Any]) -> None:
-        self.moments = {name: Moments(**state[name]) if name in state else own for name, own in self.moments.items()}
+        self.moments = {name: Moments(**moments) for name, moments in state.items()}
 
     def _empty_moments(self) -> dict[str, Moments]:
         moments = {}

@@ -9,7 +9,7 @@ import inspect
 import operator
 import typing
 from collections.abc import Mapping
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 from flowrl.errors import ConfigError, suggest
 from flowrl.runs.values import coerce
@@ -34,7 +34,7 @@ def option(
 class Config:
     """The base of a plan's settings. Each field is also a flag of `flowrl train`, and a key of config files.
 
-    A subclass is a frozen dataclass without any decorator. To change an inherited field's default and keep
+    A subclass is a frozen dataclass and needs no decorator. To change an inherited field's default and keep
     its help and range, declare it again with a plain value.
 
     >>> class SearchConfig(Config):
@@ -46,8 +46,10 @@ class Config:
     flowrl.errors.ConfigError: unknown setting 'populaton'; did you mean 'population'?
     """
 
+    _declared: ClassVar[dict[str, dataclasses.Field[Any]]] = {}
+
     def __init_subclass__(cls) -> None:
-        inherited = {field.name: field for base in reversed(cls.__mro__[1:]) for field in _fields(base)}
+        inherited = {field.name: field for base in reversed(cls.__mro__[1:]) for field in config_fields(base)}
         declared = inspect.get_annotations(cls)
         for name, value in list(vars(cls).items()):
             if name in inherited and name not in declared:
@@ -55,6 +57,9 @@ class Config:
             if name in inherited and not isinstance(value, dataclasses.Field):
                 setattr(cls, name, option(value, **{"help": "", **inherited[name].metadata}))
         dataclasses.dataclass(frozen=True, kw_only=True)(cls)
+        # A decorator, added from habit, refuses to replace these two, and makes new fields without their help.
+        del cls.__setattr__, cls.__delattr__
+        cls._declared = {**inherited, **{f.name: f for f in dataclasses.fields(cls) if f.name in declared}}
 
     def __new__(cls, **settings: Any) -> Self:
         if settings:  # Copying and unpickling pass none.
@@ -63,7 +68,7 @@ class Config:
 
     def __post_init__(self) -> None:
         kinds = field_types(type(self))
-        for field in dataclasses.fields(self):
+        for field in config_fields(type(self)):
             value = coerce(field.name, getattr(self, field.name), kinds[field.name])
             object.__setattr__(self, field.name, value)
             for number in value if isinstance(value, tuple | list) else (value,):
@@ -75,9 +80,16 @@ class Config:
 
     def refuse_idle(self, *names: str, because: str) -> None:
         """Raises `ConfigError` if one of these fields, which would have no effect, is not at its default."""
-        for field in dataclasses.fields(self):
+        for field in config_fields(type(self)):
             if field.name in names and getattr(self, field.name) != default_of(field):
                 raise ConfigError(f"{field.name} would have no effect, because {because}")
+
+
+def _refuse_change(config: Config, name: str, value: object = None) -> None:
+    raise dataclasses.FrozenInstanceError(f"a config cannot be changed; use dataclasses.replace(config, {name}=...)")
+
+
+Config.__setattr__ = Config.__delattr__ = _refuse_change  # type: ignore[method-assign,assignment]
 
 
 def default_of(field: dataclasses.Field[Any]) -> Any:
@@ -88,12 +100,12 @@ def default_of(field: dataclasses.Field[Any]) -> Any:
 def field_types(config_class: type) -> dict[str, Any]:
     """Each field's type."""
     hints = typing.get_type_hints(config_class)
-    return {field.name: hints[field.name] for field in _fields(config_class)}
+    return {field.name: hints[field.name] for field in config_fields(config_class)}
 
 
 def check_names(config_class: type, settings: Mapping[str, Any]) -> None:
     """Raises `ConfigError` for an unknown setting, or a required one that is missing."""
-    fields = {field.name: field for field in _fields(config_class)}
+    fields = {field.name: field for field in config_fields(config_class)}
     for name in settings:
         if name not in fields:
             raise ConfigError(f"unknown setting {name!r}; {suggest(name, fields)}")
@@ -102,7 +114,10 @@ def check_names(config_class: type, settings: Mapping[str, Any]) -> None:
             raise ConfigError(f"the setting {name!r} is required")
 
 
-def _fields(cls: type) -> list[dataclasses.Field[Any]]:
+def config_fields(cls: type) -> list[dataclasses.Field[Any]]:
+    """The settings of a `Config` or of any dataclass."""
+    if issubclass(cls, Config):
+        return list(cls._declared.values())
     return [field for field in dataclasses.fields(cls) if field.init] if dataclasses.is_dataclass(cls) else []
 
 

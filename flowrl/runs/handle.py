@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import logging
 import os
+import pathlib
 import signal
 import time
 import weakref
@@ -37,6 +38,11 @@ def start(
     seed: int | None = None,
     executor: str | Executor | None = None,
     trace: str | os.PathLike[str] | None = None,
+    run_dir: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    init_from: str | os.PathLike[str] | None = None,
+    keep_checkpoints: int = 3,
+    checkpoint_replay: bool = False,
 ) -> RunHandle[T]:
     """Starts a plan's resources, and returns a handle that runs it one result at a time.
 
@@ -45,14 +51,19 @@ def start(
         seed: For the stages and the inline arrival order. By default, that of the plan's resources.
         executor: `"inline"` or `"ray"`, for all actors, whatever the plan's resources say.
         trace: A file for a timeline that Perfetto opens.
+        run_dir: A new or empty folder, which `report()` and `save()` write to.
+        resume: Whether to go on from the newest checkpoint in `run_dir`. If it has none, the run starts afresh.
+        init_from: A run's folder, or a checkpoint's, to take the first weights and normalizers from.
+        keep_checkpoints: How many of the newest to keep, beside the one with the best return.
+        checkpoint_replay: Whether checkpoints include replay buffers.
 
     >>> from flowrl import Chunk, Map, Stream
     >>> with start(Stream(range(10)) | Map(str) | Chunk(2)) as run:
     ...     next(run), run.last("Map")
     (['0', '1'], '1')
     """
-    options = RunOptions(trace=os.fspath(trace) if isinstance(trace, os.PathLike) else trace)
-    recorded = RecordedRun(plan, options, seed=seed, executor=executor)
+    settings = {name: value for name, value in locals().items() if name not in ("plan", "seed", "executor")}
+    recorded = RecordedRun(plan, RunOptions(**settings), seed=seed, executor=executor)
     run = recorded.run
     if run.resources and any(other._run.stages is run.stages and not other.closed for other in _handles):
         logger.warning(
@@ -157,6 +168,15 @@ class RunHandle(Generic[T]):
     def report(self) -> Report:
         """The figures that `flowrl.train` would report now. Metrics are means since the previous call."""
         return self._recorded.report()
+
+    def save(self) -> pathlib.Path:
+        """Writes a checkpoint to the run's `run_dir`, and returns its folder. The run can go on afterwards."""
+        if self.closed:
+            raise FlowrlError(f"this run is {self._state}, so it can no longer be saved")
+        with DeferredSignals(signal.SIGINT) as signals:
+            path = self._recorded.save(drain=False)
+        signals.raise_received()
+        return path
 
     def waiting(self) -> str:
         """One line for each source, with what it waits for, or waited for when the run closed."""

@@ -13,6 +13,7 @@ from flowrl.dataflow.inline import InlineExecutor
 from flowrl.dataflow.operator import Chain, Operator
 from flowrl.dataflow.placement import Placement
 from flowrl.envs.factory import EnvFactory
+from flowrl.envs.remote import RemoteEnvs
 from flowrl.errors import ConfigError
 from flowrl.learning.learner import Learner
 from flowrl.losses.context import Loss
@@ -51,6 +52,16 @@ class PlanConfig(Config):
     strict_placement: bool = option(False, "Fail, rather than spill over, when actors do not fit where they belong.")
     placement_wait_s: float = option(30.0, "How long to wait for a cluster to find room for an actor.", above=0)
 
+    on_env_error: Literal["fail", "restart"] = option("fail", "When an env raises: fail the run, or restart that env.")
+    remote_envs: Literal["off", "lockstep", "async"] = option(
+        "off", "Put each env on an actor: off, lockstep or async."
+    )
+    remote_min_batch: int = option(1, "Async remote envs that must be ready before the policy acts.", at_least=1)
+    remote_wait_s: float = option(0.01, "How long a ready env waits for the others of that batch.", at_least=0)
+    env_cpus: float = option(0.0, "Cores that each remote env needs.", at_least=0)
+    env_gpus: float = option(0.0, "GPUs that each remote env needs.", at_least=0)
+    env_resources: Mapping[str, float] = option({}, "Custom Ray resources for each remote env.")
+
     gamma: float = option(0.99, "The discount.", at_least=0, at_most=1)
     hidden_sizes: tuple[int, ...] = option((64, 64), "The built-in network's hidden layers.", at_least=1)
     normalize_obs: bool = option(False, "Standardize observations by their running mean and variance.")
@@ -70,8 +81,14 @@ class PlanConfig(Config):
         self.make_env()
         if self.executor == "inline":
             self.refuse_idle("address", because="the executor is inline")
-        elif not self.num_workers and not self.eval_workers:
+        elif not self.num_workers and not self.eval_workers and self.remote_envs == "off":
             self.refuse_idle("address", because="num_workers is 0, so nothing runs on Ray")
+        if self.remote_envs == "off":
+            self.refuse_idle("env_cpus", "env_gpus", "env_resources", because="remote_envs is off")
+        if self.remote_envs != "async":
+            self.refuse_idle("remote_min_batch", "remote_wait_s", because="remote_envs is not async")
+        elif self.remote_min_batch == 1:
+            self.refuse_idle("remote_wait_s", because="remote_min_batch is 1")
         if self.decay_updates is None:
             self.refuse_idle("final_learning_rate", because="decay_updates is not set")
         if not self.eval_every_updates:
@@ -106,8 +123,12 @@ class PlanConfig(Config):
         return own
 
     def make_loss(self, built_in: Callable[..., Loss], own: Loss | None = None, *fields: str) -> Loss:
-        """The user's own loss, which may read this config itself, or else the built-in one with the named fields."""
-        return built_in(**{name: getattr(self, name) for name in fields}) if own is None else own
+        """The user's own loss, or else the built-in one with the named fields."""
+        if own is None:
+            return built_in(**{name: getattr(self, name) for name in fields})
+        # The discount also serves n-step returns, GAE and reward normalization.
+        self.refuse_idle(*set(fields) - {"gamma"}, because="the plan was given a loss of your own")
+        return own
 
     def make_policy(self, network: Network, exploration: Exploration | None = None) -> Policy:
         return Policy(
@@ -154,6 +175,17 @@ class PlanConfig(Config):
     def _env(self) -> EnvFactory:
         return EnvFactory(self.env, kwargs=self.env_kwargs, native_vector=self.native_vector)
 
+    def _remote_envs(self, count: int) -> RemoteEnvs | None:
+        if self.remote_envs == "off":
+            return None
+        return RemoteEnvs(
+            asynchronous=self.remote_envs == "async",
+            min_batch=self.remote_min_batch if count == self.envs_per_worker else min(self.remote_min_batch, count),
+            wait_s=self.remote_wait_s,
+            placement=self.make_placement(cpus=self.env_cpus or None, gpus=self.env_gpus, resources=self.env_resources),
+            timeout_s=None if self.timeout_s is None else self.timeout_s / 2,  # So that the env goes, not its worker.
+        )
+
     def _workers(self, policy: Policy, name: str, count: int, envs: int) -> RolloutWorkers:
         # Evaluation is idle most of the time, so it reserves no core unless that was asked for.
         cpus = 0.0 if self.worker_cpus is None and name != "workers" else self.worker_cpus
@@ -165,6 +197,8 @@ class PlanConfig(Config):
             seed=self.seed,
             executor=self.make_executor(),
             info_keys=self.info_keys,
+            on_env_error=self.on_env_error,
+            remote_envs=self._remote_envs(envs),
             name=name,
             placement=self.make_placement(cpus=cpus, gpus=self.worker_gpus, resources=self.worker_resources),
             timeout_s=self.timeout_s,

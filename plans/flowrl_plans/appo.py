@@ -30,11 +30,13 @@ class APPOConfig(PlanConfig):
     learning_rate: float = 1e-3
     max_in_flight: int = option(2, "Open requests for each worker.", at_least=1)
     batch_rows: int | None = option(None, "Rows in each batch: whole fragments. By default, one.", at_least=1)
-    epochs: int = option(2, "Passes over each batch.", at_least=1)
+    epochs: int = option(4, "Passes over each batch.", at_least=1)
     minibatches: int = option(2, "Updates in each pass, each on a share of the batch's columns.", at_least=1)
-    target_every_updates: int = option(4, "Updates between copies to the target network.", at_least=1)
+    target_every_updates: int | None = option(
+        None, "Updates between copies to the target network. By default, those for all open requests.", at_least=1
+    )
     gae_lambda: float = option(0.95, "Shortens V-trace's traces, as in GAE.", at_least=0, at_most=1)
-    clip: float = option(0.3, "How far the probability ratio may move from 1.", above=0)
+    clip: float = option(0.2, "How far the probability ratio may move from 1.", above=0)
     value_weight: float = option(0.5, "The value loss's weight.", at_least=0)
     entropy_weight: float = option(0.0, "The entropy bonus's weight.", at_least=0)
     kl_weight: float = option(0.2, "The first weight of the KL from the target network.", at_least=0)
@@ -44,6 +46,12 @@ class APPOConfig(PlanConfig):
         super().check()
         if not self.kl_weight:
             self.refuse_idle("kl_target", because="kl_weight is 0")
+
+    @property
+    def updates_in_flight(self) -> int:
+        """How stale a fragment can be. A target that moves more often drifts from the workers, and training fails."""
+        batches = -(-self.round_rows * self.max_in_flight // (self.batch_rows or self.fragment_rows))
+        return batches * self.epochs * self.minibatches
 
 
 def appo(
@@ -64,7 +72,7 @@ def appo(
         | AsyncGather(max_in_flight=config.max_in_flight)
         | ConcatBatches(rows=config.batch_rows or config.fragment_rows)
         | TrainOneStep(learner)
-        | UpdateTargetNetwork(learner, every_updates=config.target_every_updates)
+        | UpdateTargetNetwork(learner, every_updates=config.target_every_updates or config.updates_in_flight)
         | BroadcastWeights(learner, workers)
         | config.make_evaluation(learner)
     )
