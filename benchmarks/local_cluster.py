@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import tempfile
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
@@ -37,7 +38,8 @@ class LocalCluster:
 
     def add_node(self, **options: Any) -> str:
         """Takes `num_cpus`, `num_gpus`, `memory` and `resources`, and returns the node's id."""
-        with without_dashboard(), without_autoscaler():
+        with without_dashboard(), without_autoscaler(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r"os\.fork\(\) was called", RuntimeWarning)  # It only execs.
             node = self._cluster.add_node(include_dashboard=False, **options)
         self.nodes[node.node_id] = node
         return str(node.node_id)

@@ -96,6 +96,7 @@ class ActorGroup(Resource):
         self.max_restarts = check_count(name, "max_restarts", max_restarts, minimum=0)
         self.restarts = 0
         self.members: list[Member] = []
+        self._executor_notes: dict[str, Any] = {}
 
     def factory(self) -> Callable[[int, int], Any]:
         """Returns a function of (index, restart number) that makes one actor's object. It is sent there."""
@@ -139,6 +140,7 @@ class ActorGroup(Resource):
                 member.built.on_done(functools.partial(finished.put, member))
 
     def close(self) -> None:
+        self._executor_notes = {}
         self._cleanup.close()
         for name in ("_lock", "_published", "_factory", "_cleanup"):
             vars(self).pop(name, None)
@@ -235,6 +237,7 @@ class ActorGroup(Resource):
             env_vars=self.env_vars,
             placement=self.placement,
             companions=tuple(group._spec(0) for group in self._companions),
+            notes=self._executor_notes,
         )
 
     def _lacking(self, member: Member) -> dict[str, Shared]:

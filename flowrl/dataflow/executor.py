@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from flowrl.dataflow.placement import ANYWHERE, Placement
+from flowrl.dataflow.placement import Placement
 
 
 class Call(abc.ABC):
@@ -65,8 +65,8 @@ class ActorSpec:
 
     Attributes:
         cpus: The cores to reserve, where `placement` does not say.
-        placement: The actors of one group must share one `Placement` object.
         companions: An actor of each group that wants to be beside this one, to choose a node that holds all.
+        notes: Shared by a group's actors from its start to its close, for the executor's own use.
     """
 
     group: str
@@ -74,8 +74,9 @@ class ActorSpec:
     count: int
     cpus: float
     env_vars: Mapping[str, str]
-    placement: Placement = ANYWHERE
+    placement: Placement = dataclasses.field(default_factory=Placement)
     companions: tuple[ActorSpec, ...] = ()
+    notes: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False, repr=False)
 
     @property
     def needs(self) -> dict[str, float]:

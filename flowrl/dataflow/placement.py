@@ -82,6 +82,3 @@ def _check_amount(name: str, value: float) -> None:
     number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not number or not (value == 0 or _SMALLEST <= value < math.inf):
         raise ConfigError(f"Placement: {name} must be 0 or a number of at least {_SMALLEST}, not {value!r}")
-
-
-ANYWHERE = Placement()

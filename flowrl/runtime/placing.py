@@ -6,9 +6,8 @@ import collections
 import logging
 import threading
 import time
-import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
@@ -32,9 +31,7 @@ class Room(NamedTuple):
 
 
 class Crew:
-    """What the living actors of one group share."""
-
-    _all: ClassVar[weakref.WeakValueDictionary[tuple[str, int, int], Crew]] = weakref.WeakValueDictionary()
+    """What the actors of one group share."""
 
     def __init__(self, spec: ActorSpec) -> None:
         self.spec = spec
@@ -44,7 +41,8 @@ class Crew:
 
     @classmethod
     def of(cls, spec: ActorSpec) -> Crew:
-        return cls._all.setdefault((spec.group, spec.count, id(spec.placement)), cls(spec))
+        crew: Crew = spec.notes.setdefault("crew", cls(spec))
+        return crew
 
     def needs_of_all(self, *, companions: bool = True) -> Amounts:
         summed: collections.Counter[str] = collections.Counter()
@@ -218,4 +216,6 @@ def _unreserved(wish: str | None, nodes: Mapping[str, Node], avoid: str | None =
     """Room for an actor that reserves nothing. With no wish, such actors take turns over the nodes with cores."""
     others = sorted(key for key, node in nodes.items() if key != avoid and node.total.get("CPU"))
     node = wish or (others[turn % len(others)] if others else own_node())
-    return Room({"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=True)}, None)
+    strategy = NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True)
+    # Ray puts an actor that asks for nothing at all on a random node, whatever its soft affinity. Hence one byte.
+    return Room({"num_cpus": 0, "memory": 1, "scheduling_strategy": strategy}, None)

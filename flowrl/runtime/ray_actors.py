@@ -40,7 +40,7 @@ class RayActor(ActorRef):
         self._error: BaseException | None = None
         self._reservation: Reservation | None = None
         self._queued: list[tuple[RayCall, str, tuple[Any, ...]]] = []
-        self._open: set[RayCall] = set()
+        self._open: dict[int, RayCall] = {}
         self._milestones: dict[str, RayCall] = {}
         self._lock = threading.Lock()
         self._stop, tried = threading.Event(), threading.Event()
@@ -67,11 +67,12 @@ class RayActor(ActorRef):
                     self._queued.append((call, method, args))
                 else:
                     call.follow(getattr(self.handle, method).remote(*args))
-                self._open.add(call)
+                self._open[id(call)] = call
         if error is not None:
             call.fail(type(error)(*error.args))
         else:
-            call.on_done(lambda: self._open.discard(call))
+            key = id(call)  # A callback that held the call would keep its reply in memory until a collection.
+            call.on_done(lambda: self._forget(key))
         return call
 
     def starting(self) -> bool:
@@ -120,6 +121,9 @@ class RayActor(ActorRef):
         finally:
             tried.set()
 
+    def _forget(self, key: int) -> None:
+        self._open.pop(key, None)
+
     def _located(self, future: Any) -> None:
         if future.exception() is None:
             self.node = future.result()
@@ -131,7 +135,7 @@ class RayActor(ActorRef):
         with self._lock:
             self.gone, self._error = True, self._error or error
             self._queued.clear()
-            unanswered = list(self._open)
+            unanswered = list(self._open.values())
         for call in unanswered:
             call.fail(error)
 
