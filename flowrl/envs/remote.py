@@ -35,6 +35,7 @@ class RemoteEnvs:
         min_batch: How many envs must be ready before the policy acts, when asynchronous.
         wait_s: How long a ready env waits for `min_batch` to be reached, before the policy acts anyway.
         placement: What each env reserves on a cluster, and where it goes. By default nothing, anywhere.
+            `beside="driver"` means the node of the env's worker, which drives it.
         timeout_s: An env that takes longer over one `step()` or `reset()` counts as hung, and is replaced.
     """
 
@@ -56,7 +57,7 @@ class RemoteEnvs:
         if self.placement is not None and isinstance(self.placement.beside, Resource):
             raise ConfigError(
                 "RemoteEnvs: workers start their envs themselves, and cannot place them beside another resource; "
-                "ask for a custom resource that the wanted nodes have"
+                "use beside='driver' for the worker's own node, or ask for a custom resource"
             )
 
 

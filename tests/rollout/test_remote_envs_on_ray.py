@@ -82,8 +82,8 @@ def test_an_env_that_always_dies_stops_the_run(tmp_path):
 
 
 def test_the_envs_of_a_worker_on_ray_end_with_it_even_if_it_is_killed(tmp_path):
-    with remote_workers(tmp_path, RemoteEnvs(), num_workers=1) as workers:
-        check_layout(sample(workers, 2))
+    with remote_workers(tmp_path, RemoteEnvs(asynchronous=True), num_workers=1, fault="block") as workers:
+        check_layout(sample_until(workers, lambda _: hosted(tmp_path, "fault")))  # One env is now stuck in a step.
         first = hosted(tmp_path, "made")
         workers.replace(0, 0, "a test")  # It kills the worker, which gets no chance to close.
         wait_for_exit(first)
