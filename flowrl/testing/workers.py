@@ -91,6 +91,7 @@ class FakeWorkers(ActorGroup):
 class _Fragment(NamedTuple):
     batch: Batch
     episodes: list[Episode]
+    counts: dict[str, int]
     moments: None = None
 
 
@@ -118,7 +119,7 @@ class _FakeWorker:
     def sample(self, length: int) -> _Fragment:
         batch = self._envs.sample(length, self._version)
         ended = np.nonzero(batch.terminated | batch.truncated)[1].tolist()
-        return _Fragment(batch, [self._episode(env) for env in ended])
+        return _Fragment(batch, [self._episode(env) for env in ended], counts={})
 
     def evaluate(self, quotas: list[int], greedy: bool, max_episode_steps: int) -> list[Episode]:
         return [self._episode(env) for env, quota in enumerate(quotas) for _ in range(quota)]
