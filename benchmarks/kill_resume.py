@@ -88,9 +88,8 @@ def main() -> int:
         a[key] <= b[key] for a, b in itertools.pairwise(kept) for key in ("env_steps", "updates", "elapsed_s")
     )
     lost_s = max(lost for lost, _ in kills)
-    print(
-        f"{len(kills)} kills, {sum(during for _, during in kills)} of them during a save; every resume took the newest checkpoint"
-    )
+    in_saves = sum(during for _, during in kills)
+    print(f"{len(kills)} kills, {in_saves} of them during a save; every resume took the newest checkpoint")
     print(f"most time lost: {lost_s:.2f} s, with checkpoints every {arguments.every_s:g} s")
     print(f"{len(kept)} reports, {'in' if in_order else 'OUT OF'} order, up to {kept[-1]['env_steps']:,} env steps")
     return int(not in_order or lost_s > arguments.every_s + arguments.save_s)

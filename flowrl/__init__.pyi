@@ -33,6 +33,7 @@ from .errors import NonFiniteError as NonFiniteError
 from .errors import StageError as StageError
 from .errors import StallError as StallError
 from .errors import WiringError as WiringError
+from .learning.gradients import Gradients as Gradients
 from .learning.learner import Learner as Learner
 from .learning.objective import LearningStep as LearningStep
 from .losses.appo import APPOLoss as APPOLoss

@@ -1,3 +1,4 @@
+import importlib.metadata
 import os
 
 import pytest
@@ -5,10 +6,9 @@ import pytest
 import flowrl
 
 # The tests' networks are tiny, so their time goes to compiling. XLA reads this when JAX loads, in subprocesses too.
-FAST_COMPILING = (
-    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
-    "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
-)
+FAST_COMPILING = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # XLA aborts on a flag that it does not know.
+    FAST_COMPILING += " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 
 
 def pytest_configure(config):

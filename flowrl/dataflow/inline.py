@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import random
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from flowrl.dataflow.executor import ActorRef, ActorSpec, Call, Executor, Shared
 from flowrl.dataflow.host import Host
+from flowrl.dataflow.timing import BORROWED
 from flowrl.errors import ActorLostError
 
 
@@ -54,8 +56,13 @@ class InlineActor(ActorRef):
 
     def call(self, method: str, *args: Any) -> Call:
         call = InlineCall(self, method, args)
+        if method != "serve" and self._waiting:
+            borrowed_s, started = BORROWED.seconds, time.perf_counter()
+            while self._waiting:
+                self.run_next()
+            BORROWED.seconds = borrowed_s + time.perf_counter() - started
         self._waiting.append(call)
-        while method != "serve" and self._waiting:
+        if method != "serve":
             self.run_next()
         return call
 
@@ -75,6 +82,8 @@ class InlineActor(ActorRef):
         lost = ActorLostError(f"{self.spec.label} was killed")
         try:
             value = lost if self._host is None else getattr(self._host, call.method)(*call.args)
+        except SystemExit:  # On Ray this would end the actor's process, not the run.
+            value = ActorLostError(f"{self.spec.label} called sys.exit()")
         except BaseException:
             call.finish(ActorLostError(f"{self.spec.label} was interrupted"))
             raise

@@ -12,7 +12,7 @@ from flowrl.dataflow.context import Context
 from flowrl.dataflow.failure import Failure
 from flowrl.dataflow.operator import Fork, Operator
 from flowrl.dataflow.step import Stages, Step
-from flowrl.dataflow.timing import Span, Tally, Totals
+from flowrl.dataflow.timing import BORROWED, Span, Tally, Totals
 
 NOTHING: Final = object()
 """Stands for "no item yet". It never enters a stream."""
@@ -128,7 +128,7 @@ class Pipeline:
             if node.cancelled:
                 stack.pop()
                 continue
-            started = clock()
+            started, borrowed_s = clock(), BORROWED.seconds
             try:
                 item = next(outputs, NOTHING)
                 if hasattr(item, "block_until_ready"):
@@ -136,7 +136,7 @@ class Pipeline:
             except Exception as error:
                 raise self.blame(error, node.name) from error
             elapsed = clock() - started
-            node.tally.own_s += elapsed
+            node.tally.own_s += elapsed - (BORROWED.seconds - borrowed_s)
             if spans is not None:
                 spans.append((node.name, started, elapsed))
             if item is NOTHING:

@@ -52,6 +52,9 @@ class Resource:
         """Returns what must survive a restart: numbers, text and arrays, in dicts and lists."""
         return None
 
+    def check_state(self, state: Any) -> None:
+        """Raises `ConfigError` if a saved state does not fit. A resume asks before anything starts."""
+
     def set_state(self, state: Any) -> None:
         """Takes back what `get_state()` returned, after `start()`."""
 

@@ -3,12 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+import threading
 
 Span = tuple[str, float, float]
 """A stage's name, the `perf_counter` time at which it began some work, and how long that took."""
 
 Totals = tuple[int, int, float, float, int]
 """The fields of a `Tally`, as a tuple because that is several times cheaper to send."""
+
+
+class _Borrowed(threading.local):
+    seconds = 0.0
+
+
+BORROWED = _Borrowed()
+"""The time that this thread has spent, inside one stage, on inline actors' requests, which time themselves."""
 
 
 @dataclasses.dataclass(slots=True)

@@ -4,33 +4,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
 from flowrl.batch import Batch
+from flowrl.learning.gradients import Gradients
 from flowrl.learning.objective import Objective, Snapshot
 from flowrl.policies import backend
 from flowrl.policies.weights import Weights
-
-
-class Gradients(NamedTuple):
-    """A batch's gradients, which `ApplyGradients` takes to the learner.
-
-    Attributes:
-        policy: The policy's name.
-        values: For each learning step, the mean gradient of each array.
-        metrics: For each learning step, the means of its metrics.
-        rows: The valid rows that the means are over.
-        weights_version: The weights that they were computed at.
-    """
-
-    policy: str
-    values: dict[str, dict[str, Any]]
-    metrics: dict[str, dict[str, Any]]
-    rows: int
-    weights_version: int
 
 
 class LearnerHandle:

@@ -15,7 +15,8 @@ from flowrl.dataflow.context import derive_seed
 from flowrl.dataflow.resource import Resource
 from flowrl.errors import ConfigError, NonFiniteError, check_count
 from flowrl.learning import devices, fitting
-from flowrl.learning.handle import Gradients, LearnerHandle
+from flowrl.learning.gradients import Gradients
+from flowrl.learning.handle import LearnerHandle
 from flowrl.learning.minibatches import Layout
 from flowrl.learning.objective import Evaluated, LearningStep, Objective
 from flowrl.learning.update import Report, TargetRule, TrainState, Update

@@ -62,7 +62,7 @@ class ComputeGradients(Operator[Batch, Gradients]):
             if "target network" not in str(error):
                 raise
             raise WiringError(f"the loss reads context.target, but {_NO_TARGET}") from None
-        yield Gradients(*gradients)
+        yield gradients
 
     def get_state(self) -> dict[str, int]:
         return {"batches": self._batches}
@@ -151,7 +151,7 @@ class ApplyGradients(Trains[Gradients]):
                 f"put SelectPolicies({own!r}) before it"
             )
         before = self.learner.updates
-        metrics = self.learner.apply(item)  # type: ignore[arg-type,unused-ignore]
+        metrics = self.learner.apply(item)
         yield self.report(metrics, rows=item.rows, updates_before=before, version=item.weights_version)
 
 

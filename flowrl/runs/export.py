@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import json
 import logging
 import sys
 import urllib.parse
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -61,11 +62,26 @@ class PolicyExporter:
         name = learner.policy.name
         if name not in self._programs:
             try:
-                self._programs[name] = _compile(learner.policy, learner.weights())
+                with _without_source_locations():
+                    self._programs[name] = _compile(learner.policy, learner.weights())
             except Exception as error:  # A checkpoint without it still resumes, which matters more.
                 logger.warning("%s cannot be exported, so eval and export will not have it: %r", name, error)
                 self._programs[name] = None
         return self._programs[name]
+
+
+@contextlib.contextmanager
+def _without_source_locations() -> Iterator[None]:
+    """Keeps the paths of the user's files out of a program that they may hand to others."""
+    import jax
+
+    option = "jax_traceback_in_locations_limit"
+    before = getattr(jax.config, option)
+    jax.config.update(option, 0)
+    try:
+        yield
+    finally:
+        jax.config.update(option, before)
 
 
 def _compile(policy: Policy, weights: Weights) -> _Program:

@@ -58,6 +58,8 @@ class RecordedRun:
 
     def open(self) -> Self:
         options = self.options
+        for resource in self.run.resources.values():
+            resource.check()
         with contextlib.ExitStack() as cleanup:
             if options.run_dir is not None:
                 self.folder = RunFolder(pathlib.Path(options.run_dir), resume=options.resume)

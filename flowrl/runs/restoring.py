@@ -39,7 +39,6 @@ class Resuming:
         """Refuses a checkpoint that does not fit, before anything starts."""
         saved = self._state["resources"]
         for name, resource in run.resources.items():
-            resource.check()
             if _same_kind(saved.get(name), resource):
                 _check_fit(resource, saved[name]["state"])
         if saved and run.resources and not saved.keys() & run.resources.keys():
@@ -77,7 +76,6 @@ class Initializing:
                 f"init_from: this plan trains none of the saved policies ({', '.join(self._weights) or 'none'})"
             )
         for learner in learners:
-            learner.check()
             _check_fit(learner, {"params": self._weights[learner.policy.name]["params"]})
             _check_fit(learner.policy, self._normalizers[learner.policy.name])
 
@@ -128,6 +126,6 @@ def _same_kind(saved: Mapping[str, Any] | None, holder: object) -> bool:
 
 def _check_fit(resource: Resource, state: Any) -> None:
     try:
-        getattr(resource, "check_state", lambda state: None)(state)
+        resource.check_state(state)
     except ConfigError as error:
         raise ConfigError(f"the checkpoint does not fit {resource.name}: {error}") from None

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import signal
+import sys
 import threading
 import types
+from collections.abc import Iterator
 from typing import Any, Self
+
+CLOSE_DEADLINE_S = 10.0
 
 
 class DeferredSignals:
@@ -33,6 +39,22 @@ class DeferredSignals:
             raise KeyboardInterrupt
         if self.received is not None:
             raise SystemExit(128 + self.received)
+
+    @contextlib.contextmanager
+    def exit_deadline(self) -> Iterator[None]:
+        """After SIGTERM, ends the process if the block takes too long.
+
+        A scheduler signals all of a job's processes at once. Closing actors would then wait a minute for a Ray
+        that is gone, and Ray would end this process with status 1.
+        """
+        timer = threading.Timer(CLOSE_DEADLINE_S, os._exit, (128 + signal.SIGTERM,))
+        if self.received == signal.SIGTERM:
+            sys.stdout.flush()
+            timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
 
     def _note(self, number: int, frame: types.FrameType | None) -> None:
         if self.received is not None and number == signal.SIGINT:

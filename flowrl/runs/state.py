@@ -19,7 +19,7 @@ TAG = "$"
 _RECORDS = {
     "Episode": "flowrl.rollout.episodes",
     "Evaluation": "flowrl.ops.results",
-    "Gradients": "flowrl.learning.handle",
+    "Gradients": "flowrl.learning.gradients",
     "Origin": "flowrl.batch",
     "TrainResult": "flowrl.ops.results",
 }

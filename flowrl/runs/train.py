@@ -108,7 +108,8 @@ def train_recorded(recorded: RecordedRun) -> Outcome:
         profile = profile_of(recorded.run)
         if options.progress and not unchanged:
             print(profile.verdict if reason or checkpoint is None else f"Saved {checkpoint}", flush=True)
-        recorded.close()  # While signals are still held back, so that Ray is not left half stopped.
+        with signals.exit_deadline():
+            recorded.close()  # While signals are still held back, so that Ray is not left half stopped.
     signals.raise_received()
     assert reason is not None
     run_dir = None if recorded.folder is None else recorded.folder.path

@@ -197,5 +197,6 @@ def test_a_plans_help_explains_each_setting_with_its_default(capsys):
 
 
 def test_the_top_level_help_loads_no_heavy_library():
-    script = "import sys; from flowrl.cli.main import main; main(['--help']); print({'jax', 'ray', 'numpy'} & set(sys.modules))"
+    script = "import sys; from flowrl.cli.main import main; main(['--help'])\n"
+    script += "print({'jax', 'ray', 'numpy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).endswith("set()\n")

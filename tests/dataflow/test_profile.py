@@ -159,7 +159,6 @@ def test_inline_actors_share_the_drivers_thread(spend):
     assert "only on Ray" in profile.verdict
 
 
-@pytest.mark.xfail(strict=True, reason="a direct call runs an inline actor's open requests on the caller's clock")
 def test_calling_an_inline_actor_is_not_billed_for_its_open_requests(spend):
     source = calls(lambda: spend(1), count=1)
     asks = Map(lambda _: source.actors.call(0, "__repr__").result()).named("Asks")

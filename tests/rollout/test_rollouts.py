@@ -42,7 +42,6 @@ def test_every_step_is_one_valid_row_with_its_true_successor(counted):
     assert report["env_steps"] == sum(env.step_calls for env in made) == sum(batch.env_steps for batch in fragments)
 
 
-@pytest.mark.xfail(strict=True, reason="GymnasiumVector does not copy the final observation before Gymnasium's reset")
 def test_a_final_observation_survives_a_reset_in_place_within_the_same_step():
     def env(num_envs):
         return gym.vector.SyncVectorEnv([lambda: Counter(3)] * num_envs, autoreset_mode="SameStep")

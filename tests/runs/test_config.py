@@ -77,7 +77,7 @@ def test_a_subclass_may_also_be_decorated():
     @dataclasses.dataclass(frozen=True, kw_only=True)
     class Decorated(Base):
         depth: int = flowrl.option(2, "How deep.", at_least=1)
-        names: dict = flowrl.option({"a": 1}, "Which.")
+        names: dict = flowrl.option({"a": 1}, "Which.")  # noqa: RUF009
 
     assert Decorated().names == {"a": 1}
     with pytest.raises(flowrl.ConfigError, match="at least 1"):

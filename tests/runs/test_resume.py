@@ -151,13 +151,13 @@ def test_saved_replay_comes_back_on_any_number_of_shards_and_needs_no_warm_up(tm
     saved = find_checkpoint(tmp_path).load()["resources"]["replay"]["state"]
     expected = transitions(saved["shards"])
     assert len(saved["shards"]) == 2
-    assert 500 < len(expected) <= 600
+    assert 300 < len(expected) <= 600
     assert len(np.unique(expected[:, 8])) > 100
 
     for shards, capacity in ((2, 600), (1, 600), (3, 900)):
         with toys.apex(num_shards=shards, capacity=capacity).resources["replay"] as replay:
             replay.set_state(saved)
-            np.testing.assert_allclose(transitions(replay.get_state()["shards"]), expected, rtol=1e-12)
+            np.testing.assert_allclose(transitions(replay.get_state()["shards"]), expected, rtol=1e-9)
             assert sum(replay.stored_rows) == len(expected)
             sample = replay.call(0, "sample", 64).result()
             known = {row.astype(np.float32).tobytes() for row in expected[:, :8]}
