@@ -20,7 +20,7 @@ from flowrl.runtime.reservations import SETTLE_S, Reservation
 from flowrl.runtime.session import SESSION
 
 # Ray's head would keep a record of every call, which grows to hundreds of megabytes.
-_RemoteHost: Any = ray.remote(enable_task_events=False)(RayHost)
+_RemoteHost: Any = ray.remote(enable_task_events=False)(RayHost)  # type: ignore[call-overload]
 
 
 class RayActor(ActorRef):

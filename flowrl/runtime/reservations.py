@@ -36,7 +36,7 @@ class Reservation:
         self._released = False
         selector = None if on is None and off is None else [{_NODE_LABEL: on or f"!{off}"}]
         name = f"{_prefix(ray.get_runtime_context().get_actor_id())}{uuid.uuid4().hex}"
-        self.group: Any = placement_group([dict(needs)], name=name, bundle_label_selector=selector)  # type: ignore[arg-type]
+        self.group: Any = placement_group([dict(needs)], name=name, bundle_label_selector=selector)
 
     def wait(self, deadline: float, stop: threading.Event, *, patient: bool) -> bool:
         """Whether it was granted in time. Unless it is `patient`, it gives up as soon as Ray finds no room."""
