@@ -112,14 +112,8 @@ def counters(mode="plain", lengths=(3, 5), kind=Counter):
         made.append(kind(length, truncate=length == 5))
         return made[-1]
 
-    def copying():
-        return gym.wrappers.TransformObservation(one(), np.copy, None)
-
     def vector(num_envs):
-        # In SameStep mode Gymnasium hands on the env's own array as the final observation, after its reset.
-        return gym.vector.SyncVectorEnv(
-            [copying if mode == "SameStep" else one] * num_envs, copy=False, autoreset_mode=mode
-        )
+        return gym.vector.SyncVectorEnv([one] * num_envs, copy=False, autoreset_mode=mode)
 
     return one if mode == "plain" else vector, made
 
