@@ -4,6 +4,7 @@ import os
 import pathlib
 import subprocess
 import sys
+import tomllib
 
 ROOT = pathlib.Path(__file__).parents[1]
 
@@ -22,6 +23,10 @@ def test_the_wheel_has_the_command_the_plans_and_the_public_names(tmp_path):
     )
     environment = {**os.environ, "PYTHONPATH": str(site)}
     listed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment, text=True)
-    assert [line.split()[0] for line in listed.splitlines()] == ["apex", "appo", "dqn", "ppo"]
+    plans, _, presets = listed.partition("\n\n")
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert [line.split()[0] for line in plans.splitlines()] == sorted(project["entry-points"]["flowrl.plans"])
+    shipped = sorted(path.stem for path in (ROOT / "plans" / "flowrl_plans" / "presets").glob("*.yaml"))
+    assert [line.split()[0] for line in presets.splitlines()[1:]] == shipped
     assert (site / "bin" / "flowrl").exists()
     assert sorted(path.name for path in site.iterdir() if "." not in path.name) == ["bin", "flowrl", "flowrl_plans"]

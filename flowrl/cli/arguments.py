@@ -1,4 +1,4 @@
-"""Reads `PLAN`, `--config FILE` and flags into one set of settings."""
+"""Reads `PLAN`, `--preset NAME`, `--config FILE` and flags into one set of settings."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from flowrl.runs.config import REQUIRED, config_fields, default_of, field_types
 from flowrl.runs.config_file import read_config_file
 from flowrl.runs.folder import CONFIG
 from flowrl.runs.options import STOP_CONDITIONS
+from flowrl.runs.presets import find_preset
 from flowrl.runs.values import coerce, is_flag, is_sequence
 
 
@@ -31,8 +32,8 @@ class Parser(argparse.ArgumentParser):
 def read_settings(
     arguments: Sequence[str], command: str, groups: Mapping[str, type]
 ) -> tuple[PlanFunction, dict[str, Any]]:
-    """Finds the plan, and returns the settings that were given, by field name. Flags win over the file,
-    and that wins over the settings that a resumed run has stored.
+    """Finds the plan, and returns the settings that were given, by field name. Flags win over the file, that
+    over the preset, and that over the settings that a resumed run has stored.
 
     Args:
         arguments: What follows the command's name.
@@ -41,24 +42,53 @@ def read_settings(
     """
     named = arguments[0] if arguments and not arguments[0].startswith("-") else None
     flags = [_with_hyphens(argument) for argument in arguments[named is not None :]]
-    early = Parser(add_help=False)
-    early.add_argument("--config", type=pathlib.Path)
-    early.add_argument("--run-dir", default=argparse.SUPPRESS)
-    early.add_argument("--resume", nargs="?", const=True, default=argparse.SUPPRESS)
-    early_flags = vars(early.parse_known_args(flags)[0])
-    path = early_flags["config"]
+    early = _early_flags(flags)
+    path = early.get("config")
     from_file = {} if path is None else read_config_file(path)
     in_file = from_file.pop("plan", None)
-    stored_path, stored = _stored_settings({**from_file, **early_flags})
-    stored_name = stored.pop("plan", None)
-    name = named or in_file or stored_name
+    preset_name = coerce("preset", early.get("preset", from_file.get("preset")), str | None)
+    from_file.pop("preset", None)
+    preset = None if preset_name is None else find_preset(preset_name)
+    from_preset = {} if preset is None else preset.read()
+    in_preset = from_preset.pop("plan", None)
+    stored_path, stored = _stored_settings({**from_preset, **from_file, **early})
+    in_stored = stored.pop("plan", None)
+    name = named or in_file or in_preset or in_stored
     plan = None if name is None else find_plan(coerce("plan", name, str))
+    if preset and plan and plan.function is not find_plan(coerce("plan", in_preset, str)).function:
+        raise ConfigError(f"the preset {preset.name} is for {in_preset}, not {plan.name}; leave one of them out")
 
+    from_flags, kinds = _parse_flags(flags, command, plan, groups)
+    assert plan is not None
+    settings = _checked(from_preset, preset and preset.path, plan, kinds) | _checked(from_file, path, plan, kinds)
+    settings |= from_flags
+    # An edited plan may have dropped some settings since, and the old stop conditions have probably been reached.
+    dropped = STOP_CONDITIONS if settings.keys() & STOP_CONDITIONS else ()
+    stored = {key: value for key, value in stored.items() if key in kinds and key not in dropped}
+    return plan, _checked(stored, stored_path, plan, kinds) | settings
+
+
+def _early_flags(flags: Sequence[str]) -> dict[str, Any]:
+    """The flags that can decide the plan, and so which other flags there are."""
+    parser = Parser(add_help=False, argument_default=argparse.SUPPRESS)
+    parser.add_argument("--config", type=pathlib.Path)
+    parser.add_argument("--preset")
+    parser.add_argument("--run-dir")
+    parser.add_argument("--resume", nargs="?", const=True)
+    parser.add_argument("--no-resume", dest="resume", action="store_false")
+    return vars(parser.parse_known_args(flags)[0])
+
+
+def _parse_flags(
+    flags: Sequence[str], command: str, plan: PlanFunction | None, groups: Mapping[str, type]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The flags' values, and every setting's type. Without a plan it can only show the help, or refuse."""
     parser = Parser(
         prog=f"flowrl {command} {'PLAN' if plan is None else plan.name}",
-        usage="%(prog)s [--config FILE] [--SETTING VALUE ...]",
+        usage="%(prog)s [--preset NAME] [--config FILE] [--SETTING VALUE ...]",
         description=f"PLAN is {', '.join(registered())} or module:function." if plan is None else plan.summary,
     )
+    parser.add_argument("--preset", metavar="NAME", help="Ready-made settings; `flowrl plans` lists them. A file wins.")
     parser.add_argument("--config", metavar="FILE", help="YAML, TOML or JSON with these settings. Flags win.")
     classes = {**({} if plan is None else {f"settings of {plan.name}": plan.config_class}), **groups}
     kinds: dict[str, Any] = {}
@@ -66,26 +96,27 @@ def read_settings(
         _add_flags(parser.add_argument_group(title), config_class, kinds)
     given, unknown = parser.parse_known_args(flags)
     if plan is None:
-        raise ConfigError(f"name a plan first, as in `flowrl {command} ppo`, or give --config a file with a plan")
+        raise ConfigError(
+            f"name a plan first, as in `flowrl {command} ppo`, or give --preset, or --config a file with a plan"
+        )
     if unknown and unknown[0].startswith("-"):
-        flag = unknown[0].partition("=")[0]
-        raise ConfigError(f"{plan.name} has no option {flag}; {suggest(flag, map(_flag, [*kinds, 'config']))}")
+        flag, valid = unknown[0].partition("=")[0], map(_flag, [*kinds, "config", "preset"])
+        raise ConfigError(f"{plan.name} has no option {flag}; {suggest(flag, valid)}")
     if unknown:
         raise ConfigError(f"unexpected argument {unknown[0]!r}; give settings as --name value")
+    values = {key: " ".join(value) if isinstance(value, list) else value for key, value in vars(given).items()}
+    return {key: coerce(_flag(key), value, kinds[key]) for key, value in values.items() if key in kinds}, kinds
 
-    for key in from_file:
+
+def _checked(
+    settings: Mapping[str, Any], source: object, plan: PlanFunction, kinds: Mapping[str, Any]
+) -> dict[str, Any]:
+    """A file's settings, as their types."""
+    for key in settings:
         if key not in kinds:
-            raise ConfigError(f"{path}: {plan.name} has no setting {key!r}; {suggest(key, [*kinds, 'plan'])}")
-    settings = {key: coerce(f"{path}: {key}", value, kinds[key]) for key, value in from_file.items()}
-    for key, value in vars(given).items():
-        if key in kinds:
-            settings[key] = coerce(_flag(key), " ".join(value) if isinstance(value, list) else value, kinds[key])
-    if settings.keys() & STOP_CONDITIONS:  # The old ones have probably been reached.
-        stored = {key: value for key, value in stored.items() if key not in STOP_CONDITIONS}
-    # An edited plan may have dropped some settings since.
-    return plan, {
-        key: coerce(f"{stored_path}: {key}", stored[key], kinds[key]) for key in stored.keys() & kinds
-    } | settings
+            nearest = suggest(key, [*kinds, "plan", "preset"])
+            raise ConfigError(f"{source}: {plan.name} has no setting {key!r}; {nearest}")
+    return {key: coerce(f"{source}: {key}", value, kinds[key]) for key, value in settings.items()}
 
 
 def _stored_settings(given: Mapping[str, Any]) -> tuple[pathlib.Path | None, dict[str, Any]]:
@@ -101,7 +132,7 @@ def _add_flags(group: Any, config_class: type, kinds: dict[str, Any]) -> None:
     for field in config_fields(config_class):
         if field.name in kinds:
             continue
-        if field.name in ("config", "help", "plan"):
+        if field.name in ("config", "help", "plan", "preset"):
             raise ConfigError(f"{config_class.__name__}: a setting cannot be named {field.name!r}")
         kind = kinds[field.name] = types[field.name]
         default = default_of(field)

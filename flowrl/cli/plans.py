@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 from flowrl.cli.arguments import Parser
 from flowrl.cli.registry import find_plan, registered
+from flowrl.runs.presets import installed_presets
 
 
 def run(arguments: Sequence[str]) -> None:
-    Parser(prog="flowrl plans", description="Lists the plans that are installed.").parse_args(arguments)
+    Parser(prog="flowrl plans", description="Lists the plans and presets that are installed.").parse_args(arguments)
     names = list(registered())
     for name in names:
         try:
@@ -17,3 +18,7 @@ def run(arguments: Sequence[str]) -> None:
         except Exception as error:  # One broken package must not hide the others' plans.
             summary = f"(cannot be loaded: {error})"
         print(f"{name:{max(map(len, names))}}  {summary}")
+    if presets := installed_presets():
+        print("\nPresets, for `flowrl train --preset NAME`:")
+    for name, preset in presets.items():
+        print(f"{name:{max(map(len, presets))}}  {preset.description}")

@@ -182,7 +182,7 @@ def test_a_terminal_gets_a_live_panel_in_which_names_stay_text(tmp_path):
 
 def test_plans_lists_the_built_in_ones(capsys):
     assert main(["plans"]) == 0
-    lines = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
+    lines = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.partition("\n\n")[0].splitlines())
     assert lines.keys() >= {"apex", "appo", "dqn", "ppo"}
     assert "Proximal" in lines["ppo"]
 
