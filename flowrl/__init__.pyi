@@ -70,11 +70,11 @@ from .policies.distributions import Gaussian as Gaussian
 from .policies.exploration import ApexEpsilons as ApexEpsilons
 from .policies.exploration import EpsilonGreedy as EpsilonGreedy
 from .policies.exploration import Exploration as Exploration
+from .policies.layers import MLP as MLP
 from .policies.network import Inputs as Inputs
 from .policies.network import Network as Network
 from .policies.network import Outputs as Outputs
 from .policies.network import unroll as unroll
-from .policies.networks import MLP as MLP
 from .policies.networks import ActorCritic as ActorCritic
 from .policies.networks import QNetwork as QNetwork
 from .policies.policy import Policy as Policy

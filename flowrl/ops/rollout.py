@@ -51,8 +51,8 @@ class ParallelRollouts(ParallelSource[Batch]):
             context.record(EPISODES, fragment.episodes)
         if fragment.moments:
             context.notify(self.policy, fragment.moments)
-        if (name := self.policy.exploration.level_name) is not None:
-            context.log(name, fragment.levels.mean())
+        if (level := self.policy.exploration.level_name) is not None:
+            context.log(level, fragment.levels.mean())
         yield fragment.batch
 
 

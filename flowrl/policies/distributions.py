@@ -47,6 +47,10 @@ class Distribution:
         """One number for each row."""
         raise NotImplementedError(f"{type(self).__name__} needs a log_prob(action) method")
 
+    def from_normal(self, noise: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The action that standard normal `noise` leads to, and its log-probability, both differentiable."""
+        raise NotImplementedError(f"{type(self).__name__} needs a from_normal(noise) method for this loss")
+
     def entropy(self) -> jax.Array:
         raise NotImplementedError(f"{type(self).__name__} needs an entropy() method for this loss")
 
@@ -132,6 +136,56 @@ class Gaussian(Distribution):
         return jnp.sum(0.5 * (jnp.exp(2 * log_ratio) + gap**2 - 1) - log_ratio, axis=-1)
 
 
+class SquashedGaussian(Distribution):
+    """The tanh of a `Gaussian`, so between -1 and 1 (Haarnoja et al., 2018)."""
+
+    def __init__(self, mean: jax.Array, log_std: jax.Array) -> None:
+        self.inner = Gaussian(mean, log_std)
+
+    def sample(self, key: jax.Array) -> jax.Array:
+        return self.from_noise(self.noise(key))
+
+    def noise(self, key: jax.Array) -> jax.Array:
+        return self.inner.noise(key)
+
+    def from_noise(self, noise: jax.Array) -> jax.Array:
+        return jnp.tanh(self.inner.from_noise(noise))
+
+    def from_normal(self, noise: jax.Array) -> tuple[jax.Array, jax.Array]:
+        # From the noise, since the draw cannot be had back from an action that has rounded to a bound.
+        draw = self.inner.from_noise(noise)
+        log_density = -0.5 * noise**2 - self.inner.log_std - 0.5 * math.log(2 * math.pi)
+        return jnp.tanh(draw), jnp.sum(log_density - _log_tanh_slope(draw), axis=-1)
+
+    def mode(self) -> jax.Array:
+        return jnp.tanh(self.inner.mean)
+
+    def log_prob(self, action: jax.Array) -> jax.Array:
+        draw = jnp.arctanh(jnp.clip(action, -1 + 1e-6, 1 - 1e-6))
+        return self.inner.log_prob(draw) - _log_tanh_slope(draw).sum(axis=-1)
+
+    def kl(self, other: Self) -> jax.Array:
+        return self.inner.kl(other.inner)
+
+
+class Deterministic(Distribution):
+    """Always `action`."""
+
+    def __init__(self, action: jax.Array) -> None:
+        self.action = action
+
+    def sample(self, key: jax.Array) -> jax.Array:
+        return self.action
+
+    def mode(self) -> jax.Array:
+        return self.action
+
+
+def _log_tanh_slope(x: jax.Array) -> jax.Array:
+    """log(1 - tanh(x)^2), in a form that stays finite."""
+    return 2 * (math.log(2) - x - jax.nn.softplus(-2 * x))
+
+
 def pick(values: jax.Array, index: jax.Array) -> jax.Array:
     """`values[..., index]` for each row. A masked sum, because a gather's gradient is a slow scatter."""
     chosen = jnp.arange(values.shape[-1]) == index[..., None]
@@ -139,5 +193,7 @@ def pick(values: jax.Array, index: jax.Array) -> jax.Array:
 
 
 def _is_static(value: object) -> bool:
+    if isinstance(value, Distribution):
+        return False
     plain = bool | int | float | str | np.generic
     return all(isinstance(leaf, plain) or callable(leaf) for leaf in jax.tree.leaves(value))

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import Any
 
+import gymnasium as gym
 import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from flowrl.errors import check_count, check_fraction
-from flowrl.policies.distributions import MASKED_LOGIT
+from flowrl.errors import ConfigError, check_count, check_fraction
+from flowrl.policies.actions import require_bounded, require_discrete
+from flowrl.policies.distributions import MASKED_LOGIT, Categorical
 from flowrl.policies.network import Outputs
 
 MIN_WORKERS_FOR_OWN_EPSILON = 8
@@ -26,6 +29,9 @@ class Exploration:
 
     level_name: str | None = None
     """What `levels` are called in the reports, if they mean anything."""
+
+    def check(self, action_space: gym.Space[Any]) -> None:
+        """Raises `ConfigError` for a space that it cannot explore."""
 
     def levels(self, *, env_steps: int, worker: int, num_workers: int, num_envs: int) -> NDArray[np.float32]:
         """How much each of a worker's envs explores. Plain NumPy, called once for each fragment."""
@@ -50,6 +56,9 @@ class _RandomWithEpsilon(Exploration):
 
     reads = "q"
     level_name = "epsilon"
+
+    def check(self, action_space: gym.Space[Any]) -> None:
+        require_discrete(action_space)
 
     def noise(self, outputs: Outputs, key: jax.Array) -> jax.Array:
         rows, actions = outputs.q.shape
@@ -100,3 +109,63 @@ class ApexEpsilons(_RandomWithEpsilon):
         else:
             actor, actors = worker * num_envs + np.arange(num_envs), num_workers * num_envs
         return np.asarray(self.base ** (1 + self.alpha * actor / max(1, actors - 1)), np.float32)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GaussianNoise(Exploration):
+    """Adds noise to the most likely action, with `std` as a share of half the action's range.
+
+    For the first `random_env_steps` of all workers together, actions are uniformly random, and the level is 1.
+    """
+
+    std: float = 0.1
+    random_env_steps: int = 0
+    level_name = "action_noise"
+
+    def __post_init__(self) -> None:
+        if check_fraction("GaussianNoise", "std", self.std) == 1:
+            raise ConfigError("GaussianNoise: std must be below 1, which is half the action's range")
+        check_count("GaussianNoise", "random_env_steps", self.random_env_steps, minimum=0)
+
+    def check(self, action_space: gym.Space[Any]) -> None:
+        require_bounded(action_space)
+
+    def levels(self, *, env_steps: int, worker: int, num_workers: int, num_envs: int) -> NDArray[np.float32]:
+        return np.full(num_envs, 1 if env_steps < self.random_env_steps else self.std, np.float32)
+
+    def noise(self, outputs: Outputs, key: jax.Array) -> jax.Array:
+        return jax.random.normal(key, self.greedy(outputs).shape)
+
+    def explore(self, outputs: Outputs, noise: Any, levels: jax.Array) -> tuple[Any, dict[str, jax.Array]]:
+        noisy = jnp.clip(self.greedy(outputs) + levels[:, None] * noise, -1, 1)
+        return jnp.where(levels[:, None] < 1, noisy, jax.lax.erf(noise / math.sqrt(2))), {}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RandomAtFirst(Exploration):
+    """Samples from the network's distribution, after `env_steps` of uniformly random actions by all workers."""
+
+    env_steps: int
+    level_name = "random_share"
+
+    def __post_init__(self) -> None:
+        check_count("RandomAtFirst", "env_steps", self.env_steps, minimum=0)
+
+    def check(self, action_space: gym.Space[Any]) -> None:
+        require_bounded(action_space, or_discrete=True)
+
+    def levels(self, *, env_steps: int, worker: int, num_workers: int, num_envs: int) -> NDArray[np.float32]:
+        return np.full(num_envs, env_steps < self.env_steps, np.float32)
+
+    def noise(self, outputs: Outputs, key: jax.Array) -> Any:
+        own, uniform = jax.random.split(key)
+        distribution = outputs.distribution
+        shape = (distribution.logits if isinstance(distribution, Categorical) else distribution.mode()).shape
+        return distribution.noise(own), jax.random.uniform(uniform, shape, minval=-1)
+
+    def explore(self, outputs: Outputs, noise: Any, levels: jax.Array) -> tuple[Any, dict[str, jax.Array]]:
+        distribution, random = outputs.distribution, noise[1]
+        if isinstance(distribution, Categorical):
+            random = jnp.argmax(jnp.where(distribution.logits > MASKED_LOGIT, random, -2), axis=-1)
+        at_first = jnp.expand_dims(levels > 0, range(1, random.ndim))
+        return jnp.where(at_first, random, distribution.from_noise(noise[0])), {}

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import gymnasium as gym
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,14 +14,15 @@ from flax import nnx
 
 from flowrl.batch import Batch
 from flowrl.envs.factory import Spaces
+from flowrl.envs.spaces import leaf_spaces
 from flowrl.errors import ConfigError
 from flowrl.policies import backend
+from flowrl.policies.actions import ActionDecoder
 from flowrl.policies.network import Network, Outputs, is_recurrent, step
-from flowrl.policies.spaces import ActionDecoder, ObservationEncoder
+from flowrl.policies.observations import NORMALIZED_LIMIT, ObservationEncoder
 from flowrl.policies.weights import Weights
 
-NORMALIZED_LIMIT = 10.0
-"""Normalized observations and rewards are clipped to this many standard deviations."""
+MASK_KEY = "action_mask"
 
 Params = Mapping[str, Any]
 
@@ -36,6 +38,7 @@ class Model:
     def __init__(self, network: Network, spaces: Spaces) -> None:
         self.encoder = ObservationEncoder(spaces.observation_space)
         self.decoder = ActionDecoder(spaces.action_space)
+        self._observes_mask = _observes_mask(spaces, self.decoder.mask_size)
         self._network = network
         self._spaces = spaces
         self.shapes: dict[str, jax.ShapeDtypeStruct] = jax.eval_shape(self._build, 0)
@@ -54,14 +57,20 @@ class Model:
 
     def observe(self, obs: Any, scales: Params) -> Any:
         """Encodes and normalizes observations."""
-        encoded = self.encoder.encode(obs)
-        if "obs_mean" not in scales:
-            return encoded
-        return jnp.clip((encoded - scales["obs_mean"]) * scales["obs_scale"], -NORMALIZED_LIMIT, NORMALIZED_LIMIT)
+        return self.encoder.encode(obs, scales)
+
+    def mask(self, obs: Any, given: Any = None) -> Any:
+        """The actions that both the observation's own mask and a given one allow, or None if there is neither."""
+        if not self._observes_mask:
+            return given
+        parts = [jnp.asarray(part) != 0 for part in jax.tree.leaves(obs[MASK_KEY])]
+        own = jnp.concatenate(parts, axis=-1)
+        return own if given is None else own & given
 
     def with_observations(self, batch: Batch, scales: Params) -> Batch:
-        """The batch with the observations that the network takes."""
-        return batch.replace(obs=self.observe(batch.obs, scales))
+        """The batch with the observations that the network takes, and with `action_mask` if there is any."""
+        mask = self.mask(batch.obs, batch.fields.get(MASK_KEY))
+        return batch.replace(obs=self.observe(batch.obs, scales), action_mask=mask)
 
     def with_rewards(self, batch: Batch, scales: Params) -> Batch:
         """The batch with the rewards that the loss takes."""
@@ -79,9 +88,8 @@ class Model:
 
     def blank_outputs(self, params: Params, rows: int) -> Outputs:
         """The outputs for all-zero inputs, of which only the shapes mean anything."""
-        obs = jnp.zeros((rows, *self.encoder.encoded_space.shape))
         state = self.initial_state(params, rows)
-        return step(self.module(params), obs, state=state, is_first=jnp.ones(rows, bool))
+        return step(self.module(params), self.encoder.blank(rows), state=state, is_first=jnp.ones(rows, bool))
 
     def compile(self, function: Callable[[Any, Batch], Any]) -> Callable[[Weights, Batch], Any]:
         """Compiles `function(module, batch)` for the CPU. The result takes weights and returns NumPy arrays."""
@@ -112,6 +120,21 @@ class Model:
         self._paths = [_path(keys[1:]) for keys, _ in leaves]
         self.trainable = tuple(self._paths[: len(jax.tree.leaves(states[0]))])
         return {path: leaf for path, (_, leaf) in zip(self._paths, leaves, strict=True)}
+
+
+def _observes_mask(spaces: Spaces, size: int) -> bool:
+    observations = spaces.observation_space
+    if not isinstance(observations, gym.spaces.Dict) or MASK_KEY not in observations.spaces:
+        return False
+    shapes = [leaf.shape for _, leaf in leaf_spaces(observations[MASK_KEY])]
+    if not size:
+        raise ConfigError(f"the observations have an {MASK_KEY}, but {spaces.action_space} has nothing to mask")
+    if any(len(shape) != 1 for shape in shapes) or sum(shape[0] for shape in shapes) != size:
+        raise ConfigError(
+            f"the observations' {MASK_KEY} is {observations[MASK_KEY]}, but {spaces.action_space} needs "
+            f"a vector of {size} entries: one for each value of each choice"
+        )
+    return True
 
 
 def _path(keys: Any) -> str:

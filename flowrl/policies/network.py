@@ -19,6 +19,7 @@ from flax import nnx
 from flowrl.batch import Batch
 from flowrl.errors import ConfigError
 from flowrl.policies.distributions import MASKED_LOGIT
+from flowrl.policies.timeline import Timeline, where_rows
 
 Network: TypeAlias = Callable[[gym.Space[Any], gym.Space[Any], nnx.Rngs], nnx.Module]
 
@@ -28,6 +29,7 @@ class Inputs(NamedTuple):
 
     Attributes:
         obs: [N, ...] float32, encoded and normalized, in the observation space that the network was made with.
+            For a Dict or a Tuple, a dict or a tuple of those.
         state: The recurrent state, [N, ...] in each array, or None for a network without memory.
     """
 
@@ -44,6 +46,7 @@ class Outputs(NamedTuple):
         q: [N, actions], each action's value.
         state: The next recurrent state.
         extra: Any other arrays, [N, ...], for a loss of your own.
+        features: What the network's method `action_values(features, action)` takes, for DDPG, TD3 and SAC.
     """
 
     distribution: Any = None
@@ -51,45 +54,29 @@ class Outputs(NamedTuple):
     q: Any = None
     state: Any = None
     extra: Any = None
+    features: Any = None
 
 
 def is_recurrent(model: Any) -> bool:
-    return hasattr(model, "initial_state")
+    return hasattr(model, "initial_state") and model.initial_state() is not None
 
 
 def step(model: Any, obs: Any, *, state: Any = None, is_first: Any = None, mask: Any = None) -> Outputs:
     """Calls the network for one step: resets the state where an episode begins, and applies the mask."""
     if state is not None:
         state = reset_state(model, state, is_first)
-    outputs = model(Inputs(obs, state))
-    if not isinstance(outputs, Outputs):
-        raise ConfigError(f"a network must return flowrl.Outputs(...), not {type(outputs).__name__}")
-    if outputs.value is not None and jnp.ndim(outputs.value) != 1:
-        raise ConfigError(f"a network's value must have the shape [N], not {list(jnp.shape(outputs.value))}")
-    if jax.tree.structure(outputs.state) != jax.tree.structure(state):  # type: ignore[operator]
-        raise ConfigError(
-            "a recurrent network needs an initial_state() method, and must return Outputs(state=...) "
-            "with the same structure"
-        )
-    if mask is None:
-        return outputs
-    return outputs._replace(
-        distribution=None if outputs.distribution is None else outputs.distribution.masked(mask),
-        q=None if outputs.q is None else jnp.where(mask, outputs.q, MASKED_LOGIT),
-    )
+    return _masked(_call(model, obs, state), mask)
 
 
 def reset_state(model: Any, state: Any, is_first: Any) -> Any:
     """Puts the initial state in the rows that begin an episode."""
-
-    def reset(initial: jax.Array, current: jax.Array) -> jax.Array:
-        return jnp.where(jnp.expand_dims(is_first, range(1, current.ndim)), initial, current)
-
-    return jax.tree.map(reset, model.initial_state(), state)
+    return where_rows(is_first, model.initial_state(), state)
 
 
 def unroll(model: Any, batch: Batch, rows: slice = slice(None, -1)) -> Outputs:
     """Runs the network over a batch's observations. Each output then has the shape [time, B, ...].
+
+    A recurrent network starts from the state that the worker had, as `Timeline` describes.
 
     Args:
         model: The network.
@@ -97,17 +84,74 @@ def unroll(model: Any, batch: Batch, rows: slice = slice(None, -1)) -> Outputs:
         rows: Which of the T + 1 observations to return outputs for. By default, the T that were acted on;
             `slice(1, None)` gives their successors and `slice(None)` gives all.
     """
-    inputs = (batch.obs, batch["action_mask"] if "action_mask" in batch else None)  # noqa: SIM401
-    if is_recurrent(model):
+    inputs = (batch.obs, batch.fields.get("action_mask"))
+    if not is_recurrent(model):
+        return _all_at_once(model, jax.tree.map(lambda leaf: leaf[rows], inputs), None, batch.columns)
+    timeline = Timeline.of(batch)
+    if getattr(model, "takes_timelines", False):
+        outputs = _all_at_once(model, inputs, timeline, batch.columns)
+    else:
 
         def advance(state: Any, row: Any) -> tuple[Any, Outputs]:
-            (obs, mask), is_first = row
-            stepped = step(model, obs, state=state, is_first=is_first, mask=mask)
+            stepped = _masked(_call(model, row[0], state), row[1])
             return stepped.state, stepped
 
-        first_state = jax.tree.map(lambda states: states[0], batch.state)
-        _, outputs = jax.lax.scan(advance, first_state, (inputs, batch.is_first))
-        return Outputs(*jax.tree.map(lambda leaf: leaf[rows], outputs))
-    obs, mask = jax.tree.map(lambda leaf: leaf[rows].reshape(-1, *leaf.shape[2:]), inputs)
-    outputs = step(model, obs, mask=mask)
-    return Outputs(*jax.tree.map(lambda leaf: leaf.reshape(-1, batch.columns, *leaf.shape[1:]), outputs))
+        outputs = timeline.scan(advance, model.initial_state(), inputs)
+    return Outputs(*jax.tree.map(lambda leaf: leaf[rows], outputs))
+
+
+def unroll_both(model: Any, batch: Batch) -> tuple[Outputs, Outputs]:
+    """The outputs for the T observations that were acted on, and for their successors."""
+    if batch.length == 1 and not is_recurrent(model):  # Apart, so that no gradient is computed for the successors.
+        return unroll(model, batch), unroll(model, batch, slice(1, None))
+    outputs = unroll(model, batch, slice(None))
+    return jax.tree.map(lambda leaf: leaf[:-1], outputs), jax.tree.map(lambda leaf: leaf[1:], outputs)
+
+
+def action_values(model: Any, outputs: Outputs, action: jax.Array | None = None) -> jax.Array:
+    """Each critic's value of `action`, as [T, B, critics]. For Discrete actions, of all: [T, B, critics, actions]."""
+    if outputs.features is None or not hasattr(model, "action_values"):
+        raise ConfigError(
+            "this loss needs a network that returns Outputs(features=...), "
+            "and has a method action_values(features, action)"
+        )
+    length = len(jax.tree.leaves(outputs.features)[0])
+    values: jax.Array = model.action_values(*jax.tree.map(_as_rows, (outputs.features, action)))
+    if values.ndim != (3 if action is None else 2):
+        wanted = "[N, critics, actions]" if action is None else "[N, critics]"
+        raise ConfigError(f"action_values must return the shape {wanted}, not {list(values.shape)}")
+    return values.reshape(length, -1, *values.shape[1:])
+
+
+def _all_at_once(model: Any, inputs: Any, timeline: Timeline | None, columns: int) -> Outputs:
+    obs, mask = jax.tree.map(_as_rows, inputs)
+    outputs = _masked(_call(model, obs, timeline), mask)
+    return Outputs(*jax.tree.map(lambda leaf: leaf.reshape(-1, columns, *leaf.shape[1:]), outputs))
+
+
+def _as_rows(leaf: jax.Array) -> jax.Array:
+    return leaf.reshape(-1, *leaf.shape[2:])
+
+
+def _call(model: Any, obs: Any, state: Any) -> Outputs:
+    outputs = model(Inputs(obs, state))
+    if not isinstance(outputs, Outputs):
+        raise ConfigError(f"a network must return flowrl.Outputs(...), not {type(outputs).__name__}")
+    if outputs.value is not None and jnp.ndim(outputs.value) != 1:
+        raise ConfigError(f"a network's value must have the shape [N], not {list(jnp.shape(outputs.value))}")
+    given = state.start if isinstance(state, Timeline) else state
+    if jax.tree.structure(outputs.state) != jax.tree.structure(given):  # type: ignore[operator]
+        raise ConfigError(
+            "a recurrent network needs an initial_state() method, and must return Outputs(state=...) "
+            "with the same structure"
+        )
+    return outputs
+
+
+def _masked(outputs: Outputs, mask: Any) -> Outputs:
+    if mask is None:
+        return outputs
+    return outputs._replace(
+        distribution=None if outputs.distribution is None else outputs.distribution.masked(mask),
+        q=None if outputs.q is None else jnp.where(mask, outputs.q, MASKED_LOGIT),
+    )

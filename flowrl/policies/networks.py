@@ -1,10 +1,8 @@
-"""The built-in networks. Set their options with `functools.partial`."""
+"""The built-in networks. Set their options with `functools.partial`. Each also takes those of `Torso`."""
 
 from __future__ import annotations
 
-import itertools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -12,51 +10,25 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from flowrl.errors import ConfigError
-from flowrl.policies.distributions import Categorical, Gaussian
+from flowrl.errors import check_count
+from flowrl.policies.action_head import ActionHead
+from flowrl.policies.actions import ActionDecoder, require_bounded, require_discrete
+from flowrl.policies.distributions import Categorical, Deterministic, Distribution, SquashedGaussian
+from flowrl.policies.layers import MLP, RELU_GAIN
 from flowrl.policies.network import Inputs, Outputs
+from flowrl.policies.torso import Torso
 
 
-class MLP(nnx.Module):
-    """Linear layers of the given sizes, with an activation between them. It flattens each row first.
+class _OnOneTorso(nnx.Module):
+    takes_timelines = True
+    torso: Torso
 
-    Args:
-        sizes: From the input's to the output's.
-        rngs: For the weights, which are drawn with variance `gain**2 / inputs`.
-        activation: Applied after every layer but the last.
-        gain: For the hidden layers.
-        output_gain: For the last layer.
-    """
-
-    def __init__(
-        self,
-        sizes: Sequence[int],
-        rngs: nnx.Rngs,
-        *,
-        activation: Callable[[jax.Array], jax.Array] = jax.nn.relu,
-        gain: float = 1.0,
-        output_gain: float = 1.0,
-    ) -> None:
-        gains = [gain] * (len(sizes) - 2) + [output_gain]
-        self.layers = nnx.List(
-            nnx.Linear(inputs, outputs, kernel_init=_scaled_uniform(scale), rngs=rngs)
-            for (inputs, outputs), scale in zip(itertools.pairwise(sizes), gains, strict=True)
-        )
-        self.activation = activation
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        x = x.reshape(x.shape[0], -1)
-        for index, layer in enumerate(self.layers):
-            x = layer(self.activation(x) if index else x)
-        return x
+    def initial_state(self) -> Any:
+        return self.torso.initial_state()
 
 
-class ActorCritic(nnx.Module):
-    """Separate tanh networks for the policy and the value.
-
-    The policy is categorical for Discrete actions. For a Box it is Gaussian, with one learned standard
-    deviation for each dimension.
-    """
+class ActorCritic(_OnOneTorso):
+    """Separate tanh layers for the policy and the value, on one `Torso`. It fits any action space."""
 
     def __init__(
         self,
@@ -65,21 +37,20 @@ class ActorCritic(nnx.Module):
         rngs: nnx.Rngs,
         *,
         hidden_sizes: Sequence[int] = (64, 64),
+        **torso: Any,
     ) -> None:
-        sizes = (gym.spaces.flatdim(observation_space), *hidden_sizes)
-        actions = gym.spaces.flatdim(action_space)
-        self.actor = MLP((*sizes, actions), rngs, activation=jnp.tanh, gain=math.sqrt(2), output_gain=0.01)
-        self.critic = MLP((*sizes, 1), rngs, activation=jnp.tanh, gain=math.sqrt(2))
-        self.log_std = nnx.Param(jnp.zeros(actions)) if isinstance(action_space, gym.spaces.Box) else None
+        self.torso, self.head = Torso(observation_space, rngs, **torso), ActionHead(action_space)
+        sizes = (self.torso.size, *hidden_sizes)
+        self.actor = MLP((*sizes, self.head.size), rngs, activation=jnp.tanh, gain=RELU_GAIN, output_gain=0.01)
+        self.critic = MLP((*sizes, 1), rngs, activation=jnp.tanh, gain=RELU_GAIN)
 
     def __call__(self, inputs: Inputs) -> Outputs:
-        head = self.actor(inputs.obs)
-        distribution = Categorical(head) if self.log_std is None else Gaussian(head, self.log_std[...])
-        return Outputs(distribution=distribution, value=self.critic(inputs.obs)[:, 0])
+        features, state = self.torso(inputs.obs, inputs.state)
+        return Outputs(distribution=self.head(self.actor(features)), value=self.critic(features)[:, 0], state=state)
 
 
-class QNetwork(nnx.Module):
-    """A ReLU network with a value for each Discrete action.
+class QNetwork(_OnOneTorso):
+    """ReLU layers on a `Torso`, with a value for each Discrete action.
 
     With `dueling`, its last layer gives a state value and advantages: Q = V + A - mean(A) (Wang et al., 2016).
     """
@@ -92,20 +63,78 @@ class QNetwork(nnx.Module):
         *,
         hidden_sizes: Sequence[int] = (64, 64),
         dueling: bool = True,
+        **torso: Any,
     ) -> None:
-        if not isinstance(action_space, gym.spaces.Discrete):
-            raise ConfigError(f"Q-learning needs Discrete actions, but the env has {action_space}; try ppo or appo")
-        outputs = int(action_space.n) + dueling
-        self.mlp = MLP((gym.spaces.flatdim(observation_space), *hidden_sizes, outputs), rngs)
+        require_discrete(action_space)
+        self.torso = Torso(observation_space, rngs, **torso)
+        self.mlp = MLP((self.torso.size, *hidden_sizes, gym.spaces.flatdim(action_space) + dueling), rngs)
         self.dueling = dueling
 
     def __call__(self, inputs: Inputs) -> Outputs:
-        head = self.mlp(inputs.obs)
-        if not self.dueling:
-            return Outputs(q=head)
-        value, advantages = head[:, :1], head[:, 1:]
-        return Outputs(q=value + advantages - advantages.mean(axis=-1, keepdims=True))
+        features, state = self.torso(inputs.obs, inputs.state)
+        q = self.mlp(features)
+        if self.dueling:
+            q = q[:, :1] + q[:, 1:] - q[:, 1:].mean(axis=-1, keepdims=True)
+        return Outputs(q=q, state=state)
 
 
-def _scaled_uniform(gain: float) -> Any:
-    return jax.nn.initializers.variance_scaling(gain**2, "fan_in", "uniform")
+class QActorCritic(nnx.Module):
+    """An `actor`, and a `critic` that values actions, each with a `Torso` of its own and ReLU layers.
+
+    The policy is a squashed Gaussian for bounded Boxes, and categorical for a Discrete.
+
+    Args:
+        observation_space: As a network gets it.
+        action_space: The env's.
+        rngs: For the weights.
+        hidden_sizes: Of the actor and of each critic.
+        critics: How many estimates of an action's value there are.
+        deterministic: Makes the policy a single action, for Boxes.
+    """
+
+    takes_timelines = True
+
+    def __init__(
+        self,
+        observation_space: gym.Space[Any],
+        action_space: gym.Space[Any],
+        rngs: nnx.Rngs,
+        *,
+        hidden_sizes: Sequence[int] = (256, 256),
+        critics: int = 2,
+        deterministic: bool = False,
+        **torso: Any,
+    ) -> None:
+        require_bounded(action_space, or_discrete=not deterministic)
+        decoder = ActionDecoder(action_space)
+        choices, entries = decoder.mask_size, decoder.continuous
+        self.discrete, self.deterministic = choices > 0, deterministic
+        self.actor, self.critic = (nnx.Dict(torso=Torso(observation_space, rngs, **torso)) for _ in range(2))
+        size = self.actor["torso"].size
+        outputs = choices or (entries if deterministic else 2 * entries)
+        self.actor["mlp"] = MLP((size, *hidden_sizes, outputs), rngs, output_gain=0.01)
+        sizes = (size + entries, *hidden_sizes, choices or 1)
+        self.critic["mlps"] = nnx.List(MLP(sizes, rngs) for _ in range(check_count("the network", "critics", critics)))
+
+    def initial_state(self) -> Any:
+        state = self.actor["torso"].initial_state()
+        return None if state is None else {"actor": state, "critic": state}
+
+    def __call__(self, inputs: Inputs) -> Outputs:
+        before = inputs.state or {"actor": None, "critic": None}
+        seen, actor_state = self.actor["torso"](inputs.obs, before["actor"])
+        features, critic_state = self.critic["torso"](inputs.obs, before["critic"])
+        state = None if inputs.state is None else {"actor": actor_state, "critic": critic_state}
+        return Outputs(distribution=self._distribution(self.actor["mlp"](seen)), features=features, state=state)
+
+    def action_values(self, features: jax.Array, action: jax.Array | None) -> jax.Array:
+        """[N, critics], or with no action, as for a Discrete, [N, critics, actions]."""
+        if action is None:
+            return jnp.stack([mlp(features) for mlp in self.critic["mlps"]], axis=1)
+        joined = jnp.concatenate([features, action], axis=-1)
+        return jnp.concatenate([mlp(joined) for mlp in self.critic["mlps"]], axis=1)
+
+    def _distribution(self, outputs: jax.Array) -> Distribution:
+        if self.discrete:
+            return Categorical(outputs)
+        return Deterministic(jnp.tanh(outputs)) if self.deterministic else SquashedGaussian(*jnp.split(outputs, 2, -1))

@@ -30,12 +30,13 @@ class Policy(Resource):
         network: `network(observation_space, action_space, rngs)` makes the Flax NNX module.
         exploration: By default, sampling from the network's distribution.
         normalize_obs: Whether the network sees observations standardized by those of all workers so far.
+            Images and discrete parts are left as they are.
         normalize_rewards_gamma: If given, the loss sees rewards divided by the standard deviation of the
             return with this discount. Reported returns stay the env's own.
         name: The resource's name, which the policy's batches carry.
 
     Attributes:
-        moments: The normalizers' `Moments`, under `obs` and `return`.
+        moments: The normalizers' `Moments`, under `return` and each normalized leaf's path, such as `obs`.
     """
 
     thread_safe = True
@@ -85,6 +86,7 @@ class Policy(Resource):
     def check_acting(self) -> None:
         """Raises `ConfigError` unless the network's outputs give actions that fit the env."""
         model, reads, rows = self.model, self.exploration.reads, 3
+        self.exploration.check(self.spaces.action_space)
 
         def act(params: Any) -> Any:
             outputs = model.blank_outputs(params, rows)
@@ -117,13 +119,13 @@ class Policy(Resource):
 
     def scales(self) -> dict[str, Any]:
         """The normalizers as they stand, in the form that compiled code takes."""
-        moments, scales = self.moments, {}
-        if "obs" in moments:
-            shape = self.model.encoder.encoded_space.shape
-            scales["obs_mean"] = moments["obs"].mean.reshape(shape)
-            scales["obs_scale"] = (moments["obs"].variance.reshape(shape) + VARIANCE_FLOOR) ** -0.5
-        if "return" in moments:
-            scales["reward_scale"] = (moments["return"].variance + VARIANCE_FLOOR) ** -0.5
+        scales = {}
+        for name, moments in self.moments.items():
+            if name != "return":
+                scales[f"{name}_mean"] = moments.mean
+            scales["reward_scale" if name == "return" else f"{name}_scale"] = (
+                moments.variance + VARIANCE_FLOOR
+            ) ** -0.5
         scales = {name: np.array(value, np.float32) for name, value in scales.items()}
         for array in scales.values():
             array.flags.writeable = False  # They go into snapshots, which inline workers share with the learner.
@@ -134,20 +136,19 @@ class Policy(Resource):
 
     def check_state(self, state: dict[str, Any]) -> None:
         own = self._empty_moments()
-        for name, setting in (("obs", "observations"), ("return", "rewards")):
+        for name in sorted(own.keys() | state.keys()):
+            setting = {"obs": "observations", "return": "rewards"}.get(name, f"observations ({name})")
             if (name in state) != (name in own):
                 raise ConfigError(f"the saved policy did {'' if name in state else 'not '}normalize {setting}")
-            if name in own and (shape := np.shape(state[name]["mean"])) != own[name].mean.shape:
+            if (shape := np.shape(state[name]["mean"])) != own[name].mean.shape:
                 raise ConfigError(f"its observations had the shape {shape}, and now have {own[name].mean.shape}")
 
     def set_state(self, state: dict[str, Any]) -> None:
         self.moments = {name: Moments(**moments) for name, moments in state.items()}
 
     def _empty_moments(self) -> dict[str, Moments]:
-        moments = {}
-        space = self.spaces.observation_space
-        if self.normalize_obs and isinstance(space, gym.spaces.Box):  # A one-hot code needs no normalizing.
-            moments["obs"] = Moments.empty(space.shape)
+        shapes = self.model.encoder.normalizable if self.normalize_obs else {}
+        moments = {path: Moments.empty(shape) for path, shape in shapes.items()}
         if self.normalize_rewards_gamma is not None:
             moments["return"] = Moments.empty()
         return moments

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
 from flowrl.policies import backend, network
 from flowrl.policies.model import Model
 from flowrl.policies.policy import Policy
+from flowrl.policies.timeline import where_rows
 from flowrl.policies.weights import Weights
 
 NOISE_STEPS = 128
@@ -39,10 +39,10 @@ class Actor:
         self.seed_noise(seed)
         exploration = policy.exploration
 
-        def act(loaded: Any, obs: Any, noise: Any, state: Any, is_first: Any, ready: Any) -> tuple[Any, Any]:
+        def act(loaded: Any, obs: Any, mask: Any, noise: Any, state: Any, is_first: Any, ready: Any) -> tuple[Any, Any]:
             params, scales, levels = loaded
-            outputs, fields = _forward(model, params, scales, obs, state, is_first)
-            after = outputs.state if ready is None else jax.tree.map(_where_rows(ready), outputs.state, state)
+            outputs, fields = _forward(model, params, scales, obs, mask, state, is_first)
+            after = outputs.state if ready is None else where_rows(ready, outputs.state, state)
             if noise is None:
                 return {**fields, "action": exploration.greedy(outputs)}, after
             action, extras = exploration.explore(outputs, noise, levels)
@@ -76,15 +76,16 @@ class Actor:
         if self._model.recurrent and self._state is None:
             self._state = backend.to_cpu(jax.device_get(self._model.initial_state(weights.params, len(levels))))
 
-    def act(self, obs: Any, is_first: Any, *, greedy: bool, ready: Any = None) -> dict[str, Any]:
+    def act(self, obs: Any, is_first: Any, *, greedy: bool, ready: Any = None, mask: Any = None) -> dict[str, Any]:
         """The actions, and the other fields that the policy adds to a row, as NumPy arrays.
 
-        With the mask `ready`, the recurrent state of the other envs stays as it is.
+        With the mask `ready`, the recurrent state of the other envs stays as it is. `mask` says which actions
+        are allowed, besides any mask in the observations.
         """
         noise = None if greedy else next(self._noise)
         if self._state is None:
             is_first = ready = None  # Passing an array costs a few microseconds, and only memory needs these.
-        fields, self._state = self._act(self._loaded, obs, noise, self._state, is_first, ready)
+        fields, self._state = self._act(self._loaded, obs, mask, noise, self._state, is_first, ready)
         # Most fields are one array, and walking the whole tree would cost as much as converting them.
         return {k: np.asarray(v) if hasattr(v, "dtype") else jax.tree.map(np.asarray, v) for k, v in fields.items()}
 
@@ -99,13 +100,10 @@ class Actor:
                     yield jax.tree.unflatten(layout, [leaf[step] for leaf in leaves])
 
 
-def _where_rows(mask: Any) -> Callable[[Any, Any], Any]:
-    return lambda chosen, other: jnp.where(jnp.expand_dims(mask, range(1, chosen.ndim)), chosen, other)
-
-
 def _forward(
-    model: Model, params: Any, scales: Any, obs: Any, state: Any, is_first: Any
+    model: Model, params: Any, scales: Any, obs: Any, mask: Any, state: Any, is_first: Any
 ) -> tuple[network.Outputs, dict[str, Any]]:
     module = model.module(params)
     fields = {} if state is None else {"state": network.reset_state(module, state, is_first)}
-    return network.step(module, model.observe(obs, scales), state=state, is_first=is_first), fields
+    observed, mask = model.observe(obs, scales), model.mask(obs, mask)
+    return network.step(module, observed, state=state, is_first=is_first, mask=mask), fields

@@ -13,7 +13,7 @@ import numpy as np
 
 from flowrl.errors import ConfigError, suggest
 from flowrl.policies import backend
-from flowrl.policies.spaces import ActionDecoder
+from flowrl.policies.actions import ActionDecoder
 from flowrl.runs import policy_file
 from flowrl.runs.checkpoint import Checkpoint
 from flowrl.runs.checkpoints import find_checkpoint

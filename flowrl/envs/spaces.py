@@ -1,0 +1,47 @@
+"""Walks nested spaces. A Dict's keys are always taken sorted, so the order they were given in never matters."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+from flowrl.trees import Tree, named_leaves
+
+SUPPORTED = "a Box, Discrete, MultiDiscrete or MultiBinary, or Dicts and Tuples of those"
+LEAF_KINDS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+def map_space(function: Callable[..., Any], space: gym.Space[Any], *trees: Tree) -> Tree:
+    """Applies `function(leaf space, *leaves)` to each leaf, and returns dicts and tuples nested as the space is."""
+    if isinstance(space, spaces.Dict):
+        return {key: map_space(function, space[key], *[tree[key] for tree in trees]) for key in sorted(space.keys())}
+    if isinstance(space, spaces.Tuple):
+        return tuple(map_space(function, part, *[tree[i] for tree in trees]) for i, part in enumerate(space.spaces))
+    return function(space, *trees)
+
+
+def leaf_spaces(space: gym.Space[Any], path: str = "") -> list[tuple[str, Any]]:
+    """Each leaf with its path, such as `obs/position`."""
+    return list(named_leaves(map_space(lambda leaf: leaf, space), path))
+
+
+def choice_sizes(space: gym.Space[Any]) -> tuple[int, ...]:
+    """How many values each discrete entry of a space can take. A Box has none."""
+    sizes: list[int] = []
+    for _, leaf in leaf_spaces(space):
+        if isinstance(leaf, spaces.Discrete):
+            sizes.append(int(leaf.n))
+        elif isinstance(leaf, spaces.MultiDiscrete):
+            sizes += leaf.nvec.ravel().tolist()
+        elif isinstance(leaf, spaces.MultiBinary):
+            sizes += [2] * int(np.prod(leaf.shape))
+    return tuple(sizes)
+
+
+def mask_size(action_space: gym.Space[Any]) -> int:
+    """The length of an action mask: one entry for each value of each discrete choice."""
+    return sum(choice_sizes(action_space))

@@ -1,0 +1,149 @@
+"""The layers that the built-in networks are made of."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from flowrl.errors import ConfigError, check_count
+from flowrl.policies.timeline import Timeline
+
+RELU_GAIN = math.sqrt(2)
+
+
+class MLP(nnx.Module):
+    """Linear layers of the given sizes, with an activation between them. It flattens each row first.
+
+    Args:
+        sizes: From the input's to the output's.
+        rngs: For the weights, which are drawn with variance `gain**2 / inputs`.
+        activation: Applied after every layer but the last.
+        gain: For the hidden layers.
+        output_gain: For the last layer.
+    """
+
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        rngs: nnx.Rngs,
+        *,
+        activation: Callable[[jax.Array], jax.Array] = jax.nn.relu,
+        gain: float = 1.0,
+        output_gain: float = 1.0,
+    ) -> None:
+        gains = [gain] * (len(sizes) - 2) + [output_gain]
+        self.layers = nnx.List(
+            nnx.Linear(inputs, outputs, kernel_init=_scaled_uniform(scale), rngs=rngs)
+            for (inputs, outputs), scale in zip(itertools.pairwise(sizes), gains, strict=True)
+        )
+        self.activation = activation
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = x.reshape(x.shape[0], -1)
+        for index, layer in enumerate(self.layers):
+            x = layer(self.activation(x) if index else x)
+        return x
+
+
+class NatureCNN(nnx.Module):
+    """Three convolutions and a layer of 512 (Mnih et al., 2015), for images of `shape` [height, width, channels]."""
+
+    MIN_SIDE = 36
+    size = 512
+
+    def __init__(self, shape: Sequence[int], rngs: nnx.Rngs) -> None:
+        height, width, channels = shape
+        if min(height, width) < self.MIN_SIDE:
+            raise ConfigError(
+                f"the Nature CNN needs images of at least {self.MIN_SIDE} pixels a side, not {height} x {width}; "
+                "set cnn to impala"
+            )
+        self.convolutions = nnx.List[nnx.Conv]()
+        for outputs, side, stride in ((32, 8, 4), (64, 4, 2), (64, 3, 1)):
+            self.convolutions.append(_convolution(channels, outputs, side, rngs, strides=stride, padding="VALID"))
+            height, width, channels = (height - side) // stride + 1, (width - side) // stride + 1, outputs
+        self.dense = MLP((height * width * channels, self.size), rngs, output_gain=RELU_GAIN)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        for convolution in self.convolutions:
+            x = jax.nn.relu(convolution(x))
+        return jax.nn.relu(self.dense(x))
+
+
+class ImpalaCNN(nnx.Module):
+    """Three stages of a convolution, a pooling and two residual blocks, and a layer of 256 (Espeholt et al., 2018)."""
+
+    size = 256
+
+    def __init__(self, shape: Sequence[int], rngs: nnx.Rngs) -> None:
+        height, width, channels = shape
+        self.stages = nnx.List[Any]()
+        for outputs in (16, 32, 32):
+            inputs = [channels] + [outputs] * 4
+            self.stages.append(nnx.List(_convolution(size, outputs, 3, rngs, gain=1.0) for size in inputs))
+            height, width, channels = -(-height // 2), -(-width // 2), outputs
+        self.dense = MLP((height * width * channels, self.size), rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        for entry, *blocks in self.stages:
+            x = nnx.max_pool(entry(x), (3, 3), (2, 2), "SAME")
+            for first, second in zip(blocks[::2], blocks[1::2], strict=True):
+                x = x + second(jax.nn.relu(first(jax.nn.relu(x))))
+        return jax.nn.relu(self.dense(jax.nn.relu(x)))
+
+
+class Memory(nnx.Module):
+    """An LSTM (Hochreiter and Schmidhuber, 1997) or a GRU (Cho et al., 2014) with `size` units.
+
+    Given a `Timeline` for its state, it takes all the rows of a batch at once, so that only the cell is in the loop.
+    """
+
+    def __init__(self, kind: Literal["lstm", "gru"], inputs: int, size: int, rngs: nnx.Rngs) -> None:
+        if kind not in ("lstm", "gru"):
+            raise ConfigError(f"memory must be 'lstm', 'gru' or 'none', not {kind!r}")
+        self.kind, self.size = kind, check_count("the network", "memory_size", size)
+        gates = (4 if kind == "lstm" else 3) * size
+        self.from_input = nnx.Linear(inputs, gates, kernel_init=_scaled_uniform(1.0), rngs=rngs)
+        self.from_state = nnx.Linear(size, gates, use_bias=False, kernel_init=_scaled_uniform(1.0), rngs=rngs)
+
+    def initial_state(self) -> dict[str, jax.Array]:
+        return {name: jnp.zeros(self.size) for name in (("cell", "hidden") if self.kind == "lstm" else ("hidden",))}
+
+    def __call__(self, x: jax.Array, state: Any) -> tuple[jax.Array, Any]:
+        """The output and the next state."""
+        driven = self.from_input(x)
+        if isinstance(state, Timeline):
+            by_time = driven.reshape(*state.is_first.shape, -1)
+            states = state.scan(lambda before, row: (self._advance(before, row),) * 2, self.initial_state(), by_time)
+            after = jax.tree.map(lambda leaf: leaf.reshape(-1, self.size), states)
+        else:
+            after = self._advance(state, driven)
+        return after["hidden"], after
+
+    def _advance(self, state: dict[str, jax.Array], driven: jax.Array) -> dict[str, jax.Array]:
+        recalled = self.from_state(state["hidden"])
+        if self.kind == "lstm":
+            admit, keep, emit, new = jnp.split(driven + recalled, 4, axis=-1)
+            # The 1 makes a fresh cell remember, so that gradients reach back from the start (Gers et al., 2000).
+            cell = jax.nn.sigmoid(keep + 1) * state["cell"] + jax.nn.sigmoid(admit) * jnp.tanh(new)
+            return {"cell": cell, "hidden": jax.nn.sigmoid(emit) * jnp.tanh(cell)}
+        cut = 2 * self.size
+        read, keep = jnp.split(jax.nn.sigmoid(driven[:, :cut] + recalled[:, :cut]), 2, axis=-1)
+        new = jnp.tanh(driven[:, cut:] + read * recalled[:, cut:])
+        return {"hidden": keep * state["hidden"] + (1 - keep) * new}
+
+
+def _convolution(
+    inputs: int, outputs: int, side: int, rngs: nnx.Rngs, *, gain: float = RELU_GAIN, **options: Any
+) -> nnx.Conv:
+    return nnx.Conv(inputs, outputs, (side, side), kernel_init=_scaled_uniform(gain), rngs=rngs, **options)
+
+
+def _scaled_uniform(gain: float) -> Any:
+    return jax.nn.initializers.variance_scaling(gain**2, "fan_in", "uniform")

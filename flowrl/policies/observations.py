@@ -1,0 +1,119 @@
+"""Between an env's observations and the float32 arrays that a network takes. It runs on the device."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium as gym
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import spaces
+
+from flowrl.envs.spaces import LEAF_KINDS, SUPPORTED, choice_sizes, leaf_spaces, map_space
+from flowrl.errors import ConfigError
+from flowrl.trees import Tree
+
+NORMALIZED_LIMIT = 10.0
+"""Normalized observations and rewards are clipped to this many standard deviations."""
+
+MIN_IMAGE_SIDE = 16
+
+
+def image_shape(space: gym.Space[Any]) -> tuple[int, int, int] | None:
+    """The height, width and channels of a Box that holds an image, or None.
+
+    An image has two sides of at least 16, and channels before or after them, or a stack before and channels
+    after. A uint8 Box may also have just the sides.
+    """
+    if not isinstance(space, spaces.Box) or (axes := _sides(space)) is None:
+        return None
+    height, width = (space.shape[axis] for axis in axes)
+    return (height, width, math.prod(space.shape) // (height * width)) if min(height, width) >= MIN_IMAGE_SIDE else None
+
+
+def _sides(space: spaces.Box) -> tuple[int, int] | None:
+    shape = space.shape
+    if len(shape) == 3:
+        return (1, 2) if shape[0] < shape[2] else (0, 1)
+    return {2: (0, 1) if space.dtype == np.uint8 else None, 4: (1, 2)}.get(len(shape))
+
+
+class ObservationEncoder:
+    """Encodes each leaf of an observation, and keeps the Dicts and Tuples around them.
+
+    A Discrete becomes one-hot, a MultiDiscrete its one-hots in a row, and an image [height, width, channels],
+    from 0 to 1 if it was integers. Other Boxes keep their shape, and are the leaves that can be normalized.
+
+    Attributes:
+        encoded_space: What the network is made for.
+        normalizable: The shapes of the leaves that can be normalized, by path: `obs`, or `obs/key`.
+    """
+
+    def __init__(self, space: gym.Space[Any]) -> None:
+        leaves = leaf_spaces(space, "obs")
+        if not leaves or not all(isinstance(leaf, LEAF_KINDS) for _, leaf in leaves):
+            raise ConfigError(
+                f"observations must be {SUPPORTED}, but the env has {space}; "
+                "convert them with gymnasium.wrappers.TransformObservation"
+            )
+        self.space = space
+        self.encoded_space = _encoded_space(space)
+        self.normalizable: dict[str, tuple[int, ...]] = {
+            path: leaf.shape for path, leaf in leaves if isinstance(leaf, spaces.Box) and image_shape(leaf) is None
+        }
+        paths = iter(leaves)
+        self._paths = map_space(lambda _: next(paths)[0], space)
+
+    def encode(self, obs: Tree, scales: Mapping[str, Any] | None = None) -> Tree:
+        """Takes observations with any leading axes. `scales` holds `<path>_mean` and `<path>_scale` for some."""
+
+        def encode_leaf(space: Any, leaf: Any, path: str) -> jax.Array:
+            if not isinstance(space, spaces.Box):
+                return _encode_choices(space, leaf)
+            if (shape := image_shape(space)) is not None:
+                return _encode_image(space, leaf, shape)
+            encoded = jnp.asarray(leaf, jnp.float32)
+            if scales and f"{path}_mean" in scales:
+                encoded = (encoded - scales[f"{path}_mean"]) * scales[f"{path}_scale"]
+                encoded = jnp.clip(encoded, -NORMALIZED_LIMIT, NORMALIZED_LIMIT)
+            return encoded if space.shape else encoded[..., None]
+
+        return map_space(encode_leaf, self.space, obs, self._paths)
+
+    def blank(self, rows: int) -> Tree:
+        """That many encoded observations of zeros."""
+        return map_space(lambda leaf: jnp.zeros((rows, *leaf.shape)), self.encoded_space)
+
+
+def _encoded_space(space: Any) -> gym.Space[Any]:
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict({key: _encoded_space(space[key]) for key in sorted(space.keys())})
+    if isinstance(space, spaces.Tuple):
+        return spaces.Tuple(_encoded_space(part) for part in space.spaces)
+    one_hot = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
+    shape = (sum(choice_sizes(space)),) if one_hot else image_shape(space) or space.shape or (1,)
+    return spaces.Box(-np.inf, np.inf, shape, np.float32)
+
+
+def _encode_choices(space: Any, leaf: Any) -> jax.Array:
+    if isinstance(space, spaces.MultiBinary):
+        return jnp.asarray(leaf, jnp.float32)
+    if isinstance(space, spaces.Discrete):
+        return jax.nn.one_hot(jnp.asarray(leaf, jnp.int32) - int(space.start), int(space.n))
+    sizes = choice_sizes(space)
+    leading = jnp.shape(leaf)[: jnp.ndim(leaf) - len(space.shape)]
+    values = jnp.asarray(leaf, jnp.int32).reshape(*leading, len(sizes))
+    starts = zip(space.start.ravel().tolist(), sizes, strict=True)
+    wanted = np.concatenate([start + np.arange(size) for start, size in starts])
+    return jnp.asarray(values[..., np.repeat(np.arange(len(sizes)), sizes)] == wanted, jnp.float32)
+
+
+def _encode_image(space: spaces.Box, leaf: Any, shape: tuple[int, int, int]) -> jax.Array:
+    leading, sides = jnp.ndim(leaf) - len(space.shape), _sides(space)
+    assert sides is not None
+    moved = jnp.moveaxis(leaf, [leading + side for side in sides], [leading, leading + 1])
+    image = moved.reshape(*moved.shape[:leading], *shape).astype(jnp.float32)
+    return image if np.dtype(space.dtype).kind == "f" else image * (1 / max(1.0, float(space.high.max())))

@@ -1,0 +1,1 @@
+"""Config files for common envs, which `flowrl train --preset NAME` selects."""
