@@ -35,11 +35,14 @@ class Batch:
 
     Fields are read as `batch.reward` or `batch["reward"]`:
 
-    - `obs` [T + 1, B, ...]: in the env's own dtype, not normalized.
+    - `obs` [T + 1, B, ...]: an array or a tree of them, in the env's own dtypes, not normalized.
     - `action` [T, B, ...]: as the policy drew it, before clipping and scaling.
     - `reward`, `terminated`, `truncated`, `valid` [T, B].
     - `is_first` [T + 1, B]: the observation begins an episode.
-    - whatever else a policy or an operator adds, such as `log_prob`.
+    - `stepped` [T, B]: the env stepped from this row, even if it is not valid here, as in a burn-in. Where the
+      field is absent, it equals `valid`.
+    - whatever else a policy or an operator adds, such as `log_prob`: with T rows, T + 1, or just one, which is
+      a value for each column.
 
     Only `obs` and `reward` must be given:
 
@@ -126,7 +129,7 @@ class Batch:
         for name, tree in fields.items():
             if tree is not None:
                 changed[name] = _checked(name, tree, self.length, self.columns, convert)
-            elif name in _ROWS_BEYOND_T:
+            elif name in _ROWS_BEYOND_T and name != "stepped":
                 raise ValueError(f"Batch: every batch has {name!r}, so it cannot be removed")
             else:
                 changed.pop(name, None)
@@ -194,8 +197,8 @@ class Batch:
             object.__setattr__(self, name, value)
 
 
-_ROWS_BEYOND_T = {"obs": 1, "is_first": 1, "reward": 0, "terminated": 0, "truncated": 0, "valid": 0}
-_FLAGS = ("is_first", "terminated", "truncated", "valid")
+_ROWS_BEYOND_T = {"obs": 1, "is_first": 1, "reward": 0, "terminated": 0, "truncated": 0, "valid": 0, "stepped": 0}
+_FLAGS = ("is_first", "terminated", "truncated", "valid", "stepped")
 
 
 def _freeze(fields: dict[str, Tree]) -> None:
@@ -216,8 +219,8 @@ def _checked(name: str, tree: Tree, length: int, columns: int, convert: Callable
     tree = convert(tree) if isinstance(tree, list) else map_leaves(convert, tree)
     if name in _FLAGS and tree.dtype != bool:
         tree = tree.astype(bool)  # As integers they would index rows instead of masking them.
-    extras = (_ROWS_BEYOND_T[name],) if name in _ROWS_BEYOND_T else (0, 1)
-    allowed = [(length + extra, columns) for extra in extras]
+    lengths = (length + _ROWS_BEYOND_T[name],) if name in _ROWS_BEYOND_T else (length, length + 1, 1)
+    allowed = [(rows, columns) for rows in dict.fromkeys(lengths)]
     for path, leaf in named_leaves(tree, name):
         if leaf.shape[:2] not in allowed:
             wanted = " or ".join(f"[{rows}, {width}, ...]" for rows, width in allowed)

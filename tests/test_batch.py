@@ -50,12 +50,23 @@ def test_flags_that_are_replaced_by_numbers_still_mask():
     assert batch.reward[batch.valid].tolist() == [1, 6]
 
 
+def test_a_field_may_hold_one_value_for_each_column():
+    batch = make(state={"h": np.arange(3)[None]})
+    assert Batch.concatenate([batch, batch]).state["h"].tolist() == [[0, 1, 2, 0, 1, 2]]
+
+
+def test_stepped_is_a_flag_that_may_be_absent():
+    batch = make(stepped=[[1, 0, 0], [0, 0, 1]])
+    assert (batch.stepped.dtype, "stepped" in make(), "stepped" in batch.replace(stepped=None)) == (bool, False, False)
+
+
 @pytest.mark.parametrize(
     ("build", "message"),
     [
         (lambda: make(reward=np.ones(2)), r"reward must have the shape \[T, B\]"),
         (lambda: make(obs=np.zeros((2, 3))), r"obs must have the shape \[3, 3, ...\]"),
         (lambda: make(state={"h": np.zeros((2, 4))}), "state/h must have the shape"),
+        (lambda: make(stepped=np.ones((1, 3))), r"stepped must have the shape \[2, 3, ...\], not"),
         (lambda: make(rows=np.zeros((2, 3))), "cannot name a field"),
         (lambda: make(blocks=2), "3 columns cannot be split into 2 blocks"),
         (lambda: make().replace(valid=None), "cannot be removed"),

@@ -9,16 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flowrl.batch import Batch
-from flowrl.dataflow.operator import Operator
 from flowrl.dataflow.wiring import Site
 from flowrl.errors import check_count, check_fraction
-from flowrl.ops.replay import Replay
+from flowrl.ops.joining import Joining, prefixed, source_of, with_stepped
 from flowrl.ops.results import expect
 from flowrl.ops.rollout import ParallelRollouts
+from flowrl.ops.sequences import Sequences
+from flowrl.replay.buffer import ReplayBuffer
 from flowrl.trees import map_leaves
 
 
-class NStepReturns(Operator[Batch, Batch]):
+class NStepReturns(Joining):
     """Replaces each row's reward by the discounted sum of up to `n`, stopping at an episode's end.
 
     It adds `steps`, so that `obs[t + steps]` is the observation to bootstrap from, and `discount`, the factor
@@ -27,6 +28,7 @@ class NStepReturns(Operator[Batch, Batch]):
     A fragment's last n - 1 rows need rewards from the next, so it keeps them, for each worker. It yields
     T + n - 1 rows: those kept from before, then the new ones, with the last n - 1 marked as filler for now.
     A sum also stops at filler that pads a column, and bootstraps from there with a smaller `steps`.
+    A recurrent network has to run through the kept rows too, so a batch with a `state` also gets `stepped`.
 
     >>> episode = Batch(obs=np.zeros((5, 1)), reward=[[1], [2], [4], [8]], terminated=[[0], [0], [0], [1]])
     >>> [batch.reward[batch.valid].tolist() for batch in NStepReturns(n=3, gamma=0.5)([episode])]
@@ -34,12 +36,17 @@ class NStepReturns(Operator[Batch, Batch]):
     """
 
     def __init__(self, n: int, gamma: float) -> None:
+        super().__init__()
         self.n = check_count("NStepReturns", "n", n)
         self.gamma = check_fraction("NStepReturns", "gamma", gamma)
-        self._last: dict[tuple[str, int], Batch] = {}
 
     def check(self, site: Site) -> None:
-        if self.n == 1 or not any(isinstance(other.step, Replay) for other in site.plan):
+        for earlier in site.upstream():
+            if isinstance(earlier.step, Sequences):
+                raise site.error(f"it needs the fragments as the workers made them; move it before {earlier.name}")
+        if self.n == 1 or any(isinstance(other.step, Sequences) for other in site.plan):
+            return
+        if not any(isinstance(other.actors, ReplayBuffer) for other in site.plan):
             return
         source = site
         while source.inputs:
@@ -47,20 +54,20 @@ class NStepReturns(Operator[Batch, Batch]):
         if isinstance(source.step, ParallelRollouts) and source.step.policy.model.recurrent:
             raise site.error(
                 f"Replay draws single transitions, so a recurrent network would miss the {self.n - 1} observations "
-                "before the one that it bootstraps from; set n_step to 1"
+                "before the one that it bootstraps from; store Sequences, as the r2d2 plan does, or set n_step to 1"
             )
 
     def process(self, item: Batch) -> Iterator[Batch]:
         expect(item, Batch, "put it right after the rollouts")
         if "steps" in item or len(item.origins) > 1:
             raise ValueError("it needs each worker's own fragments, once; put it right after the rollouts")
-        last = self._last.pop(_source(item), None)
+        last = self._last.pop(source_of(item), None)
         if last is not None and not self._continues(last, item):
             yield from self._finish(last)
             last = None
-        joined = self._join(last, item)
+        joined = prefixed(with_stepped(item) if "state" in item else item, self.n - 1, last)
         if self.n > 1:
-            self._last[_source(item)] = joined
+            self._last[source_of(item)] = joined
         yield self._with_returns(joined)
 
     def flush(self) -> Iterator[Batch]:
@@ -70,12 +77,6 @@ class NStepReturns(Operator[Batch, Batch]):
     def held(self) -> int:
         return len(self._last)
 
-    def get_state(self) -> dict[str, Any]:
-        return {"last": list(self._last.values())}
-
-    def set_state(self, state: dict[str, Any]) -> None:
-        self._last = {_source(batch): batch for batch in state["last"]}
-
     def _continues(self, last: Batch, item: Batch) -> bool:
         """False after a worker's restart, or when a stage has dropped a fragment in between."""
         if not item.origins:
@@ -83,26 +84,13 @@ class NStepReturns(Operator[Batch, Batch]):
         before, now = last.origins[0], item.origins[0]
         return (before.restart, before.envs, before.first_row + last.length) == (now.restart, now.envs, now.first_row)
 
-    def _join(self, last: Batch | None, item: Batch) -> Batch:
-        kept = self.n - 1
-        if not kept:
-            return item
-
-        def prepend(new: NDArray[Any], old: NDArray[Any] | None = None) -> NDArray[Any]:
-            if last is None or old is None:
-                return np.concatenate([np.zeros((kept, *new.shape[1:]), new.dtype), new])
-            return np.concatenate([old[last.length - kept : last.length], new])
-
-        fields = map_leaves(prepend, item.fields, *([] if last is None else [last.fields]))
-        origins = tuple(origin._replace(first_row=origin.first_row - kept) for origin in item.origins)
-        return Batch.unchecked(fields, item.policy, origins, env_steps=item.env_steps)
-
     def _finish(self, last: Batch) -> Iterator[Batch]:
         """Yields the kept rows with the rewards that there are, padded with filler to the usual shape."""
-        shift = last.length - (self.n - 1)
+        length = last.length
+        shift = length - (self.n - 1)
 
         def pad(leaf: NDArray[Any]) -> NDArray[Any]:
-            return np.concatenate([leaf[shift:], np.zeros_like(leaf[:shift])])
+            return leaf if len(leaf) < length else np.concatenate([leaf[shift:], np.zeros_like(leaf[:shift])])
 
         while last.valid[shift:].any():  # More than once where fragments are shorter than n - 1.
             origins = tuple(origin._replace(first_row=origin.first_row + shift) for origin in last.origins)
@@ -132,7 +120,3 @@ class NStepReturns(Operator[Batch, Batch]):
             "valid": steps > 0,
         }
         return Batch.unchecked(fields, batch.policy, batch.origins, env_steps=batch.env_steps)
-
-
-def _source(batch: Batch) -> tuple[str, int]:
-    return batch.policy, batch.origins[0].worker if batch.origins else -1

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Never
 
@@ -16,8 +16,10 @@ from flowrl.dataflow.operator import Operator
 from flowrl.dataflow.sources import ParallelSource
 from flowrl.dataflow.wiring import Site
 from flowrl.errors import ActorLostError, ConfigError, check_count
+from flowrl.ops.replay_checks import check_storing
 from flowrl.ops.results import TrainResult, expect
 from flowrl.replay.buffer import ReplayBuffer, ShardRef, Stored
+from flowrl.replay.frames import has_frames
 from flowrl.replay.shard import ReplayShard, shard_of
 
 if TYPE_CHECKING:
@@ -25,6 +27,9 @@ if TYPE_CHECKING:
 
 MAX_OPEN_UPDATES = 16
 """Priority updates that may be on their way to the shards before `UpdatePriorities` waits for the oldest."""
+
+FRAME_RUN = 16
+"""A worker's consecutive fragments share frames, which are stored once only within a shard: so this many go to one."""
 
 
 class InitialPriorities(Operator[Batch, Batch]):
@@ -53,7 +58,7 @@ class StoreToReplay(Operator[Batch, Never]):
     be stored only when it has the next, and the buffer counts rows only once they are stored. Rows on their
     way to a shard that is lost are counted as `replay_rows_lost`. A replacement shard gets none until it has
     started, unless there is no other. A worker reports a shard as hung after half the buffer's `timeout_s`,
-    so that it is not itself taken for hung.
+    so that it is not itself taken for hung. Shards take turns by the batch, or for images by runs of batches.
 
     >>> replay = ReplayBuffer(100)
     >>> with replay:
@@ -74,18 +79,19 @@ class StoreToReplay(Operator[Batch, Never]):
                 f"it runs on {site.actors!r}, which cannot reach a buffer in the driver; "
                 "give the buffer num_shards, or move this stage after the gather"
             )
+        check_storing(site, self.replay)
 
     def setup(self, context: Context) -> None:
         self._turn = context.shard or 0
+        self._sent: Counter[int] = Counter()
         self._open: tuple[ShardRef, bool, int, Call] | None = None
 
     def process(self, item: Batch) -> tuple[()]:
         expect(item, Batch, "put it in the branch that collects")
         self._settle()
-        shards = self.replay.handle().shards
-        shards = [shard for shard in shards if not shard.actor.starting()] or shards
-        shard = shards[self._turn % len(shards)]
-        self._turn += 1
+        handle = self.replay.handle()
+        shards = [shard for shard in handle.shards if not shard.actor.starting()] or handle.shards
+        shard = shards[self._next_turn(item, handle.shard_capacity) % len(shards)]
         self._open = shard, shard.actor.starting(), item.valid_rows, shard.actor.call("invoke", "add", (item,), {})
         if self.context.shard is None or self._open[-1].done():
             self._settle()  # On the driver it waits, so that a synchronous plan repeats exactly.
@@ -94,6 +100,15 @@ class StoreToReplay(Operator[Batch, Never]):
     def flush(self) -> tuple[()]:
         self._settle()
         return ()
+
+    def _next_turn(self, item: Batch, shard_capacity: int) -> int:
+        if item.origins and has_frames(item.obs):
+            worker = item.origins[0].worker
+            run = max(1, min(FRAME_RUN, shard_capacity // item.rows))  # A longer one would overwrite itself.
+            self._sent[worker] += 1
+            return worker + (self._sent[worker] - 1) // run
+        self._turn += 1
+        return self._turn - 1
 
     def _settle(self) -> None:
         if self._open is None:
@@ -116,12 +131,12 @@ class StoreToReplay(Operator[Batch, Never]):
 class Replay(ParallelSource[Batch]):
     """Each request samples one shard of the buffer. A shard that is still warming up is never asked.
 
-    A sample has T = 1, with each transition's bootstrap observation in `obs[1]`. From a prioritized buffer
-    it also has `importance_weight` and `replay_id`.
+    A sample has T = 1, with each transition's bootstrap observation in `obs[1]`, or else a stored sequence in
+    each column. From a prioritized buffer it also has `importance_weight` and `replay_id`, for every row.
 
     Args:
         replay: The buffer.
-        batch_size: Rows for each update.
+        batch_size: Rows for each update. Each sequence counts as the buffer's `sequence_length`.
         updates_per_sample: How many updates' rows one request draws. The learner runs them in one call, which
             spreads the cost of a request, but the later ones do not see the priorities from the earlier.
     """
@@ -133,6 +148,11 @@ class Replay(ParallelSource[Batch]):
         self.replay = replay
         self.batch_size = check_count("Replay", "batch_size", batch_size)
         self.updates_per_sample = check_count("Replay", "updates_per_sample", updates_per_sample)
+        if (length := replay.sequence_length) is not None and batch_size % length:
+            raise ConfigError(
+                f"Replay: batch_size={batch_size} counts rows, and {replay.name} holds sequences of {length}; "
+                f"use a multiple, such as {max(1, round(batch_size / length)) * length}"
+            )
 
     def not_ready(self, shard: int) -> str | None:
         replay = self.replay

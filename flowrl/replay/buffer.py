@@ -29,6 +29,7 @@ class ReplayHandle:
 
     name: str
     shards: list[ShardRef]
+    shard_capacity: int
     timeout_s: float | None
 
     def handle(self) -> ReplayHandle:
@@ -48,14 +49,17 @@ class Stored(NamedTuple):
 
 
 class ReplayBuffer(ActorGroup):
-    """Transitions in preallocated arrays, in the driver or sharded over actors.
+    """Transitions, or whole sequences, in the driver or sharded over actors.
 
     Args:
-        capacity: Slots in all shards together. A slot holds a row, or an episode's final observation.
+        capacity: Rows in all shards together. An episode's final observation takes one too.
+        sequence_length: Makes it hold the columns that `Sequences` yields, `capacity // sequence_length` of
+            them. It is the rollouts' `fragment_length`: burn-in does not count.
         warmup_rows: Rows to store before any is sampled. Each shard waits for its share.
         alpha: Rows are drawn in proportion to `priority ** alpha`; 0 means uniformly.
         beta: How fully `importance_weight` makes up for that, from 0 to 1. Each shard scales its weights so
             that the largest possible one is 1.
+        priority_eta: A sequence's priority is this share of its rows' largest error, and the rest of their mean.
         num_shards: How many actors hold it. 0 keeps it in the driver.
         seed: For the draws.
         executor: `"ray"`, `"inline"` or an executor.
@@ -66,15 +70,18 @@ class ReplayBuffer(ActorGroup):
 
     Attributes:
         stored_rows: For each shard, the rows that it has taken since it last started.
+        sequence_rows: The rows of a stored sequence, burn-in and all, once a plan's wiring has settled that.
     """
 
     def __init__(
         self,
         capacity: int,
         *,
+        sequence_length: int | None = None,
         warmup_rows: int = 1,
         alpha: float = 0.0,
         beta: float = 0.4,
+        priority_eta: float = 0.9,
         num_shards: int = 0,
         seed: int = 0,
         executor: str | Executor = "ray",
@@ -93,10 +100,15 @@ class ReplayBuffer(ActorGroup):
             timeout_s=timeout_s,
             max_restarts=max_restarts,
         )
-        self.capacity = check_count(name, "capacity", capacity, minimum=2 * self.count)
+        if sequence_length is not None:
+            sequence_length = check_count(name, "sequence_length", sequence_length)
+        self.sequence_length = sequence_length
+        self.sequence_rows: int | None = None
+        self.capacity = check_count(name, "capacity", capacity, minimum=(sequence_length or 2) * self.count)
         self.warmup_rows = check_count(name, "warmup_rows", warmup_rows, minimum=0)
         self.alpha = check_fraction(name, "alpha", alpha)
         self.beta = check_fraction(name, "beta", beta)
+        self.priority_eta = check_fraction(name, "priority_eta", priority_eta)
         self.seed: int = check_count(name, "seed", seed, minimum=0)
         self.in_driver = num_shards == 0
         self.stored_rows = [0] * self.count
@@ -117,6 +129,10 @@ class ReplayBuffer(ActorGroup):
         """Whether a shard may be sampled."""
         return self.stored_rows[shard] >= max(1.0, self.shard_warmup_rows)
 
+    def nbytes(self) -> int:
+        """The memory that the running shards take together, counting their preallocated arrays in full."""
+        return sum(self.call_all("nbytes"))
+
     def prefer_executor(self, executor: Executor | None) -> None:
         super().prefer_executor(None if self.in_driver else executor)
 
@@ -125,11 +141,20 @@ class ReplayBuffer(ActorGroup):
         super().start()
 
     def factory(self) -> ShardSpec:
-        return ShardSpec(capacity=self.shard_capacity, alpha=self.alpha, beta=self.beta, seed=self.seed)
+        return ShardSpec(
+            capacity=self.shard_capacity,
+            alpha=self.alpha,
+            beta=self.beta,
+            seed=self.seed,
+            sequence_length=self.sequence_length,
+            priority_eta=self.priority_eta,
+            shards=self.count,
+            name=self.name,
+        )
 
     def handle(self) -> ReplayHandle:
         shards = [ShardRef(member.index, member.restart, member.ref) for member in self.members]
-        return ReplayHandle(self.name, shards, self.timeout_s)
+        return ReplayHandle(self.name, shards, self.shard_capacity, self.timeout_s)
 
     def receive(self, message: Stored) -> None:
         if message.lost is not None:
@@ -145,7 +170,22 @@ class ReplayBuffer(ActorGroup):
                 dumps.append(call.result())
         return {"shards": [dump for dump in dumps if dump is not None]}
 
+    def check_state(self, state: dict[str, Any]) -> None:
+        remedy = "resume with the settings that it was saved with, or rename the buffer so that it starts empty"
+        for dump in state["shards"]:
+            if (length := dump.get("sequence_length")) != self.sequence_length:
+                raise ConfigError(
+                    f"the saved buffer holds {_kind(length)}, "
+                    f"but this one holds {_kind(self.sequence_length)}; {remedy}"
+                )
+            if length is not None and self.sequence_rows not in (None, rows := dump["rows"]["valid"].shape[1]):
+                raise ConfigError(
+                    f"the saved sequences have {rows} rows, but this plan's burn_in and n_step make "
+                    f"{self.sequence_rows}; {remedy}"
+                )
+
     def set_state(self, state: dict[str, Any]) -> None:
+        self.check_state(state)
         if not (saved := state["shards"]):
             return
         highest = max(dump["max_priority"] for dump in saved)
@@ -156,3 +196,7 @@ class ReplayBuffer(ActorGroup):
     def on_replaced(self, index: int) -> None:
         self.stored_rows[index] = 0
         self.handle_version += 1
+
+
+def _kind(sequence_length: int | None) -> str:
+    return "transitions" if sequence_length is None else f"sequences of sequence_length={sequence_length}"

@@ -34,6 +34,9 @@ class PriorityTree:
         """The smallest value above zero."""
         return float(self._minima[-1].min())
 
+    def nbytes(self) -> int:
+        return sum(level.nbytes for level in (*self._sums, *self._minima))
+
     def get(self, slots: NDArray[np.int64]) -> NDArray[np.float64]:
         return self._sums[0][slots]
 
@@ -62,6 +65,16 @@ class PriorityTree:
             remaining -= running[each, child] - children[each, child]
             slots = slots * FAN_OUT + child
         return slots
+
+
+def mix_by_slot(
+    slots: NDArray[np.int64], errors: NDArray[np.float64], eta: float
+) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+    """Each slot once, with `eta * max + (1 - eta) * mean` of its errors (Kapturowski et al., 2019)."""
+    distinct, group, counts = np.unique(slots, return_inverse=True, return_counts=True)
+    largest = np.zeros(len(distinct))
+    np.maximum.at(largest, group, errors)
+    return distinct, eta * largest + (1 - eta) * np.bincount(group, errors) / counts
 
 
 def _children(level: NDArray[np.float64], parents: NDArray[np.int64]) -> NDArray[np.float64]:

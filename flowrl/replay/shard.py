@@ -10,10 +10,13 @@ from numpy.typing import NDArray
 
 from flowrl.batch import DEFAULT_POLICY, Batch
 from flowrl.dataflow.context import derive_seed
-from flowrl.errors import NonFiniteError
-from flowrl.replay.priorities import PriorityTree
+from flowrl.errors import ConfigError, NonFiniteError, StageError
+from flowrl.replay.memory import check_fits
+from flowrl.replay.priorities import PriorityTree, mix_by_slot
+from flowrl.replay.ring import Ids, Ring
 from flowrl.replay.rows import Rows, newest
-from flowrl.replay.storage import Ids, Storage
+from flowrl.replay.sequences import SequenceRing
+from flowrl.replay.transitions import TransitionRing
 
 MIN_PRIORITY = 1e-6
 """Keeps a row with no error from never being drawn again."""
@@ -28,6 +31,10 @@ def shard_of(replay_ids: Ids) -> Ids:
     return replay_ids >> (ROW_BITS + RESTART_BITS)
 
 
+class ShardTooLargeError(StageError, ConfigError):
+    """A shard does not fit on its machine. As a `StageError` it reaches the user unwrapped, still a `ConfigError`."""
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ShardSpec:
     """Everything that a shard is made from. Calling it makes one."""
@@ -36,6 +43,10 @@ class ShardSpec:
     alpha: float
     beta: float
     seed: int
+    sequence_length: int | None = None
+    priority_eta: float = 0.9
+    shards: int = 1
+    name: str = "replay"
 
     def __call__(self, index: int, restart: int) -> ReplayShard:
         return ReplayShard(self, index, restart)
@@ -46,85 +57,114 @@ class ReplayShard:
 
     def __init__(self, spec: ShardSpec, index: int, restart: int) -> None:
         self._spec = spec
+        self._label = f"{spec.name}[{index}]"
         self._life = (index << RESTART_BITS) | (restart % 2**RESTART_BITS)
-        self._storage = Storage(spec.capacity)
-        self._tree = PriorityTree(spec.capacity) if spec.alpha > 0 else None
+        self._check_fits({})  # The ring's own arrays are allocated before the first batch shows the rest.
+        self._fits = False
+        length = spec.sequence_length
+        self._ring: Ring = TransitionRing(spec.capacity) if length is None else SequenceRing(spec.capacity, length)
+        self._tree = PriorityTree(self._ring.slots) if spec.alpha > 0 else None
         self._rng = np.random.default_rng(derive_seed(spec.seed, "replay", index, restart))
         self._max_priority = 1.0
         self._policy = DEFAULT_POLICY
 
     def rows(self) -> int:
-        """How many transitions it holds."""
-        return self._storage.rows
+        """How many valid rows it holds."""
+        return self._ring.rows
+
+    def nbytes(self) -> int:
+        """The memory that it takes, counting its preallocated arrays in full."""
+        return self._ring.nbytes() + (0 if self._tree is None else self._tree.nbytes())
 
     def add(self, batch: Batch) -> None:
         """Stores the valid rows, at the batch's `priority`, or else at the highest so far."""
-        if self._storage.next_id and batch.policy != self._policy:
+        if self._ring.next_id and batch.policy != self._policy:
             raise ValueError(f"this buffer holds rows of {self._policy!r}, and cannot take {batch.policy!r}")
         self._policy = batch.policy
-        values = np.zeros((batch.length + 1, batch.columns))
-        if self._tree is not None:
-            given = batch.priority[batch.valid] if "priority" in batch else np.array(self._max_priority)
-            values[:-1][batch.valid] = self._scaled(given)
-        slots = self._storage.add(batch)
-        if self._tree is not None:
-            self._tree.set(slots.ravel(), values.ravel())
+        if not self._fits:
+            self._check_fits(self._ring.stored_fields(batch))
+            self._fits = True
+        if self._tree is None:
+            self._ring.add(batch)
+            return
+        given = batch.priority if "priority" in batch else self._max_priority
+        errors = _magnitudes(np.broadcast_to(given, batch.valid.shape)[batch.valid])
+        taken, owners = self._ring.add(batch)
+        slots, values = self._priorities(owners, errors)
+        self._tree.set(np.concatenate([taken, slots]), np.concatenate([np.zeros(len(taken)), values]))
 
     def sample(self, batch_size: int, blocks: int = 1, beta: float | None = None) -> Batch:
-        """Draws `blocks` batches, with replacement, as the columns of one batch with T = 1."""
-        if not self._storage.rows:
+        """Draws `blocks` batches of `batch_size` rows, with replacement, as the columns of one batch."""
+        if not self._ring.rows:
             raise ValueError("the replay buffer is empty")
+        count = batch_size // (self._spec.sequence_length or 1)
         if self._tree is None:
-            fields = self._storage.read(self._uniform_slots(blocks * batch_size))
+            fields = self._ring.read(self._ring.draw(self._rng, blocks * count))
         else:
-            strata = (np.arange(batch_size) + self._rng.random((blocks, batch_size))) / batch_size
+            strata = (np.arange(count) + self._rng.random((blocks, count))) / count
             slots = self._tree.find(strata.ravel())
             weights = (self._tree.get(slots) / self._tree.smallest) ** -(self._spec.beta if beta is None else beta)
-            fields = self._storage.read(slots)
-            fields["importance_weight"] = weights.astype(np.float32)[None]
-            fields["replay_id"] = (self._life << ROW_BITS | self._storage.ids(slots))[None]
+            fields = self._ring.read(slots)
+            length = len(fields["valid"])
+            fields["importance_weight"] = weights.astype(np.float32)[None].repeat(length, axis=0)
+            fields["replay_id"] = (self._life << ROW_BITS | self._ring.ids(slots))[None].repeat(length, axis=0)
         return Batch.unchecked(fields, self._policy, blocks=blocks)
 
     def update_priorities(self, replay_ids: Ids, priorities: NDArray[Any]) -> int:
-        """Sets the priorities of sampled rows. Returns how many were stale: overwritten, or lost in a restart."""
+        """Takes the errors of sampled, valid rows. Returns how many were stale: overwritten, or lost in a restart."""
         assert self._tree is not None
         ids = replay_ids & (2**ROW_BITS - 1)
-        current = (replay_ids >> ROW_BITS == self._life) & self._storage.holds(ids)
-        self._tree.set(ids[current] % self._spec.capacity, self._scaled(priorities[current]))
+        current = (replay_ids >> ROW_BITS == self._life) & self._ring.holds(ids)
+        self._tree.set(*self._priorities(ids[current] % self._ring.slots, _magnitudes(priorities[current])))
         return len(ids) - int(np.count_nonzero(current))
 
     def dump(self) -> dict[str, Any] | None:
-        """Its rows with their priorities, or None while it is empty."""
-        if not self._storage.next_id:
+        """Its slots with their priorities, or None while it is empty."""
+        if not self._ring.next_id:
             return None
-        slots = self._storage.slots_by_age()
+        slots = self._ring.slots_by_age()
         priority = np.ones(len(slots)) if self._tree is None else self._tree.get(slots) ** (1 / self._spec.alpha)
-        rows = {**self._storage.dump(), "priority": priority}
-        return {"policy": self._policy, "max_priority": self._max_priority, "rows": rows}
+        return {
+            "policy": self._policy,
+            "max_priority": self._max_priority,
+            "sequence_length": self._spec.sequence_length,
+            "rows": {**self._ring.dump(), "priority": priority},
+        }
 
     def load(self, policy: str, max_priority: float, rows: Rows) -> int:
-        """Fills an empty shard with as many of the newest rows as fit. Returns how many transitions that is."""
-        rows = newest(rows, self._spec.capacity)
-        self._storage.load(rows)
+        """Fills an empty shard with as many of the newest slots as fit. Returns how many valid rows that is."""
+        rows = newest(rows, self._ring.slots)
+        self._ring.load(rows)
         self._policy, self._max_priority = policy, max_priority
         if self._tree is not None:
-            self._tree.set(np.arange(len(rows["valid"])), np.where(rows["valid"], self._scaled(rows["priority"]), 0))
-        return self._storage.rows
+            slots = np.flatnonzero(self._ring.drawable)
+            self._tree.set(*self._priorities(slots, _magnitudes(rows["priority"][slots])))
+        return self._ring.rows
 
-    def _scaled(self, priorities: NDArray[Any]) -> NDArray[np.float64]:
-        magnitudes = np.maximum(np.abs(priorities, dtype=np.float64), MIN_PRIORITY)
-        highest = float(magnitudes.max(initial=self._max_priority))
-        if not np.isfinite(highest):
-            raise NonFiniteError(f"a replay priority is {highest}")
-        self._max_priority = highest
-        scaled: NDArray[np.float64] = magnitudes**self._spec.alpha
-        return scaled
+    def _priorities(self, slots: Ids, errors: NDArray[np.float64]) -> tuple[Ids, NDArray[np.float64]]:
+        """What the tree is to hold, given each row's slot and error."""
+        if self._spec.sequence_length is not None:
+            slots, errors = mix_by_slot(slots, errors, self._spec.priority_eta)
+        errors = np.maximum(errors, MIN_PRIORITY)
+        self._max_priority = float(errors.max(initial=self._max_priority))
+        return slots, errors**self._spec.alpha
 
-    def _uniform_slots(self, count: int) -> Ids:
-        storage = self._storage
-        used = min(storage.next_id, storage.capacity)
-        found = np.zeros(0, np.int64)
-        while len(found) < count:  # Some slots hold only an observation, so draw extra and drop those.
-            drawn = self._rng.integers(used, size=int(1.1 * count * used / storage.rows) + 8)
-            found = np.concatenate([found, drawn[storage.valid[drawn]]])
-        return found[:count]
+    def _check_fits(self, fields: dict[str, Any]) -> None:
+        spec = self._spec
+        try:
+            check_fits(
+                fields,
+                capacity=spec.capacity * spec.shards,
+                sequence_length=spec.sequence_length,
+                prioritized=spec.alpha > 0,
+                parts=spec.shards,  # It cannot tell which of the others share its machine.
+            )
+        except ConfigError as error:
+            raise ShardTooLargeError(f"{self._label}: {error}", actor=self._label) from None
+
+
+def _magnitudes(errors: NDArray[Any]) -> NDArray[np.float64]:
+    magnitudes: NDArray[np.float64] = np.abs(errors, dtype=np.float64)
+    if not np.isfinite(highest := magnitudes.max(initial=0)):
+        raise NonFiniteError(f"a replay priority is {highest}")
+    return magnitudes

@@ -13,11 +13,14 @@ from flowrl import Batch, ReplayBuffer, TrainOneStep
 from flowrl.dataflow import generic
 from flowrl.ops.batches import MixInReplay, SelectPolicies, StandardizeFields
 from flowrl.ops.gradients import ApplyGradients, AverageGradients, ComputeGradients
+from flowrl.ops.joining import Joining
+from flowrl.ops.sequences import Sequences
 from flowrl.ops.train import Trains
 from flowrl.testing import FakeLearner, FakeWorkers, check_operator, fake_batches
 
 BATCHES = fake_batches(5)
 TWO_POLICIES = [b for pair in zip(BATCHES, fake_batches(5, worker=1, policy="other"), strict=True) for b in pair]
+RECURRENT = [batch.replace(state={"h": batch.obs[:-1]}) for batch in TWO_POLICIES]
 SAMPLES = [Batch(obs=np.zeros((2, 2)), reward=[[1.0, n]], replay_id=np.array([[0, n]])) for n in range(3)]
 LEARNER = FakeLearner()
 WORKERS = FakeWorkers(LEARNER.policy)
@@ -35,6 +38,8 @@ CASES = [
     (flowrl.Fork(pairs=flowrl.Chunk(2), first=flowrl.Take(1)), range(5), 4),
     (flowrl.ConcatBatches(rows=16), TWO_POLICIES, 6),
     (flowrl.NStepReturns(3, 0.9), TWO_POLICIES, 12),
+    (Sequences(burn_in=6), TWO_POLICIES, 10),
+    (flowrl.NStepReturns(3, 0.9) | Sequences(burn_in=2), RECURRENT, 12),
     (flowrl.InitialPriorities(LEARNER), BATCHES, 5),
     (flowrl.StoreToReplay(ReplayBuffer(100)), BATCHES, 0),
     (TRAIN | flowrl.UpdatePriorities(ReplayBuffer(100, alpha=0.5)), SAMPLES, 3),
@@ -65,6 +70,6 @@ def test_every_built_in_operator_has_a_case():
     candidates = [getattr(flowrl, name) for name in flowrl.__all__]
     candidates += [value for module in (generic, *modules) for value in vars(module).values()]
     operators = {c for c in candidates if inspect.isclass(c) and issubclass(c, flowrl.Operator)}
-    bases = {flowrl.Operator, Trains, generic.Holding}
+    bases = {flowrl.Operator, Trains, Joining, generic.Holding}
     missing = operators - bases - {under_test(operator) for operator, _, _ in CASES}
     assert not [kind.__name__ for kind in missing if not kind.__name__.startswith("_")]

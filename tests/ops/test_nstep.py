@@ -61,6 +61,19 @@ def test_no_sum_spans_a_dropped_fragment():
     assert found == [(0, 2, 1, 2), (1, 1, 1, 2), (4, 200, 1, 6), (5, 100, 1, 6)]
 
 
+def test_kept_rows_count_as_stepped_where_there_is_a_recurrent_state():
+    flags = {"reward": [1] * 4, "valid": [1, 1, 0, 1]}
+    batches = list(NStepReturns(n=2, gamma=1)(cut(2, state=[7, 8, 9, 7], **flags)))
+    assert [batch.stepped[:, 0].tolist() for batch in batches] == [[0, 1, 1], [1, 0, 1], [1, 0, 0]]
+    assert [batch.valid[:, 0].tolist() for batch in batches] == [[0, 1, 0], [1, 0, 0], [1, 0, 0]]
+    assert not any("stepped" in batch for batch in NStepReturns(n=2, gamma=1)(cut(2, **flags)))
+
+
+def test_a_value_for_each_column_passes_through():
+    fragments = [batch.replace(level=[[5]]) for batch in cut(2, reward=[1] * 4)]
+    assert [batch.level.tolist() for batch in NStepReturns(n=3, gamma=1)(fragments)] == [[[5]]] * 3
+
+
 def test_applying_it_twice_is_refused():
     with pytest.raises(StageError, match="right after the rollouts"):
         list((NStepReturns(2, 0.5) | NStepReturns(2, 0.5))(cut(2, reward=[1, 1])))

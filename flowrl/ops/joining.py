@@ -1,0 +1,51 @@
+"""What operators share that put rows of a worker's previous fragment in front of its next."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from flowrl.batch import Batch
+from flowrl.dataflow.operator import Operator
+from flowrl.trees import map_leaves
+
+
+class Joining(Operator[Batch, Batch]):
+    """Keeps the last fragment of each policy and worker."""
+
+    def __init__(self) -> None:
+        self._last: dict[tuple[str, int], Batch] = {}
+
+    def get_state(self) -> dict[str, Any]:
+        return {"last": list(self._last.values())}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self._last = {source_of(batch): batch for batch in state["last"]}
+
+
+def source_of(batch: Batch) -> tuple[str, int]:
+    return batch.policy, batch.origins[0].worker if batch.origins else -1
+
+
+def with_stepped(batch: Batch) -> Batch:
+    """The batch with `stepped` spelled out, so that `valid` can change without it."""
+    return batch if "stepped" in batch else batch.replace(stepped=batch.valid)
+
+
+def prefixed(item: Batch, count: int, earlier: Batch | None, overlap: int = 0) -> Batch:
+    """Puts `count` rows in front of `item`: those of `earlier` before its last `overlap`, or else zeros."""
+    if not count:
+        return item
+    end = 0 if earlier is None else earlier.length - overlap
+
+    def prepend(new: NDArray[Any], old: NDArray[Any] | None = None) -> NDArray[Any]:
+        if len(new) < item.length:  # A value for each column.
+            return new
+        before = np.zeros((count, *new.shape[1:]), new.dtype) if old is None else old[end - count : end]
+        return np.concatenate([before, new])
+
+    fields = map_leaves(prepend, item.fields, *([] if earlier is None else [earlier.fields]))
+    origins = tuple(origin._replace(first_row=origin.first_row - count) for origin in item.origins)
+    return Batch.unchecked(fields, item.policy, origins, env_steps=item.env_steps)

@@ -1,0 +1,73 @@
+"""What the two kinds of storage share: slots that are overwritten oldest first."""
+
+from __future__ import annotations
+
+import abc
+from typing import ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from flowrl.batch import Batch
+from flowrl.replay.rows import Rows
+from flowrl.replay.table import Fields
+
+Ids = NDArray[np.int64]
+
+
+class Ring(abc.ABC):
+    """Entries get ascending ids, and lie at `id % slots`.
+
+    Attributes:
+        drawable: Which slots can be sampled.
+        rows: How many valid rows those hold.
+        next_id: The id of the next new entry.
+    """
+
+    not_stored: ClassVar[tuple[str, ...]] = ("priority", "replay_id", "importance_weight")
+
+    def __init__(self, slots: int) -> None:
+        self.slots = slots
+        self.drawable = np.zeros(slots, bool)
+        self.rows = 0
+        self.next_id = 0
+
+    @abc.abstractmethod
+    def add(self, batch: Batch) -> tuple[Ids, Ids]:
+        """Copies a batch in. Returns the slots that it took, and the slot of each of its valid rows."""
+
+    @abc.abstractmethod
+    def read(self, slots: Ids) -> Fields:
+        """The fields of a batch with a column for each of these slots."""
+
+    @abc.abstractmethod
+    def draw(self, rng: np.random.Generator, count: int) -> Ids:
+        """Drawable slots, chosen uniformly."""
+
+    @abc.abstractmethod
+    def dump(self) -> Rows:
+        """A copy of the contents, without priorities."""
+
+    @abc.abstractmethod
+    def load(self, rows: Rows) -> None:
+        """Fills an empty ring from slot 0 on."""
+
+    @abc.abstractmethod
+    def nbytes(self) -> int:
+        """The memory that it takes."""
+
+    def stored_fields(self, batch: Batch) -> Fields:
+        """The fields that it keeps of a batch."""
+        return {name: tree for name, tree in batch.fields.items() if name not in self.not_stored}
+
+    def ids(self, slots: Ids) -> Ids:
+        """The ids of the entries that are now in these slots."""
+        return self.next_id - 1 - (self.next_id - 1 - slots) % self.slots
+
+    def holds(self, ids: Ids) -> NDArray[np.bool_]:
+        """Which of these entries have not been overwritten."""
+        return (ids >= self.next_id - self.slots) & (ids < self.next_id)
+
+    def slots_by_age(self) -> Ids:
+        """The slots in use, oldest first."""
+        return np.arange(max(0, self.next_id - self.slots), self.next_id) % self.slots

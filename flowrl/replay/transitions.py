@@ -1,0 +1,127 @@
+"""A ring of transitions that holds each observation once."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from flowrl.batch import Batch, Origin
+from flowrl.errors import ConfigError
+from flowrl.replay.ring import Ids, Ring
+from flowrl.replay.rows import Rows
+from flowrl.replay.table import Fields, Table
+from flowrl.trees import map_leaves, named_leaves
+
+
+class _Tail(NamedTuple):
+    """The last fragment from one worker: where it came from, and its rows' ids."""
+
+    origin: Origin
+    ids: Ids
+
+
+class TransitionRing(Ring):
+    """Each slot holds one row with its observation, and points to the slot of the row's successor.
+
+    Slots that are not drawable hold only an observation. A successor is always newer than its row, so it is
+    overwritten later. Where a fragment begins with rows that ended its worker's previous one, it completes
+    those slots instead of taking new ones.
+    """
+
+    not_stored = (*Ring.not_stored, "valid", "stepped", "steps")
+
+    def __init__(self, slots: int) -> None:
+        super().__init__(slots)
+        self._successor = np.zeros(slots, np.int64)
+        self._frames = self._rows = Table(slots, {})
+        self._tails: dict[int, _Tail] = {}
+
+    def add(self, batch: Batch) -> tuple[Ids, Ids]:
+        length, columns = batch.length, batch.columns
+        frames, rows = self._fitted(batch)
+        reused = self._overlap(batch)
+        fresh = self.next_id + np.arange((length + 1 - len(reused)) * columns).reshape(-1, columns)
+        self.next_id += fresh.size
+        ids = np.concatenate([reused, fresh])
+        slots = ids % self.slots
+        self._frames.write(slots[len(reused) :], map_leaves(lambda leaf: leaf[len(reused) :], frames))
+        self._rows.write(slots[:-1], rows)
+        if "steps" in batch:
+            self._successor[slots[:-1]] = slots[np.arange(length)[:, None] + batch.steps, np.arange(columns)]
+        else:
+            self._successor[slots[:-1]] = slots[1:]
+        self.rows += batch.valid_rows - int(np.count_nonzero(self.drawable[slots]))
+        self.drawable[slots[:-1]], self.drawable[slots[-1]] = batch.valid, False
+        if len(batch.origins) == 1:
+            self._tails[batch.origins[0].worker] = _Tail(batch.origins[0], ids)
+        return slots.ravel(), slots[:-1][batch.valid]
+
+    def read(self, slots: Ids) -> Fields:
+        return {
+            **self._frames.read(np.stack([slots, self._successor[slots]])),
+            **self._rows.read(slots[None]),
+            "valid": np.ones((1, len(slots)), bool),
+        }
+
+    def draw(self, rng: np.random.Generator, count: int) -> Ids:
+        used = min(self.next_id, self.slots)
+        found = np.zeros(0, np.int64)
+        while len(found) < count:  # Some slots hold only an observation, so draw extra and drop those.
+            drawn = rng.integers(used, size=int(1.1 * count * used / self.rows) + 8)
+            found = np.concatenate([found, drawn[self.drawable[drawn]]])
+        return found[:count]
+
+    def dump(self) -> Rows:
+        slots = self.slots_by_age()
+        frames, stacks = self._frames.dump(slots)
+        return {
+            "frames": frames,
+            "stacks": stacks,
+            "fields": self._rows.dump(slots)[0],
+            "valid": self.drawable[slots],
+            "ahead": (self._successor[slots] - slots) % self.slots,
+        }
+
+    def load(self, rows: Rows) -> None:
+        count = len(rows["valid"])
+        self._frames = Table.loaded(self.slots, rows["frames"], rows["stacks"])
+        self._rows = Table.loaded(self.slots, rows["fields"], {})
+        self.drawable[:count] = rows["valid"]
+        self._successor[:count] = (np.arange(count) + rows["ahead"]) % self.slots
+        self.rows, self.next_id = int(np.count_nonzero(rows["valid"])), count
+
+    def nbytes(self) -> int:
+        return self.drawable.nbytes + self._successor.nbytes + self._frames.nbytes() + self._rows.nbytes()
+
+    def _fitted(self, batch: Batch) -> tuple[Fields, Fields]:
+        """Splits the fields into those with T + 1 rows and the rest. The first batch sets the layout."""
+        if (needed := (batch.length + 1) * batch.columns) > self.slots:
+            raise ConfigError(f"a fragment takes {needed} slots, but a replay shard has only {self.slots}")
+        frames: Fields = {}
+        rows: Fields = {}
+        for name, tree in self.stored_fields(batch).items():
+            (frames if any(len(leaf) > batch.length for _, leaf in named_leaves(tree)) else rows)[name] = tree
+        first_frames, first_rows = map_leaves(lambda leaf: leaf[0], (frames, rows))
+        if not self.next_id:
+            self._frames, self._rows = Table(self.slots, first_frames), Table(self.slots, first_rows)
+        self._frames.check(first_frames)
+        self._rows.check(first_rows)
+        return frames, rows
+
+    def _overlap(self, batch: Batch) -> Ids:
+        """The ids of the batch's first rows, where an earlier fragment has already stored their observations."""
+        none = np.zeros((0, batch.columns), np.int64)
+        origin = batch.origins[0] if len(batch.origins) == 1 else None
+        tail = None if origin is None else self._tails.get(origin.worker)
+        if origin is None or tail is None or (origin.restart, origin.envs) != (tail.origin.restart, tail.origin.envs):
+            return none
+        offset = origin.first_row - tail.origin.first_row
+        ids = tail.ids[offset:]
+        oldest_kept = self.next_id + (batch.length + 1) * batch.columns - self.slots
+        if offset <= 0 or not 0 < len(ids) <= batch.length or ids[0, 0] < oldest_kept:
+            return none
+        slots = ids % self.slots
+        stored = self._frames.read(slots)["obs"]
+        same = map_leaves(lambda kept, new: np.array_equal(kept, new[: len(ids)]), stored, batch.obs)
+        return ids if all(equal for _, equal in named_leaves(same)) and not self.drawable[slots].any() else none
