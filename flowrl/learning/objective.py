@@ -93,7 +93,7 @@ class Objective:
     def context(self, at: Snapshot, use: int, axis_name: str | None) -> LossContext:
         key = jax.random.fold_in(jax.random.fold_in(jax.random.wrap_key_data(at.key), at.updates), use)
         return LossContext(
-            key=key if axis_name is None else jax.random.fold_in(key, jax.lax.axis_index(axis_name)),
+            key=key,
             updates=at.updates,
             schedules={name: schedule(at.updates) for name, schedule in self.schedules.items()},
             variables=at.variables,
@@ -140,7 +140,8 @@ def _without_filler_values(batch: Batch) -> Batch:
     """Zeroes non-finite numbers in filler. Masking the loss is not enough: 0 * NaN is NaN in its gradient."""
     valid = batch.valid
     edge = jnp.zeros_like(valid[:1])
-    read = {batch.length: valid, batch.length + 1: jnp.concatenate([valid, edge]) | jnp.concatenate([edge, valid])}
+    with_successors = jnp.concatenate([valid, edge]) | jnp.concatenate([edge, valid])
+    read = {1: valid.any(axis=0, keepdims=True), batch.length: valid, batch.length + 1: with_successors}
 
     def clean(leaf: jax.Array) -> jax.Array:
         if not jnp.issubdtype(leaf.dtype, jnp.floating):

@@ -18,7 +18,7 @@ class LossContext:
     """The learner's state, as a loss sees it.
 
     Attributes:
-        key: A random key, new for each update.
+        key: A random key, new for each update, and the same on all devices. For noise in each row, use `normal`.
         updates: How many updates came before this one.
         schedules: The value of each of the learner's schedules at `updates`.
         variables: The current values of the loss's own `variables`.
@@ -39,6 +39,13 @@ class LossContext:
         if self.target_model is None:
             raise WiringError("the loss reads a target network; add UpdateTargetNetwork(learner, ...) to the plan")
         return self.target_model
+
+    def normal(self, shape: tuple[int, ...]) -> jax.Array:
+        """Standard normal noise, [T, B, ...]. Each column gets the same whatever the number of devices."""
+        length, columns, *rest = shape
+        first = 0 if self.axis_name is None else jax.lax.axis_index(self.axis_name) * columns
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(self.key, first + jnp.arange(columns))
+        return jax.vmap(lambda key: jax.random.normal(key, (length, *rest)), out_axes=1)(keys)
 
     def total(self, value: Any) -> Any:
         """The sum over devices."""

@@ -5,47 +5,42 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import optax
 
 from flowrl.batch import Batch
 from flowrl.losses.context import LossContext, LossResult
-from flowrl.policies.distributions import pick
-from flowrl.policies.network import unroll
+from flowrl.losses.td import bootstrap, squash, unsquash, weighted
+from flowrl.policies.distributions import MASKED_LOGIT, pick
+from flowrl.policies.network import unroll, unroll_both
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DQNLoss:
     """The Huber loss of reward + discount * Q_target(next, best action) - Q(obs, action).
 
-    With `double`, the online network picks the best action. Rows are weighted by the batch's
-    `importance_weight`, if it has one. `gamma` applies only to batches without the `discount` of
-    `NStepReturns`. It outputs `td_error`.
+    With `double`, the online network picks the best action. With `rescale_values`, the network's outputs
+    stand for h(Q), roughly the signed square root, so that rewards of any size need no clipping (Pohlen et
+    al., 2018). Rows are weighted by the batch's `importance_weight`, if it has one. `gamma` applies only to
+    batches without the `discount` of `NStepReturns`. It outputs `td_error`.
     """
 
     gamma: float = 0.99
     double: bool = True
+    rescale_values: bool = False
     huber_delta: float = 1.0
 
     def __call__(self, model: Any, batch: Batch, context: LossContext) -> LossResult:
-        successors = slice(1, None)
-        next_q = unroll(context.target, batch, successors).q
-        best = jnp.argmax(unroll(model, batch, successors).q if self.double else next_q, axis=-1)
-        targets = jax.lax.stop_gradient(bootstrap(batch, pick(next_q, best), self.gamma))
-        q = pick(unroll(model, batch).q, batch.action)
+        now, later = unroll_both(model, batch)
+        next_q = unroll(context.target, batch, slice(1, None)).q
+        next_values = pick(next_q, jnp.argmax(later.q if self.double else next_q, axis=-1))
+        next_values = jnp.where(next_values == MASKED_LOGIT, 0, next_values)  # A final observation may allow nothing.
+        if self.rescale_values:
+            targets = squash(bootstrap(batch, unsquash(next_values), self.gamma))
+        else:
+            targets = bootstrap(batch, next_values, self.gamma)
+        q = pick(now.q, batch.action)
         td_error = jnp.where(batch.valid, targets - q, 0)
-        per_row = optax.huber_loss(td_error, delta=self.huber_delta)
-        if "importance_weight" in batch:
-            per_row = per_row * batch.importance_weight
-        return per_row, {"q": q, "td_error_abs": jnp.abs(td_error)}, {"td_error": td_error}
-
-
-def bootstrap(batch: Batch, next_values: jax.Array, gamma: float) -> jax.Array:
-    """Each row's reward plus its discounted later value. `next_values` are those of `obs[1:]`."""
-    if "steps" in batch:  # An n-step row's successor is further down its column.
-        rows = jnp.arange(batch.length)[:, None] + batch.steps - 1
-        next_values = jnp.take_along_axis(next_values, rows, axis=0, mode="clip")
-    discount = batch.discount if "discount" in batch else jnp.where(batch.terminated, 0, gamma)
-    targets: jax.Array = batch.reward + jnp.where(discount > 0, discount * next_values, 0)
-    return targets
+        per_row = weighted(batch, optax.huber_loss(td_error, delta=self.huber_delta))
+        metrics = {"q": unsquash(q) if self.rescale_values else q, "td_error_abs": jnp.abs(td_error)}
+        return per_row, metrics, {"td_error": td_error}

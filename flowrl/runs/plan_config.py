@@ -14,15 +14,14 @@ from flowrl.dataflow.operator import Chain, Operator
 from flowrl.dataflow.placement import Placement
 from flowrl.envs.factory import EnvFactory
 from flowrl.envs.remote import RemoteEnvs
-from flowrl.errors import ConfigError
 from flowrl.learning.learner import Learner
+from flowrl.learning.objective import LearningStep
 from flowrl.losses.context import Loss
 from flowrl.ops.evaluation import Evaluate
 from flowrl.ops.results import TrainResult
 from flowrl.policies.exploration import Exploration
 from flowrl.policies.network import Network
 from flowrl.policies.policy import Policy
-from flowrl.replay.buffer import ReplayBuffer
 from flowrl.rollout.workers import RolloutWorkers
 from flowrl.runs.config import Config, option
 from flowrl.runtime.executor import RayExecutor
@@ -64,6 +63,7 @@ class PlanConfig(Config):
 
     gamma: float = option(0.99, "The discount.", at_least=0, at_most=1)
     hidden_sizes: tuple[int, ...] = option((64, 64), "The built-in network's hidden layers.", at_least=1)
+    cnn: Literal["auto", "nature", "impala"] = option("auto", "For images: nature, impala, or auto by their size.")
     normalize_obs: bool = option(False, "Standardize observations by their running mean and variance.")
     normalize_rewards: bool = option(False, "Divide rewards by the running deviation of the discounted return.")
 
@@ -116,7 +116,7 @@ class PlanConfig(Config):
 
     def make_network(self, built_in: Callable[..., Any], own: Network | None = None, *fields: str) -> Network:
         """The user's own network, or else the built-in one with `hidden_sizes` and the named fields."""
-        fields = ("hidden_sizes", *fields)
+        fields = ("hidden_sizes", *self._torso_fields(), *fields)
         if own is None:
             return functools.partial(built_in, **{name: getattr(self, name) for name in fields})
         self.refuse_idle(*fields, because="the plan was given a network of your own")
@@ -142,23 +142,41 @@ class PlanConfig(Config):
     def make_workers(self, policy: Policy) -> RolloutWorkers:
         return self._workers(policy, "workers", self.num_workers, self.envs_per_worker)
 
-    def make_optimizer(self) -> optax.GradientTransformation:
-        """Adam with this step size, decay and gradient clipping."""
+    def make_optimizer(self, every_updates: int = 1) -> optax.GradientTransformation:
+        """Adam with this step size, decay and gradient clipping, for a step that runs that often."""
         final = self.learning_rate if self.decay_updates is None else self.final_learning_rate
         # Always a schedule, so that the optimizer's state has one structure whatever the settings.
         step_size = optax.linear_schedule(self.learning_rate, final, self.decay_updates or 1)
+        adam = optax.adam(lambda count: step_size((count + 1) * every_updates - 1), eps=1e-5)
         clip = optax.identity() if self.max_gradient_norm is None else optax.clip_by_global_norm(self.max_gradient_norm)
-        return optax.flatten(optax.chain(clip, optax.adam(step_size, eps=1e-5)))
+        return optax.flatten(optax.chain(clip, adam))
 
     def make_learner(
-        self, policy: Policy, loss: Loss, optimizer: optax.GradientTransformation | None = None, **options: Any
+        self,
+        policy: Policy,
+        loss: Loss | Mapping[str, Loss],
+        optimizer: optax.GradientTransformation | None = None,
+        *,
+        every_updates: Mapping[str, int] | None = None,
+        **options: Any,
     ) -> Learner:
-        """A `Learner` with these options, and the user's own optimizer or else `make_optimizer()`."""
+        """A `Learner` with these options, and the user's own optimizer or else `make_optimizer()`.
+
+        Several losses are steps, in order, and each trains the part of the network that its key names.
+        `every_updates` then says which of them run less often.
+        """
         if optimizer is not None:
             idle = ("learning_rate", "decay_updates", "final_learning_rate", "max_gradient_norm")
             self.refuse_idle(*idle, because="the plan was given an optimizer of your own")
-        optimizer = optimizer or self.make_optimizer()
-        return Learner(policy, loss, optimizer, num_devices=self.num_devices, seed=self.seed, **options)
+        options = {"num_devices": self.num_devices, "seed": self.seed, **options}
+        if not isinstance(loss, Mapping):
+            return Learner(policy, loss, optimizer or self.make_optimizer(), **options)
+        periods = {part: (every_updates or {}).get(part, 1) for part in loss}
+        steps = {
+            part: LearningStep(loss[part], optimizer or self.make_optimizer(every), params=(part,), every_updates=every)
+            for part, every in periods.items()
+        }
+        return Learner(policy, steps=steps, **options)
 
     def make_evaluation(self, learner: Learner) -> Operator[TrainResult, TrainResult]:
         """An `Evaluate` stage with workers of its own, or no stage at all if evaluation is off."""
@@ -174,6 +192,10 @@ class PlanConfig(Config):
     @functools.cached_property
     def _env(self) -> EnvFactory:
         return EnvFactory(self.env, kwargs=self.env_kwargs, native_vector=self.native_vector)
+
+    def _torso_fields(self) -> tuple[str, ...]:
+        """Only those in use, so that `make_network` also serves a network without a `Torso`."""
+        return () if self.cnn == "auto" else ("cnn",)
 
     def _remote_envs(self, count: int) -> RemoteEnvs | None:
         if self.remote_envs == "off":
@@ -206,41 +228,16 @@ class PlanConfig(Config):
         )
 
 
-class ReplayConfig(PlanConfig):
-    """Settings for a plan that also has a replay buffer and a target network."""
+class MemoryConfig(PlanConfig):
+    """Settings for a plan whose built-in network can be recurrent."""
 
-    capacity: int = option(100_000, "Slots in the replay buffer, over all its shards.", at_least=2)
-    warmup_rows: int = option(1_000, "Rows to store before training begins.", at_least=0)
-    batch_size: int = option(64, "Rows for each update.", at_least=1)
-    updates_per_sample: int = option(8, "Updates whose rows are drawn and trained on in one call.", at_least=1)
-    rows_per_env_step: float = option(16.0, "Rows trained on for each env step.", above=0)
-    n_step: int = option(3, "Rewards summed before bootstrapping.", at_least=1)
-    priority_alpha: float = option(0.6, "How much priorities count. 0 samples uniformly.", at_least=0, at_most=1)
-    priority_beta: float = option(0.4, "How fully importance weights make up for them.", at_least=0, at_most=1)
-    target_every_updates: int = option(250, "Updates between moves of the target network.", at_least=1)
-    target_tau: float = option(1.0, "The share of the way that the target moves.", above=0, at_most=1)
+    memory: Literal["none", "lstm", "gru"] = option("none", "The built-in network's memory: none, lstm or gru.")
+    memory_size: int = option(64, "The memory's units.", at_least=1)
 
     def check(self) -> None:
         super().check()
-        if self.warmup_rows > self.capacity:
-            raise ConfigError(f"warmup_rows is {self.warmup_rows}, more than the buffer's capacity of {self.capacity}")
-        if not self.priority_alpha:
-            self.refuse_idle("priority_beta", because="priority_alpha is 0")
+        if self.memory == "none":
+            self.refuse_idle("memory_size", because="memory is none")
 
-    def make_replay(self, num_shards: int = 0) -> ReplayBuffer:
-        """The buffer: in the driver, or on that many actors. With `num_workers=0` those are inline."""
-        needed = (self.fragment_length + self.n_step) * self.envs_per_worker * max(1, num_shards)
-        if self.capacity < needed:
-            raise ConfigError(f"capacity is {self.capacity}, but one fragment in each shard takes {needed} slots")
-        return ReplayBuffer(
-            self.capacity,
-            warmup_rows=self.warmup_rows,
-            alpha=self.priority_alpha,
-            beta=self.priority_beta,
-            num_shards=num_shards,
-            seed=self.seed,
-            executor=self.make_executor() if self.num_workers else "inline",
-            placement=self.make_placement(beside="driver") if num_shards else None,
-            timeout_s=self.timeout_s,
-            max_restarts=self.max_restarts,
-        )
+    def _torso_fields(self) -> tuple[str, ...]:
+        return (*super()._torso_fields(), *(() if self.memory == "none" else ("memory", "memory_size")))

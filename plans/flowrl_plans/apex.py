@@ -27,7 +27,15 @@ from flowrl import (
 )
 
 
-class ApexConfig(ReplayConfig):
+class ShardedConfig(ReplayConfig):
+    """The settings of any plan that is distributed as Ape-X is."""
+
+    num_shards: int = option(2, "Actors that hold the replay buffer.", at_least=1)
+    max_in_flight: int = option(2, "Open requests for each worker and each shard.", at_least=1)
+    broadcast_every_updates: int = option(8, "Updates between the snapshots that workers get.", at_least=1)
+
+
+class ApexConfig(ShardedConfig):
     """The settings of `apex`."""
 
     num_workers: int = 2
@@ -41,9 +49,6 @@ class ApexConfig(ReplayConfig):
     target_every_updates: int = 100
     eval_every_updates: int = 250
     priority_alpha: float = option(0.6, "How much priorities count.", above=0, at_most=1)
-    num_shards: int = option(2, "Actors that hold the replay buffer.", at_least=1)
-    max_in_flight: int = option(2, "Open requests for each worker and each shard.", at_least=1)
-    broadcast_every_updates: int = option(8, "Updates between the snapshots that workers get.", at_least=1)
     double: bool = option(True, "Let the online network choose the action that the target values.")
     dueling: bool = option(True, "Give the built-in network separate value and advantage outputs.")
     epsilon_base: float = option(0.4, "The largest epsilon.", at_least=0, at_most=1)

@@ -9,9 +9,9 @@ from flowrl import (
     BroadcastWeights,
     ConcatBatches,
     Loss,
+    MemoryConfig,
     Network,
     ParallelRollouts,
-    PlanConfig,
     Stream,
     TrainOneStep,
     TrainResult,
@@ -20,7 +20,7 @@ from flowrl import (
 )
 
 
-class APPOConfig(PlanConfig):
+class APPOConfig(MemoryConfig):
     """The settings of `appo`."""
 
     num_workers: int = 2
@@ -61,7 +61,7 @@ def appo(
     loss: Loss | None = None,
     optimizer: GradientTransformation | None = None,
 ) -> Stream[TrainResult]:
-    """Asynchronous PPO with V-trace and a target network, for Discrete or Box actions."""
+    """Asynchronous PPO with V-trace and a target network."""
     policy = config.make_policy(config.make_network(ActorCritic, network))
     workers = config.make_workers(policy)
     terms = ("gamma", "gae_lambda", "clip", "value_weight", "entropy_weight", "kl_weight", "kl_target")

@@ -9,9 +9,9 @@ from flowrl import (
     ConcatBatches,
     ConfigError,
     Loss,
+    MemoryConfig,
     Network,
     ParallelRollouts,
-    PlanConfig,
     PPOLoss,
     Stream,
     SyncGather,
@@ -21,7 +21,7 @@ from flowrl import (
 )
 
 
-class PPOConfig(PlanConfig):
+class PPOConfig(MemoryConfig):
     """The settings of `ppo`."""
 
     fragment_length: int = 128
@@ -55,7 +55,7 @@ def ppo(
     loss: Loss | None = None,
     optimizer: GradientTransformation | None = None,
 ) -> Stream[TrainResult]:
-    """Proximal policy optimization: synchronous and on-policy, for Discrete or Box actions.
+    """Proximal policy optimization: synchronous and on-policy.
 
     A loss of your own finds `advantage` and `value_target` in its batch.
     """

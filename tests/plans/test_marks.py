@@ -2,14 +2,13 @@
 
 import pytest
 
-from benchmarks.learning import MARKS, train
+from benchmarks.learning import train
+from benchmarks.marks import MARKS
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("seed", [0, 1, 2])
-@pytest.mark.parametrize("mark", MARKS, ids=lambda mark: f"{mark.plan}-{mark.env}")
+@pytest.mark.parametrize("mark", [mark for mark in MARKS if mark.preset is None], ids=lambda mark: mark.key)
 def test_the_defaults_reach_the_mark(mark, seed):
-    report = train(mark, seed, [])
-    assert report.get("eval_return_mean", report["episode_return_mean"]) >= mark.mean_return
-    assert report["env_steps"] <= mark.within_env_steps
+    assert mark.reached(train(mark, seed))

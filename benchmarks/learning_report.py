@@ -1,0 +1,66 @@
+"""Turns the runs of learning.py into the table in docs/learning.md, and its curves."""
+
+from __future__ import annotations
+
+import pathlib
+import re
+import statistics
+from collections.abc import Mapping
+
+from benchmarks.marks import Mark, Run
+
+Results = Mapping[Mark, Mapping[str, Run]]
+
+COLUMNS = 5
+
+
+def write_report(results: Results, docs: pathlib.Path) -> None:
+    page = docs / "learning.md"
+    page.write_text(re.sub(r"^\| Env \| Plan .*\n(\|.*\n)*", lambda _: table(results), page.read_text(), flags=re.M))
+    draw(results, docs / "learning.png")
+
+
+def table(results: Results) -> str:
+    seeds = sorted({seed for runs in results.values() for seed in runs}, key=int)
+    header = ["Env", "Plan", "Settings", "Mark", "Within", *[f"Seed {seed}" for seed in seeds], "Holds"]
+    lines = [f"| {' | '.join(header)} |", "|---" * len(header) + "|"]
+    for mark, runs in results.items():
+        settings = "defaults" if mark.preset is None else f"`{mark.preset}`" + ", no memory" * mark.must_fail
+        wanted = f"{'under ' * mark.must_fail}{mark.mean_return:g}" + (f" ± {mark.deviation}" if mark.deviation else "")
+        verdict = "yes" if mark.holds(list(runs.values())) else "**no**"
+        if mark.deviation:
+            verdict += f": mean {statistics.mean(run['score'] for run in runs.values()):.0f}"
+        cells = [_cell(mark, runs[seed]) if seed in runs else "" for seed in seeds]
+        row = [mark.env.removeprefix("flowrl/"), f"`{mark.plan}`", settings, wanted, f"{mark.within_env_steps:,}"]
+        lines.append(f"| {' | '.join([*row, *cells, verdict])} |")
+    return "\n".join(lines) + "\n"
+
+
+def _cell(mark: Mark, run: Run) -> str:
+    if mark.deviation:
+        return f"return {run['score']:.0f}"
+    return f"{run['env_steps']:,}" if mark.reached(run) else f"best return {run['best']:.0f}"
+
+
+def draw(results: Results, file: pathlib.Path) -> None:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import EngFormatter, MaxNLocator
+
+    rows = -(-len(results) // COLUMNS)
+    figure = Figure(figsize=(2.8 * COLUMNS, 2.1 * rows), layout="constrained")
+    for index, (mark, runs) in enumerate(results.items(), start=1):
+        axes = figure.add_subplot(rows, COLUMNS, index)
+        for run in runs.values():
+            axes.plot(*zip(*run["curve"], strict=True), linewidth=1.2, marker="o", markersize=3, markevery=[-1])
+        axes.axhline(mark.mean_return, color="black", linestyle="--", linewidth=0.8)
+        if mark.deviation:
+            axes.axhspan(mark.mean_return - mark.deviation, mark.mean_return + mark.deviation, color="0.9")
+        plan = mark.plan + " without memory" * mark.must_fail
+        axes.set_title(f"{mark.env.removeprefix('flowrl/')}\n{plan}", fontsize=9)
+        axes.set_xlim(left=0)
+        axes.xaxis.set(major_formatter=EngFormatter(sep=""), major_locator=MaxNLocator(4))
+        axes.tick_params(labelsize=8)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.supxlabel("env steps", fontsize=10)
+    figure.supylabel("mean return", fontsize=10)
+    figure.savefig(file, dpi=90)

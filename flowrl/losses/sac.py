@@ -1,0 +1,90 @@
+"""Soft actor-critic (Haarnoja et al., 2018), also for Discrete actions (Christodoulou, 2019)."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from flowrl.batch import Batch
+from flowrl.losses.context import LossContext, LossResult
+from flowrl.losses.td import bootstrap, critics_loss
+from flowrl.policies.distributions import MASKED_LOGIT, Categorical, pick
+from flowrl.policies.network import Outputs, action_values, unroll, unroll_both
+
+TEMPERATURE_RANGE = (1e-6, 1e6)
+DISCRETE_ENTROPY_SHARE = 0.5
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SACCriticLoss:
+    """Fits each critic to reward + discount * (the lowest target critic - temperature * log p) of the next action.
+
+    It takes the temperature that `SACActorLoss` learns, or else its own. It outputs `td_error`.
+    """
+
+    gamma: float = 0.99
+    temperature: float = 1.0
+
+    def __call__(self, model: Any, batch: Batch, context: LossContext) -> LossResult:
+        now, later = unroll_both(model, batch)
+        target = unroll(context.target, batch, slice(1, None))
+        value, entropy = _value_and_entropy(later.distribution, context.target, target, context)
+        targets = bootstrap(batch, value + context.variables.get("temperature", self.temperature) * entropy, self.gamma)
+        if isinstance(now.distribution, Categorical):
+            return critics_loss(batch, pick(action_values(model, now), batch.action[..., None]), targets)
+        return critics_loss(batch, action_values(model, now, batch.action), targets)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SACActorLoss:
+    """temperature * log p - the lowest critic, of the actor's own action. Train only the actor with it.
+
+    After each update the temperature's logarithm moves by `temperature_rate` times the entropy's shortfall
+    from `target_entropy`, cut off at 1. By default that target is minus the action's length, or for Discrete
+    actions half the entropy of a uniform choice among those that are allowed.
+    """
+
+    temperature: float = 1.0
+    temperature_rate: float = 1e-3
+    target_entropy: float | None = None
+
+    @property
+    def variables(self) -> dict[str, float]:
+        return {"temperature": self.temperature} if self.temperature_rate else {}
+
+    def adapt(self, variables: Mapping[str, Any], metrics: Mapping[str, Any]) -> dict[str, Any]:
+        change = self.temperature_rate * jnp.clip(metrics["target_entropy"] - metrics["entropy"], -1, 1)
+        return {"temperature": jnp.clip(variables["temperature"] * jnp.exp(change), *TEMPERATURE_RANGE)}
+
+    def __call__(self, model: Any, batch: Batch, context: LossContext) -> LossResult:
+        outputs = unroll(model, batch)
+        value, entropy = _value_and_entropy(outputs.distribution, model, outputs, context)
+        temperature = jnp.asarray(context.variables.get("temperature", self.temperature))
+        wanted = self._target_entropy(outputs.distribution)
+        return (
+            -value - temperature * entropy,
+            {"entropy": entropy, "target_entropy": wanted, "temperature": temperature},
+            {},
+        )
+
+    def _target_entropy(self, distribution: Any) -> jax.Array:
+        if self.target_entropy is not None:
+            return jnp.asarray(self.target_entropy)
+        if not isinstance(distribution, Categorical):
+            return jnp.asarray(-distribution.mode().shape[-1])
+        return DISCRETE_ENTROPY_SHARE * jnp.log(jnp.maximum((distribution.logits > MASKED_LOGIT).sum(axis=-1), 1))
+
+
+def _value_and_entropy(
+    distribution: Any, critics: Any, outputs: Outputs, context: LossContext
+) -> tuple[jax.Array, jax.Array]:
+    """The lowest critic's value under a policy, and its entropy: exactly for choices, and else from one draw."""
+    if isinstance(distribution, Categorical):
+        lowest = action_values(critics, outputs).min(axis=-2)
+        return (jax.nn.softmax(distribution.logits) * lowest).sum(axis=-1), distribution.entropy()
+    action, log_prob = distribution.from_normal(context.normal(distribution.mode().shape))
+    return action_values(critics, outputs, action).min(axis=-1), -log_prob

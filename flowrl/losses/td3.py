@@ -1,0 +1,44 @@
+"""Deterministic policy gradients: DDPG (Lillicrap et al., 2016) and TD3 (Fujimoto et al., 2018)."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+
+from flowrl.batch import Batch
+from flowrl.losses.context import LossContext, LossResult
+from flowrl.losses.td import bootstrap, critics_loss
+from flowrl.policies.network import action_values, unroll
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TD3CriticLoss:
+    """Fits each critic to reward + discount * the lowest target critic's value of the target actor's action.
+
+    That action gets Gaussian noise of `target_noise`, cut off at `target_noise_clip`, both as shares of half
+    the action's range. With one critic and no noise it is DDPG's loss. It outputs `td_error`.
+    """
+
+    gamma: float = 0.99
+    target_noise: float = 0.2
+    target_noise_clip: float = 0.5
+
+    def __call__(self, model: Any, batch: Batch, context: LossContext) -> LossResult:
+        later = unroll(context.target, batch, slice(1, None))
+        action = later.distribution.mode()
+        if self.target_noise:
+            noise = self.target_noise * context.normal(action.shape)
+            action = jnp.clip(action + jnp.clip(noise, -self.target_noise_clip, self.target_noise_clip), -1, 1)
+        targets = bootstrap(batch, action_values(context.target, later, action).min(axis=-1), self.gamma)
+        return critics_loss(batch, action_values(model, unroll(model, batch), batch.action), targets)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TD3ActorLoss:
+    """Minus the first critic's value of the actor's action. Train only the actor with it."""
+
+    def __call__(self, model: Any, batch: Batch, context: LossContext) -> LossResult:
+        outputs = unroll(model, batch)
+        return -action_values(model, outputs, outputs.distribution.mode())[..., 0], {}, {}

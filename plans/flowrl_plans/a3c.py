@@ -1,0 +1,46 @@
+"""A3C (Mnih et al., 2016)."""
+
+from optax import GradientTransformation
+
+from flowrl import (
+    ActorCritic,
+    ApplyGradients,
+    AsyncGather,
+    BroadcastWeights,
+    ComputeGradients,
+    Loss,
+    Network,
+    ParallelRollouts,
+    PolicyGradientLoss,
+    Stream,
+    TrainResult,
+)
+from flowrl_plans.a2c import A2CConfig
+
+
+class A3CConfig(A2CConfig):
+    """The settings of `a3c`."""
+
+    num_workers: int = 2
+
+
+def a3c(
+    config: A3CConfig,
+    *,
+    network: Network | None = None,
+    loss: Loss | None = None,
+    optimizer: GradientTransformation | None = None,
+) -> Stream[TrainResult]:
+    """Asynchronous advantage actor-critic: workers compute gradients, and one writer applies them."""
+    policy = config.make_policy(config.make_network(ActorCritic, network))
+    workers = config.make_workers(policy)
+    loss = config.make_loss(PolicyGradientLoss, loss, "value_weight", "entropy_weight")
+    learner = config.make_learner(policy, loss, optimizer, prepare=config.make_advantages())
+    return (
+        ParallelRollouts(workers, fragment_length=config.fragment_length)
+        | ComputeGradients(learner)
+        | AsyncGather(max_in_flight=1)
+        | ApplyGradients(learner)
+        | BroadcastWeights(learner, workers)
+        | config.make_evaluation(learner)
+    )

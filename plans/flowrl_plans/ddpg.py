@@ -1,0 +1,27 @@
+"""DDPG (Lillicrap et al., 2016)."""
+
+from optax import GradientTransformation
+
+from flowrl import Loss, Network, Stream, TrainResult
+from flowrl_plans.td3 import TD3Config, td3
+
+
+class DDPGConfig(TD3Config):
+    """The settings of `ddpg`: those of `td3`, with its three remedies turned off."""
+
+    critics: int = 1
+    target_noise: float = 0.0
+    actor_every_updates: int = 1
+    target_every_updates: int = 1
+
+
+def ddpg(
+    config: DDPGConfig,
+    *,
+    network: Network | None = None,
+    loss: Loss | None = None,
+    actor_loss: Loss | None = None,
+    optimizer: GradientTransformation | None = None,
+) -> Stream[TrainResult]:
+    """Deep deterministic policy gradient, for Box actions."""
+    return td3(config, network=network, loss=loss, actor_loss=actor_loss, optimizer=optimizer)

@@ -1,0 +1,5 @@
+# APPO with an LSTM, on CartPole without its velocities.
+plan: appo
+env: flowrl/CartPoleNoVelocity-v1
+memory: lstm
+observe_previous: true
