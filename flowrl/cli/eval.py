@@ -13,6 +13,7 @@ import numpy as np
 from flowrl.cli.saved_policy import find_policy, make_parser
 from flowrl.dataflow.context import derive_seed
 from flowrl.envs.factory import EnvFactory
+from flowrl.envs.layout import take_rows
 from flowrl.envs.vector import VectorEnv
 from flowrl.errors import ConfigError, check_count
 from flowrl.rollout.episodes import Episode
@@ -59,13 +60,15 @@ _SUMMARY = (
 
 
 def _play(env: VectorEnv, policy: ExportedPolicy, seed: int, max_steps: int, *, sample: bool) -> Episode:
-    obs = np.zeros((1, *(env.observation_space.shape or ())), env.observation_space.dtype)
+    obs = env.layout.zeros(1)
     env.reset(seed, obs)
     policy.reset()
-    total = 0.0
+    total = reward = 0.0
     for length in range(1, max_steps + 1):
-        rewards, terminated, truncated = env.step(policy.act(obs, sample=sample), obs)
-        total += float(rewards[0])
+        action = policy.act(take_rows(env.layout.view(obs), 0), sample=sample, mask=env.masks.current, reward=reward)
+        rewards, terminated, truncated = env.step(take_rows(action, np.newaxis), obs)
+        reward = float(rewards[0])
+        total += reward
         if terminated[0] or truncated[0]:
             return Episode(total, length)
     logging.getLogger("flowrl").warning("an episode was cut off after %d steps", max_steps)

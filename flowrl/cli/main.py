@@ -15,6 +15,7 @@ COMMANDS = {
     "train": "Train a plan: flowrl train ppo --env CartPole-v1 --stop-return 450",
     "eval": "Play episodes with a run's policy: flowrl eval RUN_DIR",
     "export": "Write a run's policy to a file that needs neither Ray nor the env: flowrl export RUN_DIR OUT",
+    "check-env": "Say what is wrong with an env, and how to mend it: flowrl check-env my_envs:Maze",
     "graph": "Draw a plan without starting it: flowrl graph apex",
     "plans": "List the plans that are installed.",
 }
@@ -34,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Returns 0 when the command is done, 2 for a usage or config error, 1 for a failed run, 130 on SIGINT."""
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or [""]
     if name in ("", "-h", "--help"):
-        commands = "\n".join(f"  {command:8}{summary}" for command, summary in COMMANDS.items())
+        commands = "\n".join(f"  {command:11}{summary}" for command, summary in COMMANDS.items())
         print(USAGE.format(commands=commands), end="", file=sys.stdout if name else sys.stderr)
         return 0 if name else 2
     if name == "--version":
@@ -45,7 +46,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if name not in COMMANDS:
             raise ConfigError(f"unknown command {name!r}; {suggest(name, COMMANDS)}")
-        importlib.import_module(f"flowrl.cli.{name}").run(rest)  # Only now, because plans load JAX.
+        # Imported only now, because plans load JAX.
+        importlib.import_module(f"flowrl.cli.{name.replace('-', '_')}").run(rest)
     except FlowrlError as error:
         if os.environ.get("FLOWRL_TRACEBACK"):
             raise

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
-import re
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import gymnasium as gym
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from flowrl.envs.atari import is_atari, make_atari
 from flowrl.envs.gymnasium_vector import GymnasiumVector
-from flowrl.envs.importing import import_module, import_object
+from flowrl.envs.lookup import look_up
+from flowrl.envs.previous import ObservePrevious, Previous
+from flowrl.envs.restarts import EnvRestarts
 from flowrl.envs.vector import EnvList, VectorEnv
-from flowrl.errors import ConfigError, suggest
+from flowrl.errors import ConfigError
 
-# The vector forms of the JAX envs reset all copies' steps together, and ALE's clips rewards.
-_UNSAFE_NATIVE_NAMESPACES = ("phys2d", "tabular", "ALE")
+# The vector forms of the JAX envs reset all copies' steps together.
+_UNSAFE_NATIVE_NAMESPACES = ("phys2d", "tabular")
 
 
 class Spaces(NamedTuple):
@@ -33,9 +35,12 @@ class EnvFactory:
 
     Args:
         env: A Gymnasium id, `"module:factory"`, or a class or function that returns an env. One that takes
-            `num_envs` must return a Gymnasium vector env, in any autoreset mode.
+            `num_envs` must return a Gymnasium vector env, in any autoreset mode. One that takes
+            `worker_index` or `env_index` is told which worker it is on, and which of that worker's envs it is.
         kwargs: Passed to the env.
         native_vector: Whether to use an id's own vector env, where it has one.
+        observe_previous: Whether observations get the keys `previous_action` and `previous_reward`. One that
+            is not a Dict then goes under the key `obs`.
     """
 
     def __init__(
@@ -44,10 +49,11 @@ class EnvFactory:
         *,
         kwargs: Mapping[str, Any] | None = None,
         native_vector: bool = True,
+        observe_previous: bool = False,
     ) -> None:
         if isinstance(env, gym.Env | gym.vector.VectorEnv):
             raise ConfigError("each worker makes its own envs, so pass an id, a class or a function, not an env")
-        self.maker = _look_up(env) if isinstance(env, str) else env
+        self.maker = look_up(env) if isinstance(env, str) else env
         if not isinstance(self.maker, EnvSpec) and not callable(self.maker):
             raise ConfigError(f"env must be a Gymnasium id, module:factory, a class or a function, not {env!r}")
         self.label = env if isinstance(env, str) else getattr(env, "id", getattr(env, "__name__", "the env"))
@@ -55,12 +61,13 @@ class EnvFactory:
         if "num_envs" in self.kwargs:
             raise ConfigError(f"{self.label}: num_envs cannot be among an env's kwargs; set envs_per_worker instead")
         self.native_vector = native_vector
+        self.observe_previous = observe_previous
 
     @functools.cached_property
-    def spaces(self) -> Spaces:
+    def own_spaces(self) -> Spaces:
         """Makes one env, reads its spaces and closes it."""
         try:
-            env = self.make(1)
+            env = self._make(1, 0, 0)
         except ConfigError:
             raise
         except Exception as error:
@@ -68,20 +75,65 @@ class EnvFactory:
         env.close()
         return Spaces(env.observation_space, env.action_space)
 
-    def make(self, count: int) -> VectorEnv:
-        """Makes `count` copies that step together."""
-        maker, kwargs = self.maker, self.kwargs
+    @functools.cached_property
+    def spaces(self) -> Spaces:
+        """The spaces that a policy sees: the env's own, and what `observe_previous` adds."""
+        own = self.own_spaces
+        return Spaces(Previous(*own).observation_space, own.action_space) if self.observe_previous else own
+
+    def singly(self) -> EnvFactory:
+        """The factory for envs that are stepped alone, which is faster without a vector env."""
+        single = copy.copy(self)
+        single.native_vector = False
+        return single
+
+    def make(
+        self, count: int, *, worker_index: int = 0, first_env_index: int = 0, restarts: EnvRestarts | None = None
+    ) -> VectorEnv:
+        """Makes `count` copies that step together. With `restarts`, one that raises is made again."""
+        env = self._make(count, worker_index, first_env_index)
+        env.restarts = restarts
+        try:
+            return ObservePrevious(env) if self.observe_previous else env
+        except BaseException:
+            env.close()
+            raise
+
+    @property
+    def only_vector(self) -> bool:
+        """Whether the env comes only as a vector env."""
+        if isinstance(self.maker, EnvSpec):
+            return self.maker.entry_point is None or is_atari(self.maker)
+        return _takes(self.maker, "num_envs")
+
+    def make_single(self, worker_index: int, env_index: int) -> Any:
+        """One ordinary env, as its maker returns it."""
+        maker, indices = self.maker, {"worker_index": worker_index, "env_index": env_index}
         if isinstance(maker, EnvSpec):
-            if self._has_native_vector(maker):
-                try:
-                    return GymnasiumVector(lambda: gym.make_vec(maker, count, "vector_entry_point", **kwargs))
-                except TypeError:  # The ordinary env may take arguments that its vector form lacks.
-                    if maker.entry_point is None:
-                        raise
-            return EnvList(lambda: gym.make(maker, **{"disable_env_checker": True, **kwargs}), count)
-        if _takes(maker, "num_envs"):
-            return GymnasiumVector(lambda: self._as_vector(maker(num_envs=count, **kwargs), count))
-        return EnvList(lambda: maker(**kwargs), count)
+            return gym.make(maker, **{"disable_env_checker": True, **self._arguments(maker.entry_point, indices)})
+        return maker(**self._arguments(maker, indices))
+
+    def make_vector(self, count: int, worker_index: int) -> gym.vector.VectorEnv[Any, Any, Any]:
+        """The env's own vector form."""
+        maker, indices = self.maker, {"worker_index": worker_index}
+        if not isinstance(maker, EnvSpec):
+            return self._as_vector(maker(num_envs=count, **self._arguments(maker, indices)), count)
+        if is_atari(maker):
+            return make_atari(maker, count, self.kwargs)
+        return gym.make_vec(maker, count, "vector_entry_point", **self._arguments(maker.vector_entry_point, indices))
+
+    def _make(self, count: int, worker_index: int, first_env_index: int) -> VectorEnv:
+        if self.only_vector or self._prefers_native_vector():
+            try:
+                return GymnasiumVector(lambda: self.make_vector(count, worker_index))
+            except TypeError:  # The ordinary env may take arguments that its vector form lacks.
+                if self.only_vector:
+                    raise
+        return EnvList(lambda index: self.make_single(worker_index, first_env_index + index), count)
+
+    def _arguments(self, maker: Any, indices: Mapping[str, int]) -> dict[str, Any]:
+        function = load_env_creator(maker) if isinstance(maker, str) else maker
+        return {**{name: index for name, index in indices.items() if _takes(function, name)}, **self.kwargs}
 
     def _as_vector(self, env: Any, count: int) -> gym.vector.VectorEnv[Any, Any, Any]:
         if isinstance(env, gym.vector.VectorEnv) and env.num_envs == count:
@@ -90,9 +142,10 @@ class EnvFactory:
             env.close()
         raise ConfigError(f"{self.label} takes num_envs, so it must return a vector env of that many envs")
 
-    def _has_native_vector(self, spec: EnvSpec) -> bool:
-        if spec.vector_entry_point is None or spec.entry_point is None:
-            return spec.entry_point is None
+    def _prefers_native_vector(self) -> bool:
+        spec = self.maker
+        if not isinstance(spec, EnvSpec) or spec.vector_entry_point is None:
+            return False
         return self.native_vector and not spec.additional_wrappers and spec.namespace not in _UNSAFE_NATIVE_NAMESPACES
 
     def __repr__(self) -> str:
@@ -104,23 +157,6 @@ EnvLike: TypeAlias = EnvFactory | str | Callable[..., Any]
 
 def as_factory(env: EnvLike) -> EnvFactory:
     return env if isinstance(env, EnvFactory) else EnvFactory(env)
-
-
-def _look_up(name: str) -> Any:
-    module, _, env_id = name.rpartition(":")
-    if module:
-        imported = import_module(module)  # Importing may register the id, as in Gymnasium's own module:Id-v0.
-        if hasattr(imported, env_id) or (env_id not in gym.registry and not re.search(r"-v\d+$", env_id)):
-            return import_object(name)
-    if env_id not in gym.registry:
-        raise ConfigError(f"unknown env {env_id!r}; {suggest(env_id, _newest_ids())}")
-    with warnings.catch_warnings(action="ignore"):
-        return gym.spec(env_id)
-
-
-def _newest_ids() -> list[str]:
-    specs = sorted(gym.registry.values(), key=lambda spec: spec.version or 0)
-    return list({(spec.namespace, spec.name): spec.id for spec in specs}.values())
 
 
 def _takes(function: Callable[..., Any], parameter: str) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -10,18 +11,23 @@ import numpy as np
 
 from flowrl.dataflow.failure import Failure
 from flowrl.envs.factory import EnvFactory
-from flowrl.envs.vector import Array, VectorEnv
+from flowrl.envs.layout import Array
+from flowrl.envs.vector import VectorEnv
+from flowrl.trees import Tree, map_leaves
 
 
 class EnvReply(NamedTuple):
     """What a remote env gave for one call.
 
     Attributes:
+        obs: One row of the observations' `Layout`.
+        mask: The observation's action mask, if the env's infos have them.
         is_first: The observation begins an episode, so the call was no transition.
         info: The chosen keys of an episode's last info.
     """
 
-    obs: Any
+    obs: Array
+    mask: Array | None
     is_first: bool
     reward: float = 0.0
     terminated: bool = False
@@ -38,14 +44,16 @@ class EnvFailed(NamedTuple):
 class HostedEnv:
     """One env of any kind. The step after an episode's end ignores its action, and begins the next episode."""
 
-    def __init__(self, factory: EnvFactory, info_keys: tuple[str, ...], group: str, index: int, restart: int) -> None:
-        self._factory = factory
+    def __init__(
+        self, factory: EnvFactory, info_keys: tuple[str, ...], group: str, worker: int, index: int, restart: int
+    ) -> None:
+        self._make = functools.partial(factory.make, 1, worker_index=worker, first_env_index=index)
         self._info_keys = info_keys
         self._label = f"{group}[{index}]"
         self._params: Mapping[str, Any] = {}
         self._ended = False
         # A replacement's env is made by its first reset, where an error can be survived.
-        self._env: VectorEnv | None = None if restart else factory.make(1)
+        self._env: VectorEnv | None = None if restart else self._make()
 
     def receive(self, key: str, params: Mapping[str, Any]) -> None:
         """Takes env params, which are all that is published to an env."""
@@ -56,7 +64,7 @@ class HostedEnv:
     def reset(self, seed: int) -> EnvReply | EnvFailed:
         return self._guard("reset()", self._reset, seed)
 
-    def step(self, action: Array) -> EnvReply | EnvFailed:
+    def step(self, action: Tree) -> EnvReply | EnvFailed:
         """Takes a batch of one action."""
         return self._guard("reset()" if self._ended else "step()", self._step, action)
 
@@ -67,28 +75,33 @@ class HostedEnv:
 
     def _reset(self, seed: int) -> EnvReply:
         if self._env is None:
-            self._env = self._factory.make(1)
+            self._env = self._make()
             self._set_params(self._env)
-        space = self._env.observation_space
-        self._obs = np.zeros((1, *(space.shape or ())), space.dtype)
+        self._obs = self._env.layout.zeros(1)
         self._env.reset(seed, self._obs)
         self._ended = False
-        return EnvReply(self._obs[0].copy(), is_first=True)
+        return EnvReply(*self._current(self._env), is_first=True)
 
-    def _step(self, action: Array) -> EnvReply:
+    def _step(self, action: Tree) -> EnvReply:
         env = self._env
         assert env is not None
-        action = np.array(action)  # It arrives read-only, and some envs write to theirs.
+        action = map_leaves(np.array, action)  # It arrives read-only, and some envs write to theirs.
         if self._ended:
             if not env.resets_at_once:
                 env.step(action, self._obs)
             self._ended = False
-            return EnvReply(self._obs[0].copy(), is_first=True)
+            return EnvReply(*self._current(env), is_first=True)
         (reward,), (terminated,), (truncated,) = env.step(action, self._obs)
         self._ended = bool(terminated or truncated)
-        obs = env.final_obs(0) if self._ended and env.resets_at_once else self._obs[0]
+        obs, mask = self._current(env)
+        if self._ended and env.resets_at_once:
+            obs, mask = env.final_obs(0), None if mask is None else env.final_mask(0)
         info = env.final_info(0, self._info_keys) if self._ended else None
-        return EnvReply(np.array(obs), False, float(reward), bool(terminated), bool(truncated), info)
+        return EnvReply(obs, mask, False, float(reward), bool(terminated), bool(truncated), info)
+
+    def _current(self, env: VectorEnv) -> tuple[Array, Array | None]:
+        masks = env.masks.current
+        return self._obs[0, ...].copy(), None if masks is None else masks[0].copy()
 
     def _set_params(self, env: VectorEnv) -> None:
         for name, value in self._params.items():

@@ -19,8 +19,8 @@ from flowrl.dataflow.resource import Resource
 from flowrl.envs.factory import EnvFactory
 from flowrl.envs.hosted import EnvFailed, EnvReply, HostedEnv
 from flowrl.envs.restarts import EnvRestarts
-from flowrl.envs.vector import Array
 from flowrl.errors import ActorLostError, ConfigError, check_count, check_positive
+from flowrl.trees import Tree
 
 WATCH_EVERY_S = 0.1
 """How often a waiting worker looks for envs that hang."""
@@ -79,6 +79,7 @@ class EnvActors(ActorGroup):
         env: EnvFactory,
         settings: RemoteEnvs,
         *,
+        worker: int,
         count: int,
         executor: Executor,
         info_keys: tuple[str, ...],
@@ -98,7 +99,8 @@ class EnvActors(ActorGroup):
             timeout_s=settings.timeout_s,
             max_restarts=max_restarts,
         )
-        self._env = EnvFactory(env.maker, kwargs=env.kwargs, native_vector=False)  # One env alone is faster plain.
+        self._env = env.singly()
+        self._worker = worker
         self._info_keys = info_keys
         self._min_batch = settings.min_batch if settings.asynchronous else count
         self._wait_s = settings.wait_s if settings.asynchronous else math.inf
@@ -112,7 +114,7 @@ class EnvActors(ActorGroup):
         self._watched_at = 0.0
 
     def factory(self) -> Callable[[int, int], HostedEnv]:
-        return functools.partial(HostedEnv, self._env, self._info_keys, self.name)
+        return functools.partial(HostedEnv, self._env, self._info_keys, self.name, self._worker)
 
     def set_params(self, params: Mapping[str, Any]) -> None:
         """Sets attributes of the envs, with each one's next call."""
@@ -126,7 +128,7 @@ class EnvActors(ActorGroup):
             else:
                 self._submit(index, "reset", seed + index)
 
-    def step(self, index: int, action: Array) -> None:
+    def step(self, index: int, action: Tree) -> None:
         """Starts a step of an env that has nothing in flight, with a batch of one action."""
         self._steps[index] += 1
         self._submit(index, "step", action)

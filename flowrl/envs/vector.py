@@ -5,23 +5,24 @@ from __future__ import annotations
 import abc
 import contextlib
 import copy
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import gymnasium as gym
-import numpy as np
-from numpy.typing import NDArray
 
+from flowrl.envs.layout import Array, Layout, check_form, take_rows
+from flowrl.envs.masks import MASK_KEY, InfoMasks
 from flowrl.envs.restarts import EnvRestarts
 from flowrl.errors import ConfigError, suggest
-
-Array: TypeAlias = NDArray[Any]
+from flowrl.trees import Tree
 
 
 class VectorEnv(abc.ABC):
     """Envs that step together and write into the caller's arrays, so that nothing they reuse is kept.
 
     Attributes:
+        masks: The action masks from the infos of the latest observations.
         resets_at_once: False if the step after an episode's end only resets that env. True if the step that
             ends an episode already writes the next one's first observation; `final_obs` then has the last.
         restarts: If set, an env that raises is closed and made again.
@@ -32,25 +33,35 @@ class VectorEnv(abc.ABC):
     count: int
     observation_space: gym.Space[Any]
     action_space: gym.Space[Any]
+    masks: InfoMasks
     resets_at_once = False
     restarts: EnvRestarts | None = None
     restarted: tuple[int, ...] = ()
     _steps = 0
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        """The form of the arrays that observations are written to."""
+        return Layout(self.observation_space)
 
     @abc.abstractmethod
     def reset(self, seed: int, obs: Array) -> None:
         """Starts a new episode in every env."""
 
     @abc.abstractmethod
-    def step(self, actions: Array, obs: Array) -> tuple[Any, Any, Any]:
+    def step(self, actions: Tree, obs: Array) -> tuple[Any, Any, Any]:
         """Writes the observations to `obs`, and returns the rewards, terminations and truncations."""
 
     @abc.abstractmethod
     def final_info(self, index: int, keys: Sequence[str]) -> dict[str, Any]:
         """A copy of those of `keys` that are in the info of an env whose episode has just ended."""
 
-    def final_obs(self, index: int) -> Any:
-        """The last observation of an episode that has just ended, where `resets_at_once`."""
+    def final_obs(self, index: int) -> Array:
+        """A copy of the last observation of an episode that has just ended, where `resets_at_once`."""
+        raise NotImplementedError
+
+    def final_mask(self, index: int) -> Array:
+        """A copy of the mask that goes with `final_obs`, where there are masks."""
         raise NotImplementedError
 
     @abc.abstractmethod
@@ -73,9 +84,14 @@ class VectorEnv(abc.ABC):
 
 
 class EnvList(VectorEnv):
-    """Ordinary envs in a plain loop, which does less work for each than Gymnasium's `SyncVectorEnv`."""
+    """Ordinary envs in a plain loop, which does less work for each than Gymnasium's `SyncVectorEnv`.
 
-    def __init__(self, make: Callable[[], Any], count: int) -> None:
+    Args:
+        make: Makes the env of an index.
+        count: How many.
+    """
+
+    def __init__(self, make: Callable[[int], Any], count: int) -> None:
         self.count = count
         self._make = make
         self._envs: dict[int, gym.Env[Any, Any]] = {}
@@ -85,11 +101,12 @@ class EnvList(VectorEnv):
         try:
             for index in range(count):
                 self._add(index)
+            self.observation_space = self._envs[0].observation_space
+            self.action_space = self._envs[0].action_space
+            self.masks = InfoMasks(self.action_space, count)
         except BaseException:
             self.close()
             raise
-        self.observation_space = self._envs[0].observation_space
-        self.action_space = self._envs[0].action_space
 
     def reset(self, seed: int, obs: Array) -> None:
         for index in range(self.count):
@@ -98,20 +115,26 @@ class EnvList(VectorEnv):
             except Exception as error:
                 self._restart(index, error, obs)
 
-    def step(self, actions: Array, obs: Array) -> tuple[Any, Any, Any]:
+    def step(self, actions: Tree, obs: Array) -> tuple[Any, Any, Any]:
         count, envs, ended = self.count, self._envs, self._ended
         rewards: list[Any] = [0.0] * count
         terminations, truncations = [False] * count, [False] * count
         self._steps += 1
         self.restarted = ()
+        written, masked = self.layout.writer(obs), self.masks.current is not None
+        if isinstance(actions, dict | tuple):
+            actions = [take_rows(actions, index) for index in range(count)]
         for index, action in enumerate(actions):
             try:
                 if ended[index]:
-                    obs[index], _ = envs[index].reset()
-                    ended[index] = False
-                    continue
-                obs[index], rewards[index], terminated, truncated, info = envs[index].step(action)
+                    written[index], info = envs[index].reset()
+                    ended[index] = terminated = truncated = False
+                else:
+                    written[index], rewards[index], terminated, truncated, info = envs[index].step(action)
+                if masked or (info and MASK_KEY in info):
+                    self.masks.read(index, info.get(MASK_KEY), final=terminated or truncated)
             except Exception as error:
+                rewards[index] = 0.0
                 self._restart(index, error, obs)
                 self.restarted += (index,)
                 continue
@@ -137,7 +160,7 @@ class EnvList(VectorEnv):
                 closing.callback(self._envs.popitem()[1].close)
 
     def _add(self, index: int) -> None:
-        env = self._make()
+        env = self._make(index)
         if isinstance(env, gym.vector.VectorEnv):
             env.close()
             raise ConfigError("a factory that returns a vector env must take a num_envs argument")
@@ -151,9 +174,10 @@ class EnvList(VectorEnv):
         returned = self._envs[index].reset(seed=seed)
         if not isinstance(returned, tuple) or len(returned) != 2:
             raise TypeError(f"reset() must return (observation, info), not {type(returned).__name__}")
-        if np.shape(returned[0]) != obs.shape[1:]:
-            raise ValueError(f"reset() returned shape {np.shape(returned[0])}, but its space has {obs.shape[1:]}")
-        obs[index], self._ended[index] = returned[0], False
+        first, info = returned
+        check_form(self.observation_space, first, "reset() returned an observation that does not fit")
+        self.layout.writer(obs)[index], self._ended[index] = first, False
+        self.masks.read(index, info.get(MASK_KEY) if info else None)
 
     def _restart(self, index: int, error: Exception, obs: Array) -> None:
         def restart(seed: int) -> None:

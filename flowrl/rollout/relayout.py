@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from flowrl.envs.vector import Array
+from flowrl.envs.layout import Array
 from flowrl.rollout.rows import Rows
 from flowrl.trees import map_leaves
 
 
-def insert_final_rows(rows: Rows, steps: int, owed: Array, owed_obs: Array, final_obs: Sequence[Array]) -> None:
+class Seen(NamedTuple):
+    """Observations, and their action masks if the env's infos have them."""
+
+    obs: Array
+    mask: Array | None
+
+
+def insert_final_rows(rows: Rows, steps: int, owed: Array, before: Seen, finals: Sequence[Seen]) -> None:
     """Puts a filler row, with the final observation, after each episode's end.
 
     Columns with more ends fill up sooner, and stepping stops when the first is full. The others are padded
@@ -22,8 +29,8 @@ def insert_final_rows(rows: Rows, steps: int, owed: Array, owed_obs: Array, fina
         rows: One row for each step. Its arrays are replaced by the laid out ones.
         steps: How many steps were taken.
         owed: The columns whose episode ended on the previous fragment's last row, and so begin with filler.
-        owed_obs: The previous fragment's last observations.
-        final_obs: The final observations, by step and then by column.
+        before: The previous fragment's last observations.
+        finals: The final observations, by step and then by column.
     """
     length, count = rows.reward.shape
     columns = np.arange(count)
@@ -43,7 +50,9 @@ def insert_final_rows(rows: Rows, steps: int, owed: Array, owed_obs: Array, fina
             laid_out[row[ended] + 1, np.nonzero(ended)[1]] = at_final_rows
         return laid_out
 
-    rows.obs = spread_with_successor(rows.obs, final_obs, owed_obs[owed])
+    rows.obs = spread_with_successor(rows.obs, np.array([final.obs for final in finals]), before.obs[owed])
+    if rows.mask is not None and before.mask is not None:
+        rows.mask = spread_with_successor(rows.mask, [final.mask for final in finals], before.mask[owed])
     rows.is_first = spread_with_successor(rows.is_first, False, False)
     rows.reward, rows.terminated, rows.truncated, rows.valid, rows.restarted, rows.chosen = map_leaves(
         spread, (rows.reward, rows.terminated, rows.truncated, ~rows.restarted, rows.restarted, rows.chosen)

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 
+from flowrl.envs.factory import Spaces
 from flowrl.envs.hosted import EnvReply
+from flowrl.envs.layout import Array, Layout, take_rows
+from flowrl.envs.masks import Choices
 from flowrl.envs.remote import EnvActors
-from flowrl.envs.vector import Array
 from flowrl.rollout.acting import Actor
 from flowrl.rollout.episodes import EpisodeTracker
 from flowrl.rollout.rows import Rows, Sampled
@@ -25,18 +27,21 @@ class RemoteSampler:
     all columns, so that its shapes never change, and only the answers for the ready ones are used.
     """
 
-    def __init__(self, envs: EnvActors, space: gym.Space[Any], actor: Actor, worker: int) -> None:
+    def __init__(self, envs: EnvActors, spaces: Spaces, actor: Actor, worker: int) -> None:
         self.rows_made = 0
         self._envs = envs
         self._actor = actor
         self._worker = worker
-        self._obs: Array = np.zeros((envs.count, *(space.shape or ())), space.dtype)
+        self._layout = Layout(spaces.observation_space)
+        self._choices = Choices(*spaces)
+        self._obs = self._layout.zeros(envs.count)
+        self._mask: Array | None = None
         self._versions = np.zeros(envs.count, np.int64)  # Of the weights behind each action in flight.
 
     def warm_up(self) -> None:
         """Starts the envs, and compiles while they load."""
         self._envs.acquire()
-        self._actor.warm_up(self._obs, ready=np.ones(self._envs.count, bool))
+        self._actor.warm_up(self._layout.view(self._obs), ready=np.ones(self._envs.count, bool))
         self._envs.wait_until_ready()
 
     def set_env_params(self, params: Mapping[str, Any]) -> None:
@@ -49,23 +54,26 @@ class RemoteSampler:
         self.tracker = EpisodeTracker(self._worker, count)
         self._is_first = np.ones(count, bool)
         self._ready = np.zeros(count, bool)
+        self._is_final = np.zeros(count, bool)
         self._unseen = np.ones(count, bool)  # No fragment shows these yet, so a first observation takes no row.
         self._in_flight: dict[str, Any] = {}
 
     def sample(self, length: int, *, greedy: bool = False) -> Sampled:
         """A fragment of `length` rows."""
-        rows = Rows(length, self._obs, self._is_first)
+        rows = Rows(length, self._layout, self._obs, self._mask, self._is_first)
         used = np.zeros(self._envs.count, np.int64)
         self._oldest_version = self._actor.version
         try:
             # With rows for only a few steps, the first full column may hold nothing but filler.
             while used.max() < length or (used.min() < length and not rows.valid.any()):
-                self._act(self._ready & (used < length), greedy)
+                self._act(self._ready & (used < length), used, greedy)
                 self._write(rows, used, self._envs.collect())
         finally:
             rows.check_finite(self._worker, self.rows_made)  # A NaN may be why a later step raised.
         for index, row in enumerate(used.tolist()):
             rows.obs[row:, index], rows.is_first[row:, index] = self._obs[index], self._is_first[index]
+            if rows.mask is not None and self._mask is not None:
+                rows.mask[row:, index] = self._mask[index]
         self._unseen[:] = False
         episodes = self.tracker.update(rows.reward, rows.terminated | rows.truncated, rows.valid, rows.restarted)
         self.rows_made += length
@@ -75,15 +83,18 @@ class RemoteSampler:
         if self._envs.running:
             self._envs.release()
 
-    def _act(self, ready: Array, greedy: bool) -> None:
+    def _act(self, ready: Array, used: Array, greedy: bool) -> None:
         """Chooses actions for the ready envs, and sends them off."""
         if not ready.any():
             return
         # Copies, because a compiled call may share memory with its arguments.
-        chosen = self._actor.act(self._obs.copy(), self._is_first.copy(), greedy=greedy, ready=ready)
+        obs, mask = self._layout.view(self._obs.copy()), copy.copy(self._mask)
+        if mask is not None or self._choices.in_observation:
+            self._choices.check(obs, mask, ready & ~self._is_final, self._worker, self.rows_made + used)
+        chosen = self._actor.act(obs, self._is_first.copy(), greedy=greedy, ready=ready, mask=mask)
         actions = self._actor.decode(chosen["action"])
         for index in np.flatnonzero(ready).tolist():
-            self._envs.step(index, actions[index : index + 1])
+            self._envs.step(index, take_rows(actions, slice(index, index + 1)))
         self._in_flight = self._in_flight or map_leaves(np.zeros_like, chosen)
         map_leaves(lambda kept, new: kept.__setitem__(ready, new[ready]), self._in_flight, chosen)
         self._versions[ready] = self._actor.version
@@ -94,6 +105,9 @@ class RemoteSampler:
         stepped = []
         for index, reply in replies.items():
             self._obs[index], self._is_first[index], self._ready[index] = reply.obs, reply.is_first, True
+            self._is_final[index] = reply.terminated or reply.truncated
+            if reply.mask is not None:
+                self._keep_mask(rows, 0 if self._unseen[index] else used[index] + 1, index, reply.mask)
             if self._unseen[index]:
                 rows.obs[0, index], self._unseen[index] = reply.obs, False
                 continue
@@ -115,3 +129,9 @@ class RemoteSampler:
             )
             map_leaves(lambda field, kept: field.__setitem__(at, kept[stepped]), rows.chosen, self._in_flight)
             used[stepped] += 1
+
+    def _keep_mask(self, rows: Rows, row: int, index: int, mask: Array) -> None:
+        if self._mask is None or rows.mask is None:  # Only a reply shows that the envs give masks.
+            self._mask = np.ones((self._envs.count, len(mask)), bool)
+            rows.mask = np.ones((len(rows.obs), *self._mask.shape), bool)
+        self._mask[index] = rows.mask[row, index] = mask

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from flowrl.envs.vector import Array, VectorEnv
+from flowrl.envs.layout import Array
+from flowrl.envs.masks import Choices
+from flowrl.envs.vector import VectorEnv
 from flowrl.errors import ConfigError
 from flowrl.rollout.acting import Actor
 from flowrl.rollout.episodes import EpisodeTracker
-from flowrl.rollout.relayout import insert_final_rows
+from flowrl.rollout.relayout import Seen, insert_final_rows
 from flowrl.rollout.rows import Rows, Sampled
 from flowrl.trees import map_leaves
 
@@ -25,11 +28,11 @@ class Sampler:
         self._actor = actor
         self._worker = worker
         self._info_keys = info_keys
-        space = env.observation_space
-        self._obs: Array = np.zeros((env.count, *(space.shape or ())), space.dtype)
+        self._choices = Choices(env.observation_space, env.action_space)
+        self._obs = env.layout.zeros(env.count)
 
     def warm_up(self) -> None:
-        self._actor.warm_up(self._obs)
+        self._actor.warm_up(self._env.layout.view(self._obs))
 
     def set_env_params(self, params: Mapping[str, Any]) -> None:
         for name, value in params.items():
@@ -41,11 +44,11 @@ class Sampler:
         self.tracker = EpisodeTracker(self._worker, self._env.count)
         self._is_first = np.ones(self._env.count, bool)
         self._ended = np.zeros(self._env.count, bool)  # The next row of these columns is filler.
-        self._final_obs = self._obs.copy()
+        self._last_row = Seen(self._obs.copy(), copy.copy(self._env.masks.current))
 
     def sample(self, length: int, *, greedy: bool = False) -> Sampled:
         """A fragment of `length` rows."""
-        rows = Rows(length, self._obs, self._is_first)
+        rows = Rows(length, self._env.layout, self._obs, self._env.masks.current, self._is_first)
         chosen: list[dict[str, Any]] = []
         fill = self._fill_resetting_at_once if self._env.resets_at_once else self._fill
         try:
@@ -70,7 +73,7 @@ class Sampler:
         for t in range(len(rows.reward)):
             rows.is_first[t + 1] = ended
             # A step that only resets its env ends nothing, though some envs leave their flags set.
-            ended = self._step(rows, t, chosen, greedy) > ended
+            ended = self._step(rows, t, chosen, greedy, idle=ended) > ended
             if self._info_keys:
                 self._keep_infos(ended)
         self._obs, self._is_first = rows.obs[-1].copy(), rows.is_first[-1].copy()
@@ -83,27 +86,33 @@ class Sampler:
         length = len(rows.reward)
         if length < 2:
             raise ConfigError("an env that resets in the step that ends an episode needs fragment_length >= 2")
-        final_obs: list[Array] = []
+        env, finals, nobody = self._env, [], np.zeros_like(self._ended)
         used, t = self._ended.astype(np.int64), 0
         while used.max() < length:
-            ended = self._step(rows, t, chosen, greedy)
+            ended = self._step(rows, t, chosen, greedy, idle=nobody)
             t += 1
             rows.is_first[t] |= ended
             used += 1 + ended
-            final_obs += [np.array(self._env.final_obs(index)) for index in np.flatnonzero(ended).tolist()]
+            for index in np.flatnonzero(ended).tolist():
+                finals.append(Seen(env.final_obs(index), None if rows.mask is None else env.final_mask(index)))
             if self._info_keys:
                 self._keep_infos(ended)
         self._obs, self._is_first = rows.obs[t].copy(), rows.is_first[t].copy()
         rows.chosen = _stacked(chosen)
-        insert_final_rows(rows, t, self._ended, self._final_obs, final_obs)
-        self._final_obs = rows.obs[-1]
+        insert_final_rows(rows, t, self._ended, self._last_row, finals)
+        self._last_row = Seen(rows.obs[-1], None if rows.mask is None else rows.mask[-1])
 
-    def _step(self, rows: Rows, t: int, chosen: list[dict[str, Any]], greedy: bool) -> Array:
-        """Acts on row t, and steps the envs. Returns which of them flagged an episode's end."""
+    def _step(self, rows: Rows, t: int, chosen: list[dict[str, Any]], greedy: bool, idle: Array) -> Array:
+        """Acts on row t, and steps the envs, of which the `idle` only reset. Returns which flagged an end."""
         env, actor = self._env, self._actor
-        chosen.append(row := actor.act(rows.obs[t], rows.is_first[t], greedy=greedy))
+        obs, mask = env.layout.view(rows.obs[t]), None if rows.mask is None else rows.mask[t]
+        if mask is not None or self._choices.in_observation:
+            self._choices.check(obs, mask, ~idle, self._worker, self.rows_made + t)
+        chosen.append(row := actor.act(obs, rows.is_first[t], greedy=greedy, mask=mask))
         terminated, truncated = rows.terminated[t], rows.truncated[t]
         rows.reward[t], terminated[:], truncated[:] = env.step(actor.decode(row["action"]), rows.obs[t + 1])
+        if rows.mask is not None:
+            rows.mask[t + 1] = env.masks.current
         for index in env.restarted:
             rows.restarted[t, index] = rows.is_first[t + 1, index] = True
         ended: Array = terminated | truncated

@@ -22,6 +22,7 @@ from flowrl.rollout.acting import Actor
 from flowrl.rollout.episodes import Episode
 from flowrl.rollout.remote_sampler import RemoteSampler
 from flowrl.rollout.sampler import Sampler
+from flowrl.trees import named_leaves
 
 logger = logging.getLogger("flowrl")
 
@@ -43,6 +44,7 @@ class WorkerSpec:
     num_envs: int
     seed: int
     info_keys: tuple[str, ...]
+    clip_rewards: bool
     remote_envs: RemoteEnvs | None
     env_executor: Executor
     restart_on_error: bool
@@ -114,6 +116,8 @@ class RolloutWorker:
             self._reset()
         self._actor.load(self._weights, levels)
         fields, episodes, version = self._sampler.sample(length)
+        if self._spec.clip_rewards:
+            fields["reward"] = np.clip(fields["reward"], -1, 1)
         origin = Origin(self._index, self._restart, range(self._spec.num_envs), first_row, version)
         env_steps = int(np.count_nonzero(fields["valid"]))
         batch = Batch.unchecked(fields, self._spec.policy.name, (origin,), env_steps=env_steps)
@@ -149,13 +153,14 @@ class RolloutWorker:
     def _make_sampler(self, label: str) -> Sampler | RemoteSampler:
         spec = self._spec
         if spec.remote_envs is None:
-            env = spec.env.make(spec.num_envs)
-            env.restarts = self._env_restarts if spec.restart_on_error else None
+            restarts = self._env_restarts if spec.restart_on_error else None
+            env = spec.env.make(spec.num_envs, worker_index=self._index, restarts=restarts)
             return Sampler(env, self._actor, self._index, spec.info_keys)
         envs = EnvActors(
             f"{label}.envs",
             spec.env,
             spec.remote_envs,
+            worker=self._index,
             count=spec.num_envs,
             executor=spec.env_executor,
             info_keys=spec.info_keys,
@@ -164,7 +169,7 @@ class RolloutWorker:
             restart_on_error=spec.restart_on_error,
             max_restarts=spec.max_restarts,
         )
-        return RemoteSampler(envs, spec.policy.spaces.observation_space, self._actor, self._index)
+        return RemoteSampler(envs, spec.policy.spaces, self._actor, self._index)
 
     def _reset(self) -> None:
         self._sampler.reset(self._env_seed("envs", self._resets))
@@ -179,8 +184,9 @@ class RolloutWorker:
 
     def _moments(self, batch: Batch) -> dict[str, Moments]:
         policy, moments = self._spec.policy, {}
-        if "obs" in policy.moments:
-            moments["obs"] = Moments.of(batch.obs[:-1][batch.valid])
+        for name, leaf in named_leaves(batch.obs, "obs"):
+            if name in policy.moments:
+                moments[name] = Moments.of(leaf[:-1][batch.valid])
         if policy.normalize_rewards_gamma is not None:
             carried = np.where(batch.valid, policy.normalize_rewards_gamma, 1.0) * ~batch.is_first[:-1]
             returns = batch.reward.astype(np.float64)

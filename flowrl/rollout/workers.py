@@ -29,6 +29,7 @@ class RolloutWorkers(ActorGroup):
         seed: Every env and worker derives its own from this.
         executor: `"ray"`, `"inline"` or an executor.
         info_keys: The keys of an episode's last `info` to keep in its `Episode`.
+        clip_rewards: Whether batches hold rewards clipped to -1..1. Episodes report the env's own.
         remote_envs: Puts each env on an actor of its own.
         on_env_error: Whether an exception in an env fails the run, or restarts that env.
         name: The resource's name.
@@ -51,6 +52,7 @@ class RolloutWorkers(ActorGroup):
         seed: int = 0,
         executor: str | Executor = "ray",
         info_keys: Sequence[str] = (),
+        clip_rewards: bool = False,
         remote_envs: RemoteEnvs | None = None,
         on_env_error: Literal["fail", "restart"] = "fail",
         name: str = "workers",
@@ -83,6 +85,7 @@ class RolloutWorkers(ActorGroup):
             )
         if on_env_error not in ("fail", "restart"):
             raise ConfigError(f"{name}: on_env_error must be 'fail' or 'restart', not {on_env_error!r}")
+        self.clip_rewards = clip_rewards
         self.remote_envs = remote_envs
         self.on_env_error = on_env_error
         self.env_steps = 0
@@ -132,6 +135,7 @@ class RolloutWorkers(ActorGroup):
             num_envs=self.envs_per_worker,
             seed=self.seed,
             info_keys=self.info_keys,
+            clip_rewards=self.clip_rewards,
             remote_envs=self.remote_envs,
             env_executor=self._env_executor,
             restart_on_error=self.on_env_error == "restart",

@@ -54,7 +54,7 @@ class PolicyExporter:
                 if (program := self._program(learner)) is None:
                     continue
                 name = f"policies/{urllib.parse.quote(learner.policy.name, safe='')}{policy_file.SUFFIX}"
-                files[name] = _pack(learner.policy, learner.weights(), program, workers.env_steps)
+                files[name] = _pack(learner.policy, learner.weights(), program, workers)
                 policies[learner.policy.name] = {"file": name, **_describe_env(workers)}
         return policies, files
 
@@ -85,26 +85,31 @@ def _without_source_locations() -> Iterator[None]:
 
 
 def _compile(policy: Policy, weights: Weights) -> _Program:
-    """Exports act(constants, obs, state, mask, keys) -> (greedy action, explored action, next state)."""
-    import gymnasium as gym
+    """Exports act(constants, obs, state, mask, keys) -> (greedy action, explored action, next state).
+
+    `obs` is an array, or for a Dict or a Tuple the list of its leaves.
+    """
     import jax
     import jax.numpy as jnp
 
+    from flowrl.envs.spaces import map_space
     from flowrl.policies import network
 
     model, exploration = policy.model, policy.exploration
     constants, layout = jax.tree.flatten(_constants(policy, weights, 0))
     states, state_layout = jax.tree.flatten(model.initial_state(weights.params, 1))
+    leaves, obs_layout = jax.tree.flatten(map_space(lambda leaf: leaf, policy.spaces.observation_space))
 
     def act_on_one(constants: Any, obs: Any, state: Any, mask: Any, key: Any) -> Any:
         params, scales, level = jax.tree.unflatten(layout, constants)
+        obs = jax.tree.unflatten(obs_layout, jax.tree.leaves(obs))
         obs, state, mask = jax.tree.map(lambda leaf: leaf[None], (obs, state, mask))
         outputs = network.step(
             model.module(params),
             model.observe(obs, scales),
             state=jax.tree.unflatten(state_layout, state),
             is_first=jnp.zeros(1, bool),
-            mask=mask[0] if mask else None,
+            mask=model.mask(obs, mask[0] if mask else None),
         )
         explored, _ = exploration.explore(outputs, exploration.noise(outputs, jax.random.wrap_key_data(key)), level)
         return jax.tree.map(
@@ -119,7 +124,8 @@ def _compile(policy: Policy, weights: Weights) -> _Program:
     def export(masks: list[jax.ShapeDtypeStruct]) -> bytes:
         # Mapped over single rows, so that the user's network never meets a batch size that is only a symbol.
         act = jax.jit(jax.vmap(act_on_one, in_axes=(None, 0, 0, 0, 0)))
-        obs = each_row(policy.spaces.observation_space.shape, policy.spaces.observation_space.dtype)
+        parts = [each_row(leaf.shape, leaf.dtype) for leaf in leaves]
+        obs = parts[0] if jax.tree_util.treedef_is_leaf(obs_layout) else parts
         state = [each_row(leaf.shape[1:], leaf.dtype) for leaf in states]
         return bytes(
             jax.export.export(act, platforms=["cpu"])(
@@ -127,9 +133,9 @@ def _compile(policy: Policy, weights: Weights) -> _Program:
             ).serialize()
         )
 
-    if isinstance(actions := policy.spaces.action_space, gym.spaces.Discrete):
+    if model.decoder.mask_size:
         try:
-            return _Program(export([each_row((int(actions.n),), bool)]), takes_mask=True)
+            return _Program(export([each_row((model.decoder.mask_size,), bool)]), takes_mask=True)
         except NotImplementedError:  # A distribution of the user's own may know no masks.
             pass
     return _Program(export([]), takes_mask=False)
@@ -140,10 +146,10 @@ def _constants(policy: Policy, weights: Weights, env_steps: int) -> Any:
     return dict(weights.params), dict(weights.scales), level
 
 
-def _pack(policy: Policy, weights: Weights, program: _Program, env_steps: int) -> bytes:
+def _pack(policy: Policy, weights: Weights, program: _Program, workers: RolloutWorkers) -> bytes:
     import jax
 
-    constants = jax.tree.leaves(_constants(policy, weights, env_steps))
+    constants = jax.tree.leaves(_constants(policy, weights, workers.env_steps))
     states = [leaf[0] for leaf in jax.tree.leaves(policy.model.initial_state(weights.params, 1))]
     arrays: list[Any] = []
     description = {
@@ -151,7 +157,8 @@ def _pack(policy: Policy, weights: Weights, program: _Program, env_steps: int) -
         "name": policy.name,
         "updates": weights.version,
         "takes_mask": program.takes_mask,
-        "observation_space": policy_file.describe_space(policy.spaces.observation_space, arrays),
+        "observe_previous": workers.env.observe_previous,
+        "observation_space": policy_file.describe_space(workers.env.own_spaces.observation_space, arrays),
         "action_space": policy_file.describe_space(policy.spaces.action_space, arrays),
         "constants": [policy_file.describe_array(leaf, arrays) for leaf in constants],
         "initial_state": [policy_file.describe_array(leaf, arrays) for leaf in states],

@@ -11,12 +11,17 @@ from typing import Any
 import jax
 import numpy as np
 
+from flowrl.envs.layout import Array, check_form, take_rows
+from flowrl.envs.masks import Choices, flatten_mask
+from flowrl.envs.previous import Previous
+from flowrl.envs.spaces import leaf_spaces, map_space
 from flowrl.errors import ConfigError, suggest
 from flowrl.policies import backend
 from flowrl.policies.actions import ActionDecoder
 from flowrl.runs import policy_file
 from flowrl.runs.checkpoint import Checkpoint
 from flowrl.runs.checkpoints import find_checkpoint
+from flowrl.trees import Tree, named_leaves
 
 
 class ExportedPolicy:
@@ -27,6 +32,7 @@ class ExportedPolicy:
         updates: How many updates had trained it.
         observation_space: Of one env.
         action_space: Of one env.
+        observes_previous: Whether it was trained with `observe_previous`, and so needs `reward=`.
     """
 
     def __init__(self, archive: zipfile.ZipFile, seed: int | None) -> None:
@@ -44,45 +50,67 @@ class ExportedPolicy:
         self._act = jax.jit(program.call)
         self._constants = backend.to_cpu([policy_file.read_array(entry, archive) for entry in description["constants"]])
         self._initial_state = [policy_file.read_array(entry, archive) for entry in description["initial_state"]]
-        self._obs_dtype = program.in_avals[len(self._constants)].dtype
+        self.observes_previous: bool = description.get("observe_previous", False)
+        self._previous = Previous(self.observation_space, self.action_space) if self.observes_previous else None
+        if self._previous is not None:  # It also remembers the last action, and whether there was one.
+            self._initial_state += [np.zeros(self._previous.size, np.float32), np.zeros((), bool)]
+        self._choices = Choices(self.observation_space, self.action_space)
         self._takes_mask: bool = description["takes_mask"]
         self._decoder = ActionDecoder(self.action_space)
         self._rng = np.random.default_rng(seed)
         self._state: list[Any] | None = None
 
-    def act(self, obs: Any, *, sample: bool = False, mask: Any = None) -> Any:
-        """The action for one observation, or the actions for a batch of them along a first axis.
+    def act(self, obs: Any, *, sample: bool = False, mask: Any = None, reward: Any = None) -> Any:
+        """The action for one observation, or the actions for a batch of them, along the first axis of each leaf.
 
-        A recurrent policy remembers what it has seen, for each row, until `reset()`.
+        A recurrent policy remembers what it has seen, for each row, until `reset()`. One that observes its
+        previous action remembers that.
 
         Args:
             obs: As the env gave it.
             sample: Whether to explore as in training, rather than take the best action.
-            mask: For Discrete actions, which are allowed.
+            mask: Which actions are allowed, as in `info["action_mask"]`: one mask, or one for each row. A mask
+                in the observation applies by itself.
+            reward: What the env paid for the last action. Only a policy that `observes_previous` reads it.
         """
-        shape = self.observation_space.shape or ()
-        given = np.asarray(obs, self._obs_dtype)
-        single = given.shape == shape
-        if not single and (given.shape[1:] != shape or not len(given)):
-            raise ValueError(f"obs must have the shape {shape}, or a batch axis before that, not {given.shape}")
-        if not np.isfinite(given).all():
-            raise ValueError("obs holds a NaN or an infinity")
-        batch = given[None] if single else given
-        keys = self._rng.integers(2**32, size=(len(batch), 2), dtype=np.uint32)
-        greedy, explored, state = self._act(
-            self._constants, batch, self._memory(len(batch)), self._masks(mask, len(batch)), keys
-        )
-        self._state = [np.array(leaf) for leaf in state]
+        batch, rows, single = self._as_batch(obs)
+        masks = self._masks(batch, mask, rows, single)
+        memory = self._memory(rows)
+        if self._previous is not None:
+            *memory, action, begun = memory
+            batch = self._previous.add(batch, action, _rewards(reward, begun))
+        keys = self._rng.integers(2**32, size=(rows, 2), dtype=np.uint32)
+        inputs = batch if isinstance(batch, np.ndarray) else jax.tree.leaves(batch)
+        greedy, explored, state = self._act(self._constants, inputs, memory, masks, keys)
         actions = self._decoder.decode(np.asarray(explored if sample else greedy))
-        return actions[0] if single else actions
+        self._state = [np.array(leaf) for leaf in state]
+        if self._previous is not None:
+            self._state += [self._previous.encode(actions), np.ones(rows, bool)]
+        return take_rows(actions, 0) if single else actions
 
     def reset(self, rows: Any = None) -> None:
-        """Makes a recurrent policy forget, as it must when an episode begins: in all rows, or in those given."""
+        """Makes the policy forget, as it must when an episode begins: in all rows, or in those given."""
         if rows is None or self._state is None:
             self._state = None
             return
         for current, initial in zip(self._state, self._initial_state, strict=True):
             current[rows] = initial
+
+    def _as_batch(self, obs: Any) -> tuple[Tree, int, bool]:
+        """Observations with a batch axis and the program's dtypes, their number, and whether they had no such axis."""
+        space, problem = self.observation_space, "obs must be one observation, or a batch of them"
+        try:
+            arrays = map_space(lambda leaf, given: np.asarray(given, jax.dtypes.canonicalize_dtype(leaf.dtype)), space, obs)
+        except (LookupError, TypeError, ValueError):
+            check_form(space, obs, problem)
+            raise
+        first_space, first = leaf_spaces(space)[0][1], jax.tree.leaves(arrays)[0]
+        single = first.ndim <= len(first_space.shape) or not len(first)
+        check_form(space, arrays, problem, () if single else (len(first),))
+        for path, leaf in named_leaves(arrays, "obs"):
+            if not np.isfinite(leaf).all():
+                raise ValueError(f"{path} holds a NaN or an infinity")
+        return (take_rows(arrays, None), 1, True) if single else (arrays, len(first), False)
 
     def _memory(self, rows: int) -> list[Any]:
         if self._state is None:
@@ -91,19 +119,37 @@ class ExportedPolicy:
             raise ValueError(f"the policy remembers {len(self._state[0])} rows, but got {rows}; call reset() first")
         return self._state
 
-    def _masks(self, mask: Any, rows: int) -> list[Any]:
+    def _masks(self, obs: Tree, mask: Any, rows: int, single: bool) -> list[Array]:
         if not self._takes_mask:
             if mask is not None:
                 raise ValueError("this policy takes no action mask")
             return []
-        shape = (rows, int(getattr(self.action_space, "n", 0)))
-        allowed = np.ones(shape, bool) if mask is None else np.asarray(mask, bool)
-        if allowed.shape not in (shape, shape[1:]) or not allowed.any(axis=-1).all():
-            raise ValueError(f"mask must have {shape[1]} entries for each observation, and allow at least one action")
-        return [np.broadcast_to(allowed, shape)]
+        size = self._decoder.mask_size
+        given = np.ones(size, bool) if mask is None else flatten_mask(mask)
+        if len(given) == size:
+            given = np.broadcast_to(given, (rows, size))
+        elif len(given) == rows * size:
+            given = flatten_mask(mask, (rows,))
+        else:
+            raise ValueError(f"mask must have {size} entries for each observation, not {len(given)} in all")
+        # A vector env's batch can hold final observations, whose own masks may allow nothing.
+        allowed = self._choices.allowed(obs, given, rows) if single else given
+        if allowed is not None and self._choices.stuck(allowed).any():
+            raise ValueError("the mask must allow at least one action")
+        return [given]
 
     def __repr__(self) -> str:
         return f"ExportedPolicy({self.name!r}, {self.observation_space} -> {self.action_space}, updates={self.updates})"
+
+
+def _rewards(reward: Any, begun: Array) -> Array:
+    """The `previous_reward` of each row, which is 0 where an episode begins."""
+    if reward is None and begun.any():
+        raise ValueError("this policy observes the previous reward; pass reward=, or call reset() for a new episode")
+    given = np.asarray(0 if reward is None else reward, np.float32)
+    if given.shape not in ((), begun.shape) or not np.isfinite(given).all():
+        raise ValueError(f"reward must be one finite number, or one for each of the {len(begun)} rows, not {reward!r}")
+    return np.where(begun, given, np.float32(0))[:, None]
 
 
 def load_policy(path: str | os.PathLike[str], *, seed: int | None = None) -> ExportedPolicy:

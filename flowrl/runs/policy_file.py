@@ -33,7 +33,18 @@ def read_array(entry: Mapping[str, Any], archive: zipfile.ZipFile) -> NDArray[An
 
 
 def describe_space(space: Any, arrays: list[NDArray[Any]]) -> dict[str, Any]:
-    if hasattr(space, "low"):
+    from gymnasium import spaces
+
+    if isinstance(space, spaces.Dict):  # As pairs, because JSON would turn a number that is a key into text.
+        return {"kind": "Dict", "parts": [[key, describe_space(space[key], arrays)] for key in sorted(space.spaces)]}
+    if isinstance(space, spaces.Tuple):
+        return {"kind": "Tuple", "parts": [describe_space(part, arrays) for part in space.spaces]}
+    if isinstance(space, spaces.MultiBinary):
+        return {"kind": "MultiBinary", "n": np.asarray(space.n).tolist()}
+    if isinstance(space, spaces.MultiDiscrete):
+        sizes, start = describe_array(space.nvec, arrays), describe_array(space.start, arrays)
+        return {"kind": "MultiDiscrete", "nvec": sizes, "start": start}
+    if isinstance(space, spaces.Box):
         return {"kind": "Box", "low": describe_array(space.low, arrays), "high": describe_array(space.high, arrays)}
     return {"kind": "Discrete", "n": int(space.n), "start": int(space.start), "dtype": np.dtype(space.dtype).name}
 
@@ -41,7 +52,17 @@ def describe_space(space: Any, arrays: list[NDArray[Any]]) -> dict[str, Any]:
 def read_space(entry: Mapping[str, Any], archive: zipfile.ZipFile) -> gym.Space[Any]:
     from gymnasium import spaces
 
-    if entry["kind"] == "Discrete":
-        return spaces.Discrete(entry["n"], start=entry["start"], dtype=entry["dtype"])
+    match entry["kind"]:
+        case "Dict":
+            return spaces.Dict({key: read_space(part, archive) for key, part in entry["parts"]})
+        case "Tuple":
+            return spaces.Tuple([read_space(part, archive) for part in entry["parts"]])
+        case "MultiBinary":
+            return spaces.MultiBinary(entry["n"])
+        case "MultiDiscrete":
+            sizes = read_array(entry["nvec"], archive)
+            return spaces.MultiDiscrete(sizes, sizes.dtype.type, start=read_array(entry["start"], archive))
+        case "Discrete":
+            return spaces.Discrete(entry["n"], start=entry["start"], dtype=entry["dtype"])
     low, high = read_array(entry["low"], archive), read_array(entry["high"], archive)
     return spaces.Box(low, high, low.shape, low.dtype.type)

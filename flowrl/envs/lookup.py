@@ -1,0 +1,54 @@
+"""Finds the env that a name stands for, and names the extra that it needs if that is missing."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import re
+from typing import Any
+
+import gymnasium as gym
+
+from flowrl.envs import no_velocity
+from flowrl.envs.importing import import_module, import_object
+from flowrl.envs.pool import PREFIX, PoolTask
+from flowrl.errors import ConfigError, suggest
+
+_EXTRAS = {"gymnasium.envs.box2d": ("Box2D", "box2d"), "gymnasium.envs.mujoco": ("mujoco", "mujoco")}
+"""By the package of an id's entry point: the module that it needs, and the extra that installs that."""
+
+
+def look_up(name: str) -> Any:
+    """A Gymnasium `EnvSpec`, or a class or function that makes envs."""
+    module, _, env_id = name.rpartition(":")
+    if module:
+        imported = import_module(module)  # Importing may register the id, as in Gymnasium's own module:Id-v0.
+        if hasattr(imported, env_id) or (env_id not in gym.registry and not re.search(r"-v\d+$", env_id)):
+            return import_object(name)
+    if env_id.startswith(PREFIX):
+        _require(env_id, "envpool", "envpool")
+        return PoolTask(env_id)
+    if env_id.startswith("ALE/") or re.search(r"NoFrameskip-v\d$", env_id):
+        _require(env_id, "ale_py", "atari")
+        importlib.import_module("ale_py")  # It registers the games.
+    no_velocity.register()
+    if env_id not in gym.registry:
+        raise ConfigError(f"unknown env {env_id!r}; {suggest(env_id, _newest_ids())}")
+    spec = gym.registry[env_id]
+    for package, (needed, extra) in _EXTRAS.items():
+        if str(spec.entry_point).startswith(package):
+            _require(env_id, needed, extra)
+    return spec
+
+
+def _require(env_id: str, module: str, extra: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise ConfigError(
+            f"{env_id} needs flowrl's {extra} extra; run pip install '.[{extra}]' in flowrl's source folder, "
+            f"or pip install 'flowrl[{extra}] @ git+<its URL>'"
+        )
+
+
+def _newest_ids() -> list[str]:
+    specs = sorted(gym.registry.values(), key=lambda spec: spec.version or 0)
+    return list({(spec.namespace, spec.name): spec.id for spec in specs}.values())

@@ -1,0 +1,124 @@
+"""Reads action masks from an env's infos, and checks that they leave something to choose."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from flowrl.envs.layout import Array
+from flowrl.envs.spaces import choice_sizes, mask_size
+from flowrl.trees import Tree
+
+MASK_KEY = "action_mask"
+
+
+def flatten_mask(mask: Tree, rows: tuple[int, ...] = ()) -> Array:
+    """Joins a mask's parts, in key order, after the leading axes `rows`. A part that is None is left out."""
+    if isinstance(mask, Mapping):
+        mask = tuple(mask[key] for key in sorted(mask))
+    if isinstance(mask, tuple) or (isinstance(mask, list) and not rows and not all(map(np.isscalar, mask))):
+        parts = [flatten_mask(part, rows) for part in mask if part is not None]
+        return np.concatenate(parts, axis=-1) if parts else np.zeros((*rows, 0), bool)
+    return np.asarray(mask).astype(bool).reshape(*rows, -1)
+
+
+def check_mask_size(size: int, action_space: gym.Space[Any], source: str = "info['action_mask']") -> None:
+    wanted = mask_size(action_space)
+    if not wanted:
+        raise ValueError(f"the env gives {source}, but {action_space} has no discrete actions to mask; remove it")
+    if size != wanted:
+        raise ValueError(
+            f"{source} has {size} entries, but {action_space} needs {wanted}: one for each option of each choice"
+        )
+
+
+class InfoMasks:
+    """The masks that go with some envs' latest observations. The first reset decides whether there are any.
+
+    Attributes:
+        current: [envs, mask size], or None for envs that give no masks. It is overwritten at each step.
+    """
+
+    def __init__(self, action_space: gym.Space[Any], count: int) -> None:
+        self.current: Array | None = None
+        self._space = action_space
+        self._shape = count, mask_size(action_space)
+        self._decided = False
+
+    def read(self, index: int, mask: Tree, *, final: bool = False) -> None:
+        """Takes one env's mask, or None if its info had none."""
+        if not self._decided:
+            self._decide(mask is not None)
+        if self.current is not None:
+            self.current[index] = self.parse(mask, final=final)
+        elif mask is not None:
+            raise ValueError(
+                "the env gave info['action_mask'], but not at its first reset(); give one with every observation"
+            )
+
+    def read_batch(self, masks: Array) -> None:
+        """Takes an array with a mask for every env."""
+        if not self._decided:
+            self._decide(True)
+        flat = flatten_mask(masks, self._shape[:1])
+        if self.current is None or flat.shape != self._shape or not flat.size:
+            self.read(0, flat[0])  # It says what is wrong.
+        else:
+            self.current[...] = flat
+
+    def parse(self, mask: Tree, *, final: bool) -> Array:
+        """One mask as a flat array. Nothing is chosen at a final observation, so that may go without."""
+        if mask is None:
+            if not final:
+                raise ValueError(
+                    "info['action_mask'] is missing, though the env's first reset() gave one; "
+                    "give one with every observation but an episode's last"
+                )
+            return np.ones(self._shape[1], bool)
+        flat = flatten_mask(mask)
+        if len(flat) != self._shape[1] or not len(flat):
+            check_mask_size(len(flat), self._space)
+        return flat
+
+    def _decide(self, masked: bool) -> None:
+        self._decided = True
+        self.current = np.ones(self._shape, bool) if masked else None
+
+
+class Choices:
+    """An action space's discrete choices, and the masks on them from an observation and from its info.
+
+    Attributes:
+        sizes: The options of each choice.
+        in_observation: Whether observations carry a mask.
+    """
+
+    def __init__(self, observation_space: gym.Space[Any], action_space: gym.Space[Any]) -> None:
+        self.sizes = choice_sizes(action_space)
+        self.in_observation = isinstance(observation_space, gym.spaces.Dict) and MASK_KEY in observation_space.spaces
+        self._starts = np.cumsum([0, *self.sizes[:-1]])
+
+    def allowed(self, obs: Tree, mask: Array | None, rows: int) -> Array | None:
+        """What both sources allow, for a batch of observations. None if there is no mask."""
+        if not self.in_observation:
+            return mask
+        own = flatten_mask(obs[MASK_KEY], (rows,))
+        return own if mask is None else own & mask
+
+    def stuck(self, allowed: Array) -> Array:
+        """The rows in which some choice has no option left."""
+        stuck: Array = ~np.logical_or.reduceat(allowed, self._starts, axis=-1).all(axis=-1)
+        return stuck
+
+    def check(self, obs: Tree, mask: Array | None, acting: Array, worker: int, step: Any) -> None:
+        """Raises if one of the `acting` envs has no action. `step` is one number, or one for each env."""
+        allowed = self.allowed(obs, mask, len(acting))
+        if allowed is not None and (stuck := self.stuck(allowed) & acting).any():
+            env = int(stuck.argmax())
+            raise ValueError(
+                f"the action_mask of env {env} allows no action at step {np.broadcast_to(step, len(acting))[env]} of "
+                f"worker {worker}; allow at least one option of each choice, or end the episode there"
+            )
