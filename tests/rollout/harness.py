@@ -8,10 +8,12 @@ from flax import nnx
 
 from flowrl import Outputs, Policy, RolloutWorkers
 from flowrl.envs.factory import EnvFactory, Spaces
+from flowrl.envs.remote import RemoteEnvs
+from flowrl.policies.action_head import ActionHead
 from flowrl.policies.distributions import Categorical
 from flowrl.policies.exploration import Exploration
 from flowrl.policies.weights import Weights
-from tests.envs.fakes import ACTION, KINDS, SEED, STEP, Counter
+from tests.envs.fakes import ACTION, KINDS, SEED, STEP, Counter, in_every_mode
 
 SPACES = Spaces(Counter.observation_space, Counter.action_space)
 
@@ -100,3 +102,33 @@ def seeds_by_column(fragments):
     seeds = np.concatenate([fragment.batch.obs[:-1, :, SEED] for fragment in fragments])
     valid = np.concatenate([fragment.batch.valid for fragment in fragments])
     return [set(column[rows].tolist()) for column, rows in zip(seeds.T, valid.T, strict=True)]
+
+
+class Indifferent(nnx.Module):
+    def __init__(self, observation_space, action_space, rngs):
+        self.head = ActionHead(action_space)
+        self.unused = nnx.Param(jnp.zeros(()))
+
+    def __call__(self, inputs):
+        return Outputs(self.head(jnp.zeros((len(inputs.obs["step"]), self.head.size))))
+
+
+class Greedy(Exploration):
+    """Draws nothing, so that no random generator is compiled."""
+
+    def noise(self, outputs, key):
+        return jnp.zeros(1)
+
+    def explore(self, outputs, noise, levels):
+        return self.greedy(outputs), {}
+
+
+PLACES = {"local": None, "lockstep": RemoteEnvs(), "async": RemoteEnvs(asynchronous=True)}
+EVERYWHERE = [*((kind, "local") for kind in KINDS), ("plain", "async"), ("SameStep", "lockstep")]
+"""Every way in which envs are stepped."""
+
+
+def greedy_workers(env_class, network, kind="plain", place="local", *, previous=False, kwargs=None, **options):
+    env = EnvFactory(in_every_mode(env_class)[kind], kwargs=kwargs, observe_previous=previous)
+    policy = Policy(env, network, exploration=Greedy(), normalize_obs=options.pop("normalize_obs", False))
+    return RolloutWorkers(env, policy, envs_per_worker=2, executor="inline", remote_envs=PLACES[place], **options)

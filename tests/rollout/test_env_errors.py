@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 from flowrl import ParallelRollouts, RolloutWorkers, StageError, SyncGather, Take
-from flowrl.envs.remote import RemoteEnvs
 from flowrl.errors import NonFiniteError
 from tests.envs.fakes import KINDS, LEVEL, Counter, events
 from tests.rollout.harness import (
+    PLACES,
     CountingFromSeven,
     check_layout,
     episodes_of,
@@ -16,7 +16,6 @@ from tests.rollout.harness import (
     seeds_by_column,
 )
 
-PLACES = {"local": None, "lockstep": RemoteEnvs(), "async": RemoteEnvs(asynchronous=True)}
 CASES = [*((kind, "local") for kind in KINDS), ("plain", "lockstep"), ("plain", "async")]
 
 

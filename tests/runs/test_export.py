@@ -3,12 +3,19 @@ import subprocess
 import sys
 import zipfile
 
+import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
+from flax import nnx
 
 import flowrl
 import flowrl_plans
 from flowrl.cli.main import main
+from flowrl.policies.action_head import ActionHead
+from flowrl.trees import map_leaves
+from tests.envs.fakes import Masked, Nested
+from tests.rollout.harness import Indifferent
 from tests.runs import toys
 from tests.runs.toys import train
 
@@ -122,3 +129,88 @@ def test_a_recurrent_policy_keeps_its_state_for_each_row_until_reset(tmp_path):
     assert policy.act(obs).tolist() == [1, 1]
     policy.reset(rows=[1])
     assert [policy.act(obs).tolist() for _ in range(2)] == [[0, 1], [1, 0]]
+
+
+def save_untrained(env, network, run_dir):
+    policy = flowrl.Policy(env, network)
+    workers = flowrl.RolloutWorkers(env, policy)
+    learner = flowrl.Learner(policy, lambda model, batch, context: (0 * batch.reward, {}, {}), optax.sgd(0))
+    rollouts = flowrl.ParallelRollouts(workers, fragment_length=2) | flowrl.SyncGather()
+    plan = rollouts | flowrl.TrainOneStep(learner) | flowrl.BroadcastWeights(learner, workers)
+    train(plan, run_dir=run_dir, stop_updates=0)
+    return flowrl.load_policy(run_dir, seed=0)
+
+
+class Telling(nnx.Module):
+    """Shows in its actions what it saw. The push is 400 + the previous reward + the first of the pair, the turn
+    is the one after the previous turn, and the other choices are the first allowed."""
+
+    def __init__(self, observation_space, action_space, rngs):
+        self.head = ActionHead(action_space)
+        self.unused = nnx.Param(jnp.zeros(()))
+
+    def __call__(self, inputs):
+        obs = inputs.obs
+        turn = jnp.roll(obs["previous_action"][:, -3:], 1, axis=-1)
+        push = (obs["previous_reward"] + obs["pair"][0][:, :1]) / 100
+        return flowrl.Outputs(self.head(jnp.concatenate([jnp.zeros((len(turn), 9)), turn, push], axis=-1)))
+
+
+@pytest.fixture(scope="module")
+def nested_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("nested")
+    save_untrained(flowrl.EnvFactory(Nested, observe_previous=True), Telling, folder)
+    return folder
+
+
+def test_nested_spaces_are_saved_and_the_order_of_keys_does_not_matter(nested_run):
+    policy, env = flowrl.load_policy(nested_run), Nested(backwards=True)
+    assert (policy.observation_space, policy.action_space) == (env.observation_space, env.action_space)
+    obs = Nested.observation(7)
+    for given in (obs, dict(reversed(obs.items()))):
+        policy.reset()
+        action = policy.act(given)
+        assert env.action_space.contains(action)
+        np.testing.assert_equal(action, {"lamps": [0, 0], "push": ([407], [5, -2]), "turn": -1})
+    with pytest.raises(ValueError, match="obs lacks the key 'grid'"):
+        policy.act({key: part for key, part in obs.items() if key != "grid"})
+
+
+def test_it_remembers_its_last_action_and_takes_the_reward_for_each_row(nested_run):
+    policy = flowrl.load_policy(nested_run)
+    batch = map_leaves(lambda *rows: np.stack(rows), Nested.observation(1), Nested.observation(2))
+
+    def act(**given):
+        action = policy.act(batch, **given)
+        return action["turn"].tolist(), action["push"][0][:, 0].round().tolist()
+
+    assert act() == ([-1, -1], [401, 402])
+    assert act(reward=[10, 20]) == ([0, 0], [411, 422])
+    policy.reset(rows=[0])
+    assert act(reward=30) == ([-1, 1], [401, 432])
+    with pytest.raises(ValueError, match="pass reward="):
+        act()
+
+
+def test_a_mask_for_composite_actions_is_flat_or_nested(nested_run):
+    policy = flowrl.load_policy(nested_run)
+    nested = {"turn": [0, 0, 1], "lamps": [0, 1, 1, 1], "push": (None, ([0, 1], [0, 1, 1]))}
+    for mask in (nested, [0, 1, 1, 1, 0, 1, 0, 1, 1, 0, 0, 1]):
+        action = policy.act(Nested.observation(0), mask=mask, reward=0)
+        np.testing.assert_equal(action, {"lamps": [1, 0], "push": ([400], [6, -1]), "turn": 1})
+    for mask, message in (([1, 1], "12 entries"), ({**nested, "turn": [0, 0, 0]}, "allow at least one")):
+        with pytest.raises(ValueError, match=message):
+            policy.act(Nested.observation(0), mask=mask, reward=0)
+
+
+def test_eval_plays_nested_spaces_with_the_previous_action(nested_run, capsys):
+    assert main(["eval", str(nested_run), "--json", "--env-kwargs", "{backwards: true}"]) == 0
+    assert json.loads(capsys.readouterr().out)["episode_return_mean"] == 60
+
+
+@pytest.mark.parametrize("source", ["info", "observation"])
+def test_eval_obeys_the_envs_masks(source, tmp_path, capsys):
+    env = flowrl.EnvFactory(Masked, kwargs={"source": source, "final": "empty"})  # It asserts that they are obeyed.
+    save_untrained(env, Indifferent, tmp_path)
+    assert main(["eval", str(tmp_path), "--json", "--sample"]) == 0
+    assert json.loads(capsys.readouterr().out)["episode_return_mean"] == 4
