@@ -8,6 +8,8 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
+from flowrl.errors import ConfigError
+
 _DEFAULTS = {
     # With either of these on, the reported returns would not be game scores.
     "reward_clipping": False,
@@ -27,6 +29,8 @@ def make_atari(spec: EnvSpec, count: int, kwargs: Mapping[str, Any]) -> gym.vect
     import ale_py
     from ale_py.vector_env import AtariVectorEnv
 
+    if "batch_size" in kwargs:
+        raise ConfigError(f"{spec.id}: a worker steps all of its envs together, so batch_size cannot be set")
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
     own = {key: spec.kwargs[key] for key in _FROM_THE_ID if key in spec.kwargs}
     env: gym.vector.VectorEnv[Any, Any, Any] = AtariVectorEnv(num_envs=count, **{**_DEFAULTS, **own, **kwargs})

@@ -30,8 +30,9 @@ def look_up(name: str) -> Any:
         return PoolTask(env_id)
     if env_id.startswith("ALE/") or re.search(r"NoFrameskip-v\d$", env_id):
         _require(env_id, "ale_py", "atari")
-        importlib.import_module("ale_py")  # It registers the games.
     no_velocity.register()
+    if env_id not in gym.registry and importlib.util.find_spec("ale_py") is not None:
+        importlib.import_module("ale_py")  # It registers the games.
     if env_id not in gym.registry:
         raise ConfigError(f"unknown env {env_id!r}; {suggest(env_id, _newest_ids())}")
     spec = gym.registry[env_id]

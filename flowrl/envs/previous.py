@@ -27,7 +27,9 @@ class Previous:
 
     def __init__(self, observation_space: gym.Space[Any], action_space: gym.Space[Any]) -> None:
         self._is_dict = isinstance(observation_space, gym.spaces.Dict)
-        parts = observation_space.spaces if isinstance(observation_space, gym.spaces.Dict) else {OBS_KEY: observation_space}
+        parts = (
+            observation_space.spaces if isinstance(observation_space, gym.spaces.Dict) else {OBS_KEY: observation_space}
+        )
         if taken := parts.keys() & {ACTION_KEY, REWARD_KEY}:
             raise ConfigError(f"observe_previous: the env's observations already have {min(taken)!r}; turn it off")
         self._action_space = action_space

@@ -100,7 +100,9 @@ class ExportedPolicy:
         """Observations with a batch axis and the program's dtypes, their number, and whether they had no such axis."""
         space, problem = self.observation_space, "obs must be one observation, or a batch of them"
         try:
-            arrays = map_space(lambda leaf, given: np.asarray(given, jax.dtypes.canonicalize_dtype(leaf.dtype)), space, obs)
+            arrays = map_space(
+                lambda leaf, given: np.asarray(given, jax.dtypes.canonicalize_dtype(leaf.dtype)), space, obs
+            )
         except (LookupError, TypeError, ValueError):
             check_form(space, obs, problem)
             raise

@@ -102,7 +102,7 @@ def test_a_sound_env_gets_a_summary_and_only_allowed_actions(env, masks, check):
         (at_step_2(info={"action_mask": [0, -1e9]}), "values other than 0 and 1"),
         (functools.partial(Masked, fault="short"), "has 2 entries, but Discrete(3) needs 3"),
         (functools.partial(Masked, fault="missing"), "info['action_mask'] is missing"),
-        (functools.partial(Masked, fault="late"), "not at its first reset"),
+        (at_step_2(info={"action_mask": [1, 1]}), "not at its first reset"),
         (functools.partial(Masked, fault="empty", source="observation"), "allows no action (at step 2"),
         (always(spaces.Dict(action_mask=spaces.MultiBinary(3)), {}), "obs['action_mask'] has 3 entries"),
         (functools.partial(lambda lock: Sound(), threading.Lock()), "cannot be sent to workers"),

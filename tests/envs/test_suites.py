@@ -79,7 +79,11 @@ def test_atari_takes_kwargs_and_seeds_and_resets_on_the_step_after_an_end():
 
 @pytest.mark.parametrize(
     ("env", "module", "action", "size"),
-    [("Hopper-v4", "mujoco", np.zeros(3), 11), ("Hopper-v5", "mujoco", np.zeros(3), 11), ("LunarLander-v3", "Box2D", 0, 8)],
+    [
+        ("Hopper-v4", "mujoco", np.zeros(3), 11),
+        ("Hopper-v5", "mujoco", np.zeros(3), 11),
+        ("LunarLander-v3", "Box2D", 0, 8),
+    ],
 )
 def test_mujoco_and_box2d_are_plain_envs_that_make_no_noise(env, module, action, size):
     if importlib.util.find_spec(module) is None:

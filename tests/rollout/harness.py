@@ -128,6 +128,11 @@ EVERYWHERE = [*((kind, "local") for kind in KINDS), ("plain", "async"), ("SameSt
 """Every way in which envs are stepped."""
 
 
+def env_indices(kind, place):
+    """What the two envs of `greedy_workers` take their index to be. A remote vector env holds only an env 0."""
+    return np.array([0, kind == "plain" or place == "local"])
+
+
 def greedy_workers(env_class, network, kind="plain", place="local", *, previous=False, kwargs=None, **options):
     env = EnvFactory(in_every_mode(env_class)[kind], kwargs=kwargs, observe_previous=previous)
     policy = Policy(env, network, exploration=Greedy(), normalize_obs=options.pop("normalize_obs", False))

@@ -4,7 +4,7 @@ import pytest
 
 from flowrl import StageError
 from tests.envs.fakes import Masked
-from tests.rollout.harness import EVERYWHERE, Indifferent, greedy_workers, sample
+from tests.rollout.harness import EVERYWHERE, Indifferent, env_indices, greedy_workers, sample
 
 
 def play(kind, place, **kwargs):
@@ -21,7 +21,7 @@ def test_each_observation_has_the_mask_of_its_own_info(kind, place, final):
         steps = batch.obs["step"]
         wanted = np.arange(3) == steps[..., None] % 3
         if final != "usual":
-            wanted[steps == [4, 5]] = final == "missing"
+            wanted[steps == 4 + env_indices(kind, place)] = final == "missing"
         assert batch.action_mask.dtype == bool
         np.testing.assert_array_equal(batch.action_mask, wanted)
         np.testing.assert_array_equal(batch.action[batch.valid], steps[:-1][batch.valid] % 3)

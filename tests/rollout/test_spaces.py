@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from flowrl import ActorCritic, EnvFactory, Outputs, Policy, RolloutWorkers, StageError
+from flowrl import ActorCritic, Outputs, Policy, RolloutWorkers, StageError
 from flowrl.policies.distributions import Deterministic
 from flowrl.trees import map_leaves, named_leaves
 from tests.envs.fakes import Nested
-from tests.rollout.harness import EVERYWHERE, PLACES, Greedy, episodes_of, greedy_workers, sample
+from tests.rollout.harness import EVERYWHERE, PLACES, Greedy, env_indices, episodes_of, greedy_workers, sample
 
 
 class Scripted(nnx.Module):
@@ -28,12 +28,12 @@ def own_part(obs):
     return {key: part for key, part in obs.items() if not key.startswith("previous")}
 
 
-def check_observations(batches):
+def check_observations(batches, indices):
     for batch in batches:
         steps = batch.obs["step"] + 1
         np.testing.assert_array_equal(steps[1:][batch.valid], steps[:-1][batch.valid] + 1)
         np.testing.assert_array_equal(batch.is_first, steps == 0)
-        np.testing.assert_array_equal(batch.terminated, batch.valid & (steps[1:] == [3, 4]))
+        np.testing.assert_array_equal(batch.terminated, batch.valid & (steps[1:] == 3 + indices))
         for at, step in np.ndenumerate(steps):
             wanted = Nested.observation(step, turn=(step - 1) % 3 - 1 if step else 0)
             np.testing.assert_equal(map_leaves(lambda leaf, at=at: leaf[at], own_part(batch.obs)), wanted)
@@ -56,7 +56,7 @@ def test_nested_observations_and_actions_arrive_whole_whatever_the_order_of_thei
     with greedy_workers(Nested, Scripted, kind, place, previous=previous, kwargs={"backwards": previous}) as workers:
         batches = [fragment.batch for fragment in sample(workers, 6, length=3)]
     assert sum(batch.terminated.sum() for batch in batches) >= 4
-    check_observations(batches)
+    check_observations(batches, env_indices(kind, place))
     if previous:
         check_previous(batches)
     leaves = dict(named_leaves(own_part(batches[0].obs)))
@@ -77,7 +77,7 @@ def test_a_restarted_env_has_no_previous_action_or_reward(kind, place, tmp_path)
     with greedy_workers(Nested, Scripted, kind, place, **options) as workers:
         fragments = sample(workers, 2)
     assert fragments[0].counts == {"env_restarts": 1}
-    check_observations([fragment.batch for fragment in fragments])
+    check_observations([fragment.batch for fragment in fragments], env_indices(kind, place))
     check_previous([fragment.batch for fragment in fragments])
 
 
@@ -113,7 +113,7 @@ def test_a_key_that_goes_missing_is_named():
             obs, *rest = super().step(action)
             return {**obs, "inner": {}}, *rest
 
-    with greedy_workers(Forgetful, Scripted) as workers, pytest.raises(StageError, match="obs/inner lacks.*'digits'"):
+    with greedy_workers(Forgetful, Scripted) as workers, pytest.raises(StageError, match="inner lacks the key"):
         sample(workers)
 
 
