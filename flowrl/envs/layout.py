@@ -82,7 +82,7 @@ def misfits(space: gym.Space[Any], value: Tree, path: str = "obs", rows: tuple[i
             else:
                 yield f"{path} lacks the key {key!r}"
     elif isinstance(space, gym.spaces.Tuple):
-        if isinstance(value, Mapping) or not np.iterable(value) or len(value) != len(space.spaces):
+        if not isinstance(value, tuple | list | np.ndarray) or _length(value) != len(space.spaces):
             yield f"{path} must be a tuple of {len(space.spaces)} parts, as its space is"
             return
         for index, (part, own) in enumerate(zip(space.spaces, value, strict=True)):
@@ -94,6 +94,10 @@ def misfits(space: gym.Space[Any], value: Tree, path: str = "obs", rows: tuple[i
                 yield f"{path} has the shape {shape}, but its space needs the shape {wanted}"
         except ValueError:
             yield f"{path} is ragged, but its space needs the shape {wanted}"
+
+
+def _length(parts: Any) -> int | None:
+    return len(parts) if getattr(parts, "ndim", 1) else None
 
 
 def check_form(space: gym.Space[Any], value: Tree, problem: str, rows: tuple[int, ...] = ()) -> None:

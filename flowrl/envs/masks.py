@@ -110,8 +110,7 @@ class Choices:
 
     def stuck(self, allowed: Array) -> Array:
         """The rows in which some choice has no option left."""
-        stuck: Array = ~np.logical_or.reduceat(allowed, self._starts, axis=-1).all(axis=-1)
-        return stuck
+        return ~np.asarray(np.logical_or.reduceat(allowed, self._starts, axis=-1).all(axis=-1))
 
     def check(self, obs: Tree, mask: Array | None, acting: Array, worker: int, step: Any) -> None:
         """Raises if one of the `acting` envs has no action. `step` is one number, or one for each env."""

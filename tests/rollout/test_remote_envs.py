@@ -104,7 +104,7 @@ def test_the_policy_acts_for_a_minimum_batch_and_compiles_once(monkeypatch):
     def counting(self, obs, is_first, *, greedy, ready):
         sizes.append(ready.sum())
         actors.add(self)
-        return act(self, obs, is_first, greedy=greedy, ready=ready)
+        return act(self, obs, is_first, greedy=greedy, ready=ready, **options)
 
     monkeypatch.setattr(Actor, "act", counting)
     with make_workers(
