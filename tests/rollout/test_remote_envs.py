@@ -101,7 +101,7 @@ def test_n_step_returns_over_padded_columns_lose_no_row():
 def test_the_policy_acts_for_a_minimum_batch_and_compiles_once(monkeypatch):
     sizes, actors, act = [], set(), Actor.act
 
-    def counting(self, obs, is_first, *, greedy, ready):
+    def counting(self, obs, is_first, *, greedy, ready, **options):
         sizes.append(ready.sum())
         actors.add(self)
         return act(self, obs, is_first, greedy=greedy, ready=ready, **options)
