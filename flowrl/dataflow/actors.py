@@ -141,7 +141,8 @@ class ActorGroup(Resource):
 
     def close(self) -> None:
         self._executor_notes = {}
-        self._cleanup.close()
+        if hasattr(self, "_cleanup"):  # A subclass's start() may have failed before it got to this one's.
+            self._cleanup.close()
         for name in ("_lock", "_published", "_factory", "_cleanup"):
             vars(self).pop(name, None)
 
@@ -216,8 +217,8 @@ class ActorGroup(Resource):
 
     def _spawn(self, index: int, restart: int, fruitless: int) -> Member:
         spec = self._spec(index)
-        ref = self.executor.spawn(spec)
-        built = ref.call("build", self._factory, restart)
+        ref = self.executor.spawn(spec, self._factory, restart)
+        built = ref.call("build")
         member = Member(index, restart, spec.label, ref, built, fruitless, START_TIMEOUT_S + self.placement.wait_s)
 
         def started() -> None:
@@ -278,6 +279,7 @@ class Invocation:
         self._member = member
         self._call = call
         self._submitted_at = time.monotonic()
+        call.on_done(member.touch)  # The timeout of the calls behind this one starts when it has ended.
 
     def done(self) -> bool:
         """Whether `result()` would return or raise at once."""

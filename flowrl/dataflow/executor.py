@@ -8,6 +8,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from flowrl.dataflow.placement import Placement
+from flowrl.errors import FlowrlError
+
+
+class TransferError(FlowrlError):
+    """A call's arguments or its reply could not be pickled or unpickled."""
 
 
 class Call(abc.ABC):
@@ -24,6 +29,7 @@ class Call(abc.ABC):
         Raises:
             ActorLostError: The actor is gone.
             PlacementError: No room was found for it.
+            TransferError: A value could not be sent.
             TimeoutError: It has not answered yet.
         """
 
@@ -94,8 +100,8 @@ class Executor(abc.ABC):
     """Whether actors live in this process, and do their work only when the runner asks."""
 
     @abc.abstractmethod
-    def spawn(self, spec: ActorSpec) -> ActorRef:
-        """Starts an empty `Host`, without waiting for it. Raises `PlacementError` if it can never fit."""
+    def spawn(self, spec: ActorSpec, factory: Shared, restart: int) -> ActorRef:
+        """Starts a `Host`, without waiting for it. Raises `PlacementError` if it can never fit."""
 
     @abc.abstractmethod
     def share(self, value: Any) -> Shared:

@@ -46,11 +46,12 @@ class Failure:
         return cls(stage, actor, summary, "".join(traceback.format_list(own)), full, error)
 
     def to_error(self) -> StageError:
-        if isinstance(self.error, StageError):
-            return self.error  # An inner run or a direct call has already said where.
         place = self.stage if self.actor is None else f"{self.stage} on {self.actor}"
-        message = f"{place} failed: {self.summary}\n{self.user_frames}".rstrip()
-        error = StageError(message, self.stage, self.actor, self.error)
+        message = f"{place} failed: {self.summary}"
+        if isinstance(inner := self.error, StageError):  # From an inner run or a direct call, with the user's frames.
+            error = StageError(message, self.stage, self.actor or inner.actor, inner.error)
+        else:
+            error = StageError(f"{message}\n{self.user_frames}".rstrip(), self.stage, self.actor, self.error)
         local = self.error is not None and self.error.__traceback__ is not None
         error.__cause__ = self.error if local else RemoteError(f"on {self.actor}\n{self.full_traceback}")
         return error

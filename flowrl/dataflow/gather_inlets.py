@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from flowrl.dataflow.actors import Member, unwrap
-from flowrl.dataflow.executor import Call, Shared
+from flowrl.dataflow.executor import Call, Shared, TransferError
 from flowrl.dataflow.gathers import Gather
 from flowrl.dataflow.host import Program, Reply
 from flowrl.dataflow.inlet import Gates, Inlet, Mailbox
@@ -20,7 +20,7 @@ from flowrl.dataflow.pipeline import Node, Pipeline, fresh_copy
 from flowrl.dataflow.sources import ParallelSource
 from flowrl.dataflow.step import Stages, walk
 from flowrl.dataflow.timing import Span, Tally, Totals
-from flowrl.errors import ActorLostError, WiringError
+from flowrl.errors import ActorLostError, StageError, WiringError
 
 _keys = itertools.count()
 
@@ -88,11 +88,11 @@ class GatherInlet(Inlet):
         super().__init__(shipment.source, node, pipeline, mailbox, gates)
         self.shipment = shipment
         self.actors = shipment.source.actors
-        self._timeout_s = gather.timeout_s or self.actors.timeout_s
+        self._own_timeout_s = gather.timeout_s
         self._ledger = ledger
         self._trace = trace
         self._open: list[deque[_Request]] = [deque() for _ in range(self.actors.count)]
-        self._live = set(range(self.actors.count))
+        self._live = frozenset(range(self.actors.count))  # Replaced, not changed, as other threads read it.
         self._totals: dict[tuple[int, int], list[Totals]] = {}
         self._prepare(gather)
 
@@ -105,11 +105,12 @@ class GatherInlet(Inlet):
     def check_timeouts(self) -> None:
         if self.actors.executor.inline:
             return  # Its requests wait for the driver, so their age says nothing about the actor.
+        timeout_s = self._own_timeout_s or self.actors.timeout_s
         for requests in self._open:
             oldest = next((request for request in list(requests) if not request.call.done()), None)
-            if oldest is not None and oldest.member.overdue(oldest.submitted_at, self._timeout_s):
+            if oldest is not None and oldest.member.overdue(oldest.submitted_at, timeout_s):
                 member = oldest.member
-                late = f"sent no reply for {self._timeout_s:g} s" if member.built.done() else "did not start"
+                late = f"sent no reply for {timeout_s:g} s" if member.built.done() else "did not start"
                 self.actors.replace(member.index, member.restart, f"{self.node.name}: {member.label} {late}")
 
     def close(self) -> None:
@@ -161,17 +162,21 @@ class GatherInlet(Inlet):
         request = self._open[shard].popleft()
         member = request.member
         try:
-            reply: Reply = unwrap(request.call.result())
+            answer = request.call.result()
         except ActorLostError as error:
             self.actors.replace(shard, member.restart, f"{self.node.name}: {error}")
             return None
+        except TransferError as error:
+            message = f"{self.node.name} failed: {error}; all that its actors yield, record or notify must be picklable"
+            raise StageError(message, self.node.name, member.label, error) from error
+        reply: Reply = unwrap(answer)
         member.fruitless = 0
         self._totals[shard, member.restart] = reply.totals
         self.node.tally.items_in += len(reply.items)
         if self._trace is not None:
             self._trace(member.label, reply.spans)
         if reply.ended:
-            self._live.discard(shard)
+            self._live -= {shard}
         return reply
 
     def _push(self, items: list[Any]) -> None:

@@ -42,25 +42,25 @@ class Reply(NamedTuple):
 class Host:
     """Lives on each actor. Its methods return a `Failure` instead of raising."""
 
-    def __init__(self, label: str, index: int) -> None:
+    def __init__(self, label: str, index: int, factory: Shared, restart: int) -> None:
         self.label = label
         self.index = index
-        self.restart = 0
+        self.restart = restart
+        self._factory: Shared | None = factory
         self._target: Any = None
         self._broken: Failure | None = None
         self.published: dict[str, Any] = {}
         self._shards: dict[int, _Shard] = {}
 
-    def build(self, factory: Shared, restart: int) -> Failure | None:
-        """Makes the object that this actor is for."""
-        self.restart = restart
-
-        def make() -> None:
-            self._target = factory.get()(self.index, restart)
-
-        failure: Failure | None = self._guard("start-up", {}, make)
-        self._broken = failure
-        return failure
+    def build(self) -> Failure | None:
+        """Makes the object that this actor is for, unless that has been done."""
+        factory, self._factory = self._factory, None
+        if factory is not None:
+            try:
+                self._target = factory.get()(self.index, self.restart)
+            except Exception as error:
+                self._broken = Failure.of(error, "start-up", self.label)
+        return self._broken
 
     def invoke(self, method: str, args: tuple[Any, ...], updates: Mapping[str, Shared]) -> Any:
         """Calls one of the object's methods."""
@@ -93,7 +93,7 @@ class Host:
             logging.getLogger("flowrl").warning("closing %s failed: %r", self.label, error)
 
     def _guard(self, doing: str, updates: Mapping[str, Shared], work: Callable[[], Any]) -> Any:
-        if self._broken is not None:
+        if self.build() is not None:  # Another actor's call can overtake the driver's order to build.
             return self._broken
         try:
             for name, shared in updates.items():

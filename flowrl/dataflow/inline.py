@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import random
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn, Self
 
 from flowrl.dataflow.executor import ActorRef, ActorSpec, Call, Executor, Shared
 from flowrl.dataflow.host import Host
@@ -49,21 +50,23 @@ class InlineCall(Call):
 class InlineActor(ActorRef):
     """A host in this process. Requests wait for the runner; other calls run at once, after them."""
 
-    def __init__(self, spec: ActorSpec) -> None:
+    def __init__(self, spec: ActorSpec, factory: Shared, restart: int) -> None:
         self.spec = spec
-        self._host: Host | None = Host(spec.label, spec.index)
+        self._host: Host | None = Host(spec.label, spec.index, factory, restart)
         self._waiting: deque[InlineCall] = deque()
+        self._lock = threading.RLock()  # A buffer in the driver may be used from both sides of a Prefetch.
 
     def call(self, method: str, *args: Any) -> Call:
         call = InlineCall(self, method, args)
-        if method != "serve" and self._waiting:
-            borrowed_s, started = BORROWED.seconds, time.perf_counter()
-            while self._waiting:
+        with self._lock:
+            if method != "serve" and self._waiting:
+                borrowed_s, started = BORROWED.seconds, time.perf_counter()
+                while self._waiting:
+                    self.run_next()
+                BORROWED.seconds = borrowed_s + time.perf_counter() - started
+            self._waiting.append(call)
+            if method != "serve":
                 self.run_next()
-            BORROWED.seconds = borrowed_s + time.perf_counter() - started
-        self._waiting.append(call)
-        if method != "serve":
-            self.run_next()
         return call
 
     @property
@@ -76,9 +79,11 @@ class InlineActor(ActorRef):
 
     def run_next(self, *, lose_reply: bool = False) -> None:
         """Runs the oldest call, if any is waiting. With `lose_reply` its work is done, but it counts as lost."""
-        if not self._waiting:
-            return
-        call = self._waiting.popleft()
+        with self._lock:
+            if self._waiting:
+                self._run(self._waiting.popleft(), lose_reply=lose_reply)
+
+    def _run(self, call: InlineCall, *, lose_reply: bool) -> None:
         lost = ActorLostError(f"{self.spec.label} was killed")
         try:
             value = lost if self._host is None else getattr(self._host, call.method)(*call.args)
@@ -90,11 +95,18 @@ class InlineActor(ActorRef):
         call.finish(lost if lose_reply else value)
 
     def kill(self) -> None:
-        host, self._host = self._host, None
-        while self._waiting:
-            self.run_next()
+        with self._lock:
+            host, self._host = self._host, None
+            while self._waiting:
+                self.run_next()
         if host is not None:
             host.close()  # No process ends here, so nothing else would free its envs.
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"{self.spec.label} runs inline, and another process would get only a copy of it")
 
 
 class _Local(Shared):
@@ -110,8 +122,8 @@ class InlineExecutor(Executor):
 
     inline = True
 
-    def spawn(self, spec: ActorSpec) -> InlineActor:
-        return InlineActor(spec)
+    def spawn(self, spec: ActorSpec, factory: Shared, restart: int) -> InlineActor:
+        return InlineActor(spec, factory, restart)
 
     def share(self, value: Any) -> Shared:
         return _Local(value)

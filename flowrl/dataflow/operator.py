@@ -41,6 +41,8 @@ class Operator(Step, Generic[In, Out]):
     driver_only: bool = False
     """Whether it is a mistake to put it before a gather, where it would run on each actor."""
 
+    __array_ufunc__ = None  # Or NumPy would take `array | operator` for an operation on each element.
+
     def setup(self, context: Context) -> None:
         """Called once on each copy, where it will run, before its first item."""
 
@@ -66,7 +68,7 @@ class Operator(Step, Generic[In, Out]):
     def __call__(self, items: Iterable[In]) -> Iterator[Out]:
         from flowrl.dataflow.run import Run  # Runs are made of operators, so this cannot be at the top.
 
-        return Run((items | self).stages, whole_plan=False).results()
+        return Run(self.__ror__(items).stages, whole_plan=False).results()
 
     def __or__(self, other: Operator[Out, Next]) -> Operator[In, Next]:
         if not isinstance(other, Operator):

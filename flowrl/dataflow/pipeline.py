@@ -100,7 +100,7 @@ class Pipeline:
         """Returns a fresh copy of an operator or source, with its context."""
         try:
             fresh = fresh_copy(step, self._shared)
-            fresh.context = self._make_context(name, fresh)
+            object.__setattr__(fresh, "context", self._make_context(name, fresh))  # It may be a frozen dataclass.
             fresh.setup(fresh.context)
         except Exception as error:
             raise self.blame(error, name) from error
@@ -193,6 +193,7 @@ def fresh_copy(value: Any, replacing: dict[int, Any] | None = None) -> Any:
 
 def yielded(outputs: Any, method: str) -> Iterable[Any]:
     """What a method returned, unless that looks like one item, which iterating would take apart."""
-    if not isinstance(outputs, Iterator | list | tuple):
-        raise TypeError(f"{method}() must yield its items, but it returned {type(outputs).__name__}")
+    if not isinstance(outputs, Iterator) and type(outputs) not in (list, tuple):  # A named tuple is one item.
+        remedy = "to yield nothing, return ()" if outputs is None else "write yield in place of return"
+        raise TypeError(f"{method}() must yield its items, but it returned {type(outputs).__name__}; {remedy}")
     return outputs

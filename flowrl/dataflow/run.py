@@ -57,7 +57,7 @@ class Run:
         trace: Callable[[str, list[Span]], None] | None = None,
         whole_plan: bool = True,
     ) -> None:
-        check_wiring(stages, whole_plan=whole_plan)
+        check_wiring(stages, whole_plan=whole_plan, executor=executor)
         self.stages = stages
         self.resources = plan_resources(stages)
         seeds = (seed, *(resource.seed for resource in self.resources.values()), 0)

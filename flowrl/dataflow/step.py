@@ -25,7 +25,7 @@ class Step:
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         step = super().__new__(cls)
         shown = [_show(value) for value in args] + [f"{key}={_show(value)}" for key, value in kwargs.items()]
-        step._arguments = ", ".join(shown)
+        object.__setattr__(step, "_arguments", ", ".join(shown))  # A subclass may be a frozen dataclass.
         return step
 
     def named(self, name: str) -> Self:
@@ -33,7 +33,7 @@ class Step:
         if not name or "/" in name:
             raise ValueError(f"a stage's name must be some text without '/', not {name!r}")
         renamed = copy.copy(self)
-        renamed._name = name
+        object.__setattr__(renamed, "_name", name)
         return renamed
 
     def uses(self) -> tuple[Resource, ...]:

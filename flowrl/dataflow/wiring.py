@@ -10,6 +10,7 @@ import types
 from collections.abc import Iterable, Iterator, Sequence
 
 from flowrl.dataflow.actors import ActorGroup
+from flowrl.dataflow.executor import Executor
 from flowrl.dataflow.gathers import Gather, Prefetch, SyncGather
 from flowrl.dataflow.merge import Merge
 from flowrl.dataflow.operator import Fork, Operator
@@ -87,10 +88,13 @@ def plan_resources(stages: Stages) -> dict[str, Resource]:
     return by_name
 
 
-def check_wiring(stages: Stages, *, whole_plan: bool = True) -> None:
-    """Raises `WiringError` for the first mistake."""
+def check_wiring(stages: Stages, *, whole_plan: bool = True, executor: Executor | None = None) -> None:
+    """Raises `WiringError` for the first mistake. `executor` is the run's choice for all actors."""
     _check_order(stages, "")
     resources = plan_resources(stages)
+    for resource in resources.values():
+        if not resource.running:
+            resource.prefer_executor(executor)  # Some stages check which actors can reach which.
     sites = locate(stages, whole_plan=whole_plan)
     for site in sites:
         if site.actors is not None:

@@ -33,10 +33,10 @@ class RayExecutor(Executor):
     def close(self) -> None:
         SESSION.release()
 
-    def spawn(self, spec: ActorSpec) -> ActorRef:
+    def spawn(self, spec: ActorSpec, factory: Shared, restart: int) -> ActorRef:
         from flowrl.runtime.ray_actors import RayActor  # It imports Ray, which must wait until the session is open.
 
-        return RayActor(spec)
+        return RayActor(spec, factory, restart)
 
     def share(self, value: Any) -> Shared:
         from flowrl.runtime.ray_calls import Packed

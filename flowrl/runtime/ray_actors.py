@@ -9,7 +9,7 @@ from typing import Any
 
 import ray
 
-from flowrl.dataflow.executor import ActorRef, ActorSpec, Call
+from flowrl.dataflow.executor import ActorRef, ActorSpec, Call, Shared
 from flowrl.dataflow.placement import PlacementError
 from flowrl.errors import ActorLostError
 from flowrl.runtime.local_modules import collect
@@ -31,7 +31,7 @@ class RayActor(ActorRef):
         gone: Whether it was killed or lost, or found no room.
     """
 
-    def __init__(self, spec: ActorSpec) -> None:
+    def __init__(self, spec: ActorSpec, factory: Shared, restart: int) -> None:
         self.label = spec.label
         self.crew = Crew.of(spec)
         self.node: str | None = None
@@ -44,7 +44,7 @@ class RayActor(ActorRef):
         self._milestones: dict[str, RayCall] = {}
         self._lock = threading.Lock()
         self._stop, tried = threading.Event(), threading.Event()
-        arguments = spec, self._surroundings(spec), tried
+        arguments = spec, (factory, restart, self._surroundings(spec)), tried
         self._search = threading.Thread(
             target=self._find_room, args=arguments, name=f"flowrl {self.label}", daemon=True
         )
@@ -103,10 +103,10 @@ class RayActor(ActorRef):
         self.crew.modules = self.crew.modules or Packed(collect())
         return Surroundings(env_vars=spec.env_vars, paths=None, modules=self.crew.modules)
 
-    def _find_room(self, spec: ActorSpec, surroundings: Surroundings, tried: threading.Event) -> None:
+    def _find_room(self, spec: ActorSpec, for_host: tuple[Shared, int, Surroundings], tried: threading.Event) -> None:
         try:
             options, self._reservation = Search(spec, self.crew, self._stop, tried.set).run()
-            handle = _RemoteHost.options(**options).remote(spec.label, spec.index, surroundings)
+            handle = _RemoteHost.options(**options).remote(spec.label, spec.index, *for_host)
             if self._reservation is not None:
                 self.node = self._reservation.node
             else:

@@ -13,7 +13,7 @@ import ray
 import ray.cloudpickle
 import ray.exceptions
 
-from flowrl.dataflow.executor import Call, Shared
+from flowrl.dataflow.executor import Call, Shared, TransferError
 from flowrl.errors import ActorLostError, FlowrlError
 
 INLINE_LIMIT_BYTES = 90_000
@@ -67,10 +67,10 @@ class RayCall(Call):
             if not isinstance(error.cause, ray.exceptions.RayError) or isinstance(
                 error.cause, ray.exceptions.RaySystemError
             ):
-                raise FlowrlError(f"{self._label} could not send or receive a value: {error.cause!r}") from error
+                raise TransferError(f"{self._label} could not send or receive a value: {error.cause!r}") from error
             raise ActorLostError(f"{self._label} lost an object ({type(error.cause).__name__})") from error
         except ray.exceptions.RaySystemError as error:
-            raise FlowrlError(f"a reply of {self._label} could not be read: {error.client_exc!r}") from error
+            raise TransferError(f"a reply of {self._label} could not be read: {error.client_exc!r}") from error
         except ray.exceptions.RayError as error:
             if getattr(error, "actor_init_failed", False):
                 advice = "every node needs the same Python, flowrl and Ray"

@@ -34,14 +34,14 @@ class Surroundings:
 class RayHost(Host):
     """A host that first makes its process fit for the group's code."""
 
-    def __init__(self, label: str, index: int, surroundings: Surroundings) -> None:
+    def __init__(self, label: str, index: int, factory: Shared, restart: int, surroundings: Surroundings) -> None:
         os.environ.update({**_DEFAULT_ENV_VARS, **os.environ, **surroundings.env_vars})
         if surroundings.paths is not None:
             SESSION.embedded = True
             sys.path[:] = dict.fromkeys([*surroundings.paths, *sys.path])
         if surroundings.modules is not None:
             install(surroundings.modules.get())
-        super().__init__(label, index)
+        super().__init__(label, index, factory, restart)
 
     def node(self) -> str:
         return own_node()

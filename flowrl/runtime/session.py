@@ -113,6 +113,8 @@ class Session:
         thread = threading.Thread(target=hold, name="flowrl ray", daemon=True)
         thread.start()
         self._cleanup.callback(shut_down)
+        if address is None:
+            _wait_through_interrupts(started)  # Leaving now would lift the settings that keep this Ray private.
         started.wait()
         if errors:
             doing = "start Ray" if address is None else f"attach to the Ray cluster at {address}"
@@ -178,6 +180,18 @@ def _logging_ray_notices() -> Iterator[None]:
 
     with mock.patch.object(worker, "print_to_stdstream", log):
         yield
+
+
+def _wait_through_interrupts(event: threading.Event) -> None:
+    """Raises what a signal handler raised meanwhile, but only once the event is set."""
+    interrupt = None
+    while not event.is_set():
+        try:
+            event.wait()
+        except BaseException as error:
+            interrupt = error
+    if interrupt is not None:
+        raise interrupt
 
 
 def _raylet_children() -> list[int]:

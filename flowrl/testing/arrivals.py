@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 
 from flowrl.dataflow.actors import ActorGroup
@@ -29,6 +29,7 @@ class Arrivals(InlineExecutor):
         self._script = deque(self._checked(entry) for entry in order)
         self._fault_rate = fault_rate
         self._hung: dict[InlineActor, int] = {}
+        self._faults: Counter[str] = Counter()
 
     def choose(self, waiting: Sequence[InlineActor], rng: random.Random, *, idle: bool) -> int | None:
         for index, actor in enumerate(waiting):
@@ -72,13 +73,15 @@ class Arrivals(InlineExecutor):
         return index
 
     def _inject_fault(self) -> None:
-        # A replacement is spared until it has answered, because a run rightly gives up on repeated failures.
-        proven = [m.ref for group in self._groups if group.executor is self for m in group.members if not m.fruitless]
+        # A run rightly gives up past `max_restarts`, and on replacements that are lost before they have answered.
+        groups = [g for g in self._groups if g.executor is self and self._faults[g.name] < g.max_restarts]
+        proven = [member.ref for group in groups for member in group.members if not member.fruitless]
         victims = [actor for actor in self._actors() if actor in proven and actor.alive and actor not in self._hung]
         if not victims:
             return
         victim, fault = self._rng.choice(victims), self._rng.choice(["dies", "dies before replying", "hangs"])
         self.history.append(f"{victim.spec.label} {fault}")
+        self._faults[victim.spec.group] += 1
         if fault == "hangs":
             self._hung[victim] = self._rng.randint(2, MAX_HANG)
             return

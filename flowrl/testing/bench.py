@@ -10,6 +10,7 @@ from typing import Any
 import cloudpickle
 
 from flowrl.dataflow.context import Context, derive_seed
+from flowrl.dataflow.executor import ActorRef
 from flowrl.dataflow.ledger import Envelope, Facts
 from flowrl.dataflow.pipeline import NOTHING, Node, Pipeline
 from flowrl.dataflow.resource import Resource
@@ -53,16 +54,18 @@ class Bench:
         """The stages as a worker gets them: pickled, with handles for resources and the learners' weights."""
         resources = {used.name: used for _, step in walk(stages) for used in step.uses()}
         handles = {name: resource.handle() for name, resource in resources.items()}
-        cloudpickle.dumps(handles)
 
         class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             def persistent_id(self, value: object) -> str | None:
+                if isinstance(value, ActorRef):
+                    return "an actor"  # It is inline only for this check.
                 return value.name if isinstance(value, Resource) and resources.get(value.name) is value else None
 
         class Unpacker(pickle.Unpickler):
             def persistent_load(self, name: str) -> Any:
                 return handles[name]
 
+        Packer(io.BytesIO()).dump(handles)
         packed = io.BytesIO()
         Packer(packed).dump(stages)
         learners: list[Any] = [r for r in resources.values() if hasattr(r, "weights_key") and hasattr(r, "weights")]

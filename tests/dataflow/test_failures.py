@@ -4,6 +4,8 @@ import threading
 import pytest
 
 from flowrl import Actors, AsyncGather, Concurrently, Fork, Map, Operator, ParallelCalls, StageError, Stream, SyncGather
+from flowrl.dataflow.actors import ActorGroup
+from flowrl.dataflow.inline import InlineExecutor
 from tests.dataflow.parts import Logged, Numbered, Uses, group
 
 ERRORS = [ValueError, StopIteration]
@@ -59,14 +61,34 @@ def test_an_error_on_an_actor_also_names_the_actor(executor, request):
         assert actors.restarts == 0
 
 
-def test_an_error_that_cannot_be_pickled_still_reaches_the_driver(ray):
+def test_an_error_or_an_item_that_cannot_be_pickled_is_still_traced_to_its_stage(ray):
     def fail(item):
         raise ValueError("with a lock", threading.Lock())
 
-    with pytest.raises(StageError, match=r"Map on actors\[0\] failed: ValueError: \('with a lock'") as caught:
-        list(Numbered(group(1, ray)) | Map(fail) | SyncGather())
-    assert caught.value.error is None
-    assert "in fail" in str(caught.value.__cause__)
+    with group(1, ray) as actors:
+        with pytest.raises(StageError, match=r"Map on actors\[0\] failed: ValueError: \('with a lock'") as caught:
+            list(Numbered(actors) | Map(fail) | SyncGather())
+        assert caught.value.error is None
+        assert "in fail" in str(caught.value.__cause__)
+        with pytest.raises(StageError, match=r"(?s)^SyncGather failed: actors\[0\] could not send.*lock.*picklable"):
+            list(Numbered(actors) | Map(lambda _: threading.Lock()) | SyncGather())
+
+
+def test_an_error_in_a_stages_call_of_an_actor_names_both():
+    actors = group(1)
+    with pytest.raises(StageError, match=r"^Ask failed: __floordiv__\(\) on actors\[0\] failed: Zero") as caught:
+        list([0] | Uses(actors) | Map(lambda n: actors.call_all("__floordiv__", n)).named("Ask"))
+    error = caught.value
+    assert (error.stage, error.actor, type(error.error)) == ("Ask", "actors[0]", ZeroDivisionError)
+
+
+def test_a_group_that_fails_before_it_has_actors_shows_its_own_error():
+    class Unready(ActorGroup):
+        def start(self):
+            raise OSError("no licence")
+
+    with pytest.raises(OSError, match="no licence"):
+        list(Numbered(Unready("actors", count=1, executor=InlineExecutor())) | SyncGather())
 
 
 def test_a_source_that_raises_stop_iteration_does_not_end_the_plan_as_if_finished():

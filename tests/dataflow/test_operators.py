@@ -1,5 +1,8 @@
+import collections
+import dataclasses
 import itertools
 
+import numpy as np
 import pytest
 
 from flowrl import Chunk, ConfigError, Filter, Flatten, Fork, Map, Operator, Shuffle, StageError, Stream, Take, Tap
@@ -90,13 +93,34 @@ def test_take_after_a_fork_stops_the_later_branches():
     assert seen == [0]
 
 
-def test_returning_an_item_instead_of_yielding_it_is_an_error():
+@pytest.mark.parametrize(
+    ("item", "message"),
+    [("abc", "str; write yield"), (collections.namedtuple("Pair", "a b")(1, 2), "Pair"), (None, r"NoneType; .*\(\)")],
+)
+def test_returning_an_item_instead_of_yielding_it_is_an_error(item, message):
     class Returns(Operator):
         def process(self, item):
             return item
 
-    with pytest.raises(StageError, match=r"process\(\) must yield its items, but it returned str"):
-        list(Returns()(["abc"]))
+    with pytest.raises(StageError, match=rf"process\(\) must yield its items, but it returned {message}"):
+        list(Returns()([item]))
+
+
+def test_an_iterable_with_an_or_operator_of_its_own_is_a_source_like_any_other():
+    rows = np.arange(4).reshape(2, 2)
+    assert list(Map(sum)(rows)) == list(rows | Map(sum)) == [1, 5]
+    assert list(Map(str.upper)({"a": 1}.keys())) == ["A"]
+
+
+def test_an_operator_may_be_a_frozen_dataclass():
+    @dataclasses.dataclass(frozen=True)
+    class Scale(Operator):
+        factor: int
+
+        def process(self, item):
+            yield self.context.stage, self.factor * item
+
+    assert list(Scale(3).named("Triple")([2])) == [("Triple", 6)]
 
 
 @pytest.mark.parametrize(

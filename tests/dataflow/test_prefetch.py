@@ -2,8 +2,8 @@ import threading
 
 import pytest
 
-from flowrl import AsyncGather, Chunk, Concurrently, Map, Prefetch, StageError, Stream, Take, Tap
-from tests.dataflow.parts import Endless, Numbered, group
+from flowrl import Actors, AsyncGather, Chunk, Concurrently, Map, Prefetch, StageError, Stream, Take, Tap
+from tests.dataflow.parts import Endless, Numbered, Uses, group
 
 THREAD = Map(lambda _: threading.current_thread())
 
@@ -63,3 +63,21 @@ def test_take_stops_one_branchs_thread_while_the_others_go_on():
 def test_it_gathers_from_ray_actors_on_its_thread(ray):
     results = list(Numbered(group(1, ray), [30]) | AsyncGather() | Chunk(4) | Prefetch(2))
     assert [item for chunk in results for item in chunk] == [(0, n) for n in range(30)]
+
+
+def test_an_inline_actor_on_both_sides_serves_one_call_at_a_time():
+    class Exclusive:
+        def __init__(self, index):
+            self.barrier = threading.Barrier(2)
+
+        def met_another_call(self):
+            try:
+                self.barrier.wait(0.05)
+            except threading.BrokenBarrierError:
+                self.barrier.reset()
+                return False
+            return True
+
+    actors = Actors(Exclusive, count=1, executor="inline")
+    ask = Map(lambda met: met + actors.call_all("met_another_call"))
+    assert list([[], [], []] | Uses(actors) | ask | Prefetch() | ask) == [[False, False]] * 3

@@ -1,8 +1,10 @@
 import functools
+import pickle
 import threading
 
 import pytest
 
+import flowrl
 from flowrl import (
     AsyncGather,
     BroadcastWeights,
@@ -104,3 +106,21 @@ def test_a_resource_used_inside_a_comprehension_is_found():
 def test_a_chain_cannot_take_one_name():
     with pytest.raises(WiringError, match="name each"):
         (Map(str) | Map(len)).named("both")
+
+
+def test_the_runs_own_executor_decides_which_actors_can_reach_a_buffer():
+    def storing(executor):
+        rollouts = ParallelRollouts(FakeWorkers(executor=executor), fragment_length=4)
+        return rollouts | Take(1) | flowrl.StoreToReplay(flowrl.ReplayBuffer(100)) | SyncGather()
+
+    with pytest.raises(WiringError, match="cannot reach a buffer in the driver"):
+        flowrl.start(storing("inline"), executor="ray")
+    list(flowrl.start(plan := storing("ray"), executor="inline"))
+    assert plan.resources["replay"].stored_rows == [16]
+    with pytest.raises(WiringError, match="cannot reach a buffer in the driver"):
+        plan.check()
+
+
+def test_an_inline_actor_is_never_copied_to_another_process():
+    with flowrl.ReplayBuffer(100) as replay, pytest.raises(TypeError, match=r"replay\[0\] runs inline"):
+        pickle.dumps(replay.handle())

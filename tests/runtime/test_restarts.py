@@ -35,6 +35,8 @@ from flowrl import (
     UpdatePriorities,
 )
 from flowrl.dataflow.actors import ReplacedError
+from flowrl.dataflow.host import Host
+from flowrl.dataflow.inline import InlineExecutor
 from flowrl.runs.handle import start
 from flowrl_plans import PPOConfig, ppo
 from tests.runtime.toys import Probe, Rows
@@ -81,6 +83,14 @@ def test_every_restart_is_logged_and_counted(caplog):
         f"actors[{index}] was killed; replacing it (restart {number} of 100)"
         for number, index in enumerate((0, 1, 1), 1)
     ]
+
+
+def test_a_replacement_serves_a_peer_whose_call_overtakes_the_order_to_build():
+    made = []
+    host = Host("replay[2]", 2, InlineExecutor().share(lambda *life: made.append(life) or "abc"), restart=1)
+    assert host.invoke("upper", (), {}) == "ABC"
+    assert host.build() is None
+    assert made == [(2, 1)]
 
 
 def test_endless_failure_stops_at_the_cap():

@@ -65,18 +65,25 @@ def brittle_env(folder):
     return Brittle
 
 
-def test_a_worker_whose_env_exits_or_hangs_is_replaced(ray, tmp_path, caplog):
+def test_a_worker_whose_env_exits_or_hangs_is_replaced(ray, tmp_path, caplog, monkeypatch):
     sizes = {"num_workers": 1, "envs_per_worker": 1, "fragment_length": 8, "hidden_sizes": (4,)}
-    plan = ppo(PPOConfig(env=brittle_env(tmp_path), **sizes, timeout_s=10.0))
-    seen, learner = [], plan.resources["learner"]
-    tap = Tap(lambda batch: seen.append((batch, learner.weights().version)))
-    with start(plan.insert_after("SyncGather", tap)) as run:
+    plan = ppo(PPOConfig(env=brittle_env(tmp_path), **sizes, timeout_s=300.0))
+    seen, learner, workers = [], plan.resources["learner"], plan.resources["workers"]
+    assert workers.timeout_s == 300
+
+    def note(batch):
+        seen.append((batch, learner.weights().version))
+        if len(seen) == 4:  # The next request hangs. Only that one gets a short timeout, since first requests compile.
+            workers.timeout_s = 2
+
+    monkeypatch.setattr(workers, "on_replaced", lambda index: setattr(workers, "timeout_s", 300))
+    with start(plan.insert_after("SyncGather", Tap(note))) as run:
         for _ in range(8):
             next(run)
         report = run.report()
     assert report["restarts"] == 2
     assert "workers[0] was lost (its process ended" in caplog.text
-    assert "workers[0] sent no reply for 10 s" in caplog.text
+    assert "workers[0] sent no reply for 2 s" in caplog.text
     origins = [batch.origins[0] for batch, _ in seen]
     assert [(o.worker, o.restart) for o in origins] == [(0, 0)] * 2 + [(0, 1)] * 2 + [(0, 2)] * 4
     assert [origin.weights_version for origin in origins] == [version for _, version in seen]
@@ -133,6 +140,13 @@ def test_five_runs_close_each_actor_once_and_leave_no_process_thread_or_reservat
         thread.name for thread in set(threading.enumerate()) - threads if not thread.name.startswith("Dummy")
     } == set()
     assert {row["state"] for row in placement_group_table().values()} == {"REMOVED"}
+
+
+def test_calls_that_queue_behind_one_another_each_get_the_whole_timeout(ray):
+    with Actors(Rows, count=1, timeout_s=1) as actors:
+        calls = [actors.call(0, "run", functools.partial(time.sleep, 0.1)) for _ in range(15)]
+        assert calls[-1].result() is None
+        assert actors.restarts == 0
 
 
 def test_a_reply_is_freed_without_waiting_for_the_garbage_collector(ray):

@@ -88,6 +88,30 @@ def test_a_killed_driver_leaves_no_process(tmp_path):
     assert survivors(started, timeout_s=30) == []
 
 
+INTERRUPTED_START = """
+import signal, threading, time, flowrl, ray
+from ray._private import node, ray_constants
+
+def init(**options):  # It starts nothing, and says what Ray would find half-way through its start.
+    time.sleep(0.1)
+    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+    time.sleep(0.3)
+    print("dashboard", node.Node.start_api_server is real, "outside", ray_constants.ENABLE_RAY_CLUSTER)
+
+real, ray.init = node.Node.start_api_server, init
+signal.signal(signal.SIGINT, signal.default_int_handler)
+try:
+    flowrl.RayExecutor().open()
+except KeyboardInterrupt:
+    print("interrupted")
+"""
+
+
+def test_ctrl_c_during_the_start_does_not_let_the_dashboard_start(tmp_path):
+    said = subprocess.check_output([sys.executable, "-c", INTERRUPTED_START], env=environment(tmp_path), text=True)
+    assert said.splitlines() == ["dashboard False outside False", "interrupted"]
+
+
 @pytest.mark.parametrize("address", ["head-node", "head:port", ":6379", "head:70000", "ray://head:10001"])
 def test_a_malformed_address_is_refused_at_once(address):
     with pytest.raises(ConfigError, match="such as head-node:6379"):

@@ -197,15 +197,16 @@ def test_trials_that_would_prove_nothing_are_refused():
         check_operator(TrainOneStep(learner), fake_batches(1))
 
 
-def test_testing_operators_and_fake_plans_loads_no_heavy_library():
+def test_testing_operators_and_fake_plans_loads_no_heavy_library_and_takes_under_a_second():
     script = """
-import sys
+import sys, time
 import flowrl.ops.batches, flowrl.ops.gradients
 from flowrl import AsyncGather, ConcatBatches, ParallelRollouts, Take, TrainOneStep
 from flowrl.testing import FakeLearner, FakeWorkers, check_operator, explore, fake_batches
 
 assert len(list(ConcatBatches(rows=16)(fake_batches(4)))) == 2
 assert len(check_operator(ConcatBatches(rows=16), fake_batches(4))) == 2
+assert time.thread_time() < 1, "this process's work so far, with Python's start and every import"
 learner = FakeLearner()
 rollouts = ParallelRollouts(FakeWorkers(learner.policy), fragment_length=4)
 explore(rollouts | AsyncGather() | TrainOneStep(learner) | Take(3), runs=2, fault_rate=0.2)

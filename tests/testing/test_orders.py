@@ -114,6 +114,12 @@ def test_faults_of_every_kind_happen_and_the_plan_carries_on(caplog):
     assert kinds == {"", "dies", "dies before replying", "hangs", "times out"}
 
 
+def test_faults_stop_at_a_groups_max_restarts_instead_of_failing_the_plan():
+    actors = Actors(int, count=2, max_restarts=3)
+    plan = ParallelCalls(actors, "bit_length") | AsyncGather() | Take(200)
+    explore(plan, lambda results: actors.restarts == 3, runs=5, fault_rate=0.3)
+
+
 def test_an_endless_plan_is_stopped(monkeypatch):
     monkeypatch.setattr(orders, "MAX_RESULTS", 10)
     workers = FakeWorkers()
