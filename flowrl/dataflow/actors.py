@@ -7,6 +7,7 @@ import copy
 import dataclasses
 import functools
 import logging
+import pickle
 import queue
 import threading
 import time
@@ -116,7 +117,7 @@ class ActorGroup(Resource):
         self._cleanup = contextlib.ExitStack()
         self._cleanup.enter_context(self.executor)
         self._cleanup.callback(self._stop_members)
-        self._factory = self.executor.share(self.factory())
+        self._factory = self._share(self.factory(), "what makes its objects, such as an env, a network or a class,")
         for index in range(self.count):
             self.members.append(self._spawn(index, restart=0, fruitless=0))
 
@@ -246,10 +247,19 @@ class ActorGroup(Resource):
         for key, entry in reversed(self._published.items()):
             if entry.version <= member.published_version:
                 break
-            entry.packed = entry.packed or self.executor.share(entry.value)
+            entry.packed = entry.packed or self._share(entry.value, f"the value published as {key!r}")
             lacking.append((key, entry.packed))
         member.published_version = self._version
         return dict(reversed(lacking))
+
+    def _share(self, value: Any, what: str) -> Shared:
+        try:
+            return self.executor.share(value)
+        except (TypeError, pickle.PicklingError) as error:
+            raise ConfigError(
+                f"{self.name}: {what} cannot be sent to its actors ({error}); "
+                "make open files, locks and connections on the actor, not in a global or a closure"
+            ) from error
 
     def _stop_members(self) -> None:
         members, self.members = self.members, []

@@ -14,8 +14,9 @@ import cloudpickle
 from flowrl.errors import FlowrlError, StageError
 
 _PATHS = sysconfig.get_paths()
+_FLOWRL = f"{pathlib.Path(__file__).parents[1]}/"
 _NOT_THE_USERS = (
-    f"{pathlib.Path(__file__).parents[1]}/",
+    _FLOWRL,
     *(f"{_PATHS[key]}/" for key in ("stdlib", "purelib", "platlib")),
     "<frozen",
 )
@@ -39,7 +40,8 @@ class Failure:
         frames = traceback.extract_tb(error.__traceback__)
         own = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
         if not own and not isinstance(error, FlowrlError):
-            own = frames[-3:]  # The code is an installed package's, such as an env's.
+            installed = [frame for frame in frames if not frame.filename.startswith(_FLOWRL)]  # Such as an env's.
+            own = installed[-3:] or frames[-1:]
         kind = "" if isinstance(error, FlowrlError) else f"{type(error).__name__}: "
         summary = "\n".join([f"{kind}{error}".removesuffix(": "), *getattr(error, "__notes__", ())])
         full = "".join(traceback.format_exception(error))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import queue
 import random
 import threading
@@ -14,6 +15,8 @@ from flowrl.dataflow.inline import InlineExecutor
 from flowrl.dataflow.pipeline import NOTHING, Pipeline
 from flowrl.dataflow.timing import Span
 from flowrl.errors import StallError
+
+logger = logging.getLogger("flowrl")
 
 TIMEOUT_CHECK_S = 0.2
 """How often a loop looks for overdue requests."""
@@ -62,6 +65,8 @@ class Dispatcher:
         if len(live) == len(self.sources):
             raise StallError(f"the plan cannot go on, because no source may be asked:\n{self.waiting()}")
         for inlet in live:  # They depend on a source that has ended, as sampling depends on collecting.
+            if not inlet.delivered:
+                logger.warning("%s ends with nothing, while it waits for %s", inlet.node.name, inlet.waiting_for())
             inlet.in_flight += 1
             inlet.post(END)
 

@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from flowrl import Actors, AsyncGather, Concurrently, Fork, Map, Operator, ParallelCalls, StageError, Stream, SyncGather
+from flowrl import Actors, ConfigError, AsyncGather, Concurrently, Fork, Map, Operator, ParallelCalls, StageError, Stream, SyncGather
 from flowrl.dataflow.actors import ActorGroup
 from flowrl.dataflow.inline import InlineExecutor
 from tests.dataflow.parts import Logged, Numbered, Uses, group
@@ -61,7 +61,7 @@ def test_an_error_on_an_actor_also_names_the_actor(executor, request):
         assert actors.restarts == 0
 
 
-def test_an_error_or_an_item_that_cannot_be_pickled_is_still_traced_to_its_stage(ray):
+def test_whatever_cannot_be_pickled_is_traced_to_its_stage_or_group(ray):
     def fail(item):
         raise ValueError("with a lock", threading.Lock())
 
@@ -72,6 +72,12 @@ def test_an_error_or_an_item_that_cannot_be_pickled_is_still_traced_to_its_stage
         assert "in fail" in str(caught.value.__cause__)
         with pytest.raises(StageError, match=r"(?s)^SyncGather failed: actors\[0\] could not send.*lock.*picklable"):
             list(Numbered(actors) | Map(lambda _: threading.Lock()) | SyncGather())
+        lock = threading.Lock()
+        actors.publish("goal", lambda: lock)
+        with pytest.raises(ConfigError, match=r"^actors: the value published as 'goal' cannot be sent.*lock"):
+            list(Numbered(actors) | SyncGather())
+    with pytest.raises(ConfigError, match=r"^actors: what makes its objects.* cannot be sent.*lock"):
+        Actors(lambda index: lock, count=1).__enter__()
 
 
 def test_an_error_in_a_stages_call_of_an_actor_names_both():
@@ -120,6 +126,13 @@ def test_an_error_inside_a_library_leads_with_the_users_call_of_it():
         list(Map(lambda text: json.loads(text))(["{"]))
     assert "test_failures.py" in str(caught.value)
     assert "decoder.py" not in str(caught.value)
+
+
+def test_an_error_with_no_frame_of_the_users_shows_the_librarys_and_not_the_runners():
+    with pytest.raises(StageError) as caught:
+        list(Map(json.JSONDecoder().raw_decode)(["{"]))
+    assert "decoder.py" in str(caught.value)
+    assert "generic.py" not in str(caught.value)
 
 
 def test_an_actor_that_cannot_be_built_fails_the_start():

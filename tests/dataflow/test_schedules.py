@@ -90,6 +90,15 @@ def test_sampling_ends_when_collecting_has_and_its_credit_is_spent(between):
     )
 
 
+def test_a_branch_that_ends_before_it_was_ever_asked_says_why(caplog):
+    replay = ReplayBuffer(100, warmup_rows=50)
+    collect = fake_batches(1) | StoreToReplay(replay)
+    assert list(Concurrently(collect=collect, train=Replay(replay, batch_size=2) | SyncGather())) == []
+    assert caplog.messages == [
+        "train/SyncGather ends with nothing, while it waits for replay to warm up (8 of 50 rows stored)"
+    ]
+
+
 def test_a_run_with_no_results_warns_with_what_it_waits_for(monkeypatch, caplog):
     monkeypatch.setattr(run_module, "QUIET_WARNING_S", 1e-4)
     replay = ReplayBuffer(10_000, warmup_rows=2_000)
