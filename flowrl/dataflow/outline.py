@@ -75,7 +75,7 @@ def outline(stages: Stages, executor: Executor | None = None) -> Outline:
 
 
 def _places(sites: list[Site], executor: Executor | None) -> dict[str, Place]:
-    places = {}
+    places: dict[str, Place] = {}
     for site in reversed(sites):  # A Prefetch comes before its upstream, so the nearest one has the last word.
         places.setdefault(site.name, DRIVER)
         if site.actors is not None:

@@ -3,7 +3,19 @@ import threading
 
 import pytest
 
-from flowrl import Actors, ConfigError, AsyncGather, Concurrently, Fork, Map, Operator, ParallelCalls, StageError, Stream, SyncGather
+from flowrl import (
+    Actors,
+    AsyncGather,
+    Concurrently,
+    ConfigError,
+    Fork,
+    Map,
+    Operator,
+    ParallelCalls,
+    StageError,
+    Stream,
+    SyncGather,
+)
 from flowrl.dataflow.actors import ActorGroup
 from flowrl.dataflow.inline import InlineExecutor
 from tests.dataflow.parts import Logged, Numbered, Uses, group

@@ -12,7 +12,7 @@ ROOT = pathlib.Path(__file__).parents[2]
 def environment(home, **more):
     """A fresh home, and nothing of another Ray's settings."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
-    return {**kept, "HOME": str(home), "PYTHONPATH": str(ROOT), **more}
+    return {**kept, "HOME": str(home), "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'plans'}", **more}
 
 
 def observe(scenario, folder, timeout_s=600, **env_vars):
