@@ -191,7 +191,7 @@ def fresh_copy(value: Any, replacing: dict[int, Any] | None = None) -> Any:
         raise
 
 
-def yielded(outputs: Any, method: str) -> Iterable[Any]:
+def yielded(outputs: Iterable[Any], method: str) -> Iterable[Any]:
     """What a method returned, unless that looks like one item, which iterating would take apart."""
     if not isinstance(outputs, Iterator) and type(outputs) not in (list, tuple):  # A named tuple is one item.
         remedy = "to yield nothing, return ()" if outputs is None else "write yield in place of return"
