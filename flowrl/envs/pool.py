@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+import warnings
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -40,8 +42,9 @@ class _Pool(gym.vector.VectorEnv[Any, Any, Any]):
         self._kwargs = {"num_threads": 1, **kwargs}  # Each worker has one core.
         self._pool: Any = None
         spec = envpool.make_spec(task, **self._kwargs)
-        self.single_observation_space = spec.gymnasium_observation_space
-        self.single_action_space = spec.gymnasium_action_space
+        with _without_precision_warnings():
+            self.single_observation_space = spec.gymnasium_observation_space
+            self.single_action_space = spec.gymnasium_action_space
         self.observation_space = batch_space(self.single_observation_space, count)
         self.action_space = batch_space(self.single_action_space, count)
 
@@ -50,7 +53,8 @@ class _Pool(gym.vector.VectorEnv[Any, Any, Any]):
 
         if seed is not None or self._pool is None:  # A pool takes a seed only when it is made.
             self.close_extras()
-            self._pool = envpool.make_gymnasium(self._task, num_envs=self.num_envs, seed=seed or 0, **self._kwargs)
+            with _without_precision_warnings():
+                self._pool = envpool.make_gymnasium(self._task, num_envs=self.num_envs, seed=seed or 0, **self._kwargs)
         obs, info = self._pool.reset()
         return obs, info
 
@@ -61,3 +65,11 @@ class _Pool(gym.vector.VectorEnv[Any, Any, Any]):
         pool, self._pool = self._pool, None
         if pool is not None:
             pool.close()
+
+
+@contextlib.contextmanager
+def _without_precision_warnings() -> Iterator[None]:
+    """EnvPool gives its float32 spaces float64 bounds, which the user can do nothing about."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".*precision lowered by casting")
+        yield
