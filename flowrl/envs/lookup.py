@@ -10,6 +10,7 @@ from typing import Any
 import gymnasium as gym
 
 from flowrl.envs import no_velocity
+from flowrl.envs.atari import is_atari
 from flowrl.envs.importing import import_module, import_object
 from flowrl.envs.pool import PREFIX, PoolTask
 from flowrl.errors import ConfigError, suggest
@@ -51,5 +52,6 @@ def _require(env_id: str, module: str, extra: str) -> None:
 
 
 def _newest_ids() -> list[str]:
-    specs = sorted(gym.registry.values(), key=lambda spec: spec.version or 0)
+    current = [spec for spec in gym.registry.values() if spec.namespace or not is_atari(spec)]  # Not Pong-v4.
+    specs = sorted(current, key=lambda spec: spec.version or 0)
     return list({(spec.namespace, spec.name): spec.id for spec in specs}.values())

@@ -71,6 +71,7 @@ def test_a_module_in_the_current_directory_can_give_a_factory_or_register_an_id(
     [
         ("Cartpole-v1", "did you mean 'CartPole-v1'"),
         ("CartPole", "did you mean 'CartPole-v1'"),
+        ("Pong-v5", "did you mean 'ALE/Pong-v5'"),
         ("no_such_module:make", "there is no module 'no_such_module'"),
         ("envs.py:make", "for my_code.py write my_code:name"),
         ("tests.envs.fakes:Countr", "did you mean 'Counter'"),
