@@ -51,11 +51,11 @@ class _Pool(gym.vector.VectorEnv[Any, Any, Any]):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         import envpool
 
-        if seed is not None or self._pool is None:  # A pool takes a seed only when it is made.
-            self.close_extras()
-            with _without_precision_warnings():
+        with _without_precision_warnings():  # A pool makes its own spaces at its first reset.
+            if seed is not None or self._pool is None:  # It takes a seed only when it is made.
+                self.close_extras()
                 self._pool = envpool.make_gymnasium(self._task, num_envs=self.num_envs, seed=seed or 0, **self._kwargs)
-        obs, info = self._pool.reset()
+            obs, info = self._pool.reset()
         return obs, info
 
     def step(self, actions: Any) -> Any:
