@@ -13,7 +13,7 @@ import optax
 from gymnasium.spaces import Box, Discrete
 
 import flowrl
-from tests.plans.toys import Linear, compilations
+from tests.plans.toys import PLANS, Linear, compilations, counters, linear_for, make_plan
 
 COUNTS = (1, 2, 4)
 
@@ -69,6 +69,16 @@ def run(case, count):
         }
 
 
+def run_plan(name, count):
+    """Three updates of a whole plan. SGD, because Adam would hide a wrong factor in the gradients."""
+    sizes = {"envs_per_worker": 3, "batch_size": 24 if name == "r2d2" else 18, "num_devices": count}
+    plan = make_plan(name, env=counters(plan=name)[0], network=linear_for(name), optimizer=optax.sgd(0.01), **sizes)
+    results = [(result.metrics, result.outputs) for result in plan | flowrl.Take(3)]
+    state = plan.resources["learner"].state
+    return {"values": (results, jax.device_get(state.params)), "devices": len(state.params["actor"].devices())}
+
+
 if __name__ == "__main__":
     results = {(case, count): run(case, count) for case in CASES for count in COUNTS}
+    results |= {(name, count): run_plan(name, count) for name in PLANS for count in (1, 4)}
     pathlib.Path(sys.argv[1]).write_bytes(pickle.dumps(results))

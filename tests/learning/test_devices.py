@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from flowrl import ConfigError
 from tests.learning.on_devices import CASES, COUNTS, make_batch
-from tests.plans.toys import make_plan
+from tests.plans.toys import PLANS, make_plan
 
 
 @pytest.fixture(scope="module")
@@ -31,6 +31,14 @@ def test_weights_metrics_and_outputs_do_not_depend_on_the_number_of_devices(resu
     jax.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-5, rtol=0, equal_nan=False), one, several)
 
 
+@pytest.mark.parametrize("name", PLANS)
+def test_a_plan_trains_the_same_on_four_devices_as_on_one(results, name):
+    one, four = results[name, 1], results[name, 4]
+    assert four["devices"] == 4
+    assert np.abs(one["values"][1]["actor"]).max() > 0
+    jax.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-5, rtol=1e-5), one["values"], four["values"])
+
+
 @pytest.mark.parametrize("count", COUNTS)
 def test_outputs_come_back_in_row_order(results, count):
     outputs = results["row_minibatches", count]["values"]["outputs"]
@@ -38,7 +46,7 @@ def test_outputs_come_back_in_row_order(results, count):
 
 
 def test_only_the_first_call_compiles(results):
-    counts = {key: result["compilations"] for key, result in results.items()}
+    counts = {key: result["compilations"] for key, result in results.items() if key[0] in CASES}
     assert all(first > 0 and second == 0 for first, second in counts.values()), counts
 
 

@@ -5,6 +5,7 @@ import typing
 
 import cloudpickle
 import gymnasium as gym
+import numpy as np
 import optax
 import pytest
 from gymnasium import spaces
@@ -12,7 +13,7 @@ from gymnasium import spaces
 import flowrl
 import flowrl_plans
 from flowrl import ConfigError
-from tests.plans.toys import CONFIGS, PLANS, Linear, make_plan, settings_for
+from tests.plans.toys import CONFIGS, CONTINUOUS, DETERMINISTIC, PLANS, Q_LEARNING, Linear, make_plan, settings_for
 
 # The settings that others depend on are all turned on. Building a plan starts nothing.
 ALL_ON = {"executor": "ray", "num_workers": 2, "eval_every_updates": 10, "decay_updates": 100}
@@ -89,10 +90,19 @@ BOX, TWO = spaces.Box(0, 1, (2,)), spaces.Discrete(2)
 @pytest.mark.parametrize(
     ("name", "settings", "message"),
     [
-        *[(name, {"env": with_spaces(BOX, BOX)}, "needs Discrete actions") for name in ("dqn", "apex")],
+        *[(name, {"env": with_spaces(BOX, BOX)}, "needs Discrete actions") for name in Q_LEARNING],
+        *[(name, {"env": with_spaces(BOX, spaces.MultiBinary(2))}, "needs Discrete ") for name in ("dqn", "sac")],
+        *[(name, {"env": with_spaces(BOX, TWO)}, "needs Box actions") for name in DETERMINISTIC],
+        *[(name, {"env": with_spaces(BOX, spaces.Box(0, np.inf))}, "give it finite bounds") for name in CONTINUOUS],
+        ("ppo", {"cnn": "nature"}, "the observations hold no image"),
+        ("ppo", {"cnn": "nature", "env": with_spaces(spaces.Box(0, 1, (20, 20, 3)), TWO)}, "set cnn to impala"),
+        ("ppo", {"env": with_spaces(spaces.Dict(action_mask=spaces.MultiBinary(3)), TWO)}, "a vector of 2 entries"),
+        ("ppo", {"env": with_spaces(spaces.Dict(action_mask=spaces.MultiBinary(2)), BOX)}, "nothing to mask"),
+        ("r2d2", {"batch_size": 20}, "multiple"),
         *[(name, {"env": with_spaces(BOX, spaces.Text(3))}, "actions must be") for name in PLANS],
         *[(name, {"env": with_spaces(spaces.Sequence(TWO), TWO)}, "observations must be") for name in PLANS],
-        ("dqn", {"env": with_spaces(BOX, BOX), "network": Linear}, "actions have the shape"),
+        ("dqn", {"env": with_spaces(BOX, BOX), "network": Linear}, "needs Discrete actions"),
+        ("ppo", {"env": with_spaces(BOX, spaces.MultiBinary(2)), "network": Linear}, "actions have the shape"),
         ("ppo", {"num_workers": 2, "batch_rows": 48}, "whole rounds of 32 rows"),
         ("ppo", {"minibatches": 5}, "does not divide a batch's 16 rows"),
         ("appo", {"batch_rows": 40}, "fragments have 16 rows"),

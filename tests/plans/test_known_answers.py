@@ -12,7 +12,21 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import flowrl
 from flowrl import StageError, Take, Tap
-from tests.plans.toys import MODES, PLANS, Linear, compilations, counters, make_plan, same, spoiled
+from flowrl.losses.td import unsquash
+from tests.plans.toys import (
+    CONTINUOUS,
+    MODES,
+    PLANS,
+    Q_LEARNING,
+    SYNCHRONOUS,
+    Linear,
+    compilations,
+    counters,
+    linear_for,
+    make_plan,
+    same,
+    spoiled,
+)
 
 DECAY_UPDATES = 8
 
@@ -21,13 +35,14 @@ DECAY_UPDATES = 8
 class Observed:
     name: str
     envs: list
+    batches: list = dataclasses.field(default_factory=list)
     results: list = dataclasses.field(default_factory=list)
     weights: list = dataclasses.field(default_factory=list)
     compiled: list = dataclasses.field(default_factory=list)
     report: dict = dataclasses.field(default_factory=dict)
 
 
-QUICK = list(zip(PLANS, ["SameStep", "plain", "Disabled", "NextStep"], strict=True))
+QUICK = list(zip(PLANS, itertools.cycle(["SameStep", "plain", "Disabled", "NextStep"])))
 OTHERS = [pytest.param(pair, marks=pytest.mark.slow) for pair in itertools.product(PLANS, MODES) if pair not in QUICK]
 
 
@@ -35,12 +50,13 @@ OTHERS = [pytest.param(pair, marks=pytest.mark.slow) for pair in itertools.produ
 def run(request):
     """Forty batches on two workers, with the built-in network and optimizer, normalizers and schedules."""
     name, mode = request.param
-    env, made = counters(mode)
+    env, made = counters(mode, plan=name)
     plan = make_plan(
         name,
         env=env,
         num_workers=2,
         hidden_sizes=(),
+        **({"memory_size": 4} if name == "r2d2" else {}),
         normalize_obs=True,
         normalize_rewards=True,
         gamma=0.5,
@@ -50,6 +66,8 @@ def run(request):
         epsilon_env_steps=500,
     )
     observed = Observed(name, made)
+    keep = observed.batches.append  # A function, so that the copy of the stage on an inline worker shares it.
+    plan = plan.insert_before("ComputeGradients" if name == "a3c" else "TrainOneStep", Tap(lambda batch: keep(batch)))
     with compilations() as compiled:
 
         def watch(result):
@@ -62,22 +80,26 @@ def run(request):
 
 
 def test_every_trained_row_has_its_true_successor_and_reward(run):
-    for batch in (result.batch for result in run.results):
-        (start, length), (end, same_length) = batch.obs[:-1][batch.valid].T, batch.obs[1:][batch.valid].T
+    assert len(run.batches) >= 40
+    for batch in run.batches:
+        rows, columns = np.nonzero(batch.valid)
+        later = rows + (batch.steps[batch.valid] if "steps" in batch else 1)
+        (start, length), (end, same_length) = batch.obs[rows, columns].T, batch.obs[later, columns].T
         assert_array_equal(length, same_length)
         assert np.all((start < end) & (end <= start + (3 if "discount" in batch else 1)))
         paid = sum(np.where(start + k < end, 0.5**k * (start + k + 1), 0) for k in range(3))
         assert_array_equal(batch.reward[batch.valid], paid)
         if "discount" in batch:
-            assert_array_equal(batch.discount[0], np.where((end == 3) & (length == 3), 0, 0.5 ** (end - start)))
+            discount = np.where((end == 3) & (length == 3), 0, 0.5 ** (end - start))
+            assert_array_equal(batch.discount[batch.valid], discount)
 
 
 def test_reports_count_real_steps_and_whole_episodes(run):
     episodes = {(episode.length, episode.total_reward) for result in run.results for episode in result.episodes}
     assert episodes == {(3, 6), (5, 15)}
     unreported = sum(env.step_calls for env in run.envs) - run.report["env_steps"]
-    assert 0 <= unreported <= (0 if run.name in ("ppo", "dqn") else 2 * 2 * 16)  # Replies may still be on their way.
-    assert run.report["trained_rows"] == sum(result.batch.valid_rows for result in run.results)
+    assert 0 <= unreported <= (0 if run.name in SYNCHRONOUS else 2 * 2 * 16)  # Replies may still be on their way.
+    assert run.report["trained_rows"] == sum(batch.valid_rows for batch in run.batches[:40])
 
 
 def test_weights_stop_changing_once_the_learning_rate_reaches_zero(run):
@@ -106,17 +128,22 @@ class TwoTasks(gym.Env):
     def step(self, action):
         self.steps += 1
         if self.chain:
-            return self.steps, float(self.steps == 4 and action == 1), self.steps == 4, False, {}
+            return self.steps, float(self.steps == 4) * np.asarray(action).item(), self.steps == 4, False, {}
         return 5, 1.0, False, self.steps == 5, {}
 
 
-@pytest.fixture(scope="module", params=PLANS)
+@pytest.fixture(scope="module", params=[*PLANS, "discrete sac"])
 def table(request):
     """What a plan learns about the two tasks, with a network and an optimizer of the user's own."""
+    name = request.param.removeprefix("discrete ")
     plan = make_plan(
-        request.param,
-        env=counters(lengths=(4, 5), kind=TwoTasks)[0],
-        network=Linear,
+        name,
+        env=counters(lengths=(4, 5), kind=TwoTasks, plan=request.param)[0],
+        network=linear_for(name),
+        temperature=1e-3,
+        temperature_rate=0.0,
+        action_noise=0.9,  # With actions at one bound alone, a critic's slope would be arbitrary.
+        **({"n_step": 1} if name in CONTINUOUS else {}),
         optimizer=optax.adam(optax.linear_schedule(0.2, 0, 400), b2=0.9),
         envs_per_worker=4,
         fragment_length=4,
@@ -127,8 +154,14 @@ def table(request):
     )
     flowrl.train(plan, stop_updates=400, progress=False)
     params = plan.resources["learner"].weights().params
-    if request.param in ("dqn", "apex"):
-        return params["actor"].max(axis=1), params["actor"][3, 1] - params["actor"][3, 0]
+    if name in Q_LEARNING:
+        q = np.asarray(unsquash(params["actor"])) if name == "r2d2" else params["actor"]
+        return q.max(axis=1), q[3, 1] - q[3, 0]
+    if request.param == "discrete sac":
+        return params["critic"].max(axis=1), jax.nn.softmax(params["actor"][3])[1]
+    if name in CONTINUOUS:
+        action = np.tanh(params["actor"][:, 0])
+        return params["critic"][:, 0] + params["critic"][:, 1] * action, action[3]
     return params["critic"], jax.nn.softmax(params["actor"][3])[1]
 
 
@@ -148,6 +181,7 @@ def test_the_last_action_of_an_episode_as_long_as_a_fragment_is_learned(table):
     [
         ("dqn", 2, 3, 1),
         ("apex", 2, 2, 3),
+        ("r2d2", 2, 2, 2),
         pytest.param("dqn", 1, 1, 1, marks=pytest.mark.slow),
         pytest.param("apex", 1, 8, 1, marks=pytest.mark.slow),
         pytest.param("apex", 5, 1, 2, marks=pytest.mark.slow),
@@ -160,20 +194,20 @@ def test_replay_makes_a_quarter_of_an_update_for_each_env_step_past_warm_up(name
     )
     report = flowrl.train(plan, stop_env_steps=4300, progress=False).report
     # A round is every open request's fragment and the rows held for n-step returns, and a sample from each shard.
-    one_round = 0.25 * workers * envs * ((2 if name == "apex" else 1) * 8 + 2) + 4 * shards
+    one_round = 0.25 * workers * envs * ((1 if name == "dqn" else 2) * 8 + 2) + 4 * shards
     assert abs(report["updates"] - 1000) <= one_round
     assert report["updates"] <= 0.25 * (report["env_steps"] - 300)
 
 
-@pytest.mark.parametrize(("name", "field"), list(zip(PLANS, ["reward", "obs"] * 2, strict=True)))
+@pytest.mark.parametrize(("name", "field"), list(zip(PLANS, itertools.cycle(["reward", "obs"]))))
 def test_a_nan_from_an_env_stops_the_run_before_it_is_trained_on(name, field):
-    plan = make_plan(name, env=counters(lengths=(20,), kind=spoiled(field))[0], network=Linear)
+    plan = make_plan(name, env=counters(lengths=(20,), kind=spoiled(field), plan=name)[0], network=linear_for(name))
     with pytest.raises(StageError, match=f"env 0 returned nan in '{field}' at step 7 of worker 0"):
         list(plan | Take(1))
     assert plan.resources["learner"].updates == 0
 
 
-@pytest.mark.parametrize("name", PLANS)
+@pytest.mark.parametrize("name", ["ppo", "appo", "dqn", "apex"])
 def test_a_non_finite_loss_names_the_stage_and_publishes_nothing(name, monkeypatch):
     def fails_third(model, batch, context):
         value = flowrl.unroll(model, batch).value

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import flowrl
 from flowrl import Outputs, Take
-from tests.plans.toys import PLANS, counters, make_plan
+from tests.plans.toys import counters, make_plan
 
 LOSSES = {"ppo": flowrl.PPOLoss, "appo": flowrl.APPOLoss, "dqn": flowrl.DQNLoss, "apex": flowrl.DQNLoss}
 
@@ -29,7 +29,7 @@ class CountsFromSeven(nnx.Module):
         return Outputs(flowrl.Categorical(head), value=head[:, 1], q=head, state={"count": count + 1}, extra=count)
 
 
-@pytest.mark.parametrize(("name", "mode"), list(zip(PLANS, ["plain", "SameStep"] * 2, strict=True)))
+@pytest.mark.parametrize(("name", "mode"), list(zip(LOSSES, ["plain", "SameStep"] * 2, strict=True)))
 def test_the_learner_replays_a_recurrent_networks_state_as_the_worker_had_it(name, mode):
     def loss(model, batch, context):
         per_row, metrics, outputs = LOSSES[name]()(model, batch, context)
@@ -47,7 +47,7 @@ def test_the_learner_replays_a_recurrent_networks_state_as_the_worker_had_it(nam
 
 @pytest.mark.parametrize("name", ["dqn", "apex"])
 def test_a_recurrent_network_is_refused_where_replay_would_skip_its_observations(name):
-    with pytest.raises(flowrl.WiringError, match=r"NStepReturns: .* set n_step to 1"):
+    with pytest.raises(flowrl.WiringError, match=r"NStepReturns: .*n_step"):
         make_plan(name, env=counters()[0], network=CountsFromSeven, n_step=3).check()
 
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import time
+import typing
 
 import gymnasium as gym
 import jax
@@ -14,13 +15,13 @@ from flax import nnx
 import flowrl
 import flowrl_plans
 
-PLANS = ("ppo", "appo", "dqn", "apex")
-CONFIGS = {
-    "ppo": flowrl_plans.PPOConfig,
-    "appo": flowrl_plans.APPOConfig,
-    "dqn": flowrl_plans.DQNConfig,
-    "apex": flowrl_plans.ApexConfig,
-}
+ON_POLICY = ("ppo", "appo", "impala", "pg", "a2c", "a3c")
+Q_LEARNING = ("dqn", "apex", "r2d2")
+DETERMINISTIC = ("ddpg", "td3", "apex_ddpg")
+CONTINUOUS = (*DETERMINISTIC, "sac")
+PLANS = (*ON_POLICY, *Q_LEARNING, *CONTINUOUS)
+SYNCHRONOUS = ("ppo", "pg", "a2c", "dqn", "ddpg", "td3", "sac")
+CONFIGS = {name: typing.get_type_hints(getattr(flowrl_plans, name))["config"] for name in PLANS}
 MODES = ("plain", "NextStep", "SameStep", "Disabled")
 
 # Each plan takes those of these that it has, so that no test depends on a tuned default.
@@ -43,6 +44,7 @@ SMALL = {
     "rows_per_env_step": 1.0,
     "n_step": 3,
     "target_every_updates": 2,
+    "target_tau": 1.0,
     "num_shards": 2,
     "max_in_flight": 2,
     "broadcast_every_updates": 1,
@@ -100,11 +102,13 @@ def spoiled(field):
     return Spoiled
 
 
-def counters(mode="plain", lengths=(3, 5), kind=Counter):
+def counters(mode="plain", lengths=(3, 5), kind=Counter, plan=None):
     """A factory of counters that take turns in their lengths, and the list of those that it has made.
 
-    Those of length 5 are truncated, and the others terminate.
+    Those of length 5 are truncated, and the others terminate. They take Box actions if the plan needs those.
     """
+    if plan in CONTINUOUS:
+        kind = type(kind.__name__, (kind,), {"action_space": gym.spaces.Box(0, 1, (1,))})
     made, turns = [], itertools.cycle(lengths)
 
     def one():
@@ -133,11 +137,32 @@ class Linear(nnx.Module):
         return flowrl.Outputs(distribution=distribution, value=inputs.obs @ self.critic[...], q=head)
 
 
+class LinearActorCritic(nnx.Module):
+    """For off-policy actor-critics: a policy, and one critic that is linear in the action. All are zero at first."""
+
+    def __init__(self, observation_space, action_space, rngs):
+        self.discrete = isinstance(action_space, gym.spaces.Discrete)
+        self.actor = nnx.Param(jnp.zeros((observation_space.shape[0], 1 + self.discrete)))
+        self.critic = nnx.Param(jnp.zeros((observation_space.shape[0], 2)))
+
+    def __call__(self, inputs):
+        head = inputs.obs @ self.actor[...]
+        distribution = flowrl.Categorical(head) if self.discrete else flowrl.SquashedGaussian(head, -jnp.ones(()))
+        return flowrl.Outputs(distribution=distribution, features=inputs.obs @ self.critic[...])
+
+    def action_values(self, features, action):
+        return features[:, None] if action is None else features[:, :1] + features[:, 1:] * action
+
+
+def linear_for(name):
+    return LinearActorCritic if name in CONTINUOUS else Linear
+
+
 class Readout:
     """Stands in for a network in a loss: its outputs are a fixed function of the observations."""
 
-    def __init__(self, function):
-        self.function = function
+    def __init__(self, function, action_values=None):
+        self.function, self.action_values = function, action_values
 
     def __call__(self, inputs):
         return self.function(inputs.obs)

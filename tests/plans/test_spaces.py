@@ -1,0 +1,125 @@
+"""The built-in networks and plans on nested spaces, masks and pixels."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+
+import flowrl
+from tests.plans.toys import make_plan
+
+
+class OneStep(gym.Env):
+    """Shows a bit, and pays 1 for the answer to it. It refuses actions that are outside its space."""
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.bit = int(self.np_random.integers(2))
+        return self.observe(), self.info()
+
+    def step(self, action):
+        assert action in self.action_space, action
+        return self.observe(), float(self.pay(action)), True, False, {}
+
+    def info(self):
+        return {}
+
+
+class Nested(OneStep):
+    observation_space = Dict(
+        noise=Box(-5, 5, (2, 2)), hidden=Tuple([MultiBinary(2), Dict(bit=MultiDiscrete([2, 3], start=[-1, 5]))])
+    )
+    action_space = Dict(
+        pick=Discrete(3, start=-1), rest=Tuple([MultiBinary(1), MultiDiscrete([2], start=[7]), Box(300, 500, (1,))])
+    )
+
+    def observe(self):
+        hidden = (np.ones(2, np.int8), {"bit": np.array([self.bit - 1, 6])})
+        return {"hidden": hidden, "noise": self.np_random.uniform(-5, 5, (2, 2)).astype(np.float32)}
+
+    def pay(self, action):
+        flag, gear, turn = action["rest"]
+        return np.mean([action["pick"] + 1 == self.bit, flag[0] == self.bit, gear[0] - 7 == self.bit, turn[0] > 400])
+
+
+class NestedBoxes(Nested):
+    action_space = Dict(left=Box(300, 500, (1,)), right=Box(-1, 0, (1, 1)))
+
+    def pay(self, action):
+        return np.mean([(action["left"][0] > 400) == self.bit, action["right"][0, 0] > -0.5])
+
+
+class MaskInInfo(OneStep):
+    """The action that would pay most is not allowed. The other two are told apart by the bit."""
+
+    observation_space = Discrete(2, start=3)
+    action_space = Discrete(3, start=-1)
+
+    def observe(self):
+        return 3 + self.bit
+
+    def info(self):
+        return {"action_mask": np.array([0, 1, 1], np.int8)}
+
+    def pay(self, action):
+        assert action != -1, "a masked action"
+        return action == self.bit
+
+
+class MaskInObservation(MaskInInfo):
+    observation_space = Dict(observation=Discrete(2), action_mask=MultiBinary(3))
+
+    def observe(self):
+        return {"observation": self.bit, **super().info()}
+
+    def info(self):
+        return {}
+
+
+class Pixels(OneStep):
+    """A bright square lies somewhere in the left or the right half of a noisy image."""
+
+    observation_space = Box(0, 255, (2, 36, 36), np.uint8)
+    action_space = Discrete(2)
+
+    def observe(self):
+        image = self.np_random.integers(40, size=(2, 36, 36), dtype=np.uint8)
+        row, column = self.np_random.integers([30, 12])
+        image[:, row : row + 6, 18 * self.bit + column :][:, :, :6] = 255
+        return image
+
+    def pay(self, action):
+        return action == self.bit
+
+
+SMALL_NETWORK = {"hidden_sizes": (16,), "learning_rate": 0.01}
+
+
+@pytest.mark.parametrize(
+    ("name", "env", "settings"),
+    [
+        ("ppo", Nested, {**SMALL_NETWORK, "normalize_obs": True}),
+        ("appo", Nested, SMALL_NETWORK),
+        ("sac", NestedBoxes, {**SMALL_NETWORK, "temperature": 0.05, "batch_size": 64, "rows_per_env_step": 8}),
+        ("impala", MaskInInfo, SMALL_NETWORK),
+        ("a3c", MaskInObservation, SMALL_NETWORK),
+        ("dqn", MaskInInfo, SMALL_NETWORK),
+        ("apex", MaskInObservation, SMALL_NETWORK),
+        ("sac", MaskInInfo, SMALL_NETWORK),
+        ("r2d2", MaskInInfo, {**SMALL_NETWORK, "memory_size": 4}),
+        ("a2c", Pixels, {"hidden_sizes": (), "learning_rate": 5e-4, "envs_per_worker": 4}),
+    ],
+    ids=lambda value: getattr(value, "__name__", value if isinstance(value, str) else ""),
+)
+def test_a_plan_learns_the_answer_and_its_exported_policy_gives_it(name, env, settings, tmp_path):
+    plan = make_plan(name, env=env, **{"envs_per_worker": 16, **settings})
+    dtypes = set()
+    if env is Pixels:
+        plan |= flowrl.Tap(lambda result: dtypes.add(result.batch.obs.dtype.name))
+    flowrl.train(plan, stop_updates=100 if env is Pixels else 300, run_dir=tmp_path, progress=False)
+    policy, one, rewards = flowrl.load_policy(tmp_path), env(), []
+    for seed in range(50):
+        obs, info = one.reset(seed=seed)
+        rewards.append(one.step(policy.act(obs, mask=info.get("action_mask")))[1])
+    assert np.mean(rewards) >= 0.95
+    assert dtypes == ({"uint8"} if env is Pixels else set())
