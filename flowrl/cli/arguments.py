@@ -54,6 +54,8 @@ def read_settings(
     stored_path, stored = _stored_settings({**from_preset, **from_file, **early})
     in_stored = stored.pop("plan", None)
     name = named or in_file or in_preset or in_stored
+    if name is None and stored_path is not None:
+        raise ConfigError(f"there is no {stored_path} to resume from; check the folder, or name a plan to start one")
     plan = None if name is None else find_plan(coerce("plan", name, str))
     if preset and plan and plan.function is not find_plan(coerce("plan", in_preset, str)).function:
         raise ConfigError(f"the preset {preset.name} is for {in_preset}, not {plan.name}; leave one of them out")
@@ -123,7 +125,7 @@ def _stored_settings(given: Mapping[str, Any]) -> tuple[pathlib.Path | None, dic
     """The settings of the run that is being resumed, if one is, and their file."""
     if given.get("run_dir") is None or not coerce("resume", given.get("resume", False), bool):
         return None, {}
-    path = pathlib.Path(coerce("run_dir", given["run_dir"], str), CONFIG)
+    path = pathlib.Path(coerce("run_dir", given["run_dir"], str), CONFIG).expanduser()
     return path, read_config_file(path) if path.exists() else {}
 
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import pathlib
 import re
+import secrets
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -14,7 +14,9 @@ from flowrl.cli.arguments import read_settings
 from flowrl.dataflow.executor import Executor
 from flowrl.errors import ConfigError
 from flowrl.runs.config import Config, field_types, option
+from flowrl.runs.config_file import storable
 from flowrl.runs.options import RunOptions
+from flowrl.runs.progress import say
 from flowrl.runs.recorded import RecordedRun
 from flowrl.runs.train import train_recorded
 from flowrl.runtime.executor import RayExecutor
@@ -48,13 +50,13 @@ def run(arguments: Sequence[str]) -> None:
     if options.run_dir is None and not options.resume:
         options = dataclasses.replace(options, run_dir=_new_folder(plan.name, getattr(config, "env", "")))
     everything = {"plan": plan.name, **_given(overrides), **_fields(config), **_fields(options)}
-    stored = {name: value for name, value in everything.items() if name not in NOT_STORED}
+    stored = storable({name: value for name, value in everything.items() if name not in NOT_STORED})
     recorded = RecordedRun(
         plan.build(config), options, seed=overrides.seed, executor=overrides.make_executor(), settings=stored
     )
     outcome = train_recorded(recorded)
     reason = "The plan ended" if outcome.stopped_by == "end" else f"Reached --{outcome.stopped_by.replace('_', '-')}"
-    print(f"{reason} after {outcome.report['elapsed_s']:.1f} s. The run is in {outcome.run_dir}")
+    say(f"{reason} after {outcome.report['elapsed_s']:.1f} s. The run is in {outcome.run_dir}")
 
 
 def _take(settings: dict[str, Any], config_class: type) -> dict[str, Any]:
@@ -70,6 +72,7 @@ def _given(config: Config) -> Mapping[str, Any]:
 
 
 def _new_folder(plan: str, env: object) -> str:
-    stem = re.sub(r"[^\w.]+", "-", f"{plan}-{env}-{time.strftime('%Y%m%d-%H%M%S')}")
-    paths = (pathlib.Path("runs", stem + (f"-{number}" if number > 1 else "")) for number in itertools.count(1))
-    return str(next(path for path in paths if not path.exists()))
+    """Its random ending keeps apart the runs of a sweep, which all start in the same second."""
+    task = f"{plan}-{getattr(env, '__name__', env)}"[:100]
+    name = f"{task}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+    return str(pathlib.Path("runs", re.sub(r"[^\w.]+", "-", name)))

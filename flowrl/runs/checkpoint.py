@@ -115,7 +115,8 @@ def write_checkpoint(
 
 @contextlib.contextmanager
 def _orbax() -> Iterator[Any]:
-    import orbax.checkpoint  # It takes a second to load, which only runs that save should pay.
+    # It takes a second to load, which only runs that save should pay.
+    import orbax.checkpoint  # type: ignore[import-untyped,unused-ignore]
 
     logger = logging.getLogger("absl")
     level = logger.level

@@ -83,6 +83,7 @@ class Checkpoints:
 
 def find_checkpoint(path: pathlib.Path, *, best: bool = False) -> Checkpoint:
     """Takes a run's folder, or one checkpoint's."""
+    path = path.expanduser()
     if (path / MANIFEST).exists():
         try:
             checkpoint = Checkpoint.open(path)

@@ -1,12 +1,13 @@
-"""Reads config files: YAML, TOML or JSON, with the same keys as the flags."""
+"""Config files: YAML, TOML or JSON, with the same keys as the flags."""
 
 from __future__ import annotations
 
+import contextlib
 import json
 import pathlib
 import re
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 import yaml
@@ -52,6 +53,24 @@ def parse_yaml(text: str, source: str) -> Any:
         raise ConfigError(f"{source}{line}: {error.problem}") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise ConfigError(f"{source}: {' '.join(str(error).split())}") from None
+
+
+def storable(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings in a form that comes back the same from a JSON config file.
+
+    Those that text cannot say, such as a class, are left out: they can only be defaults, and will be so again.
+    """
+    stored = {}
+    for name, value in settings.items():
+        with contextlib.suppress(TypeError, ValueError, yaml.YAMLError):
+            data = list(value) if type(value) is tuple else value
+            if type(data) is dict and json.loads(json.dumps(data)) != data:
+                # JSON would turn keys that are numbers into text. A mapping is also read from YAML, as from a flag.
+                if parse_yaml(text := yaml.safe_dump(data, default_flow_style=True).strip(), name) == data:
+                    stored[name] = text
+            elif type(json.loads(json.dumps(data))) is type(data):
+                stored[name] = value
+    return stored
 
 
 def _parse(text: str, path: pathlib.Path) -> Any:

@@ -22,6 +22,8 @@ logger = logging.getLogger("flowrl")
 FORMAT_VERSION = 1
 PACKAGES = ("flowrl", "jax", "flax", "optax", "gymnasium", "numpy", "ray")
 RUN, CONFIG, METRICS, SET_ASIDE, LOCK = "run.json", "config.json", "metrics.jsonl", "metrics.set-aside.jsonl", ".lock"
+HARMLESS = (LOCK, f".{RUN}.draft", "lost+found", "*.log", "*.out", "*.err")
+"""What a new run's folder may already hold. A shell or a scheduler opens the job's log before the job starts."""
 
 
 class RunFolder:
@@ -76,7 +78,7 @@ class RunFolder:
 
     def _check_content(self, *, resume: bool) -> None:
         if not (self.path / RUN).exists():
-            if any(entry.name not in (LOCK, f".{RUN}.draft") for entry in self.path.glob("*")):
+            if not all(any(map(entry.match, HARMLESS)) for entry in self.path.glob("*")):
                 raise ConfigError(f"{self.path} is not empty, and holds no run; choose another folder")
             return
         if not resume:
@@ -103,7 +105,15 @@ class RunFolder:
         current = self.path / CONFIG
         if current.exists() and (before := current.read_bytes()) != _json(settings):
             write_atomically(self.path / f"config.{len(list(self.path.glob('config.*.json'))) + 1}.json", before)
+            self._warn_of_another_task(before, settings)
         self._write(CONFIG, settings)
+
+    def _warn_of_another_task(self, before: bytes, settings: Mapping[str, Any]) -> None:
+        """It may be meant. But a job script that was copied with its folder also fits, and replaces checkpoints."""
+        for key in ("plan", "env"):
+            with contextlib.suppress(ValueError, KeyError, TypeError):
+                if (old := json.loads(before)[key]) != (new := settings[key]):
+                    logger.warning("the run in %s had the %s %s, and goes on with %s", self.path, key, old, new)
 
     def _write(self, name: str, content: Mapping[str, Any]) -> None:
         write_atomically(self.path / name, _json(content))

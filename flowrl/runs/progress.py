@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import math
-import sys
+import os
 from collections.abc import Callable, Iterator, Sequence
 
 from rich.console import Console, Group
@@ -17,7 +18,7 @@ from flowrl.runs.reports import Report
 
 PLAIN_EVERY_S = 5.0
 CURVE_WIDTH = 48
-_BARS = "▁▂▃▄▅▆▇█"
+_BARS, _ASCII_BARS = "▁▂▃▄▅▆▇█", "_.-=*#"
 _HEADLINE = {
     "env_steps": "env steps",
     "env_steps_per_s": "steps/s",
@@ -38,14 +39,41 @@ def show_progress() -> Iterator[Callable[[Report], None]]:
             yield lines.show
         return
     returns: list[float] = []
-    with Live(console=console, auto_refresh=False) as live:
+    live, bars = Live(console=console, auto_refresh=False), _ASCII_BARS if console.options.ascii_only else _BARS
 
-        def show(report: Report) -> None:
-            if (value := report.get("eval_return_mean", report["episode_return_mean"])) is not None:
-                returns.append(value)
-            live.update(_panel(report, returns), refresh=True)
+    def show(report: Report) -> None:
+        if (value := report.get("eval_return_mean", report["episode_return_mean"])) is not None:
+            returns.append(value)
+        with _despite_lost_output():
+            live.update(_panel(report, returns, bars), refresh=True)
 
+    with _despite_lost_output():
+        live.start()
+    try:
         yield show
+    finally:
+        with _despite_lost_output():
+            live.stop()
+
+
+def say(line: str) -> None:
+    """Prints a line, if that can still be done."""
+    with _despite_lost_output():
+        print(line, flush=True)
+
+
+@contextlib.contextmanager
+def _despite_lost_output() -> Iterator[None]:
+    """A run must outlive its display. Ctrl-C also ends the `tee` that it writes to, and a log's disk can fill up."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.EIO):
+            return
+        # The reader is gone for good, so later writes, and Python's own flush at exit, would fail as well.
+        with contextlib.suppress(OSError), open(os.devnull, "wb") as nowhere:
+            for descriptor in [number for number in (1, 2) if os.path.sameopenfile(number, 1)]:
+                os.dup2(nowhere.fileno(), descriptor)
 
 
 def headline(report: Report) -> str:
@@ -67,11 +95,11 @@ class _PlainLines:
 
     def close(self) -> None:
         if self._unshown is not None:
-            print(headline(self._unshown), file=sys.stdout, flush=True)
+            say(headline(self._unshown))
             self._unshown = None
 
 
-def _panel(report: Report, returns: Sequence[float]) -> Panel:
+def _panel(report: Report, returns: Sequence[float], bars: str) -> Panel:
     top = Table(box=None, padding=(0, 3, 0, 0), header_style="dim")
     shown = [name for name in _HEADLINE if name in report]
     for name in shown:
@@ -85,17 +113,17 @@ def _panel(report: Report, returns: Sequence[float]) -> Panel:
     for start in range(0, len(cells), 4):
         rest.add_row(*cells[start : start + 4])
     title = f"flowrl  {_clock(report['elapsed_s'])}"
-    return Panel.fit(Group(top, "", _curve(returns), "", rest), title=title, title_align="left", border_style="dim")
+    awaited = "evaluation" if "eval_return_mean" in report else "episode"
+    curve = _curve(returns, bars) if returns else Text(f"no {awaited} has ended yet", style="dim")
+    return Panel.fit(Group(top, "", curve, "", rest), title=title, title_align="left", border_style="dim")
 
 
-def _curve(returns: Sequence[float]) -> Text:
-    if not returns:
-        return Text("no episode has ended yet", style="dim")
+def _curve(returns: Sequence[float], bars: str) -> Text:
     stride = -(-len(returns) // CURVE_WIDTH)
     points = returns[::-stride][::-1]
     low, high = min(points), max(points)
-    bars = "".join(_BARS[int((point - low) / (high - low or 1) * (len(_BARS) - 1))] for point in points)
-    return Text.assemble((bars, "cyan"), (f"  {_number(low)} to {_number(high)}", "dim"))
+    drawn = "".join(bars[int((point - low) / (high - low or 1) * (len(bars) - 1))] for point in points)
+    return Text.assemble((drawn, "cyan"), (f"  {_number(low)} to {_number(high)}", "dim"))
 
 
 def _number(value: float | None) -> str:

@@ -47,7 +47,7 @@ class RecordedRun:
     ) -> None:
         options.require_folder()
         self.options = options
-        self._trace = None if options.trace is None else TraceFile(options.trace)
+        self._trace = None if options.trace is None else TraceFile(pathlib.Path(options.trace).expanduser())
         self.run = make_run(plan, seed=seed, executor=executor, trace=self._trace)
         self.monitor = Monitor(self.run)
         self.folder: RunFolder | None = None
@@ -62,7 +62,7 @@ class RecordedRun:
             resource.check()
         with contextlib.ExitStack() as cleanup:
             if options.run_dir is not None:
-                self.folder = RunFolder(pathlib.Path(options.run_dir), resume=options.resume)
+                self.folder = RunFolder(pathlib.Path(options.run_dir).expanduser(), resume=options.resume)
                 cleanup.callback(self.folder.release)
                 self.resumed_from = self.folder.checkpoints.find()
             restore = self._restore()
@@ -101,8 +101,8 @@ class RecordedRun:
         self.folder.checkpoints.prune(self.options.keep_checkpoints)
         return checkpoint.path
 
-    def close(self) -> None:
-        if self.folder is not None and not self.run.closed:
+    def close(self, *, write_profile: bool = True) -> None:
+        if write_profile and self.folder is not None and not self.run.closed:
             self._cleanup.callback(self.folder.write_profile, profile_of(self.run).to_dict())
         self._cleanup.close()
 

@@ -49,7 +49,8 @@ class DeferredSignals:
         """
         timer = threading.Timer(CLOSE_DEADLINE_S, os._exit, (128 + signal.SIGTERM,))
         if self.received == signal.SIGTERM:
-            sys.stdout.flush()
+            with contextlib.suppress(OSError):
+                sys.stdout.flush()
             timer.start()
         try:
             yield

@@ -16,7 +16,7 @@ from flowrl.dataflow.profile import Profile, profile_of
 from flowrl.dataflow.stream import Stream
 from flowrl.runs.checkpoint import SaveError
 from flowrl.runs.options import RunOptions
-from flowrl.runs.progress import show_progress
+from flowrl.runs.progress import say, show_progress
 from flowrl.runs.recorded import RecordedRun
 from flowrl.runs.reports import Report
 from flowrl.runs.signals import DeferredSignals
@@ -93,7 +93,7 @@ def train_recorded(recorded: RecordedRun) -> Outcome:
     options, checkpoint = recorded.options, None
     with recorded, DeferredSignals(signal.SIGINT, signal.SIGTERM) as signals:
         if options.progress and recorded.resumed_from is not None:
-            print(f"Resuming from {recorded.resumed_from.path}", flush=True)
+            say(f"Resuming from {recorded.resumed_from.path}")
         with show_progress() if options.progress else contextlib.nullcontext(lambda report: None) as show:
             reason = _stop_reason(recorded)
             unchanged = reason is not None and recorded.resumed_from is not None
@@ -107,9 +107,9 @@ def train_recorded(recorded: RecordedRun) -> Outcome:
             checkpoint = recorded.save(drain=False)
         profile = profile_of(recorded.run)
         if options.progress and not unchanged:
-            print(profile.verdict if reason or checkpoint is None else f"Saved {checkpoint}", flush=True)
-        with signals.exit_deadline():
-            recorded.close()  # While signals are still held back, so that Ray is not left half stopped.
+            say(profile.verdict if reason or checkpoint is None else f"Saved {checkpoint}")
+        with signals.exit_deadline():  # Signals are still held back, so that Ray is not left half stopped.
+            recorded.close(write_profile=not unchanged)
     signals.raise_received()
     assert reason is not None
     run_dir = None if recorded.folder is None else recorded.folder.path
@@ -125,19 +125,23 @@ def _train(recorded: RecordedRun, signals: DeferredSignals, show: Callable[[Repo
         if now_s - reported_s >= REPORT_EVERY_S:
             reported_s = now_s
             show(recorded.report())
-        if every_s is not None and now_s - saved_s >= every_s:
-            try:
-                recorded.save()
-            except SaveError as error:
-                logger.warning("%s; training goes on, and will try again", error)
-            saved_s = run.elapsed_s
         try:
+            if every_s is not None and now_s - saved_s >= every_s:
+                _try_to_save(recorded)
+                saved_s = run.elapsed_s
             run.advance()
         except Exception:
             if signals.received is None:
                 raise
             # A scheduler signals every process of a job at once. The actors' end must not cost the checkpoint.
     return reason
+
+
+def _try_to_save(recorded: RecordedRun) -> None:
+    try:
+        recorded.save()
+    except SaveError as error:
+        logger.warning("%s; training goes on, and will try again", error)
 
 
 def _stop_reason(recorded: RecordedRun) -> str | None:

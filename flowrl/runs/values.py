@@ -16,7 +16,7 @@ from flowrl.errors import ConfigError, suggest
 from flowrl.runs.config_file import parse_yaml
 
 _NUMBER = re.compile(r"[+-]?(\d+(_\d+)*\.?(\d+(_\d+)*)?|\.\d+)([eE][+-]?\d{1,3})?")
-_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
 
 def coerce(name: str, value: Any, kind: Any) -> Any:

@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from flowrl.cli.main import main
+from flowrl.cli.train import _new_folder
 from flowrl.runtime.session import Session
 
 SMALL = [
@@ -64,6 +65,7 @@ def last_report(run_dir):
         ("train appo --num-devices 64", "JAX finds"),
         ("train appo --executor inline --address auto", "no effect"),
         ("train appo --resume", "resume needs run_dir"),
+        ("train --resume --run-dir typo", "there is no typo/config.json to resume from"),
         ("train appo --config missing.yaml", "No such file"),
     ],
 )
@@ -104,7 +106,7 @@ def test_flags_win_over_the_file_and_a_resume_keeps_the_stored_settings(tmp_path
 
 OWN_PLAN = '''
 from __future__ import annotations
-import dataclasses, itertools, flowrl
+import dataclasses, enum, itertools, flowrl
 
 @dataclasses.dataclass
 class Settings:
@@ -125,6 +127,21 @@ def plan(config: Settings):
     """Counts."""
     return itertools.count() | Count(config)
 
+class Speed(enum.StrEnum):
+    FAST = "fast"
+
+@dataclasses.dataclass
+class Unusual(Settings):
+    env: object = Count
+    speed: Speed = Speed.FAST
+    pay: dict = dataclasses.field(default_factory=dict)
+
+configs = []
+
+def unusual(config: Unusual):
+    configs.append(config)
+    return plan(config)
+
 def untyped(config):
     pass
 '''
@@ -142,6 +159,56 @@ def test_a_plan_from_the_current_folder_with_a_plain_dataclass(tmp_path, capsys)
     error = capsys.readouterr().err
     assert "Count failed: KeyError: 'my own mistake'" in error
     assert "my_own_plan.py" in error
+
+
+def test_a_resume_gets_the_same_config_where_json_cannot_say_it(tmp_path):
+    (tmp_path / "unusual_plan.py").write_text(OWN_PLAN)
+    first = ["unusual_plan:unusual", "--size", "1", "--pay", "{0: 1e-5, 1: 'no'}", "--stop-updates", "1"]
+    assert main(["train", *first, "--run-dir", "a"]) == 0
+    assert main(["train", "--resume", "--run-dir", "a", "--stop-updates", "2"]) == 0
+    before, after = sys.modules["unusual_plan"].configs
+    assert before.pay == {0: 1e-5, 1: "no"}
+    assert repr(after) == repr(before)
+
+
+def test_resuming_under_another_plan_is_pointed_out(tmp_path, capsys):
+    (tmp_path / "my_own_plan.py").write_text(OWN_PLAN)
+    resume = ["--size", "1", "--resume", "--run-dir", "a", "--stop-updates"]
+    assert main(["train", "my_own_plan:plan", *resume, "1"]) == main(["train", *resume, "2"]) == 0
+    assert not capsys.readouterr().err
+    assert main(["train", "my_own_plan:unusual", *resume, "3"]) == 0
+    assert "had the plan my_own_plan:plan, and goes on with my_own_plan:unusual" in capsys.readouterr().err
+
+
+def test_runs_that_start_together_choose_different_folders(monkeypatch):
+    monkeypatch.setattr("time.strftime", lambda pattern: "now")
+    assert _new_folder("ppo", "CartPole-v1") != _new_folder("ppo", "CartPole-v1")
+
+
+def test_a_tilde_that_no_shell_has_expanded_means_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    (tmp_path / "my_own_plan.py").write_text(OWN_PLAN)
+    assert main(["train", "my_own_plan:plan", "--size=1", "--stop-updates=1", "--run-dir=~/a"]) == 0
+    assert main(["train", "--resume", "--stop-updates=2", "--run-dir=~/a"]) == 0
+    assert last_report(tmp_path / "home" / "a")["updates"] == 2
+
+
+@pytest.mark.parametrize("display", ["pipe", "terminal"])
+def test_a_run_whose_reader_is_gone_still_saves_on_a_signal(tmp_path, display):
+    """Ctrl-C on `flowrl train ... 2>&1 | tee log` ends tee first."""
+    (tmp_path / "my_own_plan.py").write_text(OWN_PLAN)
+    reader, writer = os.pipe() if display == "pipe" else pty.openpty()
+    command = [sys.executable, "-m", "flowrl", "train", "my_own_plan:plan", "--size", "1", "--run-dir", "a"]
+    with subprocess.Popen(command, stdout=writer, stderr=writer, env={**os.environ, "TERM": "xterm"}) as job:
+        try:
+            os.close(writer)
+            os.read(reader, 4096)
+            os.close(reader)
+            job.send_signal(signal.SIGINT)
+            assert job.wait(timeout=120) == 130
+        finally:
+            job.kill()
+    assert (tmp_path / "a/checkpoints/000001/manifest.json").exists()
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])

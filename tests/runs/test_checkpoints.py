@@ -1,6 +1,7 @@
 """Run folders and checkpoints as files, on a plan that needs no JAX."""
 
 import errno
+import io
 import json
 import os
 import pathlib
@@ -15,6 +16,7 @@ import numpy as np
 import pytest
 
 import flowrl
+from flowrl.dataflow.run import Run
 from flowrl.runs import state
 from tests.runs.counting import plan, train
 
@@ -67,9 +69,11 @@ def test_resume_on_an_empty_folder_starts_fresh(tmp_path, exists):
 
 
 def test_resuming_a_finished_run_trains_and_saves_nothing(two_checkpoints):
+    profile = (two_checkpoints / "profile.json").read_text()
     outcome = train(plan(), run_dir=two_checkpoints, stop_updates=5, resume=True)
     assert (outcome.report["updates"], outcome.checkpoint.name) == (5, "000002")
     assert names(two_checkpoints) == ["000001", "000002"]
+    assert (two_checkpoints / "profile.json").read_text() == profile
 
 
 def test_an_existing_run_is_never_overwritten(two_checkpoints):
@@ -85,6 +89,13 @@ def test_a_folder_of_other_files_is_left_alone(tmp_path, resume):
     with pytest.raises(flowrl.ConfigError, match="holds no run"):
         train(plan(), run_dir=tmp_path, stop_updates=1, resume=resume)
     assert [path.name for path in tmp_path.iterdir()] == ["config.json"]
+
+
+def test_a_fresh_volume_with_the_jobs_log_on_it_counts_as_empty(tmp_path):
+    (tmp_path / "lost+found").mkdir()
+    (tmp_path / "slurm-7.out").write_text("started")
+    assert train(plan(), run_dir=tmp_path, stop_updates=1, resume=True).report["updates"] == 1
+    assert (tmp_path / "slurm-7.out").read_text() == "started"
 
 
 def test_a_run_that_cannot_start_leaves_no_folder(tmp_path):
@@ -210,6 +221,27 @@ def test_training_goes_on_while_the_disk_is_full(tmp_path, monkeypatch, caplog):
     assert "No space left on device; training goes on" in caplog.text
     assert json.loads((outcome.checkpoint / "manifest.json").read_text())["summary"]["updates"] == 2
     assert not list(tmp_path.glob("checkpoints/.draft*"))
+
+
+def test_training_goes_on_while_its_log_cannot_be_written(tmp_path, monkeypatch):
+    class FullLog(io.StringIO):
+        def write(self, text):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(sys, "stdout", FullLog())
+    assert flowrl.train(plan(), run_dir=tmp_path, stop_updates=2).checkpoint.exists()
+
+
+def test_actors_that_a_signal_ends_during_a_periodic_save_do_not_cost_the_last_one(tmp_path, monkeypatch):
+    def drained(run, timeout_s):
+        monkeypatch.undo()
+        signal.raise_signal(signal.SIGINT)
+        raise flowrl.FlowrlError("the actors are gone")
+
+    monkeypatch.setattr(Run, "drained", drained)
+    with pytest.raises(KeyboardInterrupt):
+        train(plan(), run_dir=tmp_path, checkpoint_every_s=EACH_ITEM)
+    assert names(tmp_path) == ["000001"]
 
 
 @pytest.mark.parametrize(("number", "raised"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])

@@ -33,6 +33,7 @@ class Derived(Base):
         ("layers", 3, (3,)),
         ("extra", "{g: 1e1, name: '7', n: 010, country: no}", {"g": 10.0, "name": "7", "n": 10, "country": "no"}),
         ("on", "Yes", True),
+        ("on", "0", False),
     ],
 )
 def test_values_are_read_as_their_fields_type(name, typed, value):
