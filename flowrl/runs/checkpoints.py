@@ -91,8 +91,11 @@ def find_checkpoint(path: pathlib.Path, *, best: bool = False) -> Checkpoint:
         except DamagedCheckpointError as error:
             raise ConfigError(str(error)) from None
         return checkpoint
+    if path.is_file():
+        raise ConfigError(f"{path} is a file; give a run's folder, or a checkpoint's")
     if not path.is_dir():
         raise ConfigError(f"there is no run folder {path}")
     if (found := Checkpoints(path).find(best=best)) is None:
-        raise ConfigError(f"{path} has no checkpoint")
+        hint = f"; give the run's folder, {path.parent}" if path.name == FOLDER else ""
+        raise ConfigError(f"{path} has no checkpoint{hint}")
     return found

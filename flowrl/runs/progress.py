@@ -56,6 +56,12 @@ def show_progress() -> Iterator[Callable[[Report], None]]:
             live.stop()
 
 
+def announce_start() -> None:
+    """Starting actors takes seconds, in which a terminal would otherwise look stuck."""
+    if Console().is_terminal:
+        say("Starting...")
+
+
 def say(line: str) -> None:
     """Prints a line, if that can still be done."""
     with _despite_lost_output():

@@ -16,7 +16,7 @@ from flowrl.dataflow.profile import Profile, profile_of
 from flowrl.dataflow.stream import Stream
 from flowrl.runs.checkpoint import SaveError
 from flowrl.runs.options import RunOptions
-from flowrl.runs.progress import say, show_progress
+from flowrl.runs.progress import announce_start, say, show_progress
 from flowrl.runs.recorded import RecordedRun
 from flowrl.runs.reports import Report
 from flowrl.runs.signals import DeferredSignals
@@ -91,6 +91,8 @@ def train(
 def train_recorded(recorded: RecordedRun) -> Outcome:
     """Opens the run, trains it to its options' stop conditions, and closes it."""
     options, checkpoint = recorded.options, None
+    if options.progress:
+        announce_start()
     with recorded, DeferredSignals(signal.SIGINT, signal.SIGTERM) as signals:
         if options.progress and recorded.resumed_from is not None:
             say(f"Resuming from {recorded.resumed_from.path}")

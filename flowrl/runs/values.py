@@ -43,6 +43,8 @@ def coerce(name: str, value: Any, kind: Any) -> Any:
     if kind in (int, float):
         return _coerce_number(name, value, kind)
     if kind is str:
+        if value is None:
+            raise ConfigError(f"{name} needs a value")
         if not isinstance(value, str | os.PathLike):
             raise ConfigError(f"{name} must be text, not {value!r}; in a file, put it in quotes")
         return os.fspath(value)

@@ -202,7 +202,10 @@ def test_a_run_whose_reader_is_gone_still_saves_on_a_signal(tmp_path, display):
     with subprocess.Popen(command, stdout=writer, stderr=writer, env={**os.environ, "TERM": "xterm"}) as job:
         try:
             os.close(writer)
-            os.read(reader, 4096)
+            shown = b""
+            while b"env steps" not in shown:
+                shown += (block := os.read(reader, 4096))
+                assert block, shown
             os.close(reader)
             job.send_signal(signal.SIGINT)
             assert job.wait(timeout=120) == 130
@@ -243,6 +246,7 @@ def test_a_terminal_gets_a_live_panel_in_which_names_stay_text(tmp_path):
                 shown += block
     os.close(reader)
     assert job.returncode == 0
+    assert shown.startswith(b"Starting...")
     assert "╭" in shown.decode()
     assert "[bold]seed" in shown.decode()
 

@@ -104,6 +104,12 @@ def test_a_run_that_cannot_start_leaves_no_folder(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize(("part", "message"), [("run.json", "is a file"), ("checkpoints", "give the run's folder")])
+def test_a_part_of_a_run_is_not_taken_for_the_run(two_checkpoints, part, message):
+    with pytest.raises(flowrl.ConfigError, match=message):
+        train(plan(), init_from=two_checkpoints / part, stop_updates=1)
+
+
 def test_two_runs_cannot_write_to_one_folder(tmp_path):
     errors = []
 

@@ -53,6 +53,7 @@ def test_values_are_read_as_their_fields_type(name, typed, value):
         ("rate", 0, "above 0"),
         ("layers", (4, 0), "at least 1"),
         ("extra", "3", "mapping"),
+        ("extra", "{g: !!int x}", "extra: invalid literal"),
         ("on", "maybe", "true or false"),
         ("sizes", 1, "did you mean 'size'"),
     ],
