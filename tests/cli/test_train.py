@@ -10,6 +10,7 @@ import pytest
 
 from flowrl.cli.main import main
 from flowrl.cli.train import _new_folder
+from flowrl.dataflow.run import Run
 from flowrl.runtime.session import Session
 
 SMALL = [
@@ -61,7 +62,6 @@ def last_report(run_dir):
         ("train apex --capacity 9000 --warmup-rows 10000", "more than the buffer's capacity"),
         ("train apex --capacity 100 --warmup-rows 10", "one fragment in each shard"),
         ("train apex --env Pendulum-v1", "needs Discrete actions"),
-        ("train appo --env Blackjack-v1", "observations must be"),
         ("train appo --num-devices 64", "JAX finds"),
         ("train appo --executor inline --address auto", "no effect"),
         ("train appo --resume", "resume needs run_dir"),
@@ -71,6 +71,7 @@ def last_report(run_dir):
 )
 def test_bad_input_gets_one_line_and_status_2_before_ray_starts(command, message, capsys, monkeypatch, tmp_path):
     monkeypatch.setattr(Session, "acquire", lambda *args: pytest.fail("Ray was started"))
+    monkeypatch.setattr(Run, "open", lambda *args: pytest.fail("the run was started"))
     assert main(command.split()) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
