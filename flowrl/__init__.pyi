@@ -15,6 +15,7 @@ from .dataflow.generic import Tap as Tap
 from .dataflow.operator import Fork as Fork
 from .dataflow.operator import Operator as Operator
 from .dataflow.placement import Placement as Placement
+from .dataflow.placement import PlacementError as PlacementError
 from .dataflow.profile import Profile as Profile
 from .dataflow.resource import Resource as Resource
 from .dataflow.schedules import RoundRobin as RoundRobin

@@ -109,7 +109,8 @@ class QActorCritic(nnx.Module):
         decoder = ActionDecoder(action_space)
         choices, entries = decoder.mask_size, decoder.continuous
         self.discrete, self.deterministic = choices > 0, deterministic
-        self.actor, self.critic = (nnx.Dict(torso=Torso(observation_space, rngs, **torso)) for _ in range(2))
+        self.actor: Any = nnx.Dict(torso=Torso(observation_space, rngs, **torso))
+        self.critic: Any = nnx.Dict(torso=Torso(observation_space, rngs, **torso))
         size = self.actor["torso"].size
         outputs = choices or (entries if deterministic else 2 * entries)
         self.actor["mlp"] = MLP((size, *hidden_sizes, outputs), rngs, output_gain=0.01)

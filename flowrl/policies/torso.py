@@ -15,7 +15,7 @@ from flowrl.errors import ConfigError, suggest
 from flowrl.policies.layers import MLP, ImpalaCNN, Memory, NatureCNN
 from flowrl.policies.observations import MIN_IMAGE_SIDE
 
-CNNS = {"nature": NatureCNN, "impala": ImpalaCNN}
+CNNS: dict[str, type[NatureCNN | ImpalaCNN]] = {"nature": NatureCNN, "impala": ImpalaCNN}
 
 
 class Torso(nnx.Module):
@@ -45,13 +45,13 @@ class Torso(nnx.Module):
     ) -> None:
         if cnn != "auto" and cnn not in CNNS:
             raise ConfigError(f"cnn cannot be {cnn!r}; {suggest(cnn, ['auto', *CNNS])}")
-        self.cnns = nnx.Dict()
+        self.cnns: Any = nnx.Dict()
         self.size = 0
         for index, (_, leaf) in enumerate(leaf_spaces(observation_space)):
             if len(leaf.shape) == 3 and (side := min(leaf.shape[:2])) >= MIN_IMAGE_SIDE:
                 kind = CNNS.get(cnn, NatureCNN if side >= NatureCNN.MIN_SIDE else ImpalaCNN)
-                self.cnns[str(index)] = made = kind(leaf.shape, rngs)
-                self.size += made.size
+                self.cnns[str(index)] = kind(leaf.shape, rngs)
+                self.size += kind.size
             else:
                 self.size += math.prod(leaf.shape)
         if cnn != "auto" and not len(self.cnns):

@@ -33,6 +33,7 @@ class PlanConfig(Config):
     env: str | Callable[..., Any] = option("CartPole-v1", "A Gymnasium id, or module:factory.")
     env_kwargs: Mapping[str, Any] = option({}, "Arguments for the env, such as '{g: 9.8}'.")
     native_vector: bool = option(True, "Use the env's own vector form, where it has one.")
+    observe_previous: bool = option(False, "Add the previous action and reward to each observation.")
     info_keys: tuple[str, ...] = option((), "Keys of each episode's last info to keep and report.")
     seed: int = option(0, "Seeds the weights, envs, actions and samples.", at_least=0)
 
@@ -66,6 +67,7 @@ class PlanConfig(Config):
     cnn: Literal["auto", "nature", "impala"] = option("auto", "For images: nature, impala, or auto by their size.")
     normalize_obs: bool = option(False, "Standardize observations by their running mean and variance.")
     normalize_rewards: bool = option(False, "Divide rewards by the running deviation of the discounted return.")
+    clip_rewards: bool = option(False, "Train on rewards cut off at -1 and 1. Reported returns stay the env's own.")
 
     learning_rate: float = option(3e-4, "Adam's step size.", at_least=0)
     decay_updates: int | None = option(None, "Updates over which the step size moves to its final value.", at_least=1)
@@ -191,7 +193,9 @@ class PlanConfig(Config):
 
     @functools.cached_property
     def _env(self) -> EnvFactory:
-        return EnvFactory(self.env, kwargs=self.env_kwargs, native_vector=self.native_vector)
+        return EnvFactory(
+            self.env, kwargs=self.env_kwargs, native_vector=self.native_vector, observe_previous=self.observe_previous
+        )
 
     def _torso_fields(self) -> tuple[str, ...]:
         """Only those in use, so that `make_network` also serves a network without a `Torso`."""
@@ -219,6 +223,7 @@ class PlanConfig(Config):
             seed=self.seed,
             executor=self.make_executor(),
             info_keys=self.info_keys,
+            clip_rewards=self.clip_rewards,
             on_env_error=self.on_env_error,
             remote_envs=self._remote_envs(envs),
             name=name,

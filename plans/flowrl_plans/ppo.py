@@ -62,9 +62,10 @@ def ppo(
     policy = config.make_policy(config.make_network(ActorCritic, network))
     workers = config.make_workers(policy)
     loss = config.make_loss(PPOLoss, loss, "clip", "value_weight", "entropy_weight")
-    advantages = GAE(gamma=config.gamma, gae_lambda=config.gae_lambda)
-    passes = {"epochs": config.epochs, "minibatches": config.minibatches, "shuffle": "rows"}
-    learner = config.make_learner(policy, loss, optimizer, prepare=advantages, **passes)
+    gae = GAE(gamma=config.gamma, gae_lambda=config.gae_lambda)
+    learner = config.make_learner(
+        policy, loss, optimizer, prepare=gae, epochs=config.epochs, minibatches=config.minibatches, shuffle="rows"
+    )
     return (
         ParallelRollouts(workers, fragment_length=config.fragment_length)
         | SyncGather()

@@ -38,8 +38,8 @@ def test_padding_holds_the_state_and_a_burn_in_passes_it_on_without_a_gradient()
     assert gradient.ravel().tolist() == [0, 0, 1, 0, 1, 0]
 
 
-@pytest.mark.parametrize(("name", "mode"), [("r2d2", "plain"), ("r2d2", "SameStep")])
-def test_replayed_sequences_count_from_seven_in_each_episode_and_a_burn_in_adds_no_loss(name, mode):
+@pytest.mark.parametrize("mode", ["plain", "SameStep"])
+def test_replayed_sequences_count_from_seven_in_each_episode_and_a_burn_in_adds_no_loss(mode):
     def loss(model, batch, context):
         counts = flowrl.unroll(model, batch, slice(None)).extra
         later = jnp.take_along_axis(counts, jnp.arange(batch.length)[:, None] + batch.steps, axis=0, mode="clip")
@@ -47,7 +47,7 @@ def test_replayed_sequences_count_from_seven_in_each_episode_and_a_burn_in_adds_
         return per_row, {}, {"td_error": per_row, "count": counts[:-1], "later": later}
 
     env, _ = counters(mode, lengths=(5, 13))
-    for result in make_plan(name, env=env, network=CountsFromSeven, loss=loss, burn_in=3) | Take(20):
+    for result in make_plan("r2d2", env=env, network=CountsFromSeven, loss=loss, burn_in=3) | Take(20):
         batch = result.batch
         assert (batch.length, batch.valid[:3].any(), result.metrics["loss"]) == (3 + 8 + 2, False, 1)
         count = 7 + batch.obs[:-1, :, 0]
