@@ -2,49 +2,26 @@
 
     python benchmarks/soak.py [--minutes 20] [--kill-every-s 30]
 
-It passes if every kill led to one restart, an evaluation in the last third reached
-the mark, and memory was flat. Flat means that from the end of the first third to the end, no process's private
-memory grew by both 5% and 4 MB, nor the object store's by 4 MB, and that processes did not pile up. Worker 0 is
-spared, so that a worker's memory is watched for the whole run. It exits with 1 on a failure.
+It passes if every kill led to one restart, an evaluation in the last third reached the mark, and memory was flat,
+as memory.py defines that. Worker 0 is spared, so that a worker's memory is watched for the whole run. It exits
+with 1 on a failure.
 """
 
 from __future__ import annotations
 
 import argparse
-import contextlib
 import logging
 import statistics
 import sys
 import time
-from typing import Any, NamedTuple
+from typing import Any
 
 import psutil
-import ray
 from local_cluster import at_work, kill_actor, locate
+from memory import SAMPLES, Sample, judge_memory, memory
 
 from flowrl.runs.handle import start
 from flowrl_plans import ApexConfig, apex
-
-MAX_GROWTH = 0.05
-SAMPLES = 120
-STORE = "object store"
-
-
-class Sample(NamedTuple):
-    score: float
-    megabytes: dict[str, float]
-
-
-def memory(names: dict[int, str]) -> dict[str, float]:
-    """The private memory of this process and of each that it has started, and the object store's use."""
-    used = ray.cluster_resources()["object_store_memory"] - ray.available_resources().get("object_store_memory", 0)
-    found = {STORE: used / 1e6}
-    for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
-        with contextlib.suppress(psutil.Error):
-            info = process.memory_info()
-            name = names.setdefault(process.pid, f"{process.name()} {process.pid}")
-            found[name] = (info.rss - getattr(info, "shared", 0)) / 1e6
-    return found
 
 
 def soak(arguments: argparse.Namespace) -> tuple[list[Sample], int, dict[str, Any]]:
@@ -68,21 +45,6 @@ def soak(arguments: argparse.Namespace) -> tuple[list[Sample], int, dict[str, An
                 report = run.report()
                 samples.append(Sample(report["eval_return_mean"] or 0.0, memory(names)))
         return samples, kills, run.report()
-
-
-def judge_memory(samples: list[Sample], noise_mb: float) -> list[str]:
-    """Prints a line for each process that lived through the last two thirds, and returns the problems."""
-    watched = samples[len(samples) // 3 :]
-    span = max(1, len(watched) // 8)
-    early, late = watched[:span], watched[-span:]
-    problems = []
-    for name in [name for name in watched[0].megabytes if all(name in sample.megabytes for sample in watched)]:
-        before, after = (statistics.median(sample.megabytes[name] for sample in part) for part in (early, late))
-        print(f"  {name:28} {before:7.1f} MB -> {after:7.1f} MB")
-        if after - before > max(noise_mb, 0 if name == STORE else MAX_GROWTH * before):
-            problems.append(f"{name} grew by {after - before:.0f} MB")
-    most, fewest = max(len(sample.megabytes) for sample in early), min(len(sample.megabytes) for sample in late)
-    return problems + ([f"{fewest - most} more processes"] if fewest > most + 1 else [])
 
 
 def main() -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import importlib.metadata
 import logging
@@ -52,10 +53,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if os.environ.get("FLOWRL_TRACEBACK"):
             raise
         usage_error = isinstance(error, ConfigError)
-        print(f"flowrl: error: {' '.join(str(error).split()) if usage_error else error}", file=sys.stderr)
+        _tell(f"error: {' '.join(str(error).split()) if usage_error else error}")
         return 2 if usage_error else 1
     except KeyboardInterrupt:
-        print("flowrl: interrupted", file=sys.stderr)
+        _tell("interrupted")
         return 130
     finally:
         logger.removeHandler(handler)
@@ -64,5 +65,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 class _Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
+        _tell(f"{record.levelname.lower()}: {record.getMessage()}")
+
+
+def _tell(message: str) -> None:
+    with contextlib.suppress(OSError):  # A log on a full disk must not end the run.
         # Looked up each time, because the live display swaps stderr in order to print above itself.
-        print(f"flowrl: {record.levelname.lower()}: {record.getMessage()}", file=sys.stderr)
+        print(f"flowrl: {message}", file=sys.stderr)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from flowrl.batch import Batch
-from flowrl.dataflow.gathers import Gather, Prefetch
+from flowrl.dataflow.gathers import Gather, Prefetch, SyncGather
 from flowrl.dataflow.operator import Operator
 from flowrl.dataflow.sources import ParallelSource
 from flowrl.dataflow.wiring import Site
@@ -71,10 +71,15 @@ class ConcatBatches(Operator[Batch, Batch]):
         self.rows = check_count("ConcatBatches", "rows", rows)
         self._waiting: dict[str, list[Batch]] = {}
         self._restored: set[str] = set()
+        self._round_fragments = 1
 
     def check(self, site: Site) -> None:
         if (shape := known_shape(site)) is not None and (problem := self._problem(shape[0] * shape[1])):
             raise site.error(problem)
+        if shape is not None and isinstance(site.inputs[0].step, SyncGather):
+            workers = site.inputs[0].inputs[0].actors
+            whole_rounds = workers is not None and self.rows % (shape[0] * shape[1] * workers.count) == 0
+            self._round_fragments = workers.count if workers is not None and whole_rounds else 1
 
     def process(self, item: Batch) -> Iterator[Batch]:
         expect(item, Batch, "put it before the stage that trains")
@@ -110,7 +115,8 @@ class ConcatBatches(Operator[Batch, Batch]):
     def _fits(self, waiting: list[Batch], item: Batch) -> bool:
         room = self.rows - sum(batch.rows for batch in waiting)
         alike = (waiting[0].length, waiting[0].fields.keys()) == (item.length, item.fields.keys())
-        return alike and room >= item.rows and (waiting[0].rows == item.rows or room % item.rows == 0)
+        # A batch that ended within a round would leave every later one with fragments of older weights.
+        return alike and room >= item.rows and room % (item.rows * self._round_fragments) == 0
 
     def _problem(self, fragment_rows: int) -> str | None:
         if self.rows % fragment_rows == 0:

@@ -179,7 +179,15 @@ def _describe_env(workers: RolloutWorkers) -> dict[str, Any]:
     if not hasattr(factory.maker, "id") and ":" not in factory.label:
         module, attribute = (getattr(factory.maker, key, "") for key in ("__module__", "__qualname__"))
         name = f"{module}:{attribute}" if attribute.isidentifier() and module != "__main__" else None
-    try:
-        return {"env": name, **json.loads(json.dumps({"env_kwargs": factory.kwargs, "env_params": workers.env_params}))}
-    except (TypeError, ValueError):
-        return {"env": None, "env_kwargs": {}, "env_params": {}}
+    given = {"env_kwargs": factory.kwargs, "env_params": workers.env_params}
+    with contextlib.suppress(TypeError, ValueError):
+        stored = json.loads(json.dumps(given))
+        if _keys(stored) == _keys(given):  # JSON turns a number into text where it is a key.
+            return {"env": name, **stored}
+    return {"env": None, "env_kwargs": {}, "env_params": {}}
+
+
+def _keys(value: Any) -> list[Any]:
+    if isinstance(value, Mapping):
+        return [*value, *_keys(list(value.values()))]
+    return [key for part in value for key in _keys(part)] if isinstance(value, list | tuple) else []

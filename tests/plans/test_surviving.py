@@ -28,3 +28,14 @@ def test_it_loses_a_worker_resumes_and_exports(name, tmp_path):
     greedy = learner.policy.exploration.greedy(step(learner.module(), obs))
     expected = learner.policy.model.decoder.decode(np.asarray(greedy))
     np.testing.assert_allclose(flowrl.load_policy(tmp_path).act(obs), expected, atol=1e-6)
+
+
+def test_ppo_stays_on_policy_when_it_resumes_half_a_batch_on_more_workers(tmp_path):
+    def build(workers):
+        return make_plan("ppo", env=counters()[0], network=linear_for("ppo"), num_workers=workers, batch_rows=64)
+
+    flowrl.train(build(1), stop_env_steps=1, run_dir=tmp_path, progress=False)
+    lags = []
+    resumed = build(2) | Tap(lambda result: lags.append(result.weights_lag))
+    flowrl.train(resumed, stop_updates=3, run_dir=tmp_path, resume=True, progress=False)
+    assert lags == [0, 0, 0]
