@@ -57,7 +57,8 @@ def main() -> int:
     parser.add_argument("--capacity", type=int, default=10_000, help="memory grows until the buffer has filled")
     parser.add_argument("--noise-mb", type=float, default=16.0, help="growth that is let pass: a fragment's size")
     arguments = parser.parse_args()
-    return int(not all([trial(name, arguments) for name in arguments.plans]))
+    passed = [trial(name, arguments) for name in arguments.plans]
+    return int(not all(passed))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import numpy as np
 from flowrl.errors import ConfigError
 from flowrl.learning.minibatches import Layout
 from flowrl.learning.objective import Objective
-from flowrl.learning.update import Report, TargetRule, TrainState, Update
+from flowrl.learning.update import Report, TargetRule, TrainState, Update, UpdateByUpdate
 
 AXIS = "devices"
 
@@ -42,13 +42,14 @@ def compile_train(objective: Objective, target_rule: TargetRule | None, devices:
             devices=devices,
         )
         return train
-    update = Update(objective, target_rule)
+    by_update = devices[0].platform == "cpu" and objective.model.has_convolutions()
+    update = (UpdateByUpdate if by_update else Update)(objective, target_rule)
 
     def on_one_device(state: TrainState, scales: Any, fields: Any, order: Any, layout: Layout) -> Any:
         fields, order = jax.tree.map(lambda leaf: leaf[0], (fields, order))
         return update.train(state, scales, fields, order, layout)
 
-    return jax.jit(on_one_device, static_argnums=4)
+    return on_one_device if by_update else jax.jit(on_one_device, static_argnums=4)
 
 
 def place(state: TrainState, devices: Sequence[Any]) -> TrainState:

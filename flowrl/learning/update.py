@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -45,7 +46,7 @@ class Report(NamedTuple):
     finite: Any
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Update:
     """One device's share of training on a batch."""
 
@@ -68,19 +69,20 @@ class Update:
 
         def train_block(state: TrainState, block: Any) -> tuple[TrainState, Any]:
             fields, order = block
-            batch = self.objective.prepared(state.snapshot(scales), Batch.unchecked(fields), self.axis_name)
+            fields = self._prepare(state, scales, fields)
+            if order is not None:
+                fields = jax.tree.map(lambda leaf: self._whole(leaf, layout), fields)
+            updates = layout.epochs * layout.minibatches
+            state, (sums, outputs) = self._scan(
+                lambda state, chosen: self._once(state, scales, fields, chosen, layout), state, order, updates
+            )
             if order is None:
-                state, (sums, outputs) = _scan(lambda s, _: self._once(s, scales, batch), state, None, layout.epochs)
                 outputs = jax.tree.map(lambda leaf: self._whole(leaf[-1], layout), outputs)
             else:
-                whole = jax.tree.map(lambda leaf: self._whole(leaf, layout), batch.fields)
-                state, (sums, outputs) = _scan(
-                    lambda s, chosen: self._once(s, scales, layout.select(whole, chosen)), state, order, len(order)
-                )
                 outputs = jax.tree.map(lambda leaf: self._total(layout.scatter(leaf, order)), outputs)
             return state, (sums, outputs)
 
-        state, (sums, outputs) = _scan(train_block, state, (fields, order), layout.blocks)
+        state, (sums, outputs) = self._scan(train_block, state, (fields, order), layout.blocks)
         metrics = {
             step: {name: total.sum() / jnp.maximum(rows.sum(), 1) for name, total in totals.items()}
             for step, (totals, rows) in sums.items()
@@ -129,7 +131,13 @@ class Update:
         numbers += [state.params[path].sum() for path in self.objective.model.trainable]
         return jnp.isfinite(jnp.stack(numbers)).all()
 
-    def _once(self, state: TrainState, scales: Params, batch: Batch) -> tuple[TrainState, Any]:
+    def _prepare(self, state: TrainState, scales: Params, fields: Any) -> Any:
+        return self.objective.prepared(state.snapshot(scales), Batch.unchecked(fields), self.axis_name).fields
+
+    def _once(
+        self, state: TrainState, scales: Params, fields: Any, chosen: Any, layout: minibatches.Layout
+    ) -> tuple[TrainState, Any]:
+        batch = Batch.unchecked(fields) if chosen is None else layout.select(fields, chosen)
         rows = self._total(batch.valid.sum())
         sums, outputs = {}, {}
         for name in self.objective.steps:
@@ -150,10 +158,31 @@ class Update:
             return share
         return jax.lax.all_gather(share, self.axis_name, axis=1, tiled=True)[:, : layout.columns]
 
+    def _scan(self, function: Callable[[Any, Any], Any], carry: Any, inputs: Any, length: int) -> tuple[Any, Any]:
+        """`lax.scan`, without the cost of a loop where there is only one round."""
+        return jax.lax.scan(function, carry, inputs, length) if length > 1 else _loop(function, carry, inputs, 1)
 
-def _scan(function: Callable[[Any, Any], Any], carry: Any, inputs: Any, length: int) -> tuple[Any, Any]:
-    """`lax.scan`, without the cost of a loop where there is only one round."""
-    if length > 1:
-        return jax.lax.scan(function, carry, inputs, length)
-    carry, result = function(carry, jax.tree.map(lambda leaf: leaf[0], inputs))
-    return carry, jax.tree.map(lambda leaf: leaf[None], result)
+
+class UpdateByUpdate(Update):
+    """The same, with the loops in Python around compiled updates. Call its `train` without `jit`.
+
+    On a CPU, XLA gives a convolution's gradient its fast kernel only outside of loops. Inside a scan, an update
+    of the Nature CNN takes ten times as long.
+    """
+
+    def __init__(self, objective: Objective, target_rule: TargetRule | None) -> None:
+        super().__init__(objective, target_rule)
+        vars(self).update(
+            _prepare=jax.jit(self._prepare), _once=jax.jit(self._once, static_argnums=4), finite=jax.jit(self.finite)
+        )
+
+    def _scan(self, function: Callable[[Any, Any], Any], carry: Any, inputs: Any, length: int) -> tuple[Any, Any]:
+        return _loop(function, carry, inputs, length)
+
+
+def _loop(function: Callable[[Any, Any], Any], carry: Any, inputs: Any, length: int) -> tuple[Any, Any]:
+    results = []
+    for index in range(length):
+        carry, result = function(carry, jax.tree.map(operator.itemgetter(index), inputs))
+        results.append(result)
+    return carry, jax.tree.map(lambda *leaves: jnp.stack(leaves), *results)

@@ -91,6 +91,11 @@ class Model:
         state = self.initial_state(params, rows)
         return step(self.module(params), self.encoder.blank(rows), state=state, is_first=jnp.ones(rows, bool))
 
+    def has_convolutions(self) -> bool:
+        if all(shape.ndim < 3 for shape in self.shapes.values()):  # No kernel, so no need to trace it.
+            return False
+        return "conv_general_dilated" in str(jax.make_jaxpr(lambda params: self.blank_outputs(params, 1))(self.shapes))
+
     def compile(self, function: Callable[[Any, Batch], Any]) -> Callable[[Weights, Batch], Any]:
         """Compiles `function(module, batch)` for the CPU. The result takes weights and returns NumPy arrays."""
 
