@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from flowrl.errors import ConfigError, check_positive
 from flowrl.policies.actions import ActionDecoder
 from flowrl.policies.distributions import MASKED_LOGIT, Categorical, Distribution, Gaussian
 
@@ -19,15 +21,18 @@ class ActionHead(nnx.Module):
     """Makes a distribution over a space of a layer's `size` outputs.
 
     Each discrete choice is categorical. Each entry of a Box is Gaussian, with a learned deviation that does
-    not depend on the observation. All are independent.
+    not depend on the observation and begins at `initial_std`, a share of half the range. All are independent.
     """
 
-    def __init__(self, action_space: gym.Space[Any]) -> None:
+    def __init__(self, action_space: gym.Space[Any], *, initial_std: float = 1.0) -> None:
         decoder = ActionDecoder(action_space)
+        log_std = math.log(check_positive("the network", "initial_std", initial_std))
+        if log_std and not decoder.continuous:
+            raise ConfigError(f"initial_std would have no effect, because {action_space} has no Box")
         self.size = decoder.mask_size + decoder.continuous
         self.choices = decoder.choices
         self.single_choice = decoder.shape == ()
-        self.log_std = nnx.Param(jnp.zeros(decoder.continuous)) if decoder.continuous else None
+        self.log_std = nnx.Param(jnp.full(decoder.continuous, log_std, jnp.float32)) if decoder.continuous else None
 
     def __call__(self, outputs: jax.Array) -> Distribution:
         if self.single_choice:

@@ -37,9 +37,11 @@ class ActorCritic(_OnOneTorso):
         rngs: nnx.Rngs,
         *,
         hidden_sizes: Sequence[int] = (64, 64),
+        initial_std: float = 1.0,
         **torso: Any,
     ) -> None:
-        self.torso, self.head = Torso(observation_space, rngs, **torso), ActionHead(action_space)
+        self.torso = Torso(observation_space, rngs, **torso)
+        self.head = ActionHead(action_space, initial_std=initial_std)
         sizes = (self.torso.size, *hidden_sizes)
         self.actor = MLP((*sizes, self.head.size), rngs, activation=jnp.tanh, gain=RELU_GAIN, output_gain=0.01)
         self.critic = MLP((*sizes, 1), rngs, activation=jnp.tanh, gain=RELU_GAIN)

@@ -4,11 +4,9 @@ from optax import GradientTransformation
 
 from flowrl import (
     GAE,
-    ActorCritic,
     BroadcastWeights,
     ConcatBatches,
     Loss,
-    MemoryConfig,
     Network,
     ParallelRollouts,
     PolicyGradientLoss,
@@ -18,19 +16,14 @@ from flowrl import (
     TrainResult,
     option,
 )
+from flowrl_plans.on_policy import OnPolicyConfig
 
 
-class A2CConfig(MemoryConfig):
+class A2CConfig(OnPolicyConfig):
     """The settings of `a2c`."""
 
     fragment_length: int = 16
-    normalize_obs: bool = True
-    normalize_rewards: bool = True
-    learning_rate: float = 1e-3
-    gae_lambda: float = option(0.95, "GAE's trade of bias for variance. 1 gives plain returns.", at_least=0, at_most=1)
     standardize_advantages: bool = option(False, "Bring each batch's advantages to mean 0 and deviation 1.")
-    value_weight: float = option(0.5, "The value loss's weight.", at_least=0)
-    entropy_weight: float = option(0.0, "The entropy bonus's weight.", at_least=0)
 
     def make_advantages(self) -> GAE:
         return GAE(gamma=self.gamma, gae_lambda=self.gae_lambda, standardize=self.standardize_advantages)
@@ -47,7 +40,7 @@ def a2c(
 
     A loss of your own finds `advantage` and `value_target` in its batch.
     """
-    policy = config.make_policy(config.make_network(ActorCritic, network))
+    policy = config.make_actor_critic(network)
     workers = config.make_workers(policy)
     loss = config.make_loss(PolicyGradientLoss, loss, "value_weight", "entropy_weight")
     learner = config.make_learner(policy, loss, optimizer, prepare=config.make_advantages())

@@ -3,7 +3,6 @@
 from optax import GradientTransformation
 
 from flowrl import (
-    ActorCritic,
     ApplyGradients,
     AsyncGather,
     BroadcastWeights,
@@ -32,7 +31,7 @@ def a3c(
     optimizer: GradientTransformation | None = None,
 ) -> Stream[TrainResult]:
     """Asynchronous advantage actor-critic: workers compute gradients, and one writer applies them."""
-    policy = config.make_policy(config.make_network(ActorCritic, network))
+    policy = config.make_actor_critic(network)
     workers = config.make_workers(policy)
     loss = config.make_loss(PolicyGradientLoss, loss, "value_weight", "entropy_weight")
     learner = config.make_learner(policy, loss, optimizer, prepare=config.make_advantages())

@@ -51,7 +51,7 @@ def apex_ddpg(
     optimizer: GradientTransformation | None = None,
 ) -> Stream[TrainResult]:
     """Ape-X with DDPG's learner: many noisy workers and a sharded prioritized buffer, for Box actions."""
-    learner = config.make_actor_critic(network, loss, actor_loss, optimizer)
+    learner = config.make_td3_learner(network, loss, actor_loss, optimizer)
     workers, replay = config.make_workers(learner.policy), config.make_replay(config.num_shards)
     collect = (
         ParallelRollouts(workers, fragment_length=config.fragment_length)

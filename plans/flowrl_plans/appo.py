@@ -3,13 +3,11 @@
 from optax import GradientTransformation
 
 from flowrl import (
-    ActorCritic,
     APPOLoss,
     AsyncGather,
     BroadcastWeights,
     ConcatBatches,
     Loss,
-    MemoryConfig,
     Network,
     ParallelRollouts,
     Stream,
@@ -18,16 +16,14 @@ from flowrl import (
     UpdateTargetNetwork,
     option,
 )
+from flowrl_plans.on_policy import OnPolicyConfig
 
 
-class APPOConfig(MemoryConfig):
+class APPOConfig(OnPolicyConfig):
     """The settings of `appo`."""
 
     num_workers: int = 2
     envs_per_worker: int = 32
-    normalize_obs: bool = True
-    normalize_rewards: bool = True
-    learning_rate: float = 1e-3
     max_in_flight: int = option(2, "Open requests for each worker.", at_least=1)
     batch_rows: int | None = option(None, "Rows in each batch: whole fragments. By default, one.", at_least=1)
     epochs: int = option(4, "Passes over each batch.", at_least=1)
@@ -35,10 +31,7 @@ class APPOConfig(MemoryConfig):
     target_every_updates: int | None = option(
         None, "Updates between copies to the target network. By default, those for all open requests.", at_least=1
     )
-    gae_lambda: float = option(0.95, "Shortens V-trace's traces, as in GAE.", at_least=0, at_most=1)
     clip: float = option(0.2, "How far the probability ratio may move from 1.", above=0)
-    value_weight: float = option(0.5, "The value loss's weight.", at_least=0)
-    entropy_weight: float = option(0.0, "The entropy bonus's weight.", at_least=0)
     kl_weight: float = option(0.2, "The first weight of the KL from the target network.", at_least=0)
     kl_target: float | None = option(0.01, "The KL that its weight adapts to. With none, it is fixed.", above=0)
 
@@ -62,7 +55,7 @@ def appo(
     optimizer: GradientTransformation | None = None,
 ) -> Stream[TrainResult]:
     """Asynchronous PPO with V-trace and a target network."""
-    policy = config.make_policy(config.make_network(ActorCritic, network))
+    policy = config.make_actor_critic(network)
     workers = config.make_workers(policy)
     terms = ("gamma", "gae_lambda", "clip", "value_weight", "entropy_weight", "kl_weight", "kl_target")
     loss = config.make_loss(APPOLoss, loss, *terms)

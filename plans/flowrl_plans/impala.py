@@ -3,13 +3,11 @@
 from optax import GradientTransformation
 
 from flowrl import (
-    ActorCritic,
     AsyncGather,
     BroadcastWeights,
     ConcatBatches,
     IMPALALoss,
     Loss,
-    MemoryConfig,
     Network,
     ParallelRollouts,
     Stream,
@@ -17,22 +15,19 @@ from flowrl import (
     TrainResult,
     option,
 )
+from flowrl_plans.on_policy import OnPolicyConfig
 
 
-class IMPALAConfig(MemoryConfig):
+class IMPALAConfig(OnPolicyConfig):
     """The settings of `impala`."""
 
     num_workers: int = 2
-    normalize_obs: bool = True
-    normalize_rewards: bool = True
-    learning_rate: float = 1e-3
     max_in_flight: int = option(2, "Open requests for each worker.", at_least=1)
     batch_rows: int | None = option(None, "Rows in each batch: whole fragments. By default, one.", at_least=1)
-    gae_lambda: float = option(1.0, "Shortens V-trace's traces, as in GAE.", at_least=0, at_most=1)
+    gae_lambda: float = 1.0
     max_rho: float = option(1.0, "The limit of the probability ratio that weights each TD error.", above=0)
     max_c: float = option(1.0, "The limit of the probability ratio that carries later errors back.", above=0)
-    value_weight: float = option(0.5, "The value loss's weight.", at_least=0)
-    entropy_weight: float = option(0.001, "The entropy bonus's weight.", at_least=0)
+    entropy_weight: float = 0.001
 
 
 def impala(
@@ -43,7 +38,7 @@ def impala(
     optimizer: GradientTransformation | None = None,
 ) -> Stream[TrainResult]:
     """Actor-critic on stale experience, corrected by V-trace: one update on each batch as it arrives."""
-    policy = config.make_policy(config.make_network(ActorCritic, network))
+    policy = config.make_actor_critic(network)
     workers = config.make_workers(policy)
     terms = ("gamma", "gae_lambda", "max_rho", "max_c", "value_weight", "entropy_weight")
     learner = config.make_learner(policy, config.make_loss(IMPALALoss, loss, *terms), optimizer)

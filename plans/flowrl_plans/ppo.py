@@ -4,12 +4,10 @@ from optax import GradientTransformation
 
 from flowrl import (
     GAE,
-    ActorCritic,
     BroadcastWeights,
     ConcatBatches,
     ConfigError,
     Loss,
-    MemoryConfig,
     Network,
     ParallelRollouts,
     PPOLoss,
@@ -19,24 +17,19 @@ from flowrl import (
     TrainResult,
     option,
 )
+from flowrl_plans.on_policy import OnPolicyConfig
 
 
-class PPOConfig(MemoryConfig):
+class PPOConfig(OnPolicyConfig):
     """The settings of `ppo`."""
 
     fragment_length: int = 128
-    normalize_obs: bool = True
-    normalize_rewards: bool = True
-    learning_rate: float = 1e-3
     batch_rows: int | None = option(
         None, "Rows in each batch: whole rounds of all workers. By default, one.", at_least=1
     )
     epochs: int = option(10, "Passes over each batch.", at_least=1)
     minibatches: int = option(8, "Updates in each pass.", at_least=1)
-    gae_lambda: float = option(0.95, "GAE's trade of bias for variance.", at_least=0, at_most=1)
     clip: float = option(0.2, "How far the probability ratio may move from 1.", above=0)
-    value_weight: float = option(0.5, "The value loss's weight.", at_least=0)
-    entropy_weight: float = option(0.0, "The entropy bonus's weight.", at_least=0)
 
     def check(self) -> None:
         super().check()
@@ -59,7 +52,7 @@ def ppo(
 
     A loss of your own finds `advantage` and `value_target` in its batch.
     """
-    policy = config.make_policy(config.make_network(ActorCritic, network))
+    policy = config.make_actor_critic(network)
     workers = config.make_workers(policy)
     loss = config.make_loss(PPOLoss, loss, "clip", "value_weight", "entropy_weight")
     gae = GAE(gamma=config.gamma, gae_lambda=config.gae_lambda)

@@ -45,7 +45,7 @@ class TD3Config(ContinuousConfig):
         if not self.target_noise:
             self.refuse_idle("target_noise_clip", because="target_noise is 0")
 
-    def make_actor_critic(
+    def make_td3_learner(
         self,
         network: Network | None,
         loss: Loss | None,
@@ -72,7 +72,7 @@ def td3(
 
     `loss` is the critics'.
     """
-    learner = config.make_actor_critic(network, loss, actor_loss, optimizer)
+    learner = config.make_td3_learner(network, loss, actor_loss, optimizer)
     workers, replay = config.make_workers(learner.policy), config.make_replay()
     collect = (
         ParallelRollouts(workers, fragment_length=config.fragment_length)

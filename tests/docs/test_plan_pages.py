@@ -21,7 +21,8 @@ DRAWINGS = [
     for found in re.findall(r"```console\n\$ flowrl graph (\S+)\n(.*?)```", page.read_text(), re.S)
 ]
 PRESETS = sorted((ROOT / "plans" / "flowrl_plans" / "presets").glob("*.yaml"))
-HELPERS = {"a2c(": flowrl_plans.a2c, "td3(": flowrl_plans.td3, "make_actor_critic(": TD3Config.make_actor_critic}
+HELPERS = {"a2c(": flowrl_plans.a2c, "td3(": flowrl_plans.td3, "make_td3_learner(": TD3Config.make_td3_learner}
+HELPERS["make_actor_critic("] = flowrl_plans.A2CConfig.make_actor_critic
 HELPERS["make_advantages("] = flowrl_plans.A2CConfig.make_advantages
 
 

@@ -79,19 +79,27 @@ class MaskInObservation(MaskInInfo):
 class Pixels(OneStep):
     """A bright square lies somewhere in the left or the right half of a noisy image."""
 
-    observation_space = Box(0, 255, (2, 36, 36), np.uint8)
+    observation_space = Box(0, 255, (2, 16, 16), np.uint8)
     action_space = Discrete(2)
 
     def observe(self):
-        image = self.np_random.integers(40, size=(2, 36, 36), dtype=np.uint8)
-        row, column = self.np_random.integers([30, 12])
-        image[:, row : row + 6, 18 * self.bit + column :][:, :, :6] = 255
+        image = self.np_random.integers(40, size=self.observation_space.shape, dtype=np.uint8)
+        half = image.shape[-1] // 2
+        row, column = self.np_random.integers([2 * half - 4, half - 4])
+        image[:, row : row + 4, half * self.bit + column :][:, :, :4] = 255
         return image
 
     def pay(self, action):
         return action == self.bit
 
 
+class LargerPixels(Pixels):
+    """Large enough for the Nature CNN."""
+
+    observation_space = Box(0, 255, (2, 36, 36), np.uint8)
+
+
+CNN = {"hidden_sizes": (), "learning_rate": 5e-4, "envs_per_worker": 4}
 SMALL_NETWORK = {"hidden_sizes": (16,), "learning_rate": 0.01}
 
 
@@ -107,19 +115,21 @@ SMALL_NETWORK = {"hidden_sizes": (16,), "learning_rate": 0.01}
         ("apex", MaskInObservation, SMALL_NETWORK),
         ("sac", MaskInInfo, SMALL_NETWORK),
         ("r2d2", MaskInInfo, {**SMALL_NETWORK, "memory_size": 4}),
-        ("a2c", Pixels, {"hidden_sizes": (), "learning_rate": 5e-4, "envs_per_worker": 4}),
+        ("a2c", Pixels, CNN),
+        *[pytest.param(name, LargerPixels, CNN, marks=pytest.mark.slow) for name in ("ppo", "dqn")],
     ],
     ids=lambda value: getattr(value, "__name__", value if isinstance(value, str) else ""),
 )
 def test_a_plan_learns_the_answer_and_its_exported_policy_gives_it(name, env, settings, tmp_path):
     plan = make_plan(name, env=env, **{"envs_per_worker": 16, **settings})
     dtypes = set()
-    if env is Pixels:
+    pixels = issubclass(env, Pixels)
+    if pixels:
         plan |= flowrl.Tap(lambda result: dtypes.add(result.batch.obs.dtype.name))
-    flowrl.train(plan, stop_updates=100 if env is Pixels else 300, run_dir=tmp_path, progress=False)
+    flowrl.train(plan, stop_updates=100 if name == "a2c" else 300, run_dir=tmp_path, progress=False)
     policy, one, rewards = flowrl.load_policy(tmp_path), env(), []
     for seed in range(50):
         obs, info = one.reset(seed=seed)
         rewards.append(one.step(policy.act(obs, mask=info.get("action_mask")))[1])
     assert np.mean(rewards) >= 0.95
-    assert dtypes == ({"uint8"} if env is Pixels else set())
+    assert dtypes == ({"uint8"} if pixels else set())
