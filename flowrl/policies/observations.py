@@ -20,32 +20,37 @@ NORMALIZED_LIMIT = 10.0
 """Normalized observations and rewards are clipped to this many standard deviations."""
 
 MIN_IMAGE_SIDE = 16
+MAX_PIXEL_VALUE = 2**16 - 1
 
 
 def image_shape(space: gym.Space[Any]) -> tuple[int, int, int] | None:
-    """The height, width and channels of a Box that holds an image, or None.
+    """The height, width and channels of a Box or MultiBinary that holds an image, or None.
 
-    An image has two sides of at least 16, and channels before or after them, or a stack before and channels
-    after. A uint8 Box may also have just the sides.
+    An image has two sides of at least 16, channels before or after them, and perhaps a stack in front. A uint8
+    Box may also have just the sides.
     """
-    if not isinstance(space, spaces.Box) or (axes := _sides(space)) is None:
+    if not isinstance(space, spaces.Box | spaces.MultiBinary) or (axes := _sides(space)) is None:
         return None
     height, width = (space.shape[axis] for axis in axes)
     return (height, width, math.prod(space.shape) // (height * width)) if min(height, width) >= MIN_IMAGE_SIDE else None
 
 
-def _sides(space: spaces.Box) -> tuple[int, int] | None:
-    shape = space.shape
-    if len(shape) == 3:
-        return (1, 2) if shape[0] < shape[2] else (0, 1)
-    return {2: (0, 1) if space.dtype == np.uint8 else None, 4: (1, 2)}.get(len(shape))
+def _sides(space: spaces.Box | spaces.MultiBinary) -> tuple[int, int] | None:
+    rank = len(space.shape)
+    if rank not in (3, 4):
+        return (0, 1) if rank == 2 and space.dtype == np.uint8 else None
+    first, middle, last = space.shape[-3:]
+    # A square board may have more planes than squares a side, as 48 x 19 x 19 does.
+    channels_first = first != middle if middle in (first, last) else first < last
+    return (rank - 2, rank - 1) if channels_first else (rank - 3, rank - 2)
 
 
 class ObservationEncoder:
     """Encodes each leaf of an observation, and keeps the Dicts and Tuples around them.
 
     A Discrete becomes one-hot, a MultiDiscrete its one-hots in a row, and an image [height, width, channels],
-    from 0 to 1 if it was integers. Other Boxes keep their shape, and are the leaves that can be normalized.
+    divided by its bound if it was integers of up to 16 bits. Other Boxes keep their shape, and are the leaves that
+    can be normalized.
 
     Attributes:
         encoded_space: What the network is made for.
@@ -71,10 +76,10 @@ class ObservationEncoder:
         """Takes observations with any leading axes. `scales` holds `<path>_mean` and `<path>_scale` for some."""
 
         def encode_leaf(space: Any, leaf: Any, path: str) -> jax.Array:
-            if not isinstance(space, spaces.Box):
-                return _encode_choices(space, leaf)
             if (shape := image_shape(space)) is not None:
                 return _encode_image(space, leaf, shape)
+            if not isinstance(space, spaces.Box):
+                return _encode_choices(space, leaf)
             encoded = jnp.asarray(leaf, jnp.float32)
             if scales and f"{path}_mean" in scales:
                 encoded = (encoded - scales[f"{path}_mean"]) * scales[f"{path}_scale"]
@@ -111,9 +116,13 @@ def _encode_choices(space: Any, leaf: Any) -> jax.Array:
     return jnp.asarray(values[..., np.repeat(np.arange(len(sizes)), sizes)] == wanted, jnp.float32)
 
 
-def _encode_image(space: spaces.Box, leaf: Any, shape: tuple[int, int, int]) -> jax.Array:
+def _encode_image(space: spaces.Box | spaces.MultiBinary, leaf: Any, shape: tuple[int, int, int]) -> jax.Array:
     leading, sides = jnp.ndim(leaf) - len(space.shape), _sides(space)
     assert sides is not None
     moved = jnp.moveaxis(leaf, [leading + side for side in sides], [leading, leading + 1])
     image = moved.reshape(*moved.shape[:leading], *shape).astype(jnp.float32)
-    return image if np.dtype(space.dtype).kind == "f" else image * (1 / max(1.0, float(space.high.max())))
+    if isinstance(space, spaces.MultiBinary) or np.dtype(space.dtype).kind == "f":
+        return image
+    highest = float(space.high.max())
+    # An integer Box without a bound holds its dtype's largest value instead, which would scale everything to 0.
+    return image if highest > MAX_PIXEL_VALUE else image * (1 / max(1.0, highest))

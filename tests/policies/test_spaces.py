@@ -53,6 +53,9 @@ def test_observations_are_encoded_by_key_and_from_each_spaces_start():
         ((20, 30, 3), (5, 7, 2), (20, 30, 3), (5, 7, 2)),
         ((20, 30), (5, 7), (20, 30, 1), (5, 7, 0)),
         ((2, 20, 30, 3), (1, 5, 7, 2), (20, 30, 6), (5, 7, 5)),
+        ((2, 3, 20, 30), (1, 2, 5, 7), (20, 30, 6), (5, 7, 5)),
+        ((48, 19, 19), (40, 5, 7), (19, 19, 48), (5, 7, 40)),
+        ((19, 19, 48), (5, 7, 40), (19, 19, 48), (5, 7, 40)),
     ],
 )
 def test_an_image_gets_its_channels_last_and_a_range_of_one(shape, lit, encoded, found):
@@ -61,6 +64,14 @@ def test_an_image_gets_its_channels_last_and_a_range_of_one(shape, lit, encoded,
     [result] = encoder.encode(image[None])
     assert (result.shape, encoder.normalizable) == (encoded, {})
     assert_allclose([result[found], result.sum()], 1, rtol=1e-6)
+
+
+@pytest.mark.parametrize("space", [MultiBinary((17, 19, 19)), Box(0, np.inf, (17, 19, 19), np.int32)])
+def test_planes_of_bits_or_of_unbounded_counts_are_images_that_keep_their_values(space):
+    planes = np.zeros(space.shape, space.dtype)
+    planes[16, 5, 7] = 1
+    [result] = ObservationEncoder(space).encode(planes[None])
+    assert (result.shape, result[5, 7, 16], result.sum()) == ((19, 19, 17), 1, 1)
 
 
 @pytest.mark.parametrize(
