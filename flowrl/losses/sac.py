@@ -23,7 +23,7 @@ DISCRETE_ENTROPY_SHARE = 0.5
 class SACCriticLoss:
     """Fits each critic to reward + discount * (the lowest target critic - temperature * log p) of the next action.
 
-    It takes the temperature that `SACActorLoss` learns, or else its own. It outputs `td_error`.
+    It takes the temperature of a `SACActorLoss` in the same learner, or else its own. It outputs `td_error`.
     """
 
     gamma: float = 0.99
@@ -54,9 +54,11 @@ class SACActorLoss:
 
     @property
     def variables(self) -> dict[str, float]:
-        return {"temperature": self.temperature} if self.temperature_rate else {}
+        return {"temperature": self.temperature}  # A fixed one too, because the critics' loss reads it.
 
     def adapt(self, variables: Mapping[str, Any], metrics: Mapping[str, Any]) -> dict[str, Any]:
+        if not self.temperature_rate:  # Not a checkpoint's, so that a resumed run can be given another.
+            return self.variables
         change = self.temperature_rate * jnp.clip(metrics["target_entropy"] - metrics["entropy"], -1, 1)
         return {"temperature": jnp.clip(variables["temperature"] * jnp.exp(change), *TEMPERATURE_RANGE)}
 

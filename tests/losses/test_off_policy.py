@@ -60,6 +60,10 @@ def test_the_temperature_moves_towards_the_target_entropy(entropy, change):
     assert_allclose(adapted["temperature"], 2 * math.exp(change), rtol=1e-6)
 
 
+def test_a_fixed_temperature_is_the_one_that_was_set_whatever_a_checkpoint_held():
+    assert SACActorLoss(temperature=0.25, temperature_rate=0).adapt({"temperature": 2.0}, {}) == {"temperature": 0.25}
+
+
 def test_td3s_target_noise_differs_by_row_is_clipped_and_scales_with_the_range():
     model = actor_critic(Deterministic(jnp.zeros(1)), lambda action: jnp.concatenate([action, action + 1], axis=-1))
     batch = transitions(4000, action=[[0.0]] * 4000)

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import flowrl
 from flowrl import Outputs, Take
-from tests.plans.toys import counters, make_plan
+from tests.plans.toys import LinearActorCritic, counters, make_plan
 
 LOSSES = {"ppo": flowrl.PPOLoss, "appo": flowrl.APPOLoss, "dqn": flowrl.DQNLoss, "apex": flowrl.DQNLoss}
 
@@ -102,3 +102,13 @@ def test_a_distribution_of_the_users_own_learns_a_bounded_action(name):
     assert np.abs(first.batch.action).max() > 1
     assert_allclose(first.batch.log_prob, -np.abs(first.batch.action[..., 0]) - np.log(2), rtol=1e-5)
     assert_allclose(plan.resources["learner"].weights().params["centre"], 0.5, atol=0.1)
+
+
+def test_sacs_fixed_temperature_reaches_a_critics_loss_of_your_own():
+    def first_errors(loss):
+        env, _ = counters(plan="sac")
+        plan = make_plan("sac", env=env, network=LinearActorCritic, loss=loss, temperature=0.25, temperature_rate=0.0)
+        (result,) = plan | Take(1)
+        return result.outputs["td_error"]
+
+    assert_array_equal(first_errors(flowrl.SACCriticLoss()), first_errors(None))
