@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
@@ -23,6 +24,8 @@ from flowrl.learning.update import Report, TargetRule, TrainState, Update
 from flowrl.losses.context import Loss, Prepare
 from flowrl.policies.policy import Policy
 from flowrl.policies.weights import Weights
+
+logger = logging.getLogger("flowrl")
 
 
 class Learner(Resource):
@@ -174,6 +177,15 @@ class Learner(Resource):
     def start(self) -> None:
         self._state = None
         self._compile(None)
+        model = self.policy.model
+        trained = {path for step in self.steps.values() for path in step.paths(model)}
+        if left_out := sorted({path.split("/")[0] for path in model.trainable if path not in trained}):
+            logger.warning(
+                "%s: no step trains some parameters under %s, so they keep their first values; move them under "
+                "a part that is trained, or make them plain nnx.Variables if that is meant",
+                self.name,
+                ", ".join(map(repr, left_out)),
+            )
 
     def wait_until_ready(self) -> None:
         # Here rather than in start(), so that it compiles while the workers load.

@@ -77,6 +77,13 @@ def test_steps_run_in_order_on_their_own_parameters_and_a_skipped_one_changes_an
         assert metrics["actor_saw"] == 7  # The mean of 6 and 8.
 
 
+@pytest.mark.parametrize(("parts", "warnings"), [(("critic",), 1), (("critic", "actor"), 0)])
+def test_parameters_that_no_step_trains_are_pointed_out(parts, warnings, caplog):
+    with make(steps={"only": LearningStep(climb, optax.sgd(1.0), params=parts)}):
+        assert caplog.text.count("no step trains some parameters") == warnings
+        assert caplog.text.count("under 'actor', so") == warnings
+
+
 def test_a_batch_of_filler_changes_nothing_at_all():
     with make(optimizer=optax.adamw(0.1), policy_options={"normalize_obs": True}) as learner:
         learner.keep_target(every_updates=1, tau=0.5)
