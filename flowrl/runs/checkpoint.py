@@ -115,6 +115,7 @@ def write_checkpoint(
 
 @contextlib.contextmanager
 def _orbax() -> Iterator[Any]:
+    configured = bool(logging.root.handlers)
     # It takes a second to load, which only runs that save should pay.
     import orbax.checkpoint  # type: ignore[import-untyped,unused-ignore]
 
@@ -126,6 +127,8 @@ def _orbax() -> Iterator[Any]:
             yield checkpointer
     finally:
         logger.setLevel(level)
+        if not configured:  # absl calls basicConfig, which would print warnings twice and make the user's call idle.
+            logging.root.handlers.clear()
 
 
 def _manifest_crc(manifest: Mapping[str, Any]) -> int:

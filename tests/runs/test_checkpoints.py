@@ -3,6 +3,7 @@
 import errno
 import io
 import json
+import logging
 import os
 import pathlib
 import resource
@@ -289,3 +290,9 @@ def test_states_come_back_from_json_as_they_were():
     assert (type(scalar), scalar) == (np.float32, np.float32(0.1))
     assert (empty.shape, empty.dtype) == ((0, 3), np.int8)
     assert (restored.obs["a"].tolist(), restored.env_steps) == (batch.obs["a"].tolist(), 3)
+
+
+def test_saving_leaves_the_root_logger_unconfigured(tmp_path, monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", [])
+    train(plan(), run_dir=tmp_path, stop_updates=1)
+    assert (names(tmp_path), logging.root.handlers) == (["000001"], [])
