@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from flowrl.cli.arguments import Parser
 from flowrl.envs.checkup import Checkup
 from flowrl.envs.factory import EnvFactory
-from flowrl.errors import FlowrlError, check_count, check_positive
+from flowrl.errors import ConfigError, FlowrlError, check_count, check_positive
 from flowrl.runs.values import coerce
 
 
@@ -23,6 +23,10 @@ def run(arguments: Sequence[str]) -> None:
     parser.add_argument("--max-seconds", metavar="S", type=float, default=20.0, help="For playing. Default: 20.")
     given = parser.parse_args(arguments)
     factory = EnvFactory(given.env, kwargs=coerce("--env-kwargs", given.env_kwargs, Mapping))
+    if _has_many_agents(factory):
+        raise ConfigError(
+            f"{factory.label} has many agents; check it with pettingzoo.test's api_test or parallel_api_test"
+        )
     checkup = Checkup(
         factory,
         episodes=check_count("check-env", "--episodes", given.episodes),
@@ -38,6 +42,13 @@ def run(arguments: Sequence[str]) -> None:
     if errors := sum(fault.is_error for fault in faults):
         raise FlowrlError(f"{factory.label} has {errors} error{'s' * (errors > 1)} to mend before training")
     print("\nNo errors.")
+
+
+def _has_many_agents(factory: EnvFactory) -> bool:
+    try:
+        return factory.agent_spaces is not None
+    except Exception:  # The check says what is wrong with it.
+        return False
 
 
 def _summary(checkup: Checkup) -> dict[str, object]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import json
 import logging
@@ -10,14 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from flowrl.cli.saved_policy import find_policy, make_parser
+from flowrl.cli.eval_games import evaluate_games
+from flowrl.cli.saved_policy import make_parser
 from flowrl.dataflow.context import derive_seed
 from flowrl.envs.factory import EnvFactory
 from flowrl.envs.layout import take_rows
 from flowrl.envs.vector import VectorEnv
 from flowrl.errors import ConfigError, check_count
 from flowrl.rollout.episodes import Episode
-from flowrl.runs.exported import ExportedPolicy, load_policy
+from flowrl.runs.checkpoints import find_checkpoint
+from flowrl.runs.exported import ExportedPolicy, load_policy, policy_entry
 from flowrl.runs.reports import summarize
 from flowrl.runs.values import coerce
 
@@ -30,27 +33,54 @@ def run(arguments: Sequence[str]) -> None:
     parser.add_argument("--env", help="Another env with the same spaces: a Gymnasium id, or module:factory.")
     parser.add_argument("--env-kwargs", metavar="MAPPING", help="Other arguments for the env.")
     parser.add_argument("--max-episode-steps", metavar="N", type=int, default=100_000, help="Default: 100000.")
+    parser.add_argument("--opponent", metavar="NAME", help="With many agents: a policy to play against, or random.")
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
     given = parser.parse_args(arguments)
     for name, minimum in (("episodes", 1), ("max_episode_steps", 1), ("seed", 0)):
         check_count("eval", f"--{name.replace('_', '-')}", getattr(given, name), minimum)
-    file, saved = find_policy(given)
+    checkpoint = find_checkpoint(given.run_dir, best=given.best)
+    entries = list(checkpoint.summary["policies"].values())
+    many_agents = bool(entries) and "agents" in entries[0]
+    saved = entries[0] if many_agents else policy_entry(checkpoint, given.policy)
+    file = checkpoint.path / saved["file"]
     if given.env is not None:
         saved = {"env": given.env, "env_kwargs": {}, "env_params": {}}
     if saved["env"] is None:
         raise ConfigError("this run's env cannot be made again from its name; give it as --env module:factory")
     kwargs = saved["env_kwargs"] if given.env_kwargs is None else coerce("--env-kwargs", given.env_kwargs, Mapping)
-    factory, policy = EnvFactory(saved["env"], kwargs=kwargs, native_vector=False), load_policy(file, seed=given.seed)
+    factory = EnvFactory(saved["env"], kwargs=kwargs, native_vector=False)
+    if many_agents != (factory.agent_spaces is not None):
+        raise ConfigError(f"{factory!r} has {'one agent' if many_agents else 'many agents'}, unlike the run's env")
+    if many_agents:
+        figures = evaluate_games(checkpoint, factory, saved["env_params"], given)
+        figures["updates"] = checkpoint.summary["updates"]
+    else:
+        figures = _evaluate(load_policy(file, seed=given.seed), factory, saved["env_params"], given)
+    figures = {"episodes": given.episodes, **figures}
+    print(json.dumps(figures) if given.json else _describe(figures))
+
+
+def _evaluate(
+    policy: ExportedPolicy, factory: EnvFactory, params: Mapping[str, Any], given: argparse.Namespace
+) -> dict[str, Any]:
+    if given.opponent is not None:
+        raise ConfigError(f"--opponent is for envs with many agents, and {factory!r} has one")
     if factory.spaces != (policy.observation_space, policy.action_space):
         raise ConfigError(f"{factory!r} has {factory.spaces}, which {policy!r} does not fit")
-
     with contextlib.closing(factory.make(1)) as env:
-        for name, value in saved["env_params"].items():
+        for name, value in params.items():
             env.set_attribute(name, value)
         seeds = [derive_seed(given.seed, "eval", episode) // 4 for episode in range(given.episodes)]
         episodes = [_play(env, policy, seed, given.max_episode_steps, sample=given.sample) for seed in seeds]
-    figures: dict[str, Any] = {"episodes": len(episodes), **summarize("episode", episodes), "updates": policy.updates}
-    print(json.dumps(figures) if given.json else _SUMMARY.format(**figures))
+    return {**summarize("episode", episodes), "updates": policy.updates}
+
+
+def _describe(figures: Mapping[str, Any]) -> str:
+    lines = [_SUMMARY.format_map(figures)]
+    if "wins" in figures:
+        lines.append("{wins} wins, {draws} draws, {losses} losses".format_map(figures))
+    lines += [f"  {name.partition('/')[0]}: {value:.6g}" for name, value in figures.items() if "/" in name]
+    return "\n".join(lines)
 
 
 _SUMMARY = (

@@ -18,6 +18,7 @@ COMMANDS = {
     "export": "Write a run's policy to a file that needs neither Ray nor the env: flowrl export RUN_DIR OUT",
     "check-env": "Say what is wrong with an env, and how to mend it: flowrl check-env my_envs:Maze",
     "graph": "Draw a plan without starting it: flowrl graph apex",
+    "league": "Show the ratings and win table of a run's league: flowrl league RUN_DIR",
     "plans": "List the plans that are installed.",
 }
 

@@ -254,7 +254,7 @@ class ActorGroup(Resource):
 
     def _share(self, value: Any, what: str) -> Shared:
         try:
-            return self.executor.share(value)
+            return value if isinstance(value, Shared) else self.executor.share(value)
         except (TypeError, pickle.PicklingError) as error:
             raise ConfigError(
                 f"{self.name}: {what} cannot be sent to its actors ({error}); "

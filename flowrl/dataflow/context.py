@@ -35,6 +35,7 @@ class Context:
     Attributes:
         stage: The stage's name in the plan.
         shard: The index of the actor that it runs on, or None on the driver.
+        actor: That actor's own object, or None on the driver.
         seed: A seed of this stage's own, different on each shard and after each restart.
         resources: The resources that the stage declared, by name. On an actor they are handles.
     """
@@ -47,10 +48,12 @@ class Context:
         facts: Facts,
         resources: Mapping[str, Any],
         shard: int | None = None,
+        actor: Any = None,
         published: Mapping[str, Any] | None = None,
     ) -> None:
         self.stage = stage
         self.shard = shard
+        self.actor = actor
         self.seed = seed
         self.resources = resources
         self._facts = facts

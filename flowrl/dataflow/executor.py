@@ -107,6 +107,10 @@ class Executor(abc.ABC):
     def share(self, value: Any) -> Shared:
         """Packs a value that will never change."""
 
+    @abc.abstractmethod
+    def stash(self, value: Any) -> Shared:
+        """The same, out of this process's memory. Passing the result on costs little; only `get()` moves the value."""
+
     def open(self) -> None:  # noqa: B027
         """Gets ready to spawn."""
 

@@ -71,7 +71,7 @@ class Host:
 
         def answer() -> Reply:
             if program is not None:
-                self._shards[key] = _Shard(self, program.get())
+                self._shards[key] = _Shard(self, self._target, program.get())
             if handles is not None:
                 self._shards[key].refresh(handles.get())
             return self._shards[key].answer(self._target)
@@ -110,7 +110,7 @@ class Host:
 class _Shard:
     """One parallel stream's stages on one actor."""
 
-    def __init__(self, host: Host, program: Program) -> None:
+    def __init__(self, host: Host, target: Any, program: Program) -> None:
         self._handles = program.handles
         self._envelope = Envelope()
 
@@ -121,6 +121,7 @@ class _Shard:
                 facts=self._envelope,
                 resources={used: program.handles[used] for used in program.uses[name]},
                 shard=host.index,
+                actor=target,
                 published=host.published,
             )
 

@@ -11,6 +11,7 @@ from typing import Any, NoReturn, Self
 
 from flowrl.dataflow.executor import ActorRef, ActorSpec, Call, Executor, Shared
 from flowrl.dataflow.host import Host
+from flowrl.dataflow.stash import Filed
 from flowrl.dataflow.timing import BORROWED
 from flowrl.errors import ActorLostError
 
@@ -127,6 +128,9 @@ class InlineExecutor(Executor):
 
     def share(self, value: Any) -> Shared:
         return _Local(value)
+
+    def stash(self, value: Any) -> Shared:
+        return Filed(value)
 
     def choose(self, waiting: Sequence[InlineActor], rng: random.Random, *, idle: bool) -> int | None:
         """Picks who replies next: an index into `waiting`, which has an entry for each open request.

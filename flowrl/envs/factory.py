@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import inspect
@@ -12,9 +13,10 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from flowrl.envs.atari import is_atari, make_atari
+from flowrl.envs.games import STATE_KEY, Agent, ManyAgentsError, TurnBased, as_game
 from flowrl.envs.gymnasium_vector import GymnasiumVector
 from flowrl.envs.lookup import look_up
-from flowrl.envs.previous import ObservePrevious, Previous
+from flowrl.envs.previous import OBS_KEY, ObservePrevious, Previous
 from flowrl.envs.restarts import EnvRestarts
 from flowrl.envs.vector import EnvList, VectorEnv
 from flowrl.errors import ConfigError
@@ -30,17 +32,25 @@ class Spaces(NamedTuple):
     action_space: gym.Space[Any]
 
 
+class _Agents(NamedTuple):
+    spaces: dict[Agent, Spaces]
+    state_space: gym.Space[Any] | None
+    turn_based: bool
+
+
 class EnvFactory:
     """An env's description. Making one looks the name up, and makes no env.
 
     Args:
-        env: A Gymnasium id, `"module:factory"`, or a class or function that returns an env. One that takes
+        env: A Gymnasium id, `"module:factory"`, or a class or function that returns an env, of
+            Gymnasium's or PettingZoo's. One that takes
             `num_envs` must return a Gymnasium vector env, in any autoreset mode. One that takes
             `worker_index` or `env_index` is told which worker it is on, and which of that worker's envs it is.
         kwargs: Passed to the env.
         native_vector: Whether to use an id's own vector env, where it has one.
         observe_previous: Whether observations get the keys `previous_action` and `previous_reward`. One that
             is not a Dict then goes under the key `obs`.
+        global_state: With many agents, whether observations likewise get the env's `state()`, as `global_state`.
     """
 
     def __init__(
@@ -50,6 +60,7 @@ class EnvFactory:
         kwargs: Mapping[str, Any] | None = None,
         native_vector: bool = True,
         observe_previous: bool = False,
+        global_state: bool = False,
     ) -> None:
         if isinstance(env, gym.Env | gym.vector.VectorEnv):
             raise ConfigError("each worker makes its own envs, so pass an id, a class or a function, not an env")
@@ -62,6 +73,7 @@ class EnvFactory:
             raise ConfigError(f"{self.label}: num_envs cannot be among an env's kwargs; set envs_per_worker instead")
         self.native_vector = native_vector
         self.observe_previous = observe_previous
+        self.global_state = global_state
 
     @functools.cached_property
     def own_spaces(self) -> Spaces:
@@ -79,7 +91,58 @@ class EnvFactory:
     def spaces(self) -> Spaces:
         """The spaces that a policy sees: the env's own, and what `observe_previous` adds."""
         own = self.own_spaces
-        return Spaces(Previous(*own).observation_space, own.action_space) if self.observe_previous else own
+        if self.global_state:
+            raise ConfigError(f"global_state would have no effect, because {self.label} has one agent")
+        return self._seen(own)
+
+    @functools.cached_property
+    def agent_spaces(self) -> dict[Agent, Spaces] | None:
+        """The spaces that each possible agent's policy sees, or None if the env has a single agent."""
+        return self._agents and {agent: self._seen(own) for agent, own in self._agents.spaces.items()}
+
+    @property
+    def steps_per_round(self) -> int:
+        """The env steps in which each agent acts once."""
+        return len(self._agents.spaces) if self._agents and self._agents.turn_based else 1
+
+    def own_spaces_of(self, agent: Agent) -> Spaces:
+        """An agent's own spaces. One that the env did not announce has those of its namesakes, or of the first."""
+        assert self._agents is not None
+        spaces = self._agents.spaces
+        if agent in spaces:
+            return spaces[agent]
+        group = str(agent).rpartition("_")[0]
+        return next((own for known, own in spaces.items() if str(known).startswith(group)), next(iter(spaces.values())))
+
+    def own_spaces_behind(self, seen: Spaces) -> Spaces:
+        """The env's own spaces, for a policy that sees these."""
+        if self.agent_spaces is None:
+            return self.own_spaces
+        return next(self.own_spaces_of(agent) for agent, spaces in self.agent_spaces.items() if spaces == seen)
+
+    def _seen(self, own: Spaces) -> Spaces:
+        observations = Previous(*own).observation_space if self.observe_previous else own.observation_space
+        if self.global_state and self._agents is not None:
+            if self._agents.state_space is None:
+                raise ConfigError(f"global_state: {self.label} has no state_space; give it that and a state() method")
+            parts = observations.spaces if isinstance(observations, gym.spaces.Dict) else {OBS_KEY: observations}
+            observations = gym.spaces.Dict({**parts, STATE_KEY: self._agents.state_space})
+        return Spaces(observations, own.action_space)
+
+    @functools.cached_property
+    def _agents(self) -> _Agents | None:
+        if isinstance(self.maker, EnvSpec):
+            return None
+        with contextlib.suppress(ManyAgentsError):
+            _ = self.own_spaces
+            return None
+        with contextlib.closing(self.make_single(0, 0)) as env:
+            game = as_game(env)
+            if not getattr(env, "possible_agents", None):
+                game.reset(0)
+            agents = getattr(env, "possible_agents", None) or env.agents
+            spaces = {agent: Spaces(env.observation_space(agent), env.action_space(agent)) for agent in agents}
+            return _Agents(spaces, getattr(env, "state_space", None), isinstance(game, TurnBased))
 
     def singly(self) -> EnvFactory:
         """The factory for envs that are stepped alone, which is faster without a vector env."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from flowrl.envs import no_velocity
+from flowrl.envs import no_velocity, two_cartpoles, zoo
 from flowrl.envs.atari import is_atari
 from flowrl.envs.importing import import_module, import_object
 from flowrl.envs.pool import PREFIX, PoolTask
@@ -29,13 +29,18 @@ def look_up(name: str) -> Any:
     if env_id.startswith(PREFIX):
         _require(env_id, "envpool", "envpool")
         return PoolTask(env_id)
+    if env_id.startswith(zoo.PREFIX):
+        _require(env_id, "pettingzoo", "pettingzoo")
+        return zoo.ZooEnv(env_id)
+    if env_id == two_cartpoles.ID:
+        return two_cartpoles.TwoCartPoles
     if env_id.startswith("ALE/") or re.search(r"NoFrameskip-v\d$", env_id):
         _require(env_id, "ale_py", "atari")
     no_velocity.register()
     if env_id not in gym.registry and importlib.util.find_spec("ale_py") is not None:
         importlib.import_module("ale_py")  # It registers the games.
     if env_id not in gym.registry:
-        raise ConfigError(f"unknown env {env_id!r}; {suggest(env_id, _newest_ids())}")
+        raise ConfigError(f"unknown env {env_id!r}; {suggest(env_id, [*_newest_ids(), two_cartpoles.ID])}")
     spec = gym.registry[env_id]
     for package, (needed, extra) in _EXTRAS.items():
         if str(spec.entry_point).startswith(package):

@@ -17,7 +17,7 @@ from flowrl.dataflow.inline import InlineActor, InlineExecutor
 from flowrl.dataflow.placement import Placement
 from flowrl.dataflow.resource import Resource
 from flowrl.envs.factory import EnvFactory
-from flowrl.envs.hosted import EnvFailed, EnvReply, HostedEnv
+from flowrl.envs.hosted import EnvFailed, EnvReply
 from flowrl.envs.restarts import EnvRestarts
 from flowrl.errors import ActorLostError, ConfigError, check_count, check_positive
 from flowrl.trees import Tree
@@ -79,6 +79,7 @@ class EnvActors(ActorGroup):
         env: EnvFactory,
         settings: RemoteEnvs,
         *,
+        host: Callable[..., Any],
         worker: int,
         count: int,
         executor: Executor,
@@ -100,6 +101,7 @@ class EnvActors(ActorGroup):
             max_restarts=max_restarts,
         )
         self._env = env.singly()
+        self._host = host
         self._worker = worker
         self._info_keys = info_keys
         self._min_batch = settings.min_batch if settings.asynchronous else count
@@ -113,8 +115,8 @@ class EnvActors(ActorGroup):
         self._steps = [0] * count
         self._watched_at = 0.0
 
-    def factory(self) -> Callable[[int, int], HostedEnv]:
-        return functools.partial(HostedEnv, self._env, self._info_keys, self.name, self._worker)
+    def factory(self) -> Callable[[int, int], Any]:
+        return functools.partial(self._host, self._env, self._info_keys, self.name, self._worker)
 
     def set_params(self, params: Mapping[str, Any]) -> None:
         """Sets attributes of the envs, with each one's next call."""

@@ -11,6 +11,7 @@ from typing import Any
 
 import gymnasium as gym
 
+from flowrl.envs.games import ManyAgentsError, is_game
 from flowrl.envs.layout import Array, Layout, check_form, take_rows
 from flowrl.envs.masks import MASK_KEY, InfoMasks
 from flowrl.envs.restarts import EnvRestarts
@@ -164,6 +165,9 @@ class EnvList(VectorEnv):
         if isinstance(env, gym.vector.VectorEnv):
             env.close()
             raise ConfigError("a factory that returns a vector env must take a num_envs argument")
+        if is_game(env):
+            env.close()
+            raise ManyAgentsError("this env has many agents, so it takes a PolicyStore where one agent has a Policy")
         if not isinstance(env, gym.Env):
             raise ConfigError(f"an env factory must return a gymnasium.Env, not {type(env).__name__}")
         self._envs[index] = env

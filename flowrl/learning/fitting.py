@@ -10,11 +10,12 @@ import numpy as np
 
 from flowrl.errors import ConfigError
 from flowrl.learning.objective import Objective
+from flowrl.policies.model import Model
 
 
-def check_params(objective: Objective, saved: Mapping[str, Any]) -> None:
+def check_params(model: Model, saved: Mapping[str, Any]) -> None:
     """Raises `ConfigError`, naming the first array that differs."""
-    shapes = objective.model.shapes
+    shapes = model.shapes
     if unmatched := shapes.keys() ^ saved.keys():
         path = min(unmatched)
         raise ConfigError(f"{path} is only in the {'new' if path in shapes else 'saved'} network")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import logging
 from collections.abc import Callable, Mapping
@@ -139,11 +140,11 @@ class Learner(Resource):
 
     def outputs(self, weights: Weights, batch: Batch) -> dict[str, Any]:
         """The loss's outputs at these weights, which also stand in for the target. It works on workers."""
-        return self._handle.outputs(weights, batch)
+        return self.shared_handle.outputs(weights, batch)
 
     def gradients(self, weights: Weights, batch: Batch, seed: int = 0) -> Gradients:
         """The gradients of each step's loss at these weights. It works on workers."""
-        return self._handle.gradients(weights, batch, seed)
+        return self.shared_handle.gradients(weights, batch, seed)
 
     def check_batch_shape(self, length: int, columns: int) -> None:
         """Raises `ConfigError` if the minibatches do not divide a batch of this shape."""
@@ -165,9 +166,22 @@ class Learner(Resource):
 
     def keep_target(self, *, every_updates: int, tau: float) -> None:
         """Keeps a target network from now on, which moves inside the compiled call. See `UpdateTargetNetwork`."""
-        if self.state.target is None:
-            self._state = self.state._replace(target=self.state.params)
         self._compile(TargetRule(every_updates, tau))
+        self._add_target()
+
+    def like(self, policy: Policy, seed: int, state: dict[str, Any] | None) -> Learner:
+        """A started learner for another policy of the same kind. It shares this one's compiled functions.
+
+        It has the saved `state`, or else the first weights that `seed` gives.
+        """
+        twin = copy.copy(self)
+        twin.policy, twin._devices = policy, self._devices
+        twin._initialize(seed)
+        twin._scales = self.policy.scales()  # Those that workers have acted with so far.
+        if state is not None:
+            twin.set_state(state)
+        twin._add_target()
+        return twin
 
     def check(self) -> None:
         for step in self.steps.values():
@@ -176,6 +190,7 @@ class Learner(Resource):
 
     def start(self) -> None:
         self._state = None
+        self._initial_optimizers = jax.jit(self._objective.initial_optimizers)
         self._compile(None)
         model = self.policy.model
         trained = {path for step in self.steps.values() for path in step.paths(model)}
@@ -189,14 +204,8 @@ class Learner(Resource):
 
     def wait_until_ready(self) -> None:
         # Here rather than in start(), so that it compiles while the workers load.
-        if self._state is not None:
-            return
-        objective = self._objective
-        params = objective.model.initial_params(derive_seed(self.seed, self.policy.name, "weights"))
-        optimizers = jax.jit(objective.initial_optimizers)(params)
-        key = np.array([0, derive_seed(self.seed, self.policy.name, "loss")], np.uint32)
-        state = TrainState(params, None, optimizers, objective.initial_variables(), key, np.int32(0))
-        self._take(devices.place(state, self._devices))
+        if self._state is None:
+            self._initialize(derive_seed(self.seed, self.policy.name, "weights"))
 
     def handle(self) -> LearnerHandle:
         return LearnerHandle(self.name, self.policy.name, self.weights_key, self._objective)
@@ -207,7 +216,7 @@ class Learner(Resource):
         return {**state._asdict(), "optimizers": optimizers, "scales": self._scales}
 
     def check_state(self, state: dict[str, Any]) -> None:
-        fitting.check_params(self._objective, state["params"])
+        fitting.check_params(self.policy.model, state["params"])
         if "optimizers" in state:
             fitting.check_optimizers(self._objective, state["optimizers"])
 
@@ -221,6 +230,20 @@ class Learner(Resource):
         self._take(devices.place(restored, self._devices))
         self._scales = state["scales"]
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_devices"}
+
+    def _initialize(self, seed: int) -> None:
+        params = self._objective.model.initial_params(seed)
+        key = np.array([0, derive_seed(self.seed, self.policy.name, "loss")], np.uint32)
+        variables = self._objective.initial_variables()
+        state = TrainState(params, None, self._initial_optimizers(params), variables, key, np.int32(0))
+        self._take(devices.place(state, self._devices))
+
+    def _add_target(self) -> None:
+        if self._target_rule is not None and self._state is not None and self._state.target is None:
+            self._state = self._state._replace(target=self._state.params)
+
     @functools.cached_property
     def _devices(self) -> list[Any]:
         return devices.find_devices(self.num_devices)
@@ -230,10 +253,12 @@ class Learner(Resource):
         return Objective(self.policy.model, self.steps, self.prepare, self.schedules)
 
     @functools.cached_property
-    def _handle(self) -> LearnerHandle:
+    def shared_handle(self) -> LearnerHandle:
+        """One handle for all calls on the driver, so that they compile once."""
         return self.handle()
 
     def _compile(self, target_rule: TargetRule | None) -> None:
+        self._target_rule = target_rule
         self._train = devices.compile_train(self._objective, target_rule, self._devices)
         update = Update(self._objective, target_rule)
 

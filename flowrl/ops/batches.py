@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -18,15 +18,13 @@ from flowrl.errors import ConfigError, check_count, check_positive, suggest
 from flowrl.ops.results import expect
 from flowrl.ops.rollout import ConcatBatches, ParallelRollouts
 
-T = TypeVar("T")
-
 DEVIATION_FLOOR = 1e-8
 
 _KEEP_THE_POLICY = (ParallelRollouts, Gather, Prefetch, Merge, Fork, ConcatBatches, Filter, Shuffle, Take, Tap)
 """Stages that are known to hand on batches under the policy that acted."""
 
 
-class SelectPolicies(Operator[T, T]):
+class SelectPolicies(Operator[Any, Any]):
     """Takes batches, gradients or results, and yields those of the named policies. Keeps nothing.
 
     >>> from flowrl.testing import fake_batches
@@ -41,12 +39,13 @@ class SelectPolicies(Operator[T, T]):
     def check(self, site: Site) -> None:
         steps = [earlier.step for earlier in site.upstream()]
         if all(isinstance(step, _KEEP_THE_POLICY) for step in steps):
-            acting = {step.policy.name for step in steps if isinstance(step, ParallelRollouts)}
+            sources = [step.policy for step in steps if isinstance(step, ParallelRollouts)]
+            acting = {name for one in sources for name in (one.roster.names if hasattr(one, "roster") else [one.name])}
             for name in self.policies:
                 if name not in acting:
                     raise site.error(f"no workers before it act with a policy {name!r}; {suggest(name, acting)}")
 
-    def process(self, item: T) -> Iterator[T]:
+    def process(self, item: Any) -> Iterator[Any]:
         if not isinstance(policy := getattr(item, "policy", None), str):
             raise TypeError(f"it takes batches, gradients or results, but got a {type(item).__name__}")
         if policy in self.policies:

@@ -13,11 +13,10 @@ from flowrl.dataflow.sources import ParallelSource
 from flowrl.dataflow.wiring import Site
 from flowrl.errors import ConfigError, check_count
 from flowrl.ops.results import EVALUATIONS, Evaluation, TrainResult, expect
-from flowrl.ops.train import as_learner
+from flowrl.ops.trainables import Trainable, as_local_learner, send_weights
 from flowrl.rollout.episodes import Episode
 
 if TYPE_CHECKING:
-    from flowrl.learning.learner import Learner
     from flowrl.rollout.workers import RolloutWorkers
 
 
@@ -44,7 +43,7 @@ class Evaluate(Operator[TrainResult, TrainResult]):
 
     def __init__(
         self,
-        learner: Learner,
+        learner: Trainable,
         workers: RolloutWorkers,
         *,
         every_updates: int,
@@ -53,7 +52,7 @@ class Evaluate(Operator[TrainResult, TrainResult]):
         parallel: bool = False,
         max_episode_steps: int = 100_000,
     ) -> None:
-        self.learner = as_learner(self, learner)
+        self.learner = as_local_learner(self, learner)
         if getattr(workers, "policy", None) is not learner.policy:
             raise ConfigError("Evaluate(learner, workers) takes RolloutWorkers that have the learner's own Policy")
         if not greedy and (level := learner.policy.exploration.level_name) is not None:
@@ -85,7 +84,7 @@ class Evaluate(Operator[TrainResult, TrainResult]):
         finished = self._finish() if self._open and all(call.done() for call in self._open.values()) else None
         if not self._open and self.learner.updates - self._began_at >= self.every_updates:
             self._began_at = self.learner.updates
-            self.workers.publish(self.learner.weights_key, self.learner.weights())
+            send_weights(self.learner, self.workers)
             self._open = {worker: self._ask(worker) for worker in range(min(self.episodes, self.workers.count))}
             if not self.parallel:
                 finished = self._finish()

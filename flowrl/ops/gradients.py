@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -14,11 +14,9 @@ from flowrl.dataflow.wiring import Site
 from flowrl.errors import ConfigError, WiringError, check_count
 from flowrl.learning.gradients import Gradients
 from flowrl.ops.results import TrainResult, expect
-from flowrl.ops.train import Trains, UpdateTargetNetwork, as_learner, require_training
+from flowrl.ops.train import Trains, UpdateTargetNetwork, require_training
+from flowrl.ops.trainables import Trainable, as_local_learner, maths_of, training
 from flowrl.trees import map_leaves
-
-if TYPE_CHECKING:
-    from flowrl.learning.learner import Learner
 
 _NO_TARGET = "gradients are computed from a snapshot of the weights, which has no target network; use TrainOneStep"
 
@@ -38,7 +36,7 @@ class ComputeGradients(Operator[Batch, Gradients]):
     reads_only = True
     advice = "raise num_workers if there are idle cores, or use a smaller network"
 
-    def __init__(self, learner: Learner) -> None:
+    def __init__(self, learner: Trainable) -> None:
         self.learner = _one_update_per_batch(self, learner)
         self._batches = 0
 
@@ -54,15 +52,17 @@ class ComputeGradients(Operator[Batch, Gradients]):
             raise ValueError(
                 f"the batch is for {item.blocks} updates, but gradients make one; set updates_per_sample=1"
             )
-        weights, seed = self.context.weights(self.learner), derive_seed(self.context.seed, self._batches)
+        if (found := maths_of(self.learner, item.policy, self.context)) is None:
+            return
+        (maths, weights), seed = found, derive_seed(self.context.seed, self._batches)
         self._batches += 1
         try:
-            gradients = self.learner.gradients(weights, item, seed)
+            gradients = maths.gradients(weights, item, seed)
         except WiringError as error:
             if "target network" not in str(error):
                 raise
             raise WiringError(f"the loss reads context.target, but {_NO_TARGET}") from None
-        yield gradients
+        yield gradients if maths is self.learner else gradients._replace(policy=item.policy)
 
     def get_state(self) -> dict[str, int]:
         return {"batches": self._batches}
@@ -140,25 +140,30 @@ class ApplyGradients(Trains[Gradients]):
 
     advice = "put AverageGradients before it, or use longer fragments"
 
-    def __init__(self, learner: Learner) -> None:
+    def __init__(self, learner: Trainable) -> None:
         super().__init__(_one_update_per_batch(self, learner))
 
     def process(self, item: Gradients) -> Iterator[TrainResult]:
         expect(item, Gradients, "put ComputeGradients before it")
-        if item.policy != (own := self.learner.policy.name):
-            raise ValueError(
-                f"{self.learner!r} trains {own!r}, but these gradients are for {item.policy!r}; "
-                f"put SelectPolicies({own!r}) before it"
+        with training(self.learner, item.policy, self.context) as learner:
+            if learner is None:
+                self.context.count("rows_dropped", item.rows)
+                return
+            if item.policy != (own := learner.policy.name):
+                raise ValueError(
+                    f"{self.learner!r} trains {own!r}, but these gradients are for {item.policy!r}; "
+                    f"put SelectPolicies({own!r}) before it"
+                )
+            before = learner.updates
+            metrics = learner.apply(item)
+        yield self.report(learner, metrics, rows=item.rows, updates_before=before, version=item.weights_version)
+
+
+def _one_update_per_batch(step: object, learner: Trainable) -> Trainable:
+    for one in getattr(as_local_learner(step, learner), "learners", {"": learner}).values():
+        if (one.epochs, one.minibatches) != (1, 1):
+            raise ConfigError(
+                f"{type(step).__name__} makes one update for each batch, but {one!r} has epochs={one.epochs} "
+                f"and minibatches={one.minibatches}; set both to 1, or use TrainOneStep"
             )
-        before = self.learner.updates
-        metrics = self.learner.apply(item)
-        yield self.report(metrics, rows=item.rows, updates_before=before, version=item.weights_version)
-
-
-def _one_update_per_batch(step: object, learner: Learner) -> Learner:
-    if (as_learner(step, learner).epochs, learner.minibatches) != (1, 1):
-        raise ConfigError(
-            f"{type(step).__name__} makes one update for each batch, but {learner!r} has epochs={learner.epochs} "
-            f"and minibatches={learner.minibatches}; set both to 1, or use TrainOneStep"
-        )
     return learner

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,10 +15,27 @@ from flowrl.trees import map_leaves
 
 
 class Joining(Operator[Batch, Batch]):
-    """Keeps the last fragment of each policy and worker."""
+    """Keeps the last fragment of each policy and worker. Where columns share no clock, it keeps each column's."""
 
     def __init__(self) -> None:
-        self._last: dict[tuple[str, int], Batch] = {}
+        self._last: dict[tuple[str, int, int], Batch] = {}
+
+    def join_each(self, item: Batch) -> Iterator[Batch]:
+        """Calls `join` on a fragment, or on each column of one whose columns each have an origin of their own."""
+        if len(item.origins) <= 1:
+            yield from self.join(item)
+            return
+        if len(item.origins) != item.columns:
+            raise ValueError("it needs each worker's own fragments; put it before the stage that joins them")
+        joined: list[Batch] = []
+        for index, origin in enumerate(item.origins):
+            fields = map_leaves(operator.itemgetter(np.s_[:, index : index + 1]), item.fields)
+            joined += self.join(Batch.unchecked(fields, item.policy, (origin,)))
+        whole = Batch.concatenate(joined)
+        yield Batch.unchecked(dict(whole.fields), item.policy, whole.origins, env_steps=item.env_steps)
+
+    def join(self, item: Batch) -> Iterator[Batch]:
+        raise NotImplementedError
 
     def get_state(self) -> dict[str, Any]:
         return {"last": list(self._last.values())}
@@ -25,8 +44,10 @@ class Joining(Operator[Batch, Batch]):
         self._last = {source_of(batch): batch for batch in state["last"]}
 
 
-def source_of(batch: Batch) -> tuple[str, int]:
-    return batch.policy, batch.origins[0].worker if batch.origins else -1
+def source_of(batch: Batch) -> tuple[str, int, int]:
+    return (
+        (batch.policy, batch.origins[0].worker, batch.origins[0].envs.start) if batch.origins else (batch.policy, -1, 0)
+    )
 
 
 def with_stepped(batch: Batch) -> Batch:

@@ -51,7 +51,8 @@ class NStepReturns(Joining):
         source = site
         while source.inputs:
             source = source.inputs[0]
-        if isinstance(source.step, ParallelRollouts) and source.step.policy.model.recurrent:
+        policy: Any = source.step.policy if isinstance(source.step, ParallelRollouts) else None
+        if policy is not None and any(kind.model.recurrent for kind in getattr(policy, "kinds", {"": policy}).values()):
             raise site.error(
                 f"Replay draws single transitions, so a recurrent network would miss the {self.n - 1} observations "
                 "before the one that it bootstraps from; store Sequences, as the r2d2 plan does, or set n_step to 1"
@@ -59,8 +60,11 @@ class NStepReturns(Joining):
 
     def process(self, item: Batch) -> Iterator[Batch]:
         expect(item, Batch, "put it right after the rollouts")
-        if "steps" in item or len(item.origins) > 1:
+        if "steps" in item:
             raise ValueError("it needs each worker's own fragments, once; put it right after the rollouts")
+        return self.join_each(item)
+
+    def join(self, item: Batch) -> Iterator[Batch]:
         last = self._last.pop(source_of(item), None)
         if last is not None and not self._continues(last, item):
             yield from self._finish(last)

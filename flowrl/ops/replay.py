@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, deque
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Never
+from typing import Any, Never
 
 import numpy as np
 
@@ -18,12 +18,11 @@ from flowrl.dataflow.wiring import Site
 from flowrl.errors import ActorLostError, ConfigError, check_count
 from flowrl.ops.replay_checks import check_storing
 from flowrl.ops.results import TrainResult, expect
+from flowrl.ops.trainables import Trainable, maths_of
 from flowrl.replay.buffer import ReplayBuffer, ShardRef, Stored
+from flowrl.replay.by_policy import PolicyShards
 from flowrl.replay.frames import has_frames
-from flowrl.replay.shard import ReplayShard, shard_of
-
-if TYPE_CHECKING:
-    from flowrl.learning.learner import Learner
+from flowrl.replay.shard import shard_of
 
 MAX_OPEN_UPDATES = 16
 """Priority updates that may be on their way to the shards before `UpdatePriorities` waits for the oldest."""
@@ -42,13 +41,14 @@ class InitialPriorities(Operator[Batch, Batch]):
     reads_only = True
     advice = "raise num_workers if there are idle cores, or use a smaller network"
 
-    def __init__(self, learner: Learner) -> None:
+    def __init__(self, learner: Trainable) -> None:
         self.learner = learner
 
     def process(self, item: Batch) -> Iterator[Batch]:
         expect(item, Batch, "put it before StoreToReplay")
-        outputs = self.learner.outputs(self.context.weights(self.learner), item)
-        yield item.replace(priority=np.abs(_td_errors(outputs)))
+        if (found := maths_of(self.learner, item.policy, self.context)) is not None:
+            maths, weights = found
+            yield item.replace(priority=np.abs(_td_errors(maths.outputs(weights, item))))
 
 
 class StoreToReplay(Operator[Batch, Never]):
@@ -84,15 +84,20 @@ class StoreToReplay(Operator[Batch, Never]):
     def setup(self, context: Context) -> None:
         self._turn = context.shard or 0
         self._sent: Counter[int] = Counter()
-        self._open: tuple[ShardRef, bool, int, Call] | None = None
+        self._open: tuple[ShardRef, bool, Stored, Call] | None = None
 
     def process(self, item: Batch) -> tuple[()]:
         expect(item, Batch, "put it in the branch that collects")
         self._settle()
         handle = self.replay.handle()
-        shards = [shard for shard in handle.shards if not shard.actor.starting()] or handle.shards
-        shard = shards[self._next_turn(item, handle.shard_capacity) % len(shards)]
-        self._open = shard, shard.actor.starting(), item.valid_rows, shard.actor.call("invoke", "add", (item,), {})
+        if handle.homes is None:
+            shards = [shard for shard in handle.shards if not shard.actor.starting()] or handle.shards
+            shard = shards[self._next_turn(item, handle.shard_capacity) % len(shards)]
+        elif (shard := handle.shards[handle.homes[item.policy]]).actor.starting():
+            self.context.count("replay_rows_lost", item.valid_rows)  # Waiting would hold the other policies up.
+            return ()
+        stored = Stored(shard.shard, shard.restart, item.valid_rows, policy=item.policy)
+        self._open = shard, shard.actor.starting(), stored, shard.actor.call("invoke", "add", (item,), {})
         if self.context.shard is None or self._open[-1].done():
             self._settle()  # On the driver it waits, so that a synchronous plan repeats exactly.
         return ()
@@ -113,7 +118,7 @@ class StoreToReplay(Operator[Batch, Never]):
     def _settle(self) -> None:
         if self._open is None:
             return
-        (shard, starting, rows, call), self._open = self._open, None
+        (shard, starting, stored, call), self._open = self._open, None
         on_driver, limit_s = self.context.shard is None, self.replay.timeout_s
         if limit_s is not None:
             limit_s = (START_TIMEOUT_S if starting else limit_s) if on_driver else limit_s / 2
@@ -121,11 +126,11 @@ class StoreToReplay(Operator[Batch, Never]):
         try:
             unwrap(call.result(limit_s))
         except (ActorLostError, TimeoutError) as error:
-            self.context.count("replay_rows_lost", rows)
+            self.context.count("replay_rows_lost", stored.rows)
             if starting and not on_driver:
                 return  # It may just be slow to start. The driver says when that is over, with a new handle.
             lost = str(error) or f"{self.replay.name}[{shard.shard}] did not take a batch within {limit_s:g} s"
-        self.context.notify(self.replay, Stored(shard.shard, shard.restart, rows, lost))
+        self.context.notify(self.replay, stored._replace(lost=lost))
 
 
 class Replay(ParallelSource[Batch]):
@@ -162,7 +167,7 @@ class Replay(ParallelSource[Batch]):
             return f"{replay.members[shard].label} to start"
         return f"{replay.name} to warm up ({sum(replay.stored_rows)} of {max(1, replay.warmup_rows)} rows stored)"
 
-    def produce(self, actor: ReplayShard) -> Iterator[Batch]:
+    def produce(self, actor: PolicyShards) -> Iterator[Batch]:
         if actor.rows():  # Another thread may have replaced the shard just as this request was made.
             yield actor.sample(self.batch_size, self.updates_per_sample)
 
@@ -197,7 +202,8 @@ class UpdatePriorities(Operator[TrainResult, TrainResult]):
                 if self.replay.members[shard].ref.starting():  # Waiting for it would hold training up.
                     self.context.count("stale_priority_updates", rows)
                 else:
-                    self._open.append((self.replay.call(shard, "update_priorities", ids[own], errors[own]), rows))
+                    call = self.replay.call(shard, "update_priorities", ids[own], errors[own], item.batch.policy)
+                    self._open.append((call, rows))
             while self._open and (len(self._open) > MAX_OPEN_UPDATES or self._open[0][0].done()):
                 self._settle()
         yield item

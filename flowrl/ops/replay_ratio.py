@@ -18,7 +18,8 @@ class ReplayRatio(Schedule):
     Each shard has its own credit. Storing earns it, a sample request spends it, and a restart clears it.
     A shard is asked only when it has credit for a whole request, and the branches that store pause while
     any shard has that much. Behind a `SyncGather` they also wait until the sample has been trained on, so
-    that a synchronous plan repeats exactly. Other branches are not held back.
+    that a synchronous plan repeats exactly. Other branches are not held back. With many policies, each
+    earns past its own warm-up, and a shard samples them in proportion to what they have earned.
     """
 
     def __init__(self, replay: ReplayBuffer, *, rows_per_env_step: float) -> None:
@@ -80,7 +81,7 @@ class ReplayRatio(Schedule):
         return shard, self.replay.members[shard].restart
 
     def _earned(self, shard: int) -> float:
-        return self.rows_per_env_step * max(0.0, self.replay.stored_rows[shard] - self.replay.shard_warmup_rows)
+        return self.rows_per_env_step * self.replay.rows_past_warmup(shard)
 
     def _credit(self, shard: int) -> float:
         return self._earned(shard) - self._spent.get(self._life(shard), 0.0)

@@ -14,7 +14,6 @@ from flowrl.errors import ConfigError, check_count
 from flowrl.ops.results import EPISODES, expect
 
 if TYPE_CHECKING:
-    from flowrl.rollout.worker import RolloutWorker
     from flowrl.rollout.workers import RolloutWorkers
 
 
@@ -23,6 +22,8 @@ class ParallelRollouts(ParallelSource[Batch]):
 
     Episodes run on across fragments. Step counts, finished episodes and what the normalizers need go back
     beside the fragment, so they are counted even if a later stage on the worker yields nothing.
+
+    With many agents, a request yields as many fragments as it has completed, each of one policy.
 
     >>> from flowrl import ActorCritic, Policy, RolloutWorkers, SyncGather, Take
     >>> workers = RolloutWorkers("CartPole-v1", Policy("CartPole-v1", ActorCritic), envs_per_worker=4)
@@ -38,22 +39,22 @@ class ParallelRollouts(ParallelSource[Batch]):
             raise ConfigError(f"ParallelRollouts takes RolloutWorkers, not {type(workers).__name__}")
         self.policy = workers.policy
         self.fragment_length = check_count("ParallelRollouts", "fragment_length", fragment_length)
-        self.columns = workers.envs_per_worker
+        self.columns = workers.columns
 
-    def produce(self, actor: RolloutWorker) -> Iterator[Batch]:
+    def produce(self, actor: Any) -> Iterator[Batch]:
         fragment, context = actor.sample(self.fragment_length), self.context
-        context.count("env_steps", fragment.batch.env_steps)
-        context.notify(self.actors, fragment.batch.env_steps)
+        context.count("env_steps", fragment.env_steps)
+        context.notify(self.actors, fragment.env_steps)
         for name, amount in fragment.counts.items():
             context.count(name, amount)
         if fragment.episodes:
             context.count("episodes", len(fragment.episodes))
             context.record(EPISODES, fragment.episodes)
-        if fragment.moments:
-            context.notify(self.policy, fragment.moments)
+        for message in fragment.messages:
+            context.notify(self.policy, message)
         if (level := self.policy.exploration.level_name) is not None:
             context.log(level, fragment.levels.mean())
-        yield fragment.batch
+        yield from fragment.batches
 
 
 class ConcatBatches(Operator[Batch, Batch]):

@@ -40,8 +40,9 @@ class Sequences(Joining):
 
     def process(self, item: Batch) -> Iterator[Batch]:
         expect(item, Batch, "put it after the rollouts and NStepReturns")
-        if len(item.origins) > 1:
-            raise ValueError("it needs each worker's own fragments; put it before the stage that joins them")
+        return self.join_each(item)
+
+    def join(self, item: Batch) -> Iterator[Batch]:
         last = self._last.get(source_of(item))
         overlap = None if last is None else self._overlap(last, item)
         joined = prefixed(with_stepped(item), self.burn_in, None if overlap is None else last, overlap or 0)

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from flowrl.batch import DEFAULT_POLICY, Batch
+from flowrl.dataflow.actors import ActorGroup
 from flowrl.dataflow.context import Context
 from flowrl.dataflow.operator import In, Operator
 from flowrl.dataflow.wiring import Site
 from flowrl.errors import ConfigError, check_count, check_fraction, check_positive
 from flowrl.ops.results import EPISODES, TrainResult, expect
 from flowrl.ops.rollout import known_shape
+from flowrl.ops.trainables import Trainable, as_learner, training
 
 if TYPE_CHECKING:
     from flowrl.learning.learner import Learner
@@ -22,31 +25,37 @@ class Trains(Operator[In, TrainResult]):
 
     driver_only = True
 
-    def __init__(self, learner: Learner) -> None:
+    def __init__(self, learner: Trainable) -> None:
         self.learner = as_learner(self, learner)
 
     def setup(self, context: Context) -> None:
-        self._episodes = context.subscribe(EPISODES)
-        name = self.learner.policy.name
-        self._prefix = "" if name == DEFAULT_POLICY else f"{name}/"
+        self._episodes = context.subscribe(EPISODES) if context.shard is None else deque[Any]()
 
     def report(
-        self, metrics: Mapping[str, float], *, rows: int, updates_before: int, version: int | None, **fields: Any
+        self,
+        learner: Learner,
+        metrics: Mapping[str, float],
+        *,
+        rows: int,
+        updates_before: int,
+        version: int | None,
+        **fields: Any,
     ) -> TrainResult:
         """Logs and counts one item's training, and returns its result."""
-        context, prefix, updates = self.context, self._prefix, self.learner.updates
+        context, name, updates = self.context, learner.policy.name, learner.updates
+        prefix = "" if name == DEFAULT_POLICY else f"{name}/"
         lag = None if version is None else updates_before - version
         for scope in {"", prefix}:
             context.count(f"{scope}updates", updates - updates_before)
             context.count(f"{scope}trained_rows", rows)
         if rows:
-            for name, value in metrics.items():
-                context.log(prefix + name, value)
+            for metric, value in metrics.items():
+                context.log(prefix + metric, value)
         if lag is not None:
             context.log(f"{prefix}weights_lag", lag)
         episodes = tuple(self._episodes.popleft() for _ in range(len(self._episodes)))
         return TrainResult(
-            policy=self.learner.policy.name,
+            policy=name,
             updates=updates,
             metrics=metrics,
             weights_lag=lag,
@@ -60,11 +69,20 @@ class TrainOneStep(Trains[Batch]):
 
     It waits for the device, so the update's time is billed to this stage and a loss that is not finite stops
     the run before any weights go out. Keeps nothing: the state is the learner's.
+
+    With a `PolicyStore` it trains each batch's own policy, and counts the rows of one that has been removed as
+    `rows_dropped`. With `LearnerActors` it stands before the gather, and its results have no batch.
     """
 
     advice = "train less for each env step (epochs, rows_per_env_step), or use larger batches or a GPU"
 
+    def __init__(self, learner: Trainable | ActorGroup) -> None:
+        self.learner = as_learner(self, learner)
+        self.driver_only = not isinstance(learner, ActorGroup)
+
     def check(self, site: Site) -> None:
+        if not self.driver_only and site.actors is not self.learner:
+            raise site.error(f"it runs on {self.learner!r}; put it after Replay({self.learner!r}), before the gather")
         if (shape := known_shape(site)) is not None:
             try:
                 self.learner.check_batch_shape(*shape)
@@ -73,12 +91,15 @@ class TrainOneStep(Trains[Batch]):
 
     def process(self, item: Batch) -> Iterator[TrainResult]:
         expect(item, Batch, "to train again on a result's batch, put Map(lambda result: result.batch) before it")
-        before = self.learner.updates
-        metrics, outputs = self.learner.train(item)
-        version = item.weights_version if item.policy == self.learner.policy.name else None
-        yield self.report(
-            metrics, rows=item.valid_rows, updates_before=before, version=version, batch=item, outputs=outputs
-        )
+        with training(self.learner, item.policy, self.context) as learner:
+            if learner is None:
+                self.context.count("rows_dropped", item.valid_rows)
+                return
+            before = learner.updates
+            metrics, outputs = learner.train(item)
+        version = item.weights_version if item.policy == learner.policy.name else None
+        kept = {"batch": item, "outputs": outputs} if self.driver_only else {}
+        yield self.report(learner, metrics, rows=item.valid_rows, updates_before=before, version=version, **kept)
 
 
 class UpdateTargetNetwork(Operator[TrainResult, TrainResult]):
@@ -96,7 +117,7 @@ class UpdateTargetNetwork(Operator[TrainResult, TrainResult]):
     driver_only = True
     reads_only = True
 
-    def __init__(self, learner: Learner, *, every_updates: int = 1, tau: float = 1.0) -> None:
+    def __init__(self, learner: Trainable | ActorGroup, *, every_updates: int = 1, tau: float = 1.0) -> None:
         self.learner = as_learner(self, learner)
         self.every_updates = check_count("UpdateTargetNetwork", "every_updates", every_updates)
         self.tau = check_fraction("UpdateTargetNetwork", "tau", check_positive("UpdateTargetNetwork", "tau", tau))
@@ -109,25 +130,25 @@ class UpdateTargetNetwork(Operator[TrainResult, TrainResult]):
 
     def setup(self, context: Context) -> None:
         self.learner.keep_target(every_updates=self.every_updates, tau=self.tau)
-        self._moves = self.learner.updates // self.every_updates
+        self._moves = self._count_moves()
 
     def process(self, item: TrainResult) -> Iterator[TrainResult]:
-        moves = self.learner.updates // self.every_updates
+        moves = self._count_moves()
         self.context.count("target_updates", moves - self._moves)
         self._moves = moves
         yield item
 
-
-def as_learner(step: object, learner: Learner) -> Learner:
-    """Checks a stage's first argument. It goes by what the object has, so that fakes will do."""
-    if not (hasattr(learner, "weights") and hasattr(learner, "train")):
-        raise ConfigError(f"{type(step).__name__} takes a Learner first, not {type(learner).__name__}")
-    return learner
+    def _count_moves(self) -> int:
+        moves = getattr(self.learner, "target_updates", None)  # A store adds up those of its policies.
+        return int(self.learner.updates // self.every_updates if moves is None else moves)
 
 
-def require_training(site: Site, learner: Learner) -> None:
+def require_training(site: Site, learner: Any) -> None:
     """Refuses a stage that follows a learner which no stage of the plan can train."""
     holders = [other for other in site.plan if other.actors is None and learner in other.step.uses()]
+    on_actors = [other.step.learner for other in site.plan if isinstance(other.step, TrainOneStep) and other.actors]
+    if any(learner in (actors, actors.store) for actors in on_actors):
+        return
     if site.plan and all(getattr(other.step, "reads_only", False) for other in holders):
         raise site.error(
             f"nothing in this plan trains {learner!r}, so its weights would never change; "

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from flowrl.dataflow.actors import ActorGroup
 from flowrl.dataflow.context import Context
 from flowrl.dataflow.operator import Operator
 from flowrl.dataflow.wiring import Site
 from flowrl.errors import ConfigError, check_count
-from flowrl.ops.train import as_learner, require_training
-
-if TYPE_CHECKING:
-    from flowrl.learning.learner import Learner
+from flowrl.ops.train import require_training
+from flowrl.ops.trainables import Trainable, as_local_learner, send_weights
 
 T = TypeVar("T")
 
@@ -25,7 +23,7 @@ class BroadcastWeights(Operator[T, T]):
     first weights are published before any request. Keeps the update count of its last snapshot.
 
     Args:
-        learner: Whose weights.
+        learner: Whose weights. Of a `PolicyStore`, only what has changed is published.
         workers: Who gets them.
         every_updates: It publishes once the learner has made at least this many updates since the last time.
     """
@@ -34,8 +32,8 @@ class BroadcastWeights(Operator[T, T]):
     reads_only = True
     advice = "raise its every_updates"
 
-    def __init__(self, learner: Learner, workers: ActorGroup, *, every_updates: int = 1) -> None:
-        self.learner = as_learner(self, learner)
+    def __init__(self, learner: Trainable, workers: ActorGroup, *, every_updates: int = 1) -> None:
+        self.learner = as_local_learner(self, learner)
         if not isinstance(workers, ActorGroup):
             raise ConfigError(f"BroadcastWeights(learner, workers) takes workers, not {type(workers).__name__}")
         self.workers = workers
@@ -78,5 +76,5 @@ class BroadcastWeights(Operator[T, T]):
         self._published_updates = min(state["published_updates"], self.learner.updates)
 
     def _publish(self) -> None:
-        self.workers.publish(self.learner.weights_key, self.learner.weights())
+        send_weights(self.learner, self.workers)
         self._published_updates = self.learner.updates

@@ -41,6 +41,7 @@ class Model:
         self._observes_mask = _observes_mask(spaces, self.decoder.mask_size)
         self._network = network
         self._spaces = spaces
+        self._compiled_build = jax.jit(self._build)
         self.shapes: dict[str, jax.ShapeDtypeStruct] = jax.eval_shape(self._build, 0)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -48,7 +49,7 @@ class Model:
 
     def initial_params(self, seed: int) -> dict[str, Any]:
         """Fresh values, as NumPy arrays."""
-        params: dict[str, Any] = jax.device_get(jax.jit(self._build)(np.uint32(seed)))
+        params: dict[str, Any] = jax.device_get(self._compiled_build(np.uint32(seed)))
         return params
 
     def module(self, params: Params) -> Any:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from flowrl.envs.games import STATE_KEY
 from flowrl.errors import check_count
 from flowrl.policies.action_head import ActionHead
 from flowrl.policies.actions import ActionDecoder, require_bounded, require_discrete
@@ -28,7 +29,10 @@ class _OnOneTorso(nnx.Module):
 
 
 class ActorCritic(_OnOneTorso):
-    """Separate tanh layers for the policy and the value, on one `Torso`. It fits any action space."""
+    """Separate tanh layers for the policy and the value, on one `Torso`. It fits any action space.
+
+    If the observations have the key `global_state`, only the value sees that: it is a centralized critic.
+    """
 
     def __init__(
         self,
@@ -40,15 +44,25 @@ class ActorCritic(_OnOneTorso):
         initial_std: float = 1.0,
         **torso: Any,
     ) -> None:
+        self.state_torso = None
+        if isinstance(observation_space, gym.spaces.Dict) and STATE_KEY in observation_space.spaces:
+            parts = dict(observation_space.spaces)
+            self.state_torso = nnx.data(Torso(parts.pop(STATE_KEY), rngs))
+            observation_space = gym.spaces.Dict(parts)
         self.torso = Torso(observation_space, rngs, **torso)
         self.head = ActionHead(action_space, initial_std=initial_std)
         sizes = (self.torso.size, *hidden_sizes)
         self.actor = MLP((*sizes, self.head.size), rngs, activation=jnp.tanh, gain=RELU_GAIN, output_gain=0.01)
+        sizes = (self.torso.size + (0 if self.state_torso is None else self.state_torso.size), *hidden_sizes)
         self.critic = MLP((*sizes, 1), rngs, activation=jnp.tanh, gain=RELU_GAIN)
 
     def __call__(self, inputs: Inputs) -> Outputs:
-        features, state = self.torso(inputs.obs, inputs.state)
-        return Outputs(distribution=self.head(self.actor(features)), value=self.critic(features)[:, 0], state=state)
+        obs = inputs.obs if self.state_torso is None else {k: v for k, v in inputs.obs.items() if k != STATE_KEY}
+        features, state = self.torso(obs, inputs.state)
+        distribution = self.head(self.actor(features))
+        if self.state_torso is not None:
+            features = jnp.concatenate([features, self.state_torso(inputs.obs[STATE_KEY])[0]], axis=-1)
+        return Outputs(distribution=distribution, value=self.critic(features)[:, 0], state=state)
 
 
 class QNetwork(_OnOneTorso):

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from flowrl.batch import DEFAULT_POLICY
 from flowrl.dataflow.actors import ActorGroup, ReplacedError
 from flowrl.dataflow.executor import ActorRef, Executor
 from flowrl.dataflow.placement import Placement
 from flowrl.errors import ConfigError, check_count, check_fraction
+from flowrl.replay.by_policy import PolicyShards
 from flowrl.replay.rows import deal
 from flowrl.replay.shard import MAX_SHARDS, ShardSpec
 from flowrl.runtime.executor import as_executor
@@ -25,12 +30,17 @@ class ShardRef(NamedTuple):
 
 @dataclasses.dataclass
 class ReplayHandle:
-    """A replay buffer as stages on actors see it: where to send rows."""
+    """A replay buffer as stages on actors see it: where to send rows.
+
+    Attributes:
+        homes: If each policy has a shard of its own, which one.
+    """
 
     name: str
     shards: list[ShardRef]
     shard_capacity: int
     timeout_s: float | None
+    homes: dict[str, int] | None = None
 
     def handle(self) -> ReplayHandle:
         return self
@@ -46,10 +56,13 @@ class Stored(NamedTuple):
     restart: int
     rows: int
     lost: str | None = None
+    policy: str = DEFAULT_POLICY
 
 
 class ReplayBuffer(ActorGroup):
     """Transitions, or whole sequences, in the driver or sharded over actors.
+
+    With many policies, each has a capacity and a warm-up of its own, and a sample holds one policy's rows.
 
     Args:
         capacity: Rows in all shards together. An episode's final observation takes one too.
@@ -111,7 +124,7 @@ class ReplayBuffer(ActorGroup):
         self.priority_eta = check_fraction(name, "priority_eta", priority_eta)
         self.seed: int = check_count(name, "seed", seed, minimum=0)
         self.in_driver = num_shards == 0
-        self.stored_rows = [0] * self.count
+        self._forget_rows()
         if warmup_rows > capacity:
             raise ConfigError(f"{name}: a warm-up of {warmup_rows} rows is more than its capacity of {capacity}")
         if num_shards > MAX_SHARDS:
@@ -127,7 +140,19 @@ class ReplayBuffer(ActorGroup):
 
     def is_warm(self, shard: int) -> bool:
         """Whether a shard may be sampled."""
-        return self.stored_rows[shard] >= max(1.0, self.shard_warmup_rows)
+        return max(self._stored[shard].values(), default=0) >= max(1.0, self.shard_warmup_rows)
+
+    @property
+    def stored_rows(self) -> list[int]:
+        return [stored.total() for stored in self._stored]
+
+    def rows_past_warmup(self, shard: int) -> float:
+        """The rows that a shard has taken since each policy's warm-up ended."""
+        return sum(max(0.0, rows - self.shard_warmup_rows) for rows in self._stored[shard].values())
+
+    def homes(self) -> dict[str, int] | None:
+        """If each policy has a shard of its own, which one."""
+        return None
 
     def nbytes(self) -> int:
         """The memory that the running shards take together, counting their preallocated arrays in full."""
@@ -137,11 +162,11 @@ class ReplayBuffer(ActorGroup):
         super().prefer_executor(None if self.in_driver else executor)
 
     def start(self) -> None:
-        self.stored_rows = [0] * self.count
+        self._forget_rows()
         super().start()
 
-    def factory(self) -> ShardSpec:
-        return ShardSpec(
+    def factory(self) -> Callable[[int, int], Any]:
+        spec = ShardSpec(
             capacity=self.shard_capacity,
             alpha=self.alpha,
             beta=self.beta,
@@ -151,6 +176,7 @@ class ReplayBuffer(ActorGroup):
             shards=self.count,
             name=self.name,
         )
+        return functools.partial(PolicyShards, spec, self.shard_warmup_rows)
 
     def handle(self) -> ReplayHandle:
         shards = [ShardRef(member.index, member.restart, member.ref) for member in self.members]
@@ -160,15 +186,15 @@ class ReplayBuffer(ActorGroup):
         if message.lost is not None:
             self.replace(message.shard, message.restart, message.lost)
         elif (member := self.members[message.shard]).restart == message.restart:
-            self.stored_rows[message.shard] += message.rows
+            self._stored[message.shard][message.policy] += message.rows
             member.fruitless = 0
 
     def get_state(self) -> dict[str, Any]:
-        dumps = []
+        dumps: list[dict[str, Any]] = []
         for call in [self.call(shard, "dump") for shard in range(self.count)]:
             with contextlib.suppress(ReplacedError):  # Its rows are gone, but the rest are still worth saving.
-                dumps.append(call.result())
-        return {"shards": [dump for dump in dumps if dump is not None]}
+                dumps += call.result()
+        return {"shards": dumps}
 
     def check_state(self, state: dict[str, Any]) -> None:
         remedy = "resume with the settings that it was saved with, or rename the buffer so that it starts empty"
@@ -186,16 +212,21 @@ class ReplayBuffer(ActorGroup):
 
     def set_state(self, state: dict[str, Any]) -> None:
         self.check_state(state)
-        if not (saved := state["shards"]):
-            return
-        highest = max(dump["max_priority"] for dump in saved)
-        dealt = deal([dump["rows"] for dump in saved], self.count)
-        calls = [self.call(shard, "load", saved[0]["policy"], highest, rows) for shard, rows in enumerate(dealt)]
-        self.stored_rows = [call.result() for call in calls]
+        homes = self.homes()
+        for policy in dict.fromkeys(dump["policy"] for dump in state["shards"]):
+            saved = [dump for dump in state["shards"] if dump["policy"] == policy]
+            highest = max(dump["max_priority"] for dump in saved)
+            shards = range(self.count) if homes is None else [homes[policy]]
+            dealt = zip(shards, deal([dump["rows"] for dump in saved], len(shards)), strict=True)
+            for shard, call in [(shard, self.call(shard, "load", policy, highest, rows)) for shard, rows in dealt]:
+                self._stored[shard][policy] = call.result()
 
     def on_replaced(self, index: int) -> None:
-        self.stored_rows[index] = 0
+        self._stored[index].clear()
         self.handle_version += 1
+
+    def _forget_rows(self) -> None:
+        self._stored = [collections.Counter[str]() for _ in range(self.count)]
 
 
 def _kind(sequence_length: int | None) -> str:

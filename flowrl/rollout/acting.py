@@ -82,12 +82,25 @@ class Actor:
         With the mask `ready`, the recurrent state of the other envs stays as it is. `mask` says which actions
         are allowed, besides any mask in the observations.
         """
+        fields, self._state = self.call(self._loaded, obs, mask, self._state, is_first, greedy=greedy, ready=ready)
+        return fields
+
+    def call(
+        self, loaded: Any, obs: Any, mask: Any, state: Any, is_first: Any, *, greedy: bool, ready: Any = None
+    ) -> tuple[dict[str, Any], Any]:
+        """`act` with the given (params, scales, levels) and recurrent state. It also returns the next state."""
         noise = None if greedy else next(self._noise)
-        if self._state is None:
+        if state is None:
             is_first = ready = None  # Passing an array costs a few microseconds, and only memory needs these.
-        fields, self._state = self._act(self._loaded, obs, mask, noise, self._state, is_first, ready)
+        fields, state = self._act(loaded, obs, mask, noise, state, is_first, ready)
         # Most fields are one array, and walking the whole tree would cost as much as converting them.
-        return {k: np.asarray(v) if hasattr(v, "dtype") else jax.tree.map(np.asarray, v) for k, v in fields.items()}
+        arrays = {k: np.asarray(v) if hasattr(v, "dtype") else jax.tree.map(np.asarray, v) for k, v in fields.items()}
+        return arrays, state
+
+    def blank_state(self) -> Any:
+        """Zeros in the shape of one row's recurrent state, or None."""
+        shapes = jax.eval_shape(lambda params: self._model.initial_state(params, 1), self._model.shapes)
+        return jax.tree.map(lambda leaf: np.zeros(leaf.shape[1:], leaf.dtype), shapes)
 
     def _noise_stream(self, seed: int) -> Iterator[Any]:
         for chunk in range(2**32):

@@ -19,6 +19,8 @@ class Episode(NamedTuple):
         worker: The worker that ran it.
         env: The env's index on that worker.
         info: The chosen keys of its last step's `info`.
+        seats: With many agents, each one's name, policy and return. `total_reward` is then the sum over the
+            agents of trainable policies, or over all if there were none.
     """
 
     total_reward: float
@@ -26,6 +28,7 @@ class Episode(NamedTuple):
     worker: int = 0
     env: int = 0
     info: Mapping[str, Any] = {}
+    seats: tuple[tuple[str, str, float], ...] = ()
 
 
 class EpisodeTracker:

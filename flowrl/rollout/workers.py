@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from flowrl.dataflow.actors import ActorGroup
@@ -14,7 +15,10 @@ from flowrl.envs.remote import RemoteEnvs
 from flowrl.errors import ConfigError, check_count
 from flowrl.policies.backend import WORKER_ENV_VARS
 from flowrl.policies.policy import Policy
-from flowrl.rollout.worker import ENV_PARAMS_KEY, ENV_STEPS_KEY, RESUMES_KEY, WorkerSpec
+from flowrl.policies.roster import Match, Policies
+from flowrl.rollout.game_worker import GameWorker
+from flowrl.rollout.worker import RolloutWorker
+from flowrl.rollout.worker_base import ENV_PARAMS_KEY, ENV_STEPS_KEY, RESUMES_KEY, WorkerSpec
 from flowrl.runtime.executor import as_executor
 
 
@@ -23,9 +27,11 @@ class RolloutWorkers(ActorGroup):
 
     Args:
         env: A Gymnasium id, `"module:factory"`, a class or function that returns an env, or an `EnvFactory`.
-        policy: What they act with. Its weights come by `BroadcastWeights`.
+        policy: What they act with: for envs with many agents, a `PolicyStore`. Its weights come by `BroadcastWeights`.
         num_workers: How many. 0 means one worker in this process, and no Ray unless its envs are remote.
         envs_per_worker: The envs that each steps together: the columns of its fragments.
+        columns: With many agents, the columns of each policy's fragments. By default `envs_per_worker`.
+        match: With many agents, takes the place of the store's own, as for evaluation.
         seed: Every env and worker derives its own from this.
         executor: `"ray"`, `"inline"` or an executor.
         info_keys: The keys of an episode's last `info` to keep in its `Episode`.
@@ -45,10 +51,12 @@ class RolloutWorkers(ActorGroup):
     def __init__(
         self,
         env: EnvLike,
-        policy: Policy,
+        policy: Policy | Policies,
         *,
         num_workers: int = 0,
         envs_per_worker: int = 1,
+        columns: int | None = None,
+        match: Match | None = None,
         seed: int = 0,
         executor: str | Executor = "ray",
         info_keys: Sequence[str] = (),
@@ -60,8 +68,8 @@ class RolloutWorkers(ActorGroup):
         timeout_s: float | None = None,
         max_restarts: int = 100,
     ) -> None:
-        if not isinstance(policy, Policy):
-            raise ConfigError(f"RolloutWorkers(env, policy) takes a Policy, not {type(policy).__name__}")
+        if not isinstance(policy, Policy | Policies):
+            raise ConfigError(f"RolloutWorkers(env, policy) takes a Policy or a store, not {type(policy).__name__}")
         super().__init__(
             name,
             count=max(1, check_count(name, "num_workers", num_workers, minimum=0)),
@@ -74,6 +82,10 @@ class RolloutWorkers(ActorGroup):
         self.env = as_factory(env)
         self.policy = policy
         self.envs_per_worker = check_count(name, "envs_per_worker", envs_per_worker)
+        self.columns = check_count(name, "columns", envs_per_worker if columns is None else columns)
+        self.match = match
+        if isinstance(policy, Policy) and (match is not None or self.columns != envs_per_worker):
+            raise ConfigError(f"{name}: columns and match are for envs with many agents, and need a PolicyStore")
         self.seed: int = check_count(name, "seed", seed, minimum=0)
         self.info_keys = (info_keys,) if isinstance(info_keys, str) else tuple(info_keys)
         if not isinstance(remote_envs, RemoteEnvs | None):
@@ -110,6 +122,14 @@ class RolloutWorkers(ActorGroup):
             self._first_env_params.update(params)
 
     def check(self) -> None:
+        if isinstance(self.policy, Policies):
+            if self.env.agent_spaces is None:
+                raise ConfigError(f"{self.name}: {self.env!r} has one agent, so it takes a Policy, not a PolicyStore")
+            for kind in self.policy.kinds.values():
+                if kind.spaces not in self.env.agent_spaces.values():
+                    raise ConfigError(f"{self.name}: {kind!r} has {kind.spaces}, and no agent of {self.env!r} does")
+                kind.check_acting()
+            return
         if self.env.spaces != self.policy.spaces:
             raise ConfigError(
                 f"{self.name}: {self.env!r} has {self.env.spaces}, but the policy has {self.policy.spaces}"
@@ -126,11 +146,18 @@ class RolloutWorkers(ActorGroup):
         if self._first_env_params:
             self.set_env_params(**self._first_env_params)
 
-    def factory(self) -> WorkerSpec:
-        return WorkerSpec(
+    def wait_until_ready(self) -> None:
+        super().wait_until_ready()
+        if isinstance(self.policy, Policies):
+            self.policy.publish(self)
+
+    def factory(self) -> Callable[[int, int], Any]:
+        spec = WorkerSpec(
             group=self.name,
             env=self.env,
             policy=self.policy.handle(),
+            match=self.match,
+            columns=self.columns,
             num_workers=self.count,
             num_envs=self.envs_per_worker,
             seed=self.seed,
@@ -141,6 +168,7 @@ class RolloutWorkers(ActorGroup):
             restart_on_error=self.on_env_error == "restart",
             max_restarts=self.max_restarts,
         )
+        return functools.partial(GameWorker if isinstance(self.policy, Policies) else RolloutWorker, spec)
 
     def receive(self, message: int) -> None:
         self.env_steps += message

@@ -18,7 +18,7 @@ from flowrl.dataflow.resource import Resource
 from flowrl.runs import policy_file
 
 if TYPE_CHECKING:
-    from flowrl.learning.learner import Learner
+    from flowrl.envs.factory import EnvFactory
     from flowrl.policies.policy import Policy
     from flowrl.policies.weights import Weights
     from flowrl.rollout.workers import RolloutWorkers
@@ -34,7 +34,7 @@ class _Program(NamedTuple):
 
 
 class PolicyExporter:
-    """Exports each policy that a run's workers act with. Each is compiled only once."""
+    """Exports each policy that a run's workers act with. Each kind of policy is compiled only once."""
 
     def __init__(self, resources: Mapping[str, Resource]) -> None:
         self._resources: list[Any] = list(resources.values())
@@ -44,30 +44,40 @@ class PolicyExporter:
         """Each policy's file name and env, by the policy's name, and the files."""
         if "flowrl.learning.learner" not in sys.modules:  # A plan without a learner must not load JAX for this.
             return {}, {}
+        policies, files = {}, {}
+        for name, kind, weights, workers, notes in self._policies():
+            if (program := self._program(kind, weights, workers.env)) is not None:
+                file = f"policies/{urllib.parse.quote(name, safe='')}{policy_file.SUFFIX}"
+                files[file] = _pack(name, kind, weights, program, workers)
+                policies[name] = {"file": file, **_describe_env(workers), **notes}
+        return policies, files
+
+    def _policies(self) -> Iterator[tuple[str, Policy, Weights, RolloutWorkers, dict[str, Any]]]:
         from flowrl.learning.learner import Learner
+        from flowrl.learning.store import PolicyStore
         from flowrl.rollout.workers import RolloutWorkers
 
         acting = {id(one.policy): one for one in self._resources[::-1] if isinstance(one, RolloutWorkers)}
-        policies, files = {}, {}
-        for learner in self._resources:
-            if isinstance(learner, Learner) and (workers := acting.get(id(learner.policy))) is not None:
-                if (program := self._program(learner)) is None:
-                    continue
-                name = f"policies/{urllib.parse.quote(learner.policy.name, safe='')}{policy_file.SUFFIX}"
-                files[name] = _pack(learner.policy, learner.weights(), program, workers)
-                policies[learner.policy.name] = {"file": name, **_describe_env(workers)}
-        return policies, files
+        for one in self._resources:
+            if isinstance(one, Learner) and id(one.policy) in acting:
+                yield one.policy.name, one.policy, one.weights(), acting[id(one.policy)], {}
+            elif isinstance(one, PolicyStore) and (workers := acting.get(id(one))) is not None:
+                roster, agents = one.roster, list(workers.env.agent_spaces or ())
+                seating = getattr(one.match, "seating", {})  # For `flowrl eval`, where the seats never change.
+                for name in (*roster.trainable, *roster.frozen):
+                    seats = [str(agent) for agent in agents if seating.get(agent, str(agent)) == name]
+                    if (kind := one.kind_of(name)) is not None:
+                        yield name, kind, one.weights(name), workers, {"agents": seats}
 
-    def _program(self, learner: Learner) -> _Program | None:
-        name = learner.policy.name
-        if name not in self._programs:
+    def _program(self, kind: Policy, weights: Weights, env: EnvFactory) -> _Program | None:
+        if kind.name not in self._programs:
             try:
                 with _without_source_locations():
-                    self._programs[name] = _compile(learner.policy, learner.weights())
+                    self._programs[kind.name] = _compile(kind, weights, env)
             except Exception as error:  # A checkpoint without it still resumes, which matters more.
-                logger.warning("%s cannot be exported, so eval and export will not have it: %r", name, error)
-                self._programs[name] = None
-        return self._programs[name]
+                logger.warning("%s cannot be exported, so eval and export will not have it: %r", kind.name, error)
+                self._programs[kind.name] = None
+        return self._programs[kind.name]
 
 
 @contextlib.contextmanager
@@ -84,25 +94,32 @@ def _without_source_locations() -> Iterator[None]:
         jax.config.update(option, before)
 
 
-def _compile(policy: Policy, weights: Weights) -> _Program:
+def _compile(policy: Policy, weights: Weights, env: EnvFactory) -> _Program:
     """Exports act(constants, obs, state, mask, keys) -> (greedy action, explored action, next state).
 
-    `obs` is an array, or for a Dict or a Tuple the list of its leaves.
+    `obs` is an array, or for a Dict or a Tuple the list of its leaves. The env's global state is left out,
+    since only a critic reads it.
     """
     import jax
     import jax.numpy as jnp
 
-    from flowrl.envs.spaces import map_space
+    from flowrl.envs.games import STATE_KEY
+    from flowrl.envs.spaces import LEAF_KINDS, map_space
     from flowrl.policies import network
 
     model, exploration = policy.model, policy.exploration
     constants, layout = jax.tree.flatten(_constants(policy, weights, 0))
     states, state_layout = jax.tree.flatten(model.initial_state(weights.params, 1))
-    leaves, obs_layout = jax.tree.flatten(map_space(lambda leaf: leaf, policy.spaces.observation_space))
+    given = map_space(lambda leaf: leaf, policy.spaces.observation_space)
+    left_out = {STATE_KEY: given.pop(STATE_KEY)} if env.global_state else {}
+    leaves, obs_layout = jax.tree.flatten(given)
+    one_array = isinstance(env.own_spaces_behind(policy.spaces)[0], LEAF_KINDS) and not env.observe_previous
 
     def act_on_one(constants: Any, obs: Any, state: Any, mask: Any, key: Any) -> Any:
         params, scales, level = jax.tree.unflatten(layout, constants)
         obs = jax.tree.unflatten(obs_layout, jax.tree.leaves(obs))
+        if left_out:
+            obs |= jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), left_out)
         obs, state, mask = jax.tree.map(lambda leaf: leaf[None], (obs, state, mask))
         outputs = network.step(
             model.module(params),
@@ -125,7 +142,7 @@ def _compile(policy: Policy, weights: Weights) -> _Program:
         # Mapped over single rows, so that the user's network never meets a batch size that is only a symbol.
         act = jax.jit(jax.vmap(act_on_one, in_axes=(None, 0, 0, 0, 0)))
         parts = [each_row(leaf.shape, leaf.dtype) for leaf in leaves]
-        obs = parts[0] if jax.tree_util.treedef_is_leaf(obs_layout) else parts
+        obs = parts[0] if one_array else parts
         state = [each_row(leaf.shape[1:], leaf.dtype) for leaf in states]
         return bytes(
             jax.export.export(act, platforms=["cpu"])(
@@ -146,7 +163,7 @@ def _constants(policy: Policy, weights: Weights, env_steps: int) -> Any:
     return dict(weights.params), dict(weights.scales), level
 
 
-def _pack(policy: Policy, weights: Weights, program: _Program, workers: RolloutWorkers) -> bytes:
+def _pack(name: str, policy: Policy, weights: Weights, program: _Program, workers: RolloutWorkers) -> bytes:
     import jax
 
     constants = jax.tree.leaves(_constants(policy, weights, workers.env_steps))
@@ -154,11 +171,11 @@ def _pack(policy: Policy, weights: Weights, program: _Program, workers: RolloutW
     arrays: list[Any] = []
     description = {
         "format_version": policy_file.FORMAT_VERSION,
-        "name": policy.name,
+        "name": name,
         "updates": weights.version,
         "takes_mask": program.takes_mask,
         "observe_previous": workers.env.observe_previous,
-        "observation_space": policy_file.describe_space(workers.env.own_spaces.observation_space, arrays),
+        "observation_space": policy_file.describe_space(workers.env.own_spaces_behind(policy.spaces)[0], arrays),
         "action_space": policy_file.describe_space(policy.spaces.action_space, arrays),
         "constants": [policy_file.describe_array(leaf, arrays) for leaf in constants],
         "initial_state": [policy_file.describe_array(leaf, arrays) for leaf in states],

@@ -154,19 +154,22 @@ def _rewards(reward: Any, begun: Array) -> Array:
     return np.where(begun, given, np.float32(0))[:, None]
 
 
-def load_policy(path: str | os.PathLike[str], *, seed: int | None = None) -> ExportedPolicy:
+def load_policy(path: str | os.PathLike[str], *, policy: str | None = None, seed: int | None = None) -> ExportedPolicy:
     """Loads a file from `flowrl export`, or the policy in a run's folder or a checkpoint's.
 
     Nothing that the file names is imported, and nothing is unpickled.
 
     Args:
         path: The file or folder.
+        policy: Which one, where a folder holds several.
         seed: For `act(..., sample=True)`.
     """
     file = pathlib.Path(path)
     if file.is_dir():
         checkpoint = find_checkpoint(file)
-        file = checkpoint.path / policy_entry(checkpoint, None)["file"]
+        file = checkpoint.path / policy_entry(checkpoint, policy)["file"]
+    elif policy is not None:
+        raise ConfigError(f"policy={policy!r} chooses among a folder's policies, but {file} is one file")
     try:
         with zipfile.ZipFile(file) as archive:
             return ExportedPolicy(archive, seed)
@@ -187,4 +190,5 @@ def policy_entry(checkpoint: Checkpoint, name: str | None) -> dict[str, Any]:
         raise ConfigError(f"{checkpoint.path} holds several policies; choose one of {', '.join(policies)}")
     if name is not None and name not in policies:
         raise ConfigError(f"{checkpoint.path} has no policy {name!r}; {suggest(name, policies)}")
-    return policies[name or next(iter(policies))]
+    name = name or next(iter(policies))
+    return {"name": name, **policies[name]}

@@ -4,27 +4,36 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias, overload
 
 import optax
 
+from flowrl.batch import DEFAULT_POLICY
 from flowrl.dataflow.executor import Executor
 from flowrl.dataflow.inline import InlineExecutor
 from flowrl.dataflow.operator import Chain, Operator
 from flowrl.dataflow.placement import Placement
-from flowrl.envs.factory import EnvFactory
+from flowrl.envs.factory import EnvFactory, Spaces
 from flowrl.envs.remote import RemoteEnvs
 from flowrl.learning.learner import Learner
 from flowrl.learning.objective import LearningStep
+from flowrl.learning.store import PolicyStore
 from flowrl.losses.context import Loss
 from flowrl.ops.evaluation import Evaluate
 from flowrl.ops.results import TrainResult
 from flowrl.policies.exploration import Exploration
 from flowrl.policies.network import Network
 from flowrl.policies.policy import Policy
+from flowrl.policies.roster import Match
 from flowrl.rollout.workers import RolloutWorkers
+from flowrl.runs.agents import group_agents, make_store
 from flowrl.runs.config import Config, option
 from flowrl.runtime.executor import RayExecutor
+
+AnyPolicy: TypeAlias = Policy | PolicyStore
+Losses: TypeAlias = Loss | Mapping[str, Loss]
+Optimizer: TypeAlias = optax.GradientTransformation | None
+AnyLearner: TypeAlias = Learner | PolicyStore
 
 
 class PlanConfig(Config):
@@ -35,6 +44,10 @@ class PlanConfig(Config):
     native_vector: bool = option(True, "Use the env's own vector form, where it has one.")
     observe_previous: bool = option(False, "Add the previous action and reward to each observation.")
     info_keys: tuple[str, ...] = option((), "Keys of each episode's last info to keep and report.")
+    policies: Literal["shared", "separate"] = option(
+        "shared", "With many agents: one policy for all those of equal spaces (shared), or one each (separate)."
+    )
+    policy_cache: int = option(16, "With many agents: policies that the driver and each worker hold.", at_least=1)
     seed: int = option(0, "Seeds the weights, envs, actions and samples.", at_least=0)
 
     num_workers: int = option(0, "Rollout workers. 0 means one in this process, and no Ray.", at_least=0)
@@ -97,9 +110,16 @@ class PlanConfig(Config):
             self.refuse_idle("eval_episodes", "eval_workers", because="eval_every_updates is 0")
 
     @property
+    def columns(self) -> int:
+        """The columns of a fragment: one for each env, or for each agent in them that shares a policy."""
+        agents = self.make_env().agent_spaces
+        sharing = min(map(len, group_agents(agents).values())) if agents and self.policies == "shared" else 1
+        return self.envs_per_worker * sharing
+
+    @property
     def fragment_rows(self) -> int:
         """The rows in one worker's fragment."""
-        return self.envs_per_worker * self.fragment_length
+        return self.columns * self.fragment_length
 
     @property
     def round_rows(self) -> int:
@@ -132,17 +152,29 @@ class PlanConfig(Config):
         self.refuse_idle(*set(fields) - {"gamma"}, because="the plan was given a loss of your own")
         return own
 
-    def make_policy(self, network: Network, exploration: Exploration | None = None) -> Policy:
+    def make_policy(self, network: Network, exploration: Exploration | None = None) -> AnyPolicy:
+        """A `Policy`, or for an env with many agents, a `PolicyStore`."""
+        make = functools.partial(self.make_kind, network, exploration)
+        if (agents := self.make_env().agent_spaces) is None:
+            self.refuse_idle("policies", "policy_cache", because="the env has one agent")
+            return make(self.make_env(), DEFAULT_POLICY)
+        return make_store(agents, make, shared=self.policies == "shared", cache_size=self.policy_cache, seed=self.seed)
+
+    def make_kind(
+        self, network: Network, exploration: Exploration | None, spaces: EnvFactory | Spaces, name: str
+    ) -> Policy:
+        """One `Policy` with this config's normalizers."""
         return Policy(
-            self.make_env(),
+            spaces,
             network,
             exploration=exploration,
             normalize_obs=self.normalize_obs,
             normalize_rewards_gamma=self.gamma if self.normalize_rewards else None,
+            name=name,
         )
 
-    def make_workers(self, policy: Policy) -> RolloutWorkers:
-        return self._workers(policy, "workers", self.num_workers, self.envs_per_worker)
+    def make_workers(self, policy: AnyPolicy) -> RolloutWorkers:
+        return self._workers(policy, "workers", self.num_workers, self.envs_per_worker, columns=self.columns)
 
     def make_optimizer(self, every_updates: int = 1) -> optax.GradientTransformation:
         """Adam with this step size, decay and gradient clipping, for a step that runs that often."""
@@ -153,39 +185,60 @@ class PlanConfig(Config):
         clip = optax.identity() if self.max_gradient_norm is None else optax.clip_by_global_norm(self.max_gradient_norm)
         return optax.flatten(optax.chain(clip, adam))
 
+    @overload
+    def make_learner(self, policy: Policy, loss: Losses, optimizer: Optimizer = None, **options: Any) -> Learner: ...
+    @overload
+    def make_learner(
+        self, policy: AnyPolicy, loss: Losses, optimizer: Optimizer = None, **options: Any
+    ) -> AnyLearner: ...
     def make_learner(
         self,
-        policy: Policy,
+        policy: AnyPolicy,
         loss: Loss | Mapping[str, Loss],
         optimizer: optax.GradientTransformation | None = None,
         *,
         every_updates: Mapping[str, int] | None = None,
         **options: Any,
-    ) -> Learner:
+    ) -> AnyLearner:
         """A `Learner` with these options, and the user's own optimizer or else `make_optimizer()`.
 
         Several losses are steps, in order, and each trains the part of the network that its key names.
-        `every_updates` then says which of them run less often.
+        `every_updates` then says which of them run less often. A store gets a learner for each of its kinds,
+        and is returned itself.
         """
+        if isinstance(policy, PolicyStore):
+            for kind in policy.kinds.values():
+                policy.teach(self._learner(kind, loss, optimizer, every_updates or {}, options))
+            return policy
+        return self._learner(policy, loss, optimizer, every_updates or {}, options)
+
+    def _learner(
+        self,
+        policy: Policy,
+        loss: Loss | Mapping[str, Loss],
+        optimizer: optax.GradientTransformation | None,
+        every_updates: Mapping[str, int],
+        options: dict[str, Any],
+    ) -> Learner:
         if optimizer is not None:
             idle = ("learning_rate", "decay_updates", "final_learning_rate", "max_gradient_norm")
             self.refuse_idle(*idle, because="the plan was given an optimizer of your own")
         options = {"num_devices": self.num_devices, "seed": self.seed, **options}
         if not isinstance(loss, Mapping):
             return Learner(policy, loss, optimizer or self.make_optimizer(), **options)
-        periods = {part: (every_updates or {}).get(part, 1) for part in loss}
+        periods = {part: every_updates.get(part, 1) for part in loss}
         steps = {
             part: LearningStep(loss[part], optimizer or self.make_optimizer(every), params=(part,), every_updates=every)
             for part, every in periods.items()
         }
         return Learner(policy, steps=steps, **options)
 
-    def make_evaluation(self, learner: Learner) -> Operator[TrainResult, TrainResult]:
+    def make_evaluation(self, learner: AnyLearner, match: Match | None = None) -> Operator[TrainResult, TrainResult]:
         """An `Evaluate` stage with workers of its own, or no stage at all if evaluation is off."""
         if not self.eval_every_updates:
             return Chain()
         envs = min(32, -(-self.eval_episodes // max(1, self.eval_workers)))
-        workers = self._workers(learner.policy, "eval_workers", self.eval_workers, envs)
+        workers = self._workers(learner.policy, "eval_workers", self.eval_workers, envs, match=match)
         parallel = self.eval_workers > 0
         return Evaluate(
             learner, workers, every_updates=self.eval_every_updates, episodes=self.eval_episodes, parallel=parallel
@@ -194,7 +247,11 @@ class PlanConfig(Config):
     @functools.cached_property
     def _env(self) -> EnvFactory:
         return EnvFactory(
-            self.env, kwargs=self.env_kwargs, native_vector=self.native_vector, observe_previous=self.observe_previous
+            self.env,
+            kwargs=self.env_kwargs,
+            native_vector=self.native_vector,
+            observe_previous=self.observe_previous,
+            global_state=getattr(self, "global_state", False),
         )
 
     def _torso_fields(self) -> tuple[str, ...]:
@@ -212,7 +269,7 @@ class PlanConfig(Config):
             timeout_s=None if self.timeout_s is None else self.timeout_s / 2,  # So that the env goes, not its worker.
         )
 
-    def _workers(self, policy: Policy, name: str, count: int, envs: int) -> RolloutWorkers:
+    def _workers(self, policy: AnyPolicy, name: str, count: int, envs: int, **options: Any) -> RolloutWorkers:
         # Evaluation is idle most of the time, so it reserves no core unless that was asked for.
         cpus = 0.0 if self.worker_cpus is None and name != "workers" else self.worker_cpus
         return RolloutWorkers(
@@ -230,6 +287,7 @@ class PlanConfig(Config):
             placement=self.make_placement(cpus=cpus, gpus=self.worker_gpus, resources=self.worker_resources),
             timeout_s=self.timeout_s,
             max_restarts=self.max_restarts,
+            **options,
         )
 
 

@@ -18,6 +18,8 @@ from flowrl.runs.reports import Report
 
 PLAIN_EVERY_S = 5.0
 CURVE_WIDTH = 48
+MOST_FIGURES = 48
+"""A large league has more than fit on a screen. The reports have them all."""
 _BARS, _ASCII_BARS = "▁▂▃▄▅▆▇█", "_.-=*#"
 _HEADLINE = {
     "env_steps": "env steps",
@@ -115,7 +117,7 @@ def _panel(report: Report, returns: Sequence[float], bars: str) -> Panel:
     for justify, style in (("left", "dim"), ("right", ""), ("left", "dim"), ("right", "")):
         rest.add_column(justify=justify, style=style)  # type: ignore[arg-type]
     others = [(name, value) for name, value in report.items() if name not in shown and not name.startswith(_LEFT_OUT)]
-    cells = [Text(text) for name, value in others for text in (name, _number(value))]
+    cells = [Text(text) for name, value in others[:MOST_FIGURES] for text in (name, _number(value))]
     for start in range(0, len(cells), 4):
         rest.add_row(*cells[start : start + 4])
     title = f"flowrl  {_clock(report['elapsed_s'])}"

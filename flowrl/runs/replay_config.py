@@ -34,7 +34,7 @@ class ReplayConfig(PlanConfig):
 
     def make_replay(self, num_shards: int = 0) -> ReplayBuffer:
         """The buffer: in the driver, or on that many actors. With `num_workers=0` those are inline."""
-        needed = (self.fragment_length + self.n_step) * self.envs_per_worker * max(1, num_shards)
+        needed = (self.fragment_length + self.n_step) * self.columns * max(1, num_shards)
         if self.capacity < needed:
             raise ConfigError(f"capacity is {self.capacity}, but one fragment in each shard takes {needed} slots")
         return ReplayBuffer(

@@ -101,7 +101,7 @@ class Monitor:
 def _storable(episode: Episode) -> Episode:
     """An env may put anything in its info, and reports need only the numbers."""
     info = {key: float(value) for key, value in episode.info.items() if isinstance(value, numbers.Real | np.bool_)}
-    return Episode(float(episode.total_reward), int(episode.length), episode.worker, episode.env, info)
+    return episode._replace(total_reward=float(episode.total_reward), length=int(episode.length), info=info)
 
 
 def summarize(prefix: str, episodes: Iterable[Episode]) -> Report:
@@ -116,7 +116,10 @@ def summarize(prefix: str, episodes: Iterable[Episode]) -> Report:
     }
     for key in sorted({key for episode in episodes for key in episode.info}):
         summary[f"{prefix}_info/{key}"] = _mean(episode.info[key] for episode in episodes if key in episode.info)
-    return summary
+    by_policy: dict[str, list[float]] = {}
+    for _, policy, total_reward in (seat for episode in episodes for seat in episode.seats):
+        by_policy.setdefault(policy, []).append(total_reward)
+    return summary | {f"{policy}/{prefix}_return_mean": _mean(own) for policy, own in sorted(by_policy.items())}
 
 
 def _mean(values: Iterable[float]) -> float | None:

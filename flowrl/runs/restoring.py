@@ -69,17 +69,22 @@ class Initializing:
         saved = state["resources"]
         self._weights = {entry["uses"][0]: entry["state"] for entry in saved.values() if entry["kind"] == "Learner"}
         self._normalizers = {name: entry["state"] for name, entry in saved.items() if entry["kind"] == "Policy"}
+        self._stores = {name: entry["state"] for name, entry in saved.items() if entry["kind"] == "PolicyStore"}
 
     def check(self, run: Run) -> None:
-        if not (learners := self._learners(run)):
-            raise ConfigError(
-                f"init_from: this plan trains none of the saved policies ({', '.join(self._weights) or 'none'})"
-            )
+        learners, stores = self._learners(run), self._stores_in(run)
+        for store in stores:
+            _check_fit(store, {"policies": self._shared_policies(store)})
+        if not learners and not stores:
+            names = [*self._weights, *[own["name"] for saved in self._stores.values() for own in saved["policies"]]]
+            raise ConfigError(f"init_from: this plan trains none of the saved policies ({', '.join(names) or 'none'})")
         for learner in learners:
             _check_fit(learner, {"params": self._weights[learner.policy.name]["params"]})
             _check_fit(learner.policy, self._normalizers[learner.policy.name])
 
     def resources(self, run: Run) -> None:
+        for store in self._stores_in(run):
+            store.init_from(self._shared_policies(store))
         for learner in self._learners(run):
             learner.policy.set_state(self._normalizers[learner.policy.name])
             saved = self._weights[learner.policy.name]
@@ -87,6 +92,14 @@ class Initializing:
 
     def stages(self, run: Run) -> None:
         pass
+
+    def _stores_in(self, run: Run) -> list[Any]:
+        stores = [one for one in run.resources.values() if _kind(one) == "PolicyStore" and one.name in self._stores]
+        return [store for store in stores if self._shared_policies(store)]
+
+    def _shared_policies(self, store: Any) -> list[dict[str, Any]]:
+        names, saved = store.roster.names, self._stores[store.name]["policies"]
+        return [{**own, "learner": None} for own in saved if own["name"] in names and own["weights"] is not None]
 
     def _learners(self, run: Run) -> list[Any]:
         resources: list[Any] = list(run.resources.values())

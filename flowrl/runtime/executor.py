@@ -43,6 +43,11 @@ class RayExecutor(Executor):
 
         return Packed(value)
 
+    def stash(self, value: Any) -> Shared:
+        from flowrl.runtime.ray_calls import Packed
+
+        return Packed(value, inline_limit_bytes=0)
+
     def __repr__(self) -> str:
         return "ray"
 

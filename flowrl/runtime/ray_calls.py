@@ -30,9 +30,9 @@ _CAUSES = (
 class Packed(Shared):
     """A value that is pickled once, however many actors it goes to."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: Any, inline_limit_bytes: int = INLINE_LIMIT_BYTES) -> None:
         data = ray.cloudpickle.dumps(value)
-        self._data: Any = data if len(data) <= INLINE_LIMIT_BYTES else ray.put(data)
+        self._data: Any = data if len(data) <= inline_limit_bytes else ray.put(data)
 
     def get(self) -> Any:
         return pickle.loads(self._data if isinstance(self._data, bytes) else ray.get(self._data))

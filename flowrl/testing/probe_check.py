@@ -59,7 +59,7 @@ def _parts(plan: Stream[Any]) -> tuple[type[Probe], Learner]:
         env = workers.env.maker
         learners = [r for r in resources if isinstance(r, Learner) and r.policy is workers.policy]
         if isinstance(env, type) and issubclass(env, Probe) and learners:
-            if workers.policy.normalize_rewards_gamma is not None:
+            if learners[0].policy.normalize_rewards_gamma is not None:
                 raise ConfigError("check_probe: normalized rewards change the values; set normalize_rewards=False")
             return env, learners[0]
     raise ConfigError("check_probe needs a plan with a Learner, and RolloutWorkers whose env is one of PROBES")

@@ -61,7 +61,7 @@ class FakeWorkers(ActorGroup):
             raise ConfigError(f"FakeWorkers takes a FakeLearner's .policy, not {type(policy).__name__}")
         super().__init__(name, count=check_count(name, "num_workers", num_workers), executor=as_executor(executor))
         self.policy = policy or FakePolicy(DEFAULT_POLICY)
-        self.envs_per_worker = check_count(name, "envs_per_worker", envs_per_worker)
+        self.envs_per_worker = self.columns = check_count(name, "envs_per_worker", envs_per_worker)
         self.episode_length = check_count(name, "episode_length", episode_length)
         self.env_steps = 0
         self.env_params: dict[str, Any] = {}
@@ -89,10 +89,11 @@ class FakeWorkers(ActorGroup):
 
 
 class _Fragment(NamedTuple):
-    batch: Batch
+    batches: list[Batch]
+    env_steps: int
     episodes: list[Episode]
     counts: dict[str, int]
-    moments: None = None
+    messages: tuple[()] = ()
 
 
 class _FakeWorker:
@@ -119,7 +120,7 @@ class _FakeWorker:
     def sample(self, length: int) -> _Fragment:
         batch = self._envs.sample(length, self._version)
         ended = np.nonzero(batch.terminated | batch.truncated)[1].tolist()
-        return _Fragment(batch, [self._episode(env) for env in ended], counts={})
+        return _Fragment([batch], batch.env_steps, [self._episode(env) for env in ended], counts={})
 
     def evaluate(self, quotas: list[int], greedy: bool, max_episode_steps: int) -> list[Episode]:
         return [self._episode(env) for env, quota in enumerate(quotas) for _ in range(quota)]

@@ -8,8 +8,10 @@ from flowrl_plans.appo import APPOConfig, appo
 from flowrl_plans.ddpg import DDPGConfig, ddpg
 from flowrl_plans.dqn import DQNConfig, dqn
 from flowrl_plans.impala import IMPALAConfig, impala
+from flowrl_plans.league import LeagueConfig, league
 from flowrl_plans.pg import PGConfig, pg
 from flowrl_plans.ppo import PPOConfig, ppo
+from flowrl_plans.ppo_dqn import PPODQNConfig, ppo_dqn
 from flowrl_plans.r2d2 import R2D2Config, r2d2
 from flowrl_plans.sac import SACConfig, sac
 from flowrl_plans.td3 import TD3Config, td3
@@ -23,8 +25,10 @@ __all__ = [
     "DDPGConfig",
     "DQNConfig",
     "IMPALAConfig",
+    "LeagueConfig",
     "PGConfig",
     "PPOConfig",
+    "PPODQNConfig",
     "R2D2Config",
     "SACConfig",
     "TD3Config",
@@ -36,8 +40,10 @@ __all__ = [
     "ddpg",
     "dqn",
     "impala",
+    "league",
     "pg",
     "ppo",
+    "ppo_dqn",
     "r2d2",
     "sac",
     "td3",

@@ -1,6 +1,6 @@
 """The settings that the policy gradients share."""
 
-from flowrl import ActorCritic, MemoryConfig, Network, Policy, option
+from flowrl import ActorCritic, MemoryConfig, Network, Policy, PolicyStore, option
 
 
 class OnPolicyConfig(MemoryConfig):
@@ -9,10 +9,15 @@ class OnPolicyConfig(MemoryConfig):
     normalize_obs: bool = True
     normalize_rewards: bool = True
     learning_rate: float = 1e-3
+    global_state: bool = option(
+        False, "With many agents: give the critic the env's state(), which the actor never sees."
+    )
     initial_std: float = option(1.0, "The first deviation of Box actions, as a share of half their range.", above=0)
     gae_lambda: float = option(0.95, "Advantages' trade of bias for variance. 1 is unbiased.", at_least=0, at_most=1)
     value_weight: float = option(0.5, "The value loss's weight.", at_least=0)
     entropy_weight: float = option(0.0, "The entropy bonus's weight.", at_least=0)
 
-    def make_actor_critic(self, network: Network | None) -> Policy:
+    def make_actor_critic(self, network: Network | None) -> Policy | PolicyStore:
+        if self.make_env().agent_spaces is None:
+            self.refuse_idle("global_state", because="the env has one agent")
         return self.make_policy(self.make_network(ActorCritic, network, "initial_std"))

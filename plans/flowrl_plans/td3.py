@@ -13,6 +13,7 @@ from flowrl import (
     Network,
     NStepReturns,
     ParallelRollouts,
+    PolicyStore,
     QActorCritic,
     Replay,
     ReplayRatio,
@@ -51,7 +52,7 @@ class TD3Config(ContinuousConfig):
         loss: Loss | None,
         actor_loss: Loss | None,
         optimizer: GradientTransformation | None,
-    ) -> Learner:
+    ) -> Learner | PolicyStore:
         """The learner, with a policy that acts at random during the warm-up, and with noise after it."""
         network = self.make_network(functools.partial(QActorCritic, deterministic=True), network, "critics")
         policy = self.make_policy(network, GaussianNoise(std=self.action_noise, random_env_steps=self.warmup_rows))

@@ -1,0 +1,97 @@
+"""`flowrl eval` for envs with many agents."""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import contextlib
+import functools
+import statistics
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from flowrl.dataflow.context import derive_seed
+from flowrl.envs.factory import EnvFactory
+from flowrl.envs.games import Agent, Game, Sight, allowed_actions, as_game
+from flowrl.errors import ConfigError
+from flowrl.policies.roster import random_script
+from flowrl.rollout.episodes import Episode
+from flowrl.runs.checkpoint import Checkpoint
+from flowrl.runs.exported import ExportedPolicy, load_policy, policy_entry
+from flowrl.runs.reports import summarize
+
+RANDOM = "random"
+
+
+def evaluate_games(
+    checkpoint: Checkpoint, factory: EnvFactory, params: Mapping[str, Any], given: argparse.Namespace
+) -> dict[str, Any]:
+    """Plays the episodes, and returns their figures. Against an opponent, the policy takes each seat in turn."""
+    saved = checkpoint.summary["policies"]
+
+    @functools.cache
+    def player(name: str, agent: Agent) -> ExportedPolicy | None:
+        if name == RANDOM and name not in saved:
+            return None
+        file = checkpoint.path / policy_entry(checkpoint, name)["file"]
+        policy = load_policy(file, seed=derive_seed(given.seed, name, str(agent)))  # Each has a memory of its own.
+        if factory.own_spaces_of(agent) != (policy.observation_space, policy.action_space):
+            raise ConfigError(f"{name!r} does not fit the agent {agent!r}, which has {factory.own_spaces_of(agent)}")
+        return policy
+
+    agents = list(factory.agent_spaces or ())
+    own = None if given.opponent is None else policy_entry(checkpoint, given.policy)["name"]
+    by_default = {agent: name for name, entry in saved.items() for agent in entry["agents"]}
+
+    def seating(number: int, agent: Agent) -> str:
+        if own is not None:
+            return str(own if agent == agents[number % len(agents)] else given.opponent)
+        return str(given.policy or by_default.get(str(agent)) or policy_entry(checkpoint, None)["name"])
+
+    with contextlib.closing(factory.make_single(0, 0)) as env:
+        for name, value in params.items():
+            setattr(getattr(env, "unwrapped", env), name, value)
+        table = _Table(as_game(env), factory, player, given)
+        episodes = [table.play(number, functools.partial(seating, number)) for number in range(given.episodes)]
+    if own is None:
+        return summarize("episode", episodes)
+    outcomes, scored = collections.Counter[str](), []
+    for number, episode in enumerate(episodes):
+        returns = {agent: total for agent, _, total in episode.seats}
+        total = returns.pop(str(agents[number % len(agents)]), 0.0)
+        gap = total - statistics.fmean(returns.values() or [0.0])
+        outcomes["draws" if gap == 0 else "wins" if gap > 0 else "losses"] += 1
+        scored.append(episode._replace(total_reward=total))
+    return summarize("episode", scored) | {name: outcomes[name] for name in ("wins", "draws", "losses")}
+
+
+class _Table:
+    def __init__(self, game: Game, factory: EnvFactory, player: Any, given: argparse.Namespace) -> None:
+        self._game, self._factory, self._player, self._given = game, factory, player, given
+        self._rng = np.random.default_rng(given.seed)
+
+    def play(self, number: int, seating: Any) -> Episode:
+        sights = self._game.reset(derive_seed(self._given.seed, "eval", number) // 4)
+        returns: dict[Agent, float] = {}
+        length = 0
+        while True:
+            actions = {}
+            for sight in sights:
+                policy = self._player(seating(sight.agent), sight.agent)
+                if sight.agent not in returns and policy is not None:
+                    policy.reset()
+                returns[sight.agent] = returns.get(sight.agent, 0.0) + sight.reward
+                if not (sight.terminated or sight.truncated):
+                    actions[sight.agent] = self._act(policy, sight)
+            if self._game.over or length == self._given.max_episode_steps:
+                seats = tuple((str(agent), seating(agent), total) for agent, total in returns.items())
+                return Episode(sum(returns.values()), length, seats=seats)
+            sights, length = self._game.step(actions), length + 1
+
+    def _act(self, policy: ExportedPolicy | None, sight: Sight) -> Any:
+        if policy is None:
+            space = self._factory.own_spaces_of(sight.agent).action_space
+            return random_script(sight.obs, allowed_actions(sight), space, self._rng)
+        return policy.act(sight.obs, sample=self._given.sample, mask=sight.mask, reward=sight.reward)

@@ -1,0 +1,29 @@
+"""`flowrl league`."""
+
+from __future__ import annotations
+
+import json
+import pathlib
+from collections.abc import Sequence
+
+from flowrl.cli.arguments import Parser
+from flowrl.errors import ConfigError
+from flowrl.league.table import WinTable
+from flowrl.runs import state as codec
+from flowrl.runs.checkpoints import find_checkpoint
+
+
+def run(arguments: Sequence[str]) -> None:
+    parser = Parser(prog="flowrl league", description="Shows the ratings and the win table of a run's league.")
+    parser.add_argument("run_dir", metavar="RUN_DIR", type=pathlib.Path, help="A run's folder, or a checkpoint's.")
+    parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+    given = parser.parse_args(arguments)
+    checkpoint = find_checkpoint(given.run_dir)
+    resources = checkpoint.manifest["state"]["resources"].values()  # A league's state has no arrays to load.
+    leagues = [codec.decode(saved["state"], []) for saved in resources if saved["kind"] == "League"]
+    if not leagues:
+        raise ConfigError(f"{checkpoint.path} holds no league")
+    for league in leagues:
+        table = WinTable()
+        table.set_state(league["table"])
+        print(json.dumps({"roles": league["roles"], **league["table"]}) if given.json else table.draw(league["roles"]))

@@ -1,0 +1,1 @@
+"""Decentralized learning, and league play on top of it."""

@@ -1,0 +1,218 @@
+"""A learner actor for each trainable policy of a store, with that policy's replay shard in the same process."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Self
+
+from flowrl.dataflow.actors import ReplacedError
+from flowrl.dataflow.context import Context
+from flowrl.dataflow.executor import Executor, Shared
+from flowrl.dataflow.placement import Placement
+from flowrl.dataflow.stash import Filed
+from flowrl.errors import ConfigError, check_count
+from flowrl.learning.kinds import Kinds
+from flowrl.learning.learner import Learner
+from flowrl.learning.store import PolicyStore
+from flowrl.policies.backend import WORKER_ENV_VARS
+from flowrl.policies.weights import Weights
+from flowrl.replay.buffer import ReplayBuffer, ReplayHandle, Stored
+from flowrl.replay.by_policy import PolicyShards
+
+TARGET_KEY = "target"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Start(Shared):
+    """Where a policy's learner starts from. A running one heeds it only if the generation is new to it."""
+
+    generation: int
+    kind: str
+    seed: int
+    state: Shared | None
+
+    def get(self) -> Self:
+        return self  # It travels as it is, so that Ray can follow the reference in its state.
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+
+class _Progress(NamedTuple):
+    policy: str
+    generation: int
+    weights: Weights
+    state: Any
+
+
+class LearnerActors(ReplayBuffer):
+    """Trains each trainable policy of a store on an actor of its own, side by side.
+
+    `StoreToReplay` and `Replay` take it as a buffer with one shard for each policy, and `TrainOneStep`, before
+    the gather, as the learner. So only weights and metrics reach the driver. A lost actor comes back with an
+    empty shard and its last saved state, while the others go on.
+
+    Args:
+        store: Its trainable policies must have been added by now.
+        capacity: Rows in each policy's shard. They are drawn uniformly.
+        sequence_length: As for `ReplayBuffer`.
+        warmup_rows: For each policy.
+        save_every_updates: How often an actor sends the driver its whole state, which is what a loss costs.
+        executor: `"ray"`, `"inline"` or an executor.
+        placement: What each reserves on a cluster, and where it goes. Without GPUs it trains on one core.
+        options: `seed`, `name`, `timeout_s` and `max_restarts`, as for `ReplayBuffer`.
+    """
+
+    def __init__(
+        self,
+        store: PolicyStore,
+        capacity: int,
+        *,
+        sequence_length: int | None = None,
+        warmup_rows: int = 1,
+        save_every_updates: int = 100,
+        executor: str | Executor = "ray",
+        placement: Placement | None = None,
+        **options: Any,
+    ) -> None:
+        if not isinstance(store, PolicyStore) or not store.roster.trainable:
+            raise ConfigError("LearnerActors takes a PolicyStore that has a trainable policy")
+        self.store, self.policies = store, store.roster.trainable
+        count = len(self.policies)
+        super().__init__(
+            check_count("LearnerActors", "capacity", capacity) * count,
+            sequence_length=sequence_length,
+            warmup_rows=check_count("LearnerActors", "warmup_rows", warmup_rows, minimum=0) * count,
+            num_shards=count,
+            executor=executor,
+            placement=placement,
+            **{"name": "learners", **options},
+        )
+        self.save_every_updates = check_count(self.name, "save_every_updates", save_every_updates)
+        if not self.placement.gpus:
+            self.env_vars |= WORKER_ENV_VARS
+        self.cpus = 1.0 if self.placement.cpus is None else self.placement.cpus
+
+    def keep_target(self, *, every_updates: int, tau: float) -> None:
+        """Gives each learner a target network, which moves with its own updates."""
+        self.store.keep_target(every_updates=every_updates, tau=tau)
+        self.publish(TARGET_KEY, {"every_updates": every_updates, "tau": tau})
+
+    @property
+    def target_updates(self) -> int:
+        return self.store.target_updates
+
+    def check_batch_shape(self, length: int, columns: int) -> None:
+        self.store.check_batch_shape(length, columns)
+
+    def start(self) -> None:
+        self._generations: collections.Counter[str] = collections.Counter()
+        super().start()
+        self._entries = self.store.train_elsewhere(self)
+        if set(self.store.roster.trainable) != set(self.policies):
+            raise ConfigError(f"{self.name}: the store's trainable policies have changed; make this after adding them")
+        for name in self.policies:
+            self.push(name)
+
+    def factory(self) -> Callable[[int, int], Any]:
+        patterns = list(self.store.learners.values())
+        return functools.partial(_LearnerHost, super().factory(), patterns, self.policies, self.save_every_updates)
+
+    def handle(self) -> ReplayHandle:
+        return _Handle(**{**vars(super().handle()), "homes": self.homes()})
+
+    def homes(self) -> dict[str, int]:
+        return {name: index for index, name in enumerate(self.policies)}
+
+    def receive(self, message: Stored | _Progress) -> None:
+        if isinstance(message, Stored):
+            super().receive(message)
+        elif message.generation == self._generations[message.policy]:  # Else the policy has been reset since.
+            self.store.adopt(message.policy, message.weights, None if message.state is None else Filed(message.state))
+            self._publish(message.policy, with_start=message.state is not None)
+
+    def push(self, name: str) -> None:
+        if name not in self.policies:
+            raise ConfigError(f"the checkpoint trains {name!r}, but {self.name} has only {', '.join(self.policies)}")
+        self._generations[name] += 1
+        self._publish(name, with_start=True)
+
+    def pull(self) -> None:
+        started = [index for index, member in enumerate(self.members) if not member.ref.starting()]
+        for call in [self.call(index, "progress", True) for index in started]:
+            with contextlib.suppress(ReplacedError):  # Its last saved state stands.
+                self.receive(call.result())
+
+    def _publish(self, name: str, *, with_start: bool) -> None:
+        entry = self._entries[name]
+        assert entry.policy is not None
+        if with_start:
+            state = None if entry.saved is None else self.executor.stash(entry.saved.get())
+            self.publish(
+                f"start/{name}", _Start(self._generations[name], entry.listing.kind or "", entry.listing.seed, state)
+            )
+        if entry.policy.moments:
+            self.publish(f"moments/{name}", entry.policy.get_state())
+
+
+class _Handle(ReplayHandle):
+    @contextlib.contextmanager
+    def training(self, name: str, context: Context) -> Iterator[Learner]:
+        host: _LearnerHost = context.actor
+        yield host.learner()
+        context.notify(self, host.progress(False))  # type: ignore[arg-type]
+
+
+class _LearnerHost:
+    """One policy's shard and learner."""
+
+    def __init__(
+        self,
+        make_shards: Callable[[int, int], PolicyShards],
+        patterns: Sequence[Learner],
+        policies: Sequence[str],
+        save_every_updates: int,
+        index: int,
+        restart: int,
+    ) -> None:
+        self._shards = make_shards(index, restart)
+        self._name, self._save_every_updates = policies[index], save_every_updates
+        self._kinds = Kinds()
+        for pattern in patterns:
+            self._kinds.add(pattern)
+        self._kinds.start()
+        self._learner: Learner | None = None
+        self._generation = self._saved_updates = 0
+        self._moments: dict[str, Any] = {}
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._shards, name)
+
+    def receive(self, key: str, value: Any) -> None:
+        if key == TARGET_KEY:
+            self._kinds.keep_target(**value)
+            if self._learner is not None:
+                self._learner.keep_target(**value)
+        elif key == f"moments/{self._name}":
+            self._moments = value
+        elif key == f"start/{self._name}":
+            self._start: _Start = value
+
+    def learner(self) -> Learner:
+        start = self._start
+        if self._learner is None or start.generation != self._generation:
+            policy = self._kinds.new_policy(start.kind, self._name)
+            self._learner = self._kinds.new_learner(start.kind, policy, start.seed, start.state and start.state.get())
+            self._generation, self._saved_updates = start.generation, self._learner.updates
+        self._learner.policy.set_state(self._moments)
+        return self._learner
+
+    def progress(self, with_state: bool) -> _Progress:
+        learner = self.learner()
+        if with_state := with_state or learner.updates - self._saved_updates >= self._save_every_updates:
+            self._saved_updates = learner.updates
+        return _Progress(self._name, self._generation, learner.weights(), learner.get_state() if with_state else None)

@@ -1,0 +1,97 @@
+"""The kinds of policy in a store: each a network on some spaces, and perhaps the way it is trained."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from flowrl.dataflow.context import Context
+from flowrl.errors import ConfigError, suggest
+from flowrl.learning.handle import LearnerHandle
+from flowrl.learning.learner import Learner
+from flowrl.policies.exploration import Exploration
+from flowrl.policies.policy import Policy
+from flowrl.policies.roster import LISTING_PREFIX, Match
+from flowrl.policies.weights import Weights
+
+
+class Kinds:
+    """Patterns that are never trained themselves. A run does not see them as resources.
+
+    Attributes:
+        policies: Each kind's `Policy`, by its name.
+        learners: The `Learner` of those that have one.
+    """
+
+    def __init__(self) -> None:
+        self.policies: dict[str, Policy] = {}
+        self.learners: dict[str, Learner] = {}
+        self._compiled: dict[str, Learner] = {}
+
+    def add(self, kind: Policy | Learner) -> str:
+        policy = kind.policy if isinstance(kind, Learner) else kind
+        if not isinstance(policy, Policy):
+            raise ConfigError(f"a PolicyStore is made of Learners or Policies, not {type(kind).__name__}")
+        if self.policies.setdefault(policy.name, policy) is not policy:
+            raise ConfigError(f"two kinds of policy are named {policy.name!r}; give one Policy another name=")
+        if isinstance(kind, Learner):
+            self.learners[policy.name] = kind
+        return policy.name
+
+    def choose(self, like: str | None) -> str:
+        """The named kind, or the only one."""
+        if like is None and len(self.policies) > 1:
+            raise ConfigError(f"the store has several kinds of policy; pass like= one of {', '.join(self.policies)}")
+        if like is not None and like not in self.policies:
+            raise ConfigError(f"the store has no kind of policy {like!r}; {suggest(like, self.policies)}")
+        return like or next(iter(self.policies))
+
+    def check(self) -> None:
+        for pattern in (*self.policies.values(), *self.learners.values()):
+            pattern.check()
+
+    def start(self) -> None:
+        for policy in self.policies.values():
+            policy.start()
+        self._compiled = {name: copy.copy(learner) for name, learner in self.learners.items()}
+        for learner in self._compiled.values():
+            learner.start()
+
+    def keep_target(self, *, every_updates: int, tau: float) -> None:
+        for learner in self._compiled.values():
+            learner.keep_target(every_updates=every_updates, tau=tau)
+
+    def new_policy(self, kind: str, name: str) -> Policy:
+        """A policy with normalizers of its own, and the kind's network."""
+        policy = self.policies[kind].handle()
+        policy.name = name
+        return policy
+
+    def new_learner(self, kind: str, policy: Policy, seed: int, state: Any) -> Learner:
+        if kind not in self._compiled:
+            raise ConfigError(f"{policy.name!r} cannot be trained, because the store has no Learner for {kind!r}")
+        return self._compiled[kind].like(policy, seed, state)
+
+
+@dataclasses.dataclass(kw_only=True)
+class StoreHandle:
+    """A store as workers and their stages see it."""
+
+    name: str
+    kinds: Mapping[str, Policy]
+    learners: Mapping[str, LearnerHandle]
+    match: Match
+    cache_size: int
+    exploration: Exploration
+
+    def maths_of(self, policy: str, context: Context) -> tuple[LearnerHandle, Weights] | None:
+        """A policy's loss, and its weights for this request. None if it is not being trained."""
+        listing = context.published(LISTING_PREFIX + policy)
+        if listing is None or not listing.trainable or listing.kind not in self.learners:
+            return None
+        return self.learners[listing.kind], listing.weights(self.kinds)
+
+    def __repr__(self) -> str:
+        return self.name

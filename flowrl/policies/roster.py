@@ -1,0 +1,131 @@
+"""What workers know of a store of policies: who there is, where their weights are, and who plays whom."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol, Self, TypeAlias
+
+import gymnasium as gym
+import numpy as np
+
+from flowrl.dataflow.actors import ActorGroup
+from flowrl.dataflow.executor import Shared
+from flowrl.dataflow.resource import Resource
+from flowrl.envs.games import Agent
+from flowrl.errors import ConfigError
+from flowrl.policies.exploration import Exploration
+from flowrl.policies.policy import Policy
+from flowrl.policies.weights import Weights
+
+LISTING_PREFIX = "policy/"
+MATCH_DATA_KEY = "match_data"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Roster:
+    """The policies that can be matched, by name in the order they were added, and the store's `match_data`."""
+
+    trainable: tuple[str, ...] = ()
+    frozen: tuple[str, ...] = ()
+    scripted: tuple[str, ...] = ()
+    data: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def of(cls, listings: Mapping[str, Listing], data: Mapping[str, Any]) -> Roster:
+        # Sorted, since a replacement worker hears of them in the order of their last change.
+        listed = sorted(listings.items(), key=lambda item: item[1].number)
+        return cls(
+            trainable=tuple(name for name, listing in listed if listing.trainable),
+            frozen=tuple(name for name, listing in listed if not listing.trainable and listing.script is None),
+            scripted=tuple(name for name, listing in listed if listing.script is not None),
+            data=data,
+        )
+
+    @functools.cached_property
+    def names(self) -> frozenset[str]:
+        return frozenset((*self.trainable, *self.frozen, *self.scripted))
+
+
+Match: TypeAlias = Callable[[Sequence[Agent], np.random.Generator, Roster], Mapping[Agent, str]]
+"""`match(agents, rng, roster)` names a policy for each agent. It runs on a worker, when the agents appear."""
+
+Script: TypeAlias = Callable[[Any, Any, gym.Space[Any], np.random.Generator], Any]
+"""`script(obs, mask, action_space, rng)` returns the env's own action. `mask` is a flat boolean array, or None."""
+
+
+def match_by_name(agents: Sequence[Agent], rng: np.random.Generator, roster: Roster) -> dict[Agent, str]:
+    """Gives `red_1` the policy `red_1`, or else `red`, or else the only trainable one."""
+    matched = {}
+    for agent in agents:
+        only = roster.trainable if len(roster.trainable) == 1 else ()
+        found = [name for name in (str(agent), str(agent).rpartition("_")[0], *only) if name in roster.names]
+        if not found:
+            raise ConfigError(f"no policy is named after the agent {agent!r}; give the store a match function")
+        matched[agent] = found[0]
+    return matched
+
+
+def random_script(obs: Any, mask: Any, action_space: gym.Space[Any], rng: np.random.Generator) -> Any:
+    """A scripted policy: any allowed action, with equal chances."""
+    if isinstance(action_space, gym.spaces.Discrete):
+        allowed = np.arange(action_space.n) if mask is None else np.flatnonzero(mask)
+        return action_space.dtype.type(action_space.start + allowed[rng.integers(len(allowed))])
+    if mask is not None:
+        raise ConfigError(f"random_script takes masks only for Discrete actions, not for {action_space}")
+    action_space.seed(int(rng.integers(2**32)))
+    return action_space.sample()
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Listing(Shared):
+    """One version of one policy. It is small: the weights stay behind `ticket` until someone plays it.
+
+    Attributes:
+        kind: The name of the `Policy` that gives its spaces and network. None if it is scripted.
+        number: Its place in the order of adding.
+        ticket: Its stashed `Weights`, or None while they are still those that `seed` gives.
+    """
+
+    kind: str | None
+    number: int
+    trainable: bool = False
+    seed: int = 0
+    ticket: Shared | None = None
+    script: Script | None = None
+
+    def weights(self, kinds: Mapping[str, Policy]) -> Weights:
+        if self.ticket is not None:
+            weights: Weights = self.ticket.get()
+            return weights
+        assert self.kind is not None
+        return Weights(0, kinds[self.kind].model.initial_params(self.seed), kinds[self.kind].scales())
+
+    def get(self) -> Self:
+        return self  # It travels as it is, so that Ray can follow the reference in its ticket.
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+
+class Cast(Protocol):
+    """A store as its workers see it."""
+
+    name: str
+    kinds: Mapping[str, Policy]
+    match: Match
+    cache_size: int
+    exploration: Exploration
+
+
+class Policies(Resource):
+    """What rollout workers need of a `PolicyStore`."""
+
+    match: Match
+    kinds: Mapping[str, Policy]
+    exploration: Exploration
+
+    def publish(self, workers: ActorGroup) -> None:
+        """Lets these workers' next requests carry the listings that changed since the last call."""
+        raise NotImplementedError

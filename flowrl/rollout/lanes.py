@@ -1,0 +1,126 @@
+"""Lays the turns of one policy's agents out as fragments of a fixed shape."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from flowrl.batch import Batch, Origin
+from flowrl.envs.layout import Array, Layout
+from flowrl.envs.masks import MASK_KEY
+from flowrl.policies.moments import Moments
+from flowrl.policies.policy import Policy
+from flowrl.trees import named_leaves
+
+
+class Chosen(NamedTuple):
+    """One row of a call of the policy: its actions and further fields, flattened."""
+
+    leaves: list[Array]
+    structure: Any
+    row: int
+    weights_version: int
+
+
+class Seen(NamedTuple):
+    obs: Array
+    mask: Array | None
+    is_first: bool
+
+
+class Step(NamedTuple):
+    chosen: Chosen
+    reward: float
+    terminated: bool
+    truncated: bool
+    discounted: float
+    """The discounted sum of the episode's rewards so far, for the normalizer."""
+
+
+class Lane:
+    """An endless column. One agent has it for a whole episode, and then the next, after a row of filler."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.first_row = 0
+        self.seen: list[Seen] = []
+        self.steps: list[Step | None] = []
+
+    def add(self, step: Step | None, seen: Seen) -> None:
+        if self.seen:
+            self.steps.append(step)
+        self.seen.append(seen)
+
+    def cut(self, length: int) -> Lane:
+        """Takes its first rows off, as a lane of their own. The last observation stays in both."""
+        part = Lane(self.index)
+        part.first_row, part.seen, part.steps = self.first_row, self.seen[: length + 1], self.steps[:length]
+        self.first_row, self.seen, self.steps = self.first_row + length, self.seen[length:], self.steps[length:]
+        return part
+
+
+class Lanes:
+    """One policy's lanes on one worker. Columns share no clock, so a fragment is any `columns` full ones."""
+
+    def __init__(self, name: str, kind: Policy, worker: int, restart: int) -> None:
+        self._name, self._kind, self._source = name, kind, (worker, restart)
+        self._layout = Layout(kind.spaces.observation_space)
+        self._all: list[Lane] = []
+        self._free: deque[Lane] = deque()  # The longest idle comes first, so that no rows grow old in one.
+        self._full: list[Lane] = []
+        self._example: Chosen | None = None
+
+    def take(self) -> Lane:
+        if not self._free:
+            self._all.append(lane := Lane(len(self._all)))
+            return lane
+        return self._free.popleft()
+
+    def give_back(self, lane: Lane) -> None:
+        self._free.append(lane)
+
+    def fragments(self, length: int, columns: int) -> list[tuple[Batch, dict[str, Moments]]]:
+        """The fragments that are complete, with what the normalizers need. Other rows wait for a later call."""
+        for lane in self._all:
+            self._example = self._example or next((step.chosen for step in lane.steps if step), None)
+            while len(lane.steps) >= length:
+                self._full.append(lane.cut(length))
+        made = []
+        while len(self._full) >= columns and self._example is not None:
+            made.append(self._fragment(self._full[:columns], self._example))
+            del self._full[:columns]
+        return made
+
+    def _fragment(self, parts: list[Lane], example: Chosen) -> tuple[Batch, dict[str, Moments]]:
+        def as_field(values: Any, dtype: Any = None) -> Array:
+            array = np.array(list(values), dtype)  # NumPy would take a tuple for one record.
+            return np.ascontiguousarray(array.reshape(len(parts), -1, *array.shape[1:]).swapaxes(0, 1))
+
+        filler = Step(example._replace(leaves=[np.zeros_like(leaf) for leaf in example.leaves]), 0.0, False, False, 0.0)
+        obs, masks, is_first = zip(*[seen for part in parts for seen in part.seen], strict=True)
+        steps = [step for part in parts for step in part.steps]
+        chosen, reward, terminated, truncated, discounted = zip(*[step or filler for step in steps], strict=True)
+        leaves = [as_field([one.leaves[index][one.row] for one in chosen]) for index in range(len(example.leaves))]
+        fields = {
+            "obs": self._layout.unpack(as_field(obs)),
+            "reward": as_field(reward, np.float32),
+            "terminated": as_field(terminated),
+            "truncated": as_field(truncated),
+            "is_first": as_field(is_first),
+            "valid": as_field([step is not None for step in steps]),
+            **({} if masks[0] is None else {MASK_KEY: as_field(masks)}),
+            **jax.tree.unflatten(example.structure, leaves),
+        }
+        origins = tuple(self._origin(part) for part in parts)
+        batch = Batch.unchecked(fields, self._name, origins, env_steps=int(fields["valid"].sum()))
+        normalized = dict(named_leaves(batch.obs, "obs")) | {"return": as_field(discounted)}
+        return batch, {key: Moments.of(normalized[key][: batch.length][batch.valid]) for key in self._kind.moments}
+
+    def _origin(self, part: Lane) -> Origin:
+        assert self._example is not None
+        versions = [step.chosen.weights_version for step in part.steps if step]
+        version = min(versions, default=self._example.weights_version)
+        return Origin(*self._source, range(part.index, part.index + 1), part.first_row, version)

@@ -1,0 +1,140 @@
+"""League training with decentralized learners, after AlphaStar (Vinyals et al., 2019)."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import numpy as np
+from optax import GradientTransformation
+
+import flowrl
+from flowrl import (
+    AsyncGather,
+    BroadcastWeights,
+    Concurrently,
+    Loss,
+    Match,
+    Network,
+    ParallelRollouts,
+    Replay,
+    ReplayRatio,
+    Sequences,
+    StoreToReplay,
+    Stream,
+    TrainOneStep,
+    TrainResult,
+    UpdateLeague,
+    UpdateTargetNetwork,
+    option,
+)
+from flowrl_plans.on_policy import OnPolicyConfig
+
+RANDOM = "random"
+
+
+class LeagueConfig(OnPolicyConfig):
+    """The settings of `league`."""
+
+    env: str | Callable[..., Any] = "pettingzoo/classic/connect_four-v3"
+    policies: Literal["separate"] = option("separate", "Always separate: each seat is matched for each episode.")
+    num_workers: int = 2
+    envs_per_worker: int = 32
+    fragment_length: int = 16
+    hidden_sizes: tuple[int, ...] = (256, 256)
+    normalize_obs: bool = False
+    normalize_rewards: bool = False
+    learning_rate: float = 5e-4
+    entropy_weight: float = 0.01
+    eval_every_updates: int = 500
+    eval_episodes: int = 200
+    main_agents: int = option(1, "Policies that play themselves and the whole league.", at_least=1)
+    main_exploiters: int = option(1, "Policies that play only the main agents.", at_least=0)
+    league_exploiters: int = option(0, "Policies that play only the snapshots.", at_least=0)
+    snapshot_win_rate: float = option(0.7, "The score at which a policy is snapshotted.", at_least=0, at_most=1)
+    snapshot_games: int = option(1000, "The games that the score is taken over.", at_least=1)
+    snapshot_every_updates: int | None = option(None, "Also snapshot after this many updates.", at_least=1)
+    capacity: int = option(2048, "The latest rows that each learner keeps.", at_least=1)
+    batch_size: int = option(512, "Rows for each update: whole sequences of fragment_length.", at_least=1)
+    updates_per_sample: int = option(4, "Updates in each call.", at_least=1)
+    rows_per_env_step: float = option(4.0, "How often each row is trained on, on average.", above=0)
+    target_every_updates: int = option(16, "Updates between copies to the target network.", at_least=1)
+    clip: float = option(0.2, "How far the probability ratio may move from 1.", above=0)
+    save_every_updates: int = option(100, "Updates that a lost learner may have to make again.", at_least=1)
+    learner_gpus: float = option(0.0, "GPUs for each learner.", at_least=0)
+
+    def make_league(
+        self, network: Network | None, loss: Loss | None, optimizer: GradientTransformation | None, match: Match | None
+    ) -> flowrl.League:
+        """The trainable policies, each with APPO's loss, and one that plays at random as their first opponent."""
+        spaces = list((self.make_env().agent_spaces or {}).values())
+        if len(spaces) < 2 or any(own != spaces[0] for own in spaces):
+            raise flowrl.ConfigError(f"a league needs two or more agents with equal spaces; {self.env} has no such")
+        kind = self.make_kind(self.make_network(flowrl.ActorCritic, network, "initial_std"), None, spaces[0], "main")
+        terms = ("gamma", "gae_lambda", "clip", "value_weight", "entropy_weight")
+        learner = self.make_learner(kind, self.make_loss(flowrl.APPOLoss, loss, *terms), optimizer)
+        store = flowrl.PolicyStore(
+            learner, match=match or flowrl.match_league, cache_size=self.policy_cache, seed=self.seed
+        )
+        counts = {"main": self.main_agents, "main_exploiter": self.main_exploiters}
+        counts["league_exploiter"] = self.league_exploiters
+        roles = {role + f"_{n + 1}" * bool(n): role for role, count in counts.items() for n in range(count)}
+        for name in list(roles)[1:]:
+            store.add(name)
+        store.add(RANDOM, script=flowrl.random_script)
+        return flowrl.League(
+            store,
+            roles=roles,
+            snapshot_win_rate=self.snapshot_win_rate,
+            snapshot_games=self.snapshot_games,
+            snapshot_every_updates=self.snapshot_every_updates,
+        )
+
+    def make_learners(self, store: flowrl.PolicyStore) -> flowrl.LearnerActors:
+        if self.capacity < self.fragment_rows:
+            raise flowrl.ConfigError(f"capacity is {self.capacity}, but one fragment has {self.fragment_rows} rows")
+        return flowrl.LearnerActors(
+            store,
+            self.capacity,
+            sequence_length=self.fragment_length,
+            warmup_rows=min(self.batch_size, self.capacity),
+            save_every_updates=self.save_every_updates,
+            executor=self.make_executor() if self.num_workers else "inline",
+            placement=self.make_placement(gpus=self.learner_gpus),
+            seed=self.seed,
+            timeout_s=self.timeout_s,
+            max_restarts=self.max_restarts,
+        )
+
+
+def main_against_random(agents: Sequence[Any], rng: np.random.Generator, roster: flowrl.Roster) -> dict[Any, str]:
+    """Whom evaluation matches."""
+    return flowrl.seat_against(agents, rng, "main", RANDOM)
+
+
+def league(
+    config: LeagueConfig,
+    *,
+    network: Network | None = None,
+    loss: Loss | None = None,
+    optimizer: GradientTransformation | None = None,
+    match: Match | None = None,
+) -> Stream[TrainResult]:
+    """League play for many agents: self-play, snapshots and exploiters, with a learner actor for each policy."""
+    players = config.make_league(network, loss, optimizer, match)
+    workers, learners = config.make_workers(players.store), config.make_learners(players.store)
+    collect = (
+        ParallelRollouts(workers, fragment_length=config.fragment_length)
+        | Sequences(burn_in=0)
+        | StoreToReplay(learners)
+        | AsyncGather(max_in_flight=2)
+    )
+    train = (
+        Replay(learners, batch_size=config.batch_size, updates_per_sample=config.updates_per_sample)
+        | TrainOneStep(learners)
+        | AsyncGather(max_in_flight=1)
+        | UpdateTargetNetwork(learners, every_updates=config.target_every_updates)
+        | UpdateLeague(players)
+        | BroadcastWeights(players.store, workers)
+        | config.make_evaluation(players.store, main_against_random)
+    )
+    ratio = ReplayRatio(learners, rows_per_env_step=config.rows_per_env_step)
+    return Concurrently(collect=collect, train=train, schedule=ratio)

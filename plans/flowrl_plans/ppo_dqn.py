@@ -1,0 +1,85 @@
+"""PPO and DQN side by side, on different agents of one env: the example of composing algorithms."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any, Literal
+
+import flowrl
+from flowrl import (
+    BroadcastWeights,
+    ConcatBatches,
+    Concurrently,
+    EpsilonGreedy,
+    Fork,
+    NStepReturns,
+    ParallelRollouts,
+    Replay,
+    ReplayRatio,
+    SelectPolicies,
+    StoreToReplay,
+    Stream,
+    SyncGather,
+    TrainOneStep,
+    TrainResult,
+    UpdatePriorities,
+    UpdateTargetNetwork,
+    option,
+)
+from flowrl_plans.dqn import DQNConfig
+
+
+class PPODQNConfig(DQNConfig):
+    """The settings of `ppo-dqn`: those of `dqn`, and a few for PPO. The env's agents alternate between the two."""
+
+    env: str | Callable[..., Any] = "flowrl/TwoCartPoles-v1"
+    policies: Literal["separate"] = option("separate", "Always separate: the policies are ppo and dqn.")
+    fragment_length: int = 16
+    epsilon_env_steps: int = 20_000
+    ppo_batch_rows: int = option(2048, "Rows in each of PPO's batches: whole fragments.", at_least=1)
+    ppo_epochs: int = option(10, "PPO's passes over each batch.", at_least=1)
+    ppo_minibatches: int = option(8, "PPO's updates in each pass.", at_least=1)
+
+    def make_store(self) -> flowrl.PolicyStore:
+        agents = self.make_env().agent_spaces or {}
+        if len(agents) < 2:
+            raise flowrl.ConfigError(f"ppo-dqn needs an env with at least two agents, such as {PPODQNConfig.env}")
+        first, second, *_ = agents.values()
+        epsilon = EpsilonGreedy(start=self.epsilon_start, end=self.epsilon_end, decay_env_steps=self.epsilon_env_steps)
+        ppo = self.make_learner(
+            self.make_kind(self.make_network(flowrl.ActorCritic), None, first, "ppo"),
+            flowrl.PPOLoss(),
+            prepare=flowrl.GAE(gamma=self.gamma),
+            epochs=self.ppo_epochs,
+            minibatches=self.ppo_minibatches,
+            shuffle="rows",
+        )
+        dqn = self.make_learner(
+            self.make_kind(self.make_network(flowrl.QNetwork, None, "dueling"), epsilon, second, "dqn"),
+            self.make_loss(flowrl.DQNLoss, None, "gamma", "double"),
+        )
+        seats = flowrl.FixedSeats(dict(zip(agents, itertools.cycle(["ppo", "dqn"]))))
+        return flowrl.PolicyStore(ppo, dqn, match=seats, cache_size=self.policy_cache, seed=self.seed)
+
+
+def ppo_dqn(config: PPODQNConfig) -> Stream[TrainResult]:
+    """PPO and DQN train different agents' policies, from one stream of rollouts."""
+    store = config.make_store()
+    workers, replay = config.make_workers(store), config.make_replay()
+    collect = (
+        ParallelRollouts(workers, fragment_length=config.fragment_length)
+        | SyncGather()
+        | Fork(
+            ppo=SelectPolicies("ppo") | ConcatBatches(rows=config.ppo_batch_rows) | TrainOneStep(store),
+            dqn=SelectPolicies("dqn") | NStepReturns(n=config.n_step, gamma=config.gamma) | StoreToReplay(replay),
+        )
+    )
+    train = (
+        Replay(replay, batch_size=config.batch_size, updates_per_sample=config.updates_per_sample)
+        | SyncGather()
+        | TrainOneStep(store)
+        | UpdatePriorities(replay)
+        | UpdateTargetNetwork(store, every_updates=config.target_every_updates, tau=config.target_tau)
+    )
+    ratio = ReplayRatio(replay, rows_per_env_step=config.rows_per_env_step)
+    both = Concurrently(collect=collect, train=train, schedule=ratio)
+    return both | BroadcastWeights(store, workers) | config.make_evaluation(store)
