@@ -24,6 +24,9 @@ PRESETS = sorted((ROOT / "plans" / "flowrl_plans" / "presets").glob("*.yaml"))
 HELPERS = {"a2c(": flowrl_plans.a2c, "td3(": flowrl_plans.td3, "make_td3_learner(": TD3Config.make_td3_learner}
 HELPERS["make_actor_critic("] = flowrl_plans.A2CConfig.make_actor_critic
 HELPERS["make_advantages("] = flowrl_plans.A2CConfig.make_advantages
+HELPERS["make_store("] = flowrl_plans.PPODQNConfig.make_store
+HELPERS["make_league("] = flowrl_plans.LeagueConfig.make_league
+HELPERS["make_learners("] = flowrl_plans.LeagueConfig.make_learners
 
 
 def wiring_lines(function):
@@ -35,7 +38,7 @@ def wiring_lines(function):
 
 def test_each_plans_lines_are_listed_and_are_at_most_half_of_rllib_flows():
     listed = re.findall(r"(?m)^\| \[`([\w-]+)`\].* \| (\d+) \|", INDEX)
-    counted = {name: wiring_lines(getattr(flowrl_plans, name)) for name in PLANS}
+    counted = {name: wiring_lines(getattr(flowrl_plans, name)) for name in (*PLANS, "ppo_dqn", "league")}
     assert {name.replace("-", "_"): int(lines) for name, lines in listed} == counted
     assert all(
         counted[name] <= theirs / 2 for name, theirs in {"ppo": 32, "dqn": 52, "apex": 97, "impala": 101}.items()
