@@ -21,6 +21,7 @@ from flowrl.learning.kinds import Kinds
 from flowrl.learning.learner import Learner
 from flowrl.learning.shelf import Entry, Shelf
 from flowrl.policies.moments import Moments
+from flowrl.policies.policy import Policy
 from flowrl.policies.roster import LISTING_PREFIX, MATCH_DATA_KEY, Listing, Policies
 from flowrl.policies.weights import Weights
 
@@ -48,6 +49,10 @@ class Catalogue(Policies):
         self._entries: dict[str, Entry] = {}
         self._match_data: Mapping[str, Any] = {}
         self._first_match_data: Mapping[str, Any] = {}
+
+    @property
+    def kinds(self) -> Mapping[str, Policy]:
+        return self._kinds.policies
 
     @property
     def match_data(self) -> Mapping[str, Any]:

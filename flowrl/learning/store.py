@@ -53,7 +53,6 @@ class PolicyStore(Catalogue):
         self.match = match
         self.seed: int = check_count(name, "seed", seed, minimum=0)
         self._declared: dict[str, Listing] = {}
-        self.kinds = self._kinds.policies
         for kind in kinds:
             self.add(own := self._kinds.add(kind), like=own)
         explorations = [policy.exploration for policy in self.kinds.values()]

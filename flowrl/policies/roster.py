@@ -123,8 +123,12 @@ class Policies(Resource):
     """What rollout workers need of a `PolicyStore`."""
 
     match: Match
-    kinds: Mapping[str, Policy]
     exploration: Exploration
+
+    @property
+    def kinds(self) -> Mapping[str, Policy]:
+        """Each kind's `Policy`. In an attribute, a run would take them for resources of their own."""
+        raise NotImplementedError
 
     def publish(self, workers: ActorGroup) -> None:
         """Lets these workers' next requests carry the listings that changed since the last call."""
