@@ -6,6 +6,7 @@ import argparse
 import collections
 import contextlib
 import functools
+import logging
 import statistics
 from collections.abc import Mapping
 from typing import Any
@@ -42,13 +43,25 @@ def evaluate_games(
         return policy
 
     agents = list(factory.agent_spaces or ())
-    own = None if given.opponent is None else policy_entry(checkpoint, given.policy)["name"]
+    own = None if given.opponent is None else given.policy or policy_entry(checkpoint, None)["name"]
     by_default = {agent: name for name, entry in saved.items() for agent in entry["agents"]}
 
     def seating(number: int, agent: Agent) -> str:
         if own is not None:
             return str(own if agent == agents[number % len(agents)] else given.opponent)
-        return str(given.policy or by_default.get(str(agent)) or policy_entry(checkpoint, None)["name"])
+        return str(given.policy or by_default.get(str(agent)) or unseated(agent))
+
+    def unseated(agent: Agent) -> Any:
+        if not by_default:
+            return policy_entry(checkpoint, None)["name"]
+        if agent not in agents:  # The env did not announce it, so it goes by its name, as in training.
+            group, seated = str(agent).rpartition("_")[0], set(by_default.values())
+            if group in saved or len(seated) == 1:
+                return group if group in saved else seated.pop()
+        raise ConfigError(
+            f"the run has no saved policy for {agent!r}, as when a script played it; "
+            f"choose with --policy and --opponent among {', '.join([*saved, RANDOM])}"
+        )
 
     with contextlib.closing(factory.make_single(0, 0)) as env:
         for name, value in params.items():
@@ -86,6 +99,8 @@ class _Table:
                 if not (sight.terminated or sight.truncated):
                     actions[sight.agent] = self._act(policy, sight)
             if self._game.over or length == self._given.max_episode_steps:
+                if not self._game.over:
+                    logging.getLogger("flowrl").warning("an episode was cut off after %d steps", length)
                 seats = tuple((str(agent), seating(agent), total) for agent, total in returns.items())
                 return Episode(sum(returns.values()), length, seats=seats)
             sights, length = self._game.step(actions), length + 1

@@ -126,6 +126,8 @@ class EnvFactory:
             if self._agents.state_space is None:
                 raise ConfigError(f"global_state: {self.label} has no state_space; give it that and a state() method")
             parts = observations.spaces if isinstance(observations, gym.spaces.Dict) else {OBS_KEY: observations}
+            if STATE_KEY in parts:
+                raise ConfigError(f"{self.label}'s observations already have the key {STATE_KEY!r}; leave that off")
             observations = gym.spaces.Dict({**parts, STATE_KEY: self._agents.state_space})
         return Spaces(observations, own.action_space)
 

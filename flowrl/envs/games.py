@@ -71,7 +71,11 @@ class Game(abc.ABC):
 
 
 class Parallel(Game):
-    """All agents that got an observation act at once."""
+    """All agents that got an observation act at once. Some envs keep those that have ended in `agents`."""
+
+    @property
+    def over(self) -> bool:
+        return self._ended.issuperset(self.env.agents)
 
     def reset(self, seed: int | None) -> list[Sight]:
         returned = self.env.reset(seed=seed)
@@ -79,6 +83,7 @@ class Parallel(Game):
             raise TypeError(f"reset() must return (observations, infos), not {type(returned).__name__}")
         observations, infos = returned
         self._owed: dict[Agent, float] = {}
+        self._ended: set[Agent] = set()
         self._seen = {agent: observations[agent] for agent in self.env.agents if agent in observations}
         return [Sight(agent, obs, infos.get(agent) or {}) for agent, obs in self._seen.items()]
 
@@ -87,7 +92,9 @@ class Parallel(Game):
         owed, seen, alive, sights = self._owed, self._seen, set(self.env.agents), []
         for agent, reward in rewards.items():
             owed[agent] = owed.get(agent, 0.0) + float(reward)
-        for agent in [*seen, *[agent for agent in observations if agent not in seen and agent in alive]]:
+        flagged = {agent for agent in alive if terminations.get(agent) or truncations.get(agent)}
+        joining = alive - flagged - seen.keys()
+        for agent in [*seen, *[agent for agent in observations if agent in joining]]:
             truncated = bool(truncations.get(agent))
             terminated = bool(terminations.get(agent)) or not (truncated or agent in alive)
             if agent in observations:
@@ -96,6 +103,7 @@ class Parallel(Game):
                 continue  # It sits this step out.
             obs = seen.pop(agent) if terminated or truncated else seen[agent]
             sights.append(Sight(agent, obs, infos.get(agent) or {}, owed.pop(agent, 0.0), terminated, truncated))
+        self._ended = (self._ended & alive | flagged) - seen.keys()
         return sights
 
 

@@ -7,6 +7,7 @@ import copy
 import dataclasses
 import itertools
 import logging
+import types
 import weakref
 from collections.abc import Mapping
 from typing import Any, Protocol
@@ -57,7 +58,7 @@ class Catalogue(Policies):
     @property
     def match_data(self) -> Mapping[str, Any]:
         """What `match` gets as `roster.data`. Assign to it; workers get it with their next request, and it is saved."""
-        return self._match_data
+        return types.MappingProxyType(self._match_data)
 
     @match_data.setter
     def match_data(self, data: Mapping[str, Any]) -> None:
@@ -148,9 +149,11 @@ class Catalogue(Policies):
         self._removed = set(state["removed"])
         for saved in state["policies"]:
             self._restore(saved)
+        gained = {name: listing for name, listing in gained.items() if name not in self._removed}
         for name, listing in gained.items():
-            if name not in self._removed:
-                self._enter(name, listing)
+            self._enter(name, listing)
+        if fresh := [name for name, listing in gained.items() if listing.script is None]:
+            logger.warning("%s: these are not in the checkpoint, and start fresh: %s", self.name, ", ".join(fresh))
         self.updates, self.match_data = state["updates"], state["match_data"]
 
     def _saved(self, name: str, entry: Entry) -> dict[str, Any]:
@@ -211,7 +214,7 @@ class Catalogue(Policies):
         entry = self._entries[name]
         self.updates += max(0, updates - entry.updates)  # A learner that was lost comes back from an earlier state.
         if every := self._target_every_updates:
-            self.target_updates += updates // every - entry.updates // every
+            self.target_updates += max(0, updates // every - entry.updates // every)
         if updates != entry.updates:
             self._note(LISTING_PREFIX + name)
         entry.updates = updates

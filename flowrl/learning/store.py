@@ -58,6 +58,17 @@ class PolicyStore(Catalogue):
         explorations = [policy.exploration for policy in self.kinds.values()]
         self.exploration = next((one for one in explorations if one.level_name), explorations[0])
 
+    @property
+    def match(self) -> Match:
+        """Names a policy for each agent. Workers get it when they start, so it can be replaced only before a run."""
+        return self._match
+
+    @match.setter
+    def match(self, match: Match) -> None:
+        if self.running:
+            raise ConfigError(f"{self.name}: the workers already have their match; steer it through match_data instead")
+        self._match = match
+
     def add(self, name: str, *, like: str | None = None, trainable: bool = True, script: Script | None = None) -> None:
         """Adds a policy with fresh weights of the kind `like`, or one that acts by `script(obs, mask, space, rng)`."""
         if script is not None and (like is not None or not callable(script)):
@@ -113,7 +124,7 @@ class PolicyStore(Catalogue):
     def roster(self) -> Roster:
         """Its policies: during and after a run the run's, and before any, those that it will begin with."""
         listings = {name: entry.listing for name, entry in self._entries.items()} or self._declared
-        return Roster.of(listings, self.match_data)
+        return Roster.of(listings, self._match_data)
 
     @property
     def policy(self) -> Self:

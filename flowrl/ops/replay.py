@@ -82,8 +82,7 @@ class StoreToReplay(Operator[Batch, Never]):
         check_storing(site, self.replay)
 
     def setup(self, context: Context) -> None:
-        self._turn = context.shard or 0
-        self._sent: Counter[int] = Counter()
+        self._sent: Counter[tuple[str, int | None]] = Counter()  # By policy, or each might keep to one shard.
         self._open: tuple[ShardRef, bool, Stored, Call] | None = None
 
     def process(self, item: Batch) -> tuple[()]:
@@ -110,10 +109,10 @@ class StoreToReplay(Operator[Batch, Never]):
         if item.origins and has_frames(item.obs):
             worker = item.origins[0].worker
             run = max(1, min(FRAME_RUN, shard_capacity // item.rows))  # A longer one would overwrite itself.
-            self._sent[worker] += 1
-            return worker + (self._sent[worker] - 1) // run
-        self._turn += 1
-        return self._turn - 1
+            self._sent[item.policy, worker] += 1
+            return worker + (self._sent[item.policy, worker] - 1) // run
+        self._sent[item.policy, None] += 1
+        return (self.context.shard or 0) + self._sent[item.policy, None] - 1
 
     def _settle(self) -> None:
         if self._open is None:

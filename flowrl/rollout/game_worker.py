@@ -47,9 +47,10 @@ class GameWorker(Worker):
         try:
             if spec.remote_envs is not None:
                 self._envs.acquire()
+            # In a turn-based env, only one agent acts at a time.
+            rows = max(spec.num_envs, spec.columns) if spec.env.steps_per_round == 1 else spec.num_envs
             self._actors = {
-                name: KindActor(kind, spec.env, spec.num_envs, self._seed("actions", name))
-                for name, kind in cast.kinds.items()
+                name: KindActor(kind, spec.env, rows, self._seed("actions", name)) for name, kind in cast.kinds.items()
             }
             if spec.remote_envs is not None:
                 self._envs.wait_until_ready()

@@ -94,8 +94,10 @@ class Players:
             if listing.ticket is not None:
                 self.counts["weights_bytes_sent"] += sum(leaf.nbytes for leaf in jax.tree.leaves(arrays))
             loaded = self._cache[name] = Loaded(listing, weights.version, *backend.to_cpu(arrays))
+            self._cache.move_to_end(name)
             self._evict()
-        self._cache.move_to_end(name)
+        else:
+            self._cache.move_to_end(name)
         return loaded
 
     def cached(self) -> list[str]:

@@ -30,7 +30,8 @@ class RolloutWorkers(ActorGroup):
         policy: What they act with: for envs with many agents, a `PolicyStore`. Its weights come by `BroadcastWeights`.
         num_workers: How many. 0 means one worker in this process, and no Ray unless its envs are remote.
         envs_per_worker: The envs that each steps together: the columns of its fragments.
-        columns: With many agents, the columns of each policy's fragments. By default `envs_per_worker`.
+        columns: With many agents, the columns of each policy's fragments, and how many agents of parallel envs
+            one call of a policy acts for. By default `envs_per_worker`.
         match: With many agents, takes the place of the store's own, as for evaluation.
         seed: Every env and worker derives its own from this.
         executor: `"ray"`, `"inline"` or an executor.

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
 from flowrl.batch import DEFAULT_POLICY
 from flowrl.envs.factory import Spaces
 from flowrl.envs.games import Agent
+from flowrl.errors import ConfigError
 from flowrl.learning.store import PolicyStore
 from flowrl.policies.policy import Policy
-from flowrl.policies.roster import Roster, match_by_name
+from flowrl.policies.roster import Match, Roster, match_by_name
 
 
 def group_agents(agents: Mapping[Agent, Spaces]) -> dict[str, list[Agent]]:
@@ -56,6 +58,17 @@ class FixedSeats:
 
     def __call__(self, agents: Sequence[Agent], rng: np.random.Generator, roster: Roster) -> dict[Agent, str]:
         return {agent: self.seating.get(agent) or match_by_name([agent], rng, roster)[agent] for agent in agents}
+
+
+def fixed_seats(match: Match, agents: Iterable[Agent], roster: Roster) -> dict[Agent, str]:
+    """Each agent's policy, as far as that is the same in all episodes. A match of the user's own is never called."""
+    if match is not match_by_name and not isinstance(match, FixedSeats):
+        return {agent: str(agent) for agent in agents}
+    seats, rng = dict[Agent, str](), np.random.default_rng(0)
+    for agent in agents:
+        with contextlib.suppress(ConfigError):  # It may be an agent that never appears.
+            seats |= match([agent], rng, roster)
+    return seats
 
 
 def _name(agent: Agent) -> str:

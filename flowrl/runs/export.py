@@ -56,16 +56,17 @@ class PolicyExporter:
         from flowrl.learning.learner import Learner
         from flowrl.learning.store import PolicyStore
         from flowrl.rollout.workers import RolloutWorkers
+        from flowrl.runs.agents import fixed_seats
 
         acting = {id(one.policy): one for one in self._resources[::-1] if isinstance(one, RolloutWorkers)}
         for one in self._resources:
             if isinstance(one, Learner) and id(one.policy) in acting:
                 yield one.policy.name, one.policy, one.weights(), acting[id(one.policy)], {}
             elif isinstance(one, PolicyStore) and (workers := acting.get(id(one))) is not None:
-                roster, agents = one.roster, list(workers.env.agent_spaces or ())
-                seating = getattr(one.match, "seating", {})  # For `flowrl eval`, where the seats never change.
+                roster = one.roster
+                seating = fixed_seats(workers.match or one.match, workers.env.agent_spaces or (), roster)
                 for name in (*roster.trainable, *roster.frozen):
-                    seats = [str(agent) for agent in agents if seating.get(agent, str(agent)) == name]
+                    seats = [str(agent) for agent, own in seating.items() if own == name]  # For `flowrl eval`.
                     if (kind := one.kind_of(name)) is not None:
                         yield name, kind, one.weights(name), workers, {"agents": seats}
 
@@ -114,12 +115,13 @@ def _compile(policy: Policy, weights: Weights, env: EnvFactory) -> _Program:
     left_out = {STATE_KEY: given.pop(STATE_KEY)} if env.global_state else {}
     leaves, obs_layout = jax.tree.flatten(given)
     one_array = isinstance(env.own_spaces_behind(policy.spaces)[0], LEAF_KINDS) and not env.observe_previous
+    no_state = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), left_out)
 
-    def act_on_one(constants: Any, obs: Any, state: Any, mask: Any, key: Any) -> Any:
+    def act_on_one(constants: Any, obs: Any, state: Any, mask: Any, key: Any, global_state: Any = no_state) -> Any:
         params, scales, level = jax.tree.unflatten(layout, constants)
         obs = jax.tree.unflatten(obs_layout, jax.tree.leaves(obs))
         if left_out:
-            obs |= jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), left_out)
+            obs |= jax.tree.map(jnp.asarray, global_state)
         obs, state, mask = jax.tree.map(lambda leaf: leaf[None], (obs, state, mask))
         outputs = network.step(
             model.module(params),
@@ -133,6 +135,16 @@ def _compile(policy: Policy, weights: Weights, env: EnvFactory) -> _Program:
             lambda leaf: leaf[0], (exploration.greedy(outputs), explored, jax.tree.leaves(outputs.state))
         )
 
+    if left_out:
+        blank = [np.zeros(leaf.shape, leaf.dtype) for leaf in leaves]
+        others = jax.tree.map(jnp.asarray, (constants, blank, [leaf[0] for leaf in states], [], np.zeros(2, np.uint32)))
+        if jax.export.export(jax.jit(lambda own: act_on_one(*others, own)))(no_state).module_kept_var_idx:
+            logger.warning(
+                "%s's actions depend on %r, for which eval and exported files have only zeros; "
+                "let only the network's value read it",
+                policy.name,
+                STATE_KEY,
+            )
     (rows,) = jax.export.symbolic_shape("rows")
 
     def each_row(shape: Any, dtype: Any) -> jax.ShapeDtypeStruct:

@@ -27,6 +27,8 @@ def check_saveable(run: Run) -> None:
     for name, holder in {**run.resources, **_stages(run)}.items():
         if not type(holder).__module__.startswith("flowrl."):
             _state(name, holder)
+        elif _kind(holder) == "PolicyStore":
+            _check_storable(name, holder.match_data, "match_data")
 
 
 class Resuming:
@@ -76,6 +78,8 @@ class Initializing:
         for store in stores:
             _check_fit(store, {"policies": self._shared_policies(store)})
         if not learners and not stores:
+            if bool(self._stores) != any(_kind(one) == "PolicyStore" for one in run.resources.values()):
+                raise ConfigError("init_from: only one of the two runs has a PolicyStore, for an env with many agents")
             names = [*self._weights, *[own["name"] for saved in self._stores.values() for own in saved["policies"]]]
             raise ConfigError(f"init_from: this plan trains none of the saved policies ({', '.join(names) or 'none'})")
         for learner in learners:
@@ -121,11 +125,15 @@ def _states(holders: Mapping[str, Any]) -> dict[str, Any]:
 
 def _state(name: str, holder: Any) -> Any:
     state = holder.get_state()
+    _check_storable(name, state, "state")
+    return state
+
+
+def _check_storable(name: str, value: Any, path: str) -> None:
     try:
-        check_storable(state)
+        check_storable(value, path)
     except UnstorableError as error:
         raise FlowrlError(f"{name}: its {error}") from None
-    return state
 
 
 def _kind(holder: object) -> str:

@@ -30,9 +30,9 @@ class UnstorableError(FlowrlError, TypeError):
     """A state holds something that a checkpoint cannot."""
 
 
-def check_storable(state: Any) -> None:
+def check_storable(state: Any, path: str = "state") -> None:
     """Raises `UnstorableError`, naming the part, unless a checkpoint can hold this state."""
-    encode(state, [])
+    encode(state, [], path)
 
 
 def encode(value: Any, arrays: list[NDArray[Any]], path: str = "state") -> Any:
