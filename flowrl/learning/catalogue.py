@@ -97,6 +97,9 @@ class Catalogue(Policies):
             workers.publish(key, self._value(key))
         self._sent[workers] = self._changes[next(reversed(self._changes))]
 
+    def forget(self, workers: ActorGroup) -> None:
+        self._sent.pop(workers, None)
+
     def reach(self, executor: Executor) -> None:
         """Puts the weights where this executor's actors can fetch them: from disk into Ray's object store."""
         if self._home.inline and not executor.inline:

@@ -133,3 +133,7 @@ class Policies(Resource):
     def publish(self, workers: ActorGroup) -> None:
         """Lets these workers' next requests carry the listings that changed since the last call."""
         raise NotImplementedError
+
+    def forget(self, workers: ActorGroup) -> None:
+        """Takes note that these workers have started anew, and know of no policy."""
+        raise NotImplementedError

@@ -13,7 +13,7 @@ from flowrl.envs.factory import EnvFactory
 from flowrl.envs.games import Agent, Sight, allowed_actions
 from flowrl.envs.hosted_game import Turn
 from flowrl.envs.masks import MASK_KEY
-from flowrl.errors import NonFiniteError
+from flowrl.errors import ConfigError, NonFiniteError
 from flowrl.rollout.episodes import Episode
 from flowrl.rollout.lanes import Lanes, Step
 from flowrl.rollout.players import Players
@@ -61,6 +61,7 @@ class GameSampler:
         self.env_steps = self.agent_steps = 0
         self._envs, self._factory, self._players, self._actors = envs, factory, players, actors
         self._make_lanes, self._worker, self._clip_rewards = make_lanes, worker, clip_rewards
+        self._fitting: set[tuple[Agent, str]] = set()
         self._tables = [_Table() for _ in range(envs.count)]
 
     def reset(self, seed: int) -> None:
@@ -135,7 +136,19 @@ class GameSampler:
 
     def _seat(self, index: int, agents: Sequence[Agent]) -> None:
         for agent, name in self._players.match(agents).items():
-            self._tables[index].seats[agent] = Seat(index, agent, name, self._players.listings[name])
+            seat = self._tables[index].seats[agent] = Seat(index, agent, name, self._players.listings[name])
+            if seat.listing.kind is not None and (agent, seat.listing.kind) not in self._fitting:
+                self._check_actions(seat, seat.listing.kind)
+
+    def _check_actions(self, seat: Seat, kind: str) -> None:
+        if (spaces := (self._factory.agent_spaces or {}).get(seat.agent)) is None:
+            return  # The env did not announce this agent.
+        if (own := self._actors[kind].kind.spaces.action_space) != spaces.action_space:
+            raise ConfigError(
+                f"match chose {seat.policy!r} for {seat.agent!r}, but it acts in {own}, "
+                f"and that agent in {spaces.action_space}"
+            )
+        self._fitting.add((seat.agent, kind))
 
     def _observe(self, seat: Seat, sight: Sight, state: Any, record: bool) -> None:
         actor = self._actor(seat)

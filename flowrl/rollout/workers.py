@@ -143,6 +143,8 @@ class RolloutWorkers(ActorGroup):
 
     def start(self) -> None:
         self.env_steps, self.env_params, self._resumes = 0, {}, 0
+        if isinstance(self.policy, Policies):
+            self.policy.forget(self)  # A with block can keep the store going from one run to the next.
         super().start()
         if self._first_env_params:
             self.set_env_params(**self._first_env_params)

@@ -24,7 +24,8 @@ def capture(run: Run, *, replay: bool) -> dict[str, Any]:
 
 def check_saveable(run: Run) -> None:
     """Finds a state that cannot be stored at the start, rather than at the first checkpoint."""
-    for name, holder in {**run.resources, **_stages(run)}.items():
+    holders: dict[str, Any] = {**run.resources, **_stages(run)}
+    for name, holder in holders.items():
         if not type(holder).__module__.startswith("flowrl."):
             _state(name, holder)
         elif _kind(holder) == "PolicyStore":

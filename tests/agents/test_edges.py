@@ -120,3 +120,20 @@ def test_the_global_state_does_not_replace_a_key_of_the_envs_own():
     env = type("OwnKey", (Staggered,), {"observation_space": lambda self, agent: space})
     with pytest.raises(ConfigError, match="already have the key 'global_state'"):
         _ = flowrl.EnvFactory(env, global_state=True).agent_spaces
+
+
+def test_a_store_that_is_held_across_runs_tells_the_new_workers_of_every_policy():
+    store = make_store()
+    store.add("agent_1", trainable=False)
+    plan = training(PaysForOne, store) | Take(2)
+    with store:
+        runs = [list(plan), list(plan)]
+    assert [(result.updates, result.weights_lag) for run in runs for result in run] == [(n, 0) for n in (1, 2, 3, 4)]
+    assert {seat[1] for episode in runs[1][0].episodes for seat in episode.seats} == {"policy", "agent_1"}
+
+
+def test_a_policy_is_refused_for_an_agent_with_other_actions():
+    spaces = {"agent_0": SPACES.action_space, "agent_1": gym.spaces.Discrete(5)}
+    env = type("MoreActions", (PaysForOne,), {"action_space": lambda self, agent: spaces[agent]})
+    with pytest.raises(flowrl.StageError, match=r"'policy' for 'agent_1', but it acts in Discrete\(2\)"):
+        first_request(rollouts(env, make_store()))
