@@ -68,27 +68,35 @@ def first_four(agents: Sequence[Any], rng: np.random.Generator, roster: flowrl.R
     return {agent: roster.trainable[rng.integers(4)] for agent in agents}
 
 
-def growth(seed: int, seconds: float = 12.0) -> Result:
+def growth(seed: int, seconds: float = 10.0) -> Result:
     """The same four policies in use, among 10, 100 and 1,000 trainable ones. Three rounds, in turn."""
     measured: dict[int, list[tuple[float, ...]]] = {10: [], 100: [], 1000: []}
     with flowrl.RayExecutor():
         for count in [*measured] * 3:
-            plan = appo(APPOConfig(env=CARTS, policies="separate", policy_cache=4, seed=seed))
-            _filled(plan, trainable=count, frozen=0, match=first_four)
-            with flowrl.start(plan) as run:
-                _run_for(run, 3.0)
-                before = run.report()
-                _run_for(run, seconds)
-                after = run.report()
-                workers = [psutil.Process(locate(run.resources["workers"], index)[1]) for index in range(2)]
-                speed = (after["env_steps"] - before["env_steps"]) / (after["elapsed_s"] - before["elapsed_s"])
-                held = max(map(len, [run.resources["policies"].cached(), *run.resources["workers"].call_all("cached")]))
-                measured[count].append((speed, held, max(p.memory_info().rss for p in workers) / 1e6))
+            measured[count].append(_speed_and_memory(count, seed, seconds))
     medians = {count: np.median(rows, axis=0) for count, rows in measured.items()}
-    text = "; ".join(
-        f"{n}: {s:,.0f} steps/s, {held:.0f} held, worker {mb:.0f} MB" for n, (s, held, mb) in medians.items()
-    )
-    return all(row[0] >= 0.9 * medians[10][0] and row[1] <= 4 for row in medians.values()), text
+    lines = [
+        f"\n  {count}: {speed:,.0f} steps/s, {held:.0f} cached, driver {driver:.0f} MB, worker {worker:.0f} MB"
+        for count, (speed, held, driver, worker) in medians.items()
+    ]
+    return all(row[0] >= 0.9 * medians[10][0] and row[1] <= 4 for row in medians.values()), "".join(lines)
+
+
+def _speed_and_memory(count: int, seed: int, seconds: float) -> tuple[float, ...]:
+    plan = appo(APPOConfig(env=CARTS, policies="separate", policy_cache=4, seed=seed))
+    store = _filled(plan, trainable=count, frozen=0, match=first_four)
+    with flowrl.start(plan) as run:
+        # Each gets weights and an optimizer of its own, since one that was never trained is only a seed.
+        for own in store.get_state()["policies"]:
+            store.init_from([{**own, "weights": vars(store.weights(own["name"]))}])
+        _run_for(run, 4.0)
+        before = run.report()
+        _run_for(run, seconds)
+        after, workers = run.report(), run.resources["workers"]
+        speed = (after["env_steps"] - before["env_steps"]) / (after["elapsed_s"] - before["elapsed_s"])
+        held = max(map(len, [store.cached(), *workers.call_all("cached")]))
+        memories = [psutil.Process(pid).memory_info() for pid in (None, locate(workers, 0)[1])]
+        return speed, held, *[(info.rss - info.shared) / 1e6 for info in memories]
 
 
 def both_algorithms(seed: int) -> Result:
