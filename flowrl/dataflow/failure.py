@@ -11,7 +11,7 @@ from typing import Any
 
 import cloudpickle
 
-from flowrl.errors import FlowrlError, StageError
+from flowrl.errors import ConfigError, FlowrlError, StageError
 
 _PATHS = sysconfig.get_paths()
 _FLOWRL = f"{pathlib.Path(__file__).parents[1]}/"
@@ -48,6 +48,8 @@ class Failure:
         return cls(stage, actor, summary, "".join(traceback.format_list(own)), full, error)
 
     def to_error(self) -> StageError:
+        if isinstance(self.error, StageError) and isinstance(self.error, ConfigError):
+            return self.error  # It names its own place, and must still count as a wrong setting.
         place = self.stage if self.actor is None else f"{self.stage} on {self.actor}"
         message = f"{place} failed: {self.summary}"
         if isinstance(inner := self.error, StageError):  # From an inner run or a direct call, with the user's frames.

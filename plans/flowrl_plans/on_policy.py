@@ -18,6 +18,4 @@ class OnPolicyConfig(MemoryConfig):
     entropy_weight: float = option(0.0, "The entropy bonus's weight.", at_least=0)
 
     def make_actor_critic(self, network: Network | None) -> Policy | PolicyStore:
-        if self.make_env().agent_spaces is None:
-            self.refuse_idle("global_state", because="the env has one agent")
         return self.make_policy(self.make_network(ActorCritic, network, "initial_std"))

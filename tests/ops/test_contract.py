@@ -17,6 +17,7 @@ from flowrl.ops.joining import Joining
 from flowrl.ops.sequences import Sequences
 from flowrl.ops.train import Trains
 from flowrl.testing import FakeLearner, FakeWorkers, check_operator, fake_batches
+from tests.agents.games import make_store
 
 BATCHES = fake_batches(5)
 TWO_POLICIES = [b for pair in zip(BATCHES, fake_batches(5, worker=1, policy="other"), strict=True) for b in pair]
@@ -50,6 +51,7 @@ CASES = [
     (ComputeGradients(LEARNER), BATCHES, 5),
     (ComputeGradients(LEARNER) | AverageGradients(2), BATCHES, 3),
     (ComputeGradients(LEARNER) | ApplyGradients(LEARNER), BATCHES, 5),
+    (flowrl.UpdateLeague(flowrl.League(make_store())), range(3), 3),
     (SelectPolicies("other"), TWO_POLICIES, 5),
     (StandardizeFields("reward"), BATCHES, 5),
     (MixInReplay(3, replays_per_fragment=1.5), TWO_POLICIES, 24),

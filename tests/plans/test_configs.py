@@ -94,6 +94,7 @@ BOX, TWO = spaces.Box(0, 1, (2,)), spaces.Discrete(2)
         *[(name, {"env": with_spaces(BOX, spaces.MultiBinary(2))}, "needs Discrete ") for name in ("dqn", "sac")],
         *[(name, {"env": with_spaces(BOX, TWO)}, "needs Box actions") for name in DETERMINISTIC],
         *[(name, {"env": with_spaces(BOX, spaces.Box(0, np.inf))}, "give it finite bounds") for name in CONTINUOUS],
+        ("ppo", {"global_state": True}, "global_state would have no effect"),
         ("ppo", {"cnn": "nature"}, "the observations hold no image"),
         ("ppo", {"cnn": "nature", "env": with_spaces(spaces.Box(0, 1, (20, 20, 3)), TWO)}, "set cnn to impala"),
         ("ppo", {"env": with_spaces(spaces.Dict(action_mask=spaces.MultiBinary(3)), TWO)}, "a vector of 2 entries"),
