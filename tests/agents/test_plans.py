@@ -19,7 +19,15 @@ FIRST = np.float32([0, 1])
 @pytest.mark.parametrize("name", PLANS)
 def test_every_plan_trains_separate_policies(name, tmp_path):
     env = with_box_actions(PaysForOne) if name in CONTINUOUS else PaysForOne
-    plan = make_plan(name, env=env, network=linear_for(name), policies="separate", learning_rate=0.05, temperature=0.01)
+    plan = make_plan(
+        name,
+        env=env,
+        network=linear_for(name),
+        policies="separate",
+        learning_rate=0.05,
+        temperature=0.01,
+        epsilon_env_steps=100,
+    )
     report = flowrl.train(plan, stop_updates=160, run_dir=tmp_path, progress=False).report
     for agent in ("agent_0", "agent_1"):
         assert report[f"{agent}/updates"] > 70

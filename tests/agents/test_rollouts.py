@@ -49,8 +49,9 @@ def test_tic_tac_toe_won_on_move_five(trained, script, rewards):
     env = EnvFactory("pettingzoo/classic/tictactoe_v3")
     store = PolicyStore(Policy(env.agent_spaces["player_1"], flat, exploration=FirstAllowed()))
     store.add(f"player_{3 - trained}", script=Moves(*script))
-    played = first_request(rollouts(env, store, length=len(rewards) + 2))
-    batch = played.batches[0]
+    with rollouts(env, store).actors as workers:
+        played, later = (workers.call(0, "sample", 3).result() for _ in range(2))
+    batch, *_ = *played.batches, *later.batches
     assert batch.reward[: len(rewards), 0].tolist() == rewards
     assert batch.terminated[: len(rewards), 0].tolist() == [False] * (len(rewards) - 1) + [True]
     assert (played.episodes[0].length, played.episodes[0].total_reward) == (5, rewards[-1])
