@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import json
 import logging
@@ -137,8 +138,9 @@ def _compile(policy: Policy, weights: Weights, env: EnvFactory) -> _Program:
 
     if left_out:
         blank = [np.zeros(leaf.shape, leaf.dtype) for leaf in leaves]
-        others = jax.tree.map(jnp.asarray, (constants, blank, [leaf[0] for leaf in states], [], np.zeros(2, np.uint32)))
-        if jax.export.export(jax.jit(lambda own: act_on_one(*others, own)))(no_state).module_kept_var_idx:
+        given = constants, blank, [leaf[0] for leaf in states], [], np.zeros(2, np.uint32)
+        act_on_state = functools.partial(act_on_one, *jax.tree.map(jnp.asarray, given))
+        if jax.export.export(jax.jit(act_on_state))(no_state).module_kept_var_idx:
             logger.warning(
                 "%s's actions depend on %r, for which eval and exported files have only zeros; "
                 "let only the network's value read it",

@@ -14,9 +14,10 @@ from tests.agents.games import PaysForOne, Staggered, Unlike, with_box_actions
 from tests.plans.toys import CONTINUOUS, PLANS, Linear, linear_for, make_plan
 
 FIRST = np.float32([0, 1])
+UNLIKE_WIRINGS = ("appo", "a3c", "r2d2", "sac")
 
 
-@pytest.mark.parametrize("name", PLANS)
+@pytest.mark.parametrize("name", [n if n in UNLIKE_WIRINGS else pytest.param(n, marks=pytest.mark.slow) for n in PLANS])
 def test_every_plan_trains_separate_policies(name, tmp_path):
     env = with_box_actions(PaysForOne) if name in CONTINUOUS else PaysForOne
     plan = make_plan(
