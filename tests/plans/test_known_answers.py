@@ -136,6 +136,7 @@ class TwoTasks(gym.Env):
 def table(request):
     """What a plan learns about the two tasks, with a network and an optimizer of the user's own."""
     name = request.param.removeprefix("discrete ")
+    step_size = 0.05 if name == "r2d2" else 0.2  # Rescaled, a value of 10 is about a quarter of that.
     plan = make_plan(
         name,
         env=counters(lengths=(4, 5), kind=TwoTasks, plan=request.param)[0],
@@ -144,7 +145,7 @@ def table(request):
         temperature_rate=0.0,
         action_noise=0.9,  # With actions at one bound alone, a critic's slope would be arbitrary.
         **({"n_step": 1} if name in CONTINUOUS else {}),
-        optimizer=optax.adam(optax.linear_schedule(0.2, 0, 400), b2=0.9),
+        optimizer=optax.adam(optax.linear_schedule(step_size, 0, 400), b2=0.9),
         envs_per_worker=4,
         fragment_length=4,
         gamma=0.9,
