@@ -47,6 +47,7 @@ class Catalogue(Policies):
         self.cache_size = cache_size
         self.updates = self.target_updates = 0
         self._kinds = kinds
+        self._declared: dict[str, Listing] = {}  # What each run begins with.
         self._entries: dict[str, Entry] = {}
         self._match_data: Mapping[str, Any] = {}
         self._first_match_data: Mapping[str, Any] = {}
@@ -80,6 +81,8 @@ class Catalogue(Policies):
         self._target_every_updates: int | None = None
         self._kinds.start()
         self.match_data = self._first_match_data
+        for name, listing in self._declared.items():
+            self._enter(name, listing)
 
     def close(self) -> None:
         if hasattr(self, "_home") and not self._home.inline:
@@ -173,7 +176,7 @@ class Catalogue(Policies):
     def _restore(self, saved: Mapping[str, Any]) -> None:
         name = saved["name"]
         if saved["kind"] is None:
-            if (declared := self._scripts().get(name)) is not None and declared.script is not None:
+            if (declared := self._declared.get(name)) is not None and declared.script is not None:
                 self._enter(name, declared)
             else:
                 logger.warning("the scripted policy %r is code, and was not saved; add it before the run", name)
@@ -185,10 +188,6 @@ class Catalogue(Policies):
         entry.policy.set_state(saved["moments"])
         entry.updates, entry.saved = saved["updates"], None if saved["learner"] is None else Filed(saved["learner"])
         self._tell_elsewhere(name)
-
-    def _scripts(self) -> Mapping[str, Listing]:
-        """Where a saved scripted policy's function is looked for."""
-        raise NotImplementedError
 
     def _entry(self, name: str) -> Entry:
         if name not in self._entries:

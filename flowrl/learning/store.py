@@ -52,7 +52,6 @@ class PolicyStore(Catalogue):
             raise ConfigError(f"{name}: PolicyStore(learner, ..., match=function) needs a kind, and a function")
         self.match = match
         self.seed: int = check_count(name, "seed", seed, minimum=0)
-        self._declared: dict[str, Listing] = {}
         for kind in kinds:
             self.add(own := self._kinds.add(kind), like=own)
         explorations = [policy.exploration for policy in self.kinds.values()]
@@ -191,11 +190,6 @@ class PolicyStore(Catalogue):
             raise ConfigError(f"{self.name} has no policies; add one")
         self._kinds.check()
 
-    def start(self) -> None:
-        super().start()
-        for name, listing in self._declared.items():
-            self._enter(name, listing)
-
     def handle(self) -> StoreHandle:
         return StoreHandle(
             name=self.name,
@@ -234,6 +228,3 @@ class PolicyStore(Catalogue):
     def _require_running(self, doing: str) -> None:
         if not self.running:
             raise ConfigError(f"{self.name} is not running; {doing} a policy from a stage, or in a with block")
-
-    def _scripts(self) -> Mapping[str, Listing]:
-        return self._declared

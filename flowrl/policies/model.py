@@ -14,6 +14,7 @@ from flax import nnx
 
 from flowrl.batch import Batch
 from flowrl.envs.factory import Spaces
+from flowrl.envs.masks import MASK_KEY
 from flowrl.envs.spaces import leaf_spaces
 from flowrl.errors import ConfigError
 from flowrl.policies import backend
@@ -21,8 +22,6 @@ from flowrl.policies.actions import ActionDecoder
 from flowrl.policies.network import Network, Outputs, is_recurrent, step
 from flowrl.policies.observations import NORMALIZED_LIMIT, ObservationEncoder
 from flowrl.policies.weights import Weights
-
-MASK_KEY = "action_mask"
 
 Params = Mapping[str, Any]
 

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from flowrl.batch import Batch
+from flowrl.envs.masks import MASK_KEY
 from flowrl.errors import ConfigError
 from flowrl.policies.distributions import MASKED_LOGIT
 from flowrl.policies.timeline import Timeline, where_rows
@@ -84,7 +85,7 @@ def unroll(model: Any, batch: Batch, rows: slice = slice(None, -1)) -> Outputs:
         rows: Which of the T + 1 observations to return outputs for. By default, the T that were acted on;
             `slice(1, None)` gives their successors and `slice(None)` gives all.
     """
-    inputs = (batch.obs, batch.fields.get("action_mask"))
+    inputs = (batch.obs, batch.fields.get(MASK_KEY))
     if not is_recurrent(model):
         return _all_at_once(model, jax.tree.map(lambda leaf: leaf[rows], inputs), None, batch.columns)
     timeline = Timeline.of(batch)

@@ -138,8 +138,8 @@ def _compile(policy: Policy, weights: Weights, env: EnvFactory) -> _Program:
 
     if left_out:
         blank = [np.zeros(leaf.shape, leaf.dtype) for leaf in leaves]
-        given = constants, blank, [leaf[0] for leaf in states], [], np.zeros(2, np.uint32)
-        act_on_state = functools.partial(act_on_one, *jax.tree.map(jnp.asarray, given))
+        others: Any = constants, blank, [leaf[0] for leaf in states], [], np.zeros(2, np.uint32)
+        act_on_state = functools.partial(act_on_one, *jax.tree.map(jnp.asarray, others))
         if jax.export.export(jax.jit(act_on_state))(no_state).module_kept_var_idx:
             logger.warning(
                 "%s's actions depend on %r, for which eval and exported files have only zeros; "
