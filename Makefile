@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test test-slow lint install
+.PHONY: demo test test-slow lint docs bench install
 
 demo: $(READY)  ## Train APPO on CartPole, over Ray actors, to a return of 450.
 	$(BIN)/flowrl train appo --env CartPole-v1 --stop-return 450 --stop-env-steps 2000000
@@ -19,6 +19,13 @@ lint: $(READY)  ## Check style, types and the direction of imports.
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(READY)  ## Build the manual into site/.
+	$(BIN)/mkdocs build --strict
+
+bench: $(READY)  ## Set up the peers, run them and flowrl in turn, and write the table and the chart.
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[bench]'
+	$(BIN)/python benchmarks/throughput.py
 
 install: $(READY)
 
