@@ -15,6 +15,7 @@ from flowrl.errors import ConfigError, FlowrlError, suggest
 COMMANDS = {
     "train": "Train a plan: flowrl train ppo --env CartPole-v1 --stop-return 450",
     "eval": "Play episodes with a run's policy: flowrl eval RUN_DIR",
+    "plot": "Draw runs' learning curves, with seeds grouped: flowrl plot RUN_DIR...",
     "export": "Write a run's policy to a file that needs neither Ray nor the env: flowrl export RUN_DIR OUT",
     "check-env": "Say what is wrong with an env, and how to mend it: flowrl check-env my_envs:Maze",
     "graph": "Draw a plan without starting it: flowrl graph apex",
