@@ -37,6 +37,7 @@ class RayActor(ActorRef):
         self.node: str | None = None
         self.gone = False
         self.handle: Any = None
+        self._entry: Any = None
         self._error: BaseException | None = None
         self._reservation: Reservation | None = None
         self._queued: list[tuple[RayCall, str, tuple[Any, ...]]] = []
@@ -66,7 +67,7 @@ class RayActor(ActorRef):
                 if self.handle is None:
                     self._queued.append((call, method, args))
                 else:
-                    call.follow(getattr(self.handle, method).remote(*args))
+                    call.send(self._entry, method, args)
                 self._open[id(call)] = call
         if error is not None:
             call.fail(type(error)(*error.args))
@@ -112,9 +113,9 @@ class RayActor(ActorRef):
             else:
                 handle.node.remote().future().add_done_callback(self._located)
             with self._lock:
-                self.handle = handle
+                self.handle, self._entry = handle, handle.enter
                 for call, method, args in self._queued:
-                    call.follow(getattr(handle, method).remote(*args))
+                    call.send(self._entry, method, args)
                 self._queued.clear()
         except Exception as error:
             self._give_up(ActorLostError(f"{self.label} was killed") if self._stop.is_set() else error)
@@ -146,14 +147,18 @@ class RayPeer(ActorRef):
     def __init__(self, label: str, handle: Any, starting: bool) -> None:
         self.label = label
         self.handle = handle
+        self._entry = None if handle is None else handle.enter
         self._starting = starting
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RayPeer, (self.label, self.handle, self._starting)
 
     def call(self, method: str, *args: Any) -> Call:
         call = RayCall(self.label)
         if self.handle is None:
             call.fail(ActorLostError(f"{self.label} is waiting for room on the cluster"))
         else:
-            call.follow(getattr(self.handle, method).remote(*args))
+            call.send(self._entry, method, args)
         return call
 
     def starting(self) -> bool:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import concurrent.futures
-import contextlib
 import pickle
 import re
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -15,9 +14,7 @@ import ray.exceptions
 
 from flowrl.dataflow.executor import Call, Shared, TransferError
 from flowrl.errors import ActorLostError, FlowrlError
-
-INLINE_LIMIT_BYTES = 90_000
-"""Ray stores an argument of over 100 KB again on every call, so larger values go by one shared object."""
+from flowrl.runtime.wire import MAX_INLINE_BYTES, pack, unpack
 
 _CAUSES = (
     (r"low on memory|memory pressure|OutOfMemoryError", "its node ran out of memory"),
@@ -28,10 +25,13 @@ _CAUSES = (
 
 
 class Packed(Shared):
-    """A value that is pickled once, however many actors it goes to."""
+    """A value that is pickled once, however many actors it goes to.
 
-    def __init__(self, value: Any, inline_limit_bytes: int = INLINE_LIMIT_BYTES) -> None:
-        data = ray.cloudpickle.dumps(value)
+    Ray stores a large argument again on every call, so a large value goes by one shared object.
+    """
+
+    def __init__(self, value: Any, inline_limit_bytes: int = MAX_INLINE_BYTES) -> None:
+        data = quick if isinstance(quick := pack(value), bytes) else ray.cloudpickle.dumps(value)
         self._data: Any = data if len(data) <= inline_limit_bytes else ray.put(data)
 
     def get(self) -> Any:
@@ -39,55 +39,79 @@ class Packed(Shared):
 
 
 class RayCall(Call):
-    """A call that may be sent later, once its actor has room, and that can be failed without Ray's word."""
+    """A call that may be sent later, once its actor has room, and that can be failed without Ray's word.
+
+    Ray announces every reply on one thread, so a reply is unpickled only by whoever reads it.
+    """
+
+    _settling = threading.Lock()
 
     def __init__(self, label: str) -> None:
         self._label = label
-        self._outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
+        self._ref: Any = None
+        self._outcome: Any = None
+        self._callbacks: list[Callable[[], None]] | None = []  # None once it is done.
+        self._pending = threading.Lock()
+        self._pending.acquire()
 
-    def follow(self, ref: Any) -> None:
-        """Takes its outcome from Ray's reference."""
-        ref.future().add_done_callback(self._take)
+    def send(self, entry: Any, method: str, args: tuple[Any, ...]) -> None:
+        """Sends it through a `RayHost`'s `enter`."""
+        self._ref = ref = entry.remote(pack((method, args)))
+        ref._on_completed(self._settle)  # What `ref.future()` uses, without the cost of a Future.
 
     def fail(self, error: BaseException) -> None:
-        with contextlib.suppress(concurrent.futures.InvalidStateError):
-            self._outcome.set_exception(error)
+        self._settle(error)
 
     def done(self) -> bool:
-        return self._outcome.done()
+        return self._callbacks is None
 
     def succeeded(self) -> bool:
-        return self._outcome.done() and self._outcome.exception() is None
+        return self.done() and not isinstance(self._outcome, BaseException)
 
     def result(self, timeout_s: float | None = None) -> Any:
+        if self._callbacks is not None:
+            if not self._pending.acquire(timeout=-1 if timeout_s is None else timeout_s):
+                raise TimeoutError
+            self._pending.release()
+        if isinstance(outcome := self._outcome, ray.exceptions.RayError):
+            raise _translated(outcome, self._label) from outcome
+        if isinstance(outcome, BaseException):
+            raise outcome
         try:
-            return self._outcome.result(timeout_s)
-        except ray.exceptions.RayTaskError as error:
-            # A host returns its stages' errors as values, so this one arose in moving the data.
-            if not isinstance(error.cause, ray.exceptions.RayError) or isinstance(
-                error.cause, ray.exceptions.RaySystemError
-            ):
-                raise TransferError(f"{self._label} could not send or receive a value: {error.cause!r}") from error
-            raise ActorLostError(f"{self._label} lost an object ({type(error.cause).__name__})") from error
-        except ray.exceptions.RaySystemError as error:
-            raise TransferError(f"a reply of {self._label} could not be read: {error.client_exc!r}") from error
-        except ray.exceptions.RayError as error:
-            if getattr(error, "actor_init_failed", False):
-                advice = "every node needs the same Python, flowrl and Ray"
-                raise FlowrlError(f"{self._label} could not start; {advice}. {error}") from error
-            raise ActorLostError(f"{self._label} was lost ({_cause(error)})") from error
+            return unpack(outcome)
+        except Exception as error:
+            raise TransferError(f"a reply of {self._label} could not be read: {error!r}") from error
 
     def on_done(self, callback: Callable[[], None]) -> None:
-        self._outcome.add_done_callback(lambda _: callback())
+        with self._settling:
+            if self._callbacks is not None:
+                self._callbacks.append(callback)
+                return
+        callback()
 
-    def _take(self, future: concurrent.futures.Future[Any]) -> None:
-        # Ray's future and its reference hold each other, which would pin the reply until a collection.
-        vars(future).pop("object_ref", None)
-        if (error := future.exception()) is not None:
-            self.fail(error)
-        else:
-            with contextlib.suppress(concurrent.futures.InvalidStateError):
-                self._outcome.set_result(future.result())
+    def _settle(self, outcome: Any) -> None:
+        with self._settling:
+            if (callbacks := self._callbacks) is None:
+                return
+            self._outcome, self._callbacks = outcome, None
+        self._pending.release()
+        for callback in callbacks:
+            callback()
+        self._ref = None
+
+
+def _translated(error: ray.exceptions.RayError, label: str) -> FlowrlError:
+    if isinstance(error, ray.exceptions.RayTaskError):
+        # A host returns its stages' errors as values, so this one arose in moving the data.
+        cause = error.cause
+        if isinstance(cause, ray.exceptions.RayError) and not isinstance(cause, ray.exceptions.RaySystemError):
+            return ActorLostError(f"{label} lost an object ({type(cause).__name__})")
+        return TransferError(f"{label} could not send or receive a value: {cause!r}")
+    if isinstance(error, ray.exceptions.RaySystemError):
+        return TransferError(f"a reply of {label} could not be read: {error.client_exc!r}")
+    if getattr(error, "actor_init_failed", False):
+        return FlowrlError(f"{label} could not start; every node needs the same Python, flowrl and Ray. {error}")
+    return ActorLostError(f"{label} was lost ({_cause(error)})")
 
 
 def _cause(error: Exception) -> str:

@@ -12,6 +12,7 @@ from flowrl.dataflow.host import Host
 from flowrl.runtime.local_modules import install
 from flowrl.runtime.nodes import own_node
 from flowrl.runtime.session import SESSION
+from flowrl.runtime.wire import Message, pack, unpack
 
 # Else the first actor to use JAX on a GPU would take most of its memory, though it may share it.
 _DEFAULT_ENV_VARS = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
@@ -42,6 +43,11 @@ class RayHost(Host):
         if surroundings.modules is not None:
             install(surroundings.modules.get())
         super().__init__(label, index, factory, restart)
+
+    def enter(self, message: Message) -> Message:
+        """Every call comes through here, with a method's name and its arguments in one message."""
+        method, args = unpack(message)
+        return pack(getattr(self, method)(*args))
 
     def node(self) -> str:
         return own_node()

@@ -21,6 +21,13 @@ from flowrl.runtime.reaper import reaping
 
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
 _LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # Despite its name, it works on Linux too.
+# With no dashboard nobody reads them, and every call would pay for them.
+_NO_STATISTICS = {
+    "enable_metrics_collection": False,
+    "enable_timeline": False,
+    "event_stats": False,
+    "task_events_report_interval_ms": 0,
+}
 _MAX_TMPDIR_LENGTH = 38  # Ray's sockets lie below it, and a socket's path has at most 107 bytes.
 
 
@@ -90,7 +97,9 @@ class Session:
         """Ray's processes die with the thread that started them, so that thread must outlive the caller's."""
         import ray
 
-        options: dict[str, Any] = {"include_dashboard": False} if address is None else {}
+        options: dict[str, Any] = {}
+        if address is None:
+            options = {"include_dashboard": False, "_system_config": dict(_NO_STATISTICS)}
         errors: list[Exception] = []
         started, stop = threading.Event(), threading.Event()
 
