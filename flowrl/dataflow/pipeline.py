@@ -17,11 +17,16 @@ from flowrl.dataflow.timing import BORROWED, Span, Tally, Totals
 NOTHING: Final = object()
 """Stands for "no item yet". It never enters a stream."""
 
+# An entry of a pipeline's stack holds an item for a node to take, or its outputs, or its last outputs.
+_INPUT, _OUTPUTS, _LAST_OUTPUTS = range(3)
+
 
 class Node:
     """A running stage."""
 
-    __slots__ = ("cancelled", "closed", "inputs", "last", "name", "open_inputs", "operator", "tally", "targets")
+    __slots__ = (
+        "cancelled", "closed", "inputs", "last", "name", "open_inputs", "operator", "plain_type", "tally", "targets",
+    )  # fmt: skip
 
     def __init__(self, name: str, operator: Operator[Any, Any], inputs: Iterable[Node]) -> None:
         self.name = name
@@ -32,14 +37,17 @@ class Node:
         self.closed = False  # It takes no more items.
         self.cancelled = False  # Nobody wants its items.
         self.last: Any = NOTHING
+        self.plain_type: type | None = None  # A type of its items that is known not to be a JAX array.
         self.tally = Tally()
         for node in self.inputs:
             node.targets.insert(0, self)  # Reversed, so that the first branch ends up on top of the stack.
 
-    def process(self, item: Any) -> Iterator[Any]:
-        self.tally.count_input()
-        outputs = self.operator.process(item)
-        yield from outputs if type(outputs) is types.GeneratorType else yielded(outputs, "process")
+    def wait_for(self, item: Any) -> None:
+        """Waits for an item that is a JAX array, or the stage that reads it would pay for it."""
+        if hasattr(type(item), "block_until_ready"):
+            item.block_until_ready()
+        else:
+            self.plain_type = type(item)
 
     def flush(self) -> Iterator[Any]:
         yield from yielded(self.operator.flush(), "flush")
@@ -72,7 +80,7 @@ class Pipeline:
         self.spans: list[Span] | None = None
         self._make_context = make_context
         self._actor = actor
-        self._stack: list[tuple[Node, Iterator[Any], bool]] = []
+        self._stack: list[tuple[Node, Any, int]] = []
 
     def add_junction(self, name: str, inputs: Iterable[Node] = ()) -> Node:
         """Adds a node that passes items on."""
@@ -118,41 +126,52 @@ class Pipeline:
 
     def push(self, node: Node, items: Iterable[Any], *, then_end: bool = False) -> None:
         """Makes `node` yield these items, and perhaps end."""
-        self._stack.append((node, iter(items), then_end))
+        self._stack.append((node, iter(items), _LAST_OUTPUTS if then_end else _OUTPUTS))
 
     def pump(self) -> Any:
         """Works, depth first, until an item leaves the last stage. Returns it, or `NOTHING` when idle."""
-        stack, clock, spans = self._stack, time.perf_counter, self.spans
+        stack = self._stack
+        if not stack:
+            return NOTHING
+        clock, spans = time.perf_counter, self.spans
+        now, borrowed_s = clock(), BORROWED.seconds
         while stack:
-            node, outputs, then_end = stack[-1]
+            node, work, kind = stack[-1]
             if node.cancelled:
                 stack.pop()
                 continue
-            started, borrowed_s = clock(), BORROWED.seconds
+            tally = node.tally
             try:
-                item = next(outputs, NOTHING)
-                if hasattr(item, "block_until_ready"):
-                    item.block_until_ready()  # Or the stage that reads this JAX array would pay for it.
+                if kind == _INPUT:
+                    tally.count_input()
+                    work = node.operator.process(work)
+                    if type(work) is not types.GeneratorType:
+                        work = iter(yielded(work, "process"))
+                    stack[-1] = node, work, _OUTPUTS
+                item = next(work, NOTHING)
+                if item is not NOTHING and type(item) is not node.plain_type:
+                    node.wait_for(item)
             except Exception as error:
                 raise self.blame(error, node.name) from error
-            elapsed = clock() - started
-            node.tally.own_s += elapsed - (BORROWED.seconds - borrowed_s)
+            started, now = now, clock()
+            borrowed_before_s, borrowed_s = borrowed_s, BORROWED.seconds
+            tally.own_s += now - started - (borrowed_s - borrowed_before_s)
             if spans is not None:
-                spans.append((node.name, started, elapsed))
+                spans.append((node.name, started, now - started))
             if item is NOTHING:
                 stack.pop()
-                if then_end:
+                if kind == _LAST_OUTPUTS:
                     self._pass_end(node)
                 elif node.operator.finished and not node.closed:
                     self._close(node)
                 continue
-            node.tally.items_out += 1
+            tally.items_out += 1
             node.last = item
             if not node.targets:
                 return item
             for target in node.targets:
                 if not target.closed:
-                    stack.append((target, target.process(item), False))
+                    stack.append((target, item, _INPUT))
         return NOTHING
 
     def _pass_end(self, node: Node) -> None:
@@ -163,7 +182,7 @@ class Pipeline:
 
     def _close(self, node: Node) -> None:
         node.closed = True
-        self._stack.append((node, node.flush(), True))
+        self._stack.append((node, node.flush(), _LAST_OUTPUTS))
         unwanted = list(node.inputs)
         while unwanted:
             earlier = unwanted.pop()
@@ -193,7 +212,7 @@ def fresh_copy(value: Any, replacing: dict[int, Any] | None = None) -> Any:
 
 def yielded(outputs: Iterable[Any], method: str) -> Iterable[Any]:
     """What a method returned, unless that looks like one item, which iterating would take apart."""
-    if not isinstance(outputs, Iterator) and type(outputs) not in (list, tuple):  # A named tuple is one item.
+    if type(outputs) not in (tuple, list) and not isinstance(outputs, Iterator):  # A named tuple is one item.
         remedy = "to yield nothing, return ()" if outputs is None else "write yield in place of return"
         raise TypeError(f"{method}() must yield its items, but it returned {type(outputs).__name__}; {remedy}")
     return outputs
