@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import math
 import numbers
+import re
 from collections.abc import Iterable
 
 
@@ -50,17 +51,32 @@ class NonFiniteError(FlowrlError, FloatingPointError):
     """A NaN or an infinity came from an env, a policy or a loss."""
 
 
+def printable(text: object) -> str:
+    """The text with escapes for the characters that would steer a terminal. Line ends and tabs stay."""
+    steering = "[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+    return re.sub(steering, lambda found: ascii(found[0])[1:-1], str(text))
+
+
+def quoted(value: object) -> str:
+    """A value for a message, cut short if it is long."""
+    try:
+        text = repr(value)
+    except ValueError:  # Python refuses to write out thousands of digits.
+        return "a huge number"
+    return text if len(text) <= 80 else f"{text[:77]}..."
+
+
 def suggest(name: str, valid: Iterable[str]) -> str:
     """Ends a message about an unknown name with the nearest valid one."""
     by_folded = {candidate.casefold(): candidate for candidate in sorted(valid)}
     if not by_folded:
         return "there are none"
-    near = difflib.get_close_matches(name.casefold(), by_folded, n=1, cutoff=0.5)
+    near = difflib.get_close_matches(name[:200].casefold(), by_folded, n=1, cutoff=0.5)
     if near:
         return f"did you mean {by_folded[near[0]]!r}?"
     if len(by_folded) <= 12:
         return f"choose from {', '.join(by_folded.values())}"
-    nearest = difflib.get_close_matches(name.casefold(), by_folded, n=1, cutoff=0)[0]
+    nearest = difflib.get_close_matches(name[:200].casefold(), by_folded, n=1, cutoff=0)[0]
     return f"the nearest is {by_folded[nearest]!r}"
 
 

@@ -3,37 +3,73 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import dataclasses
+import logging
+import os
 import pathlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
+from flowrl.cli.flags import Setting, add_flag, as_flag, settings_of
 from flowrl.cli.registry import PlanFunction, find_plan, registered
-from flowrl.errors import ConfigError, suggest
-from flowrl.runs.config import REQUIRED, config_fields, default_of, field_types
+from flowrl.errors import ConfigError, quoted, suggest
 from flowrl.runs.config_file import read_config_file
 from flowrl.runs.folder import CONFIG
 from flowrl.runs.options import STOP_CONDITIONS
 from flowrl.runs.presets import find_preset
-from flowrl.runs.values import coerce, is_flag, is_sequence
+from flowrl.runs.values import coerce
+
+logger = logging.getLogger("flowrl")
+
+EPILOG = (
+    "--no-NAME turns a switch off, and the value `none` an optional setting. "
+    "N is a whole number, such as 1000 or 1e6, and X is any number."
+)
 
 
 class Parser(argparse.ArgumentParser):
     """Raises instead of exiting, and takes no abbreviations, which a later flag could make ambiguous."""
 
     def __init__(self, **options: Any) -> None:
-        super().__init__(allow_abbrev=False, **options)
+        super().__init__(allow_abbrev=False, formatter_class=_WideFormatter, **options)
         self._negative_number_matcher = re.compile(r"-\.?\d")  # So that -2.5e2 is a value too.
 
     def error(self, message: str) -> NoReturn:
         raise ConfigError(message)
 
 
+class _WideFormatter(argparse.HelpFormatter):
+    def __init__(self, prog: str) -> None:
+        super().__init__(prog, max_help_position=32)
+
+
+@dataclasses.dataclass
+class _Source:
+    """The settings of one file, apart from the plan and the preset that it names."""
+
+    path: pathlib.Path | None = None
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.plan, self.preset = (
+            coerce(f"{self.path}: {key}", self.settings.pop(key, None), str | None) for key in ("plan", "preset")
+        )
+
+    def read(self, plan: PlanFunction, known: Mapping[str, Setting]) -> dict[str, Any]:
+        for key in self.settings:
+            if key not in known:
+                nearest = suggest(key, [*known, "plan", "preset"])
+                raise ConfigError(f"{self.path}: {plan.name} has no setting {quoted(key)}; {nearest}")
+        return {key: known[key].read(f"{self.path}: {key}", value) for key, value in self.settings.items()}
+
+
 def read_settings(
     arguments: Sequence[str], command: str, groups: Mapping[str, type]
 ) -> tuple[PlanFunction, dict[str, Any]]:
     """Finds the plan, and returns the settings that were given, by field name. Flags win over the file, that
-    over the preset, and that over the settings that a resumed run has stored.
+    over the settings that a resumed run has stored, and those over the preset.
 
     Args:
         arguments: What follows the command's name.
@@ -43,37 +79,57 @@ def read_settings(
     named = arguments[0] if arguments and not arguments[0].startswith("-") else None
     flags = [_with_hyphens(argument) for argument in arguments[named is not None :]]
     early = _early_flags(flags)
-    path = early.get("config")
-    from_file = {} if path is None else read_config_file(path)
-    in_file = from_file.pop("plan", None)
-    preset_name = coerce("preset", early.get("preset", from_file.get("preset")), str | None)
-    from_file.pop("preset", None)
-    preset = None if preset_name is None else find_preset(preset_name)
-    from_preset = {} if preset is None else preset.read()
-    in_preset = from_preset.pop("plan", None)
-    stored_path, stored = _stored_settings({**from_preset, **from_file, **early})
-    in_stored = stored.pop("plan", None)
-    name = named or in_file or in_preset or in_stored
-    if name is None and stored_path is not None:
-        raise ConfigError(f"there is no {stored_path} to resume from; check the folder, or name a plan to start one")
-    plan = None if name is None else find_plan(coerce("plan", name, str))
-    if preset and plan and plan.function is not find_plan(coerce("plan", in_preset, str)).function:
-        raise ConfigError(f"the preset {preset.name} is for {in_preset}, not {plan.name}; leave one of them out")
+    file = _Source(early["config"], read_config_file(early["config"])) if "config" in early else _Source()
+    with _blaming(None if "preset" in early else file.path):
+        preset_name = coerce("--preset", early.get("preset", file.preset), str | None)
+        found = None if preset_name is None else find_preset(preset_name)
+    preset = _Source() if found is None else _Source(found.path, found.read())
+    stored = _stored_settings({**preset.settings, **file.settings, **early}, file)
+    plan = _choose_plan(named, file, preset, stored)
+    if found and plan and plan.function is not find_plan(preset.plan).function:
+        raise ConfigError(f"the preset {found.name} is for {preset.plan}, not {plan.name}; leave one of them out")
 
-    from_flags, kinds = _parse_flags(flags, command, plan, groups)
-    assert plan is not None
-    settings = _checked(from_preset, preset and preset.path, plan, kinds) | _checked(from_file, path, plan, kinds)
-    settings |= from_flags
+    from_flags, known = _parse_flags(flags, command, plan, groups)
+    if plan is None:
+        lack = "" if file.path is None else f"{file.path} has no key 'plan'; add that, or "
+        raise ConfigError(f"{lack}name a plan or a preset first, as in `flowrl {command} ppo`")
+    from_preset, given = preset.read(plan, known), file.read(plan, known) | from_flags
     # An edited plan may have dropped some settings since, and the old stop conditions have probably been reached.
-    dropped = STOP_CONDITIONS if settings.keys() & STOP_CONDITIONS else ()
-    stored = {key: value for key, value in stored.items() if key in kinds and key not in dropped}
-    return plan, _checked(stored, stored_path, plan, kinds) | settings
+    dropped = set(STOP_CONDITIONS) - from_preset.keys() if given.keys() & STOP_CONDITIONS else set()
+    stored.settings = {key: value for key, value in stored.settings.items() if key in known and key not in dropped}
+    from_stored = stored.read(plan, known)
+    if kept := [key for key, value in from_preset.items() if key not in given and from_stored.get(key, value) != value]:
+        logger.warning("the resumed run keeps its own %s, not the preset's; flags can change that", ", ".join(kept))
+    return dataclasses.replace(plan, config_file=file.path), from_preset | from_stored | given
+
+
+def _choose_plan(named: str | None, file: _Source, preset: _Source, stored: _Source) -> PlanFunction | None:
+    for name, path in [(named, None), *((source.plan, source.path) for source in (file, preset, stored))]:
+        if name is not None:
+            with _blaming(path):
+                return find_plan(name)
+    if stored.path is not None:
+        raise ConfigError(f"there is no {stored.path} to resume from; check the folder, or name a plan to start one")
+    return None
+
+
+@contextlib.contextmanager
+def _blaming(path: pathlib.Path | None) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        if path is None:
+            raise
+        raise ConfigError(f"{path}: {error}") from error
 
 
 def _early_flags(flags: Sequence[str]) -> dict[str, Any]:
     """The flags that can decide the plan, and so which other flags there are."""
+    for flag in ("--config", "--preset"):
+        if sum(argument.partition("=")[0] == flag for argument in flags) > 1:
+            raise ConfigError(f"{flag} is given twice, but only one can be read")
     parser = Parser(add_help=False, argument_default=argparse.SUPPRESS)
-    parser.add_argument("--config", type=pathlib.Path)
+    parser.add_argument("--config", type=lambda text: pathlib.Path(os.path.expanduser(text)))
     parser.add_argument("--preset")
     parser.add_argument("--run-dir")
     parser.add_argument("--resume", nargs="?", const=True)
@@ -83,81 +139,44 @@ def _early_flags(flags: Sequence[str]) -> dict[str, Any]:
 
 def _parse_flags(
     flags: Sequence[str], command: str, plan: PlanFunction | None, groups: Mapping[str, type]
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The flags' values, and every setting's type. Without a plan it can only show the help, or refuse."""
+) -> tuple[dict[str, Any], dict[str, Setting]]:
+    """The flags' values, and all the settings that there are. Without a plan it can only show the help."""
+    listing = f"PLAN is {', '.join(registered())} or module:function. Name one to see its settings too."
     parser = Parser(
         prog=f"flowrl {command} {'PLAN' if plan is None else plan.name}",
         usage="%(prog)s [--preset NAME] [--config FILE] [--SETTING VALUE ...]",
-        description=f"PLAN is {', '.join(registered())} or module:function." if plan is None else plan.summary,
+        description=listing if plan is None else plan.summary,
+        epilog=EPILOG,
     )
     parser.add_argument("--preset", metavar="NAME", help="Ready-made settings; `flowrl plans` lists them. A file wins.")
     parser.add_argument("--config", metavar="FILE", help="YAML, TOML or JSON with these settings. Flags win.")
     classes = {**({} if plan is None else {f"settings of {plan.name}": plan.config_class}), **groups}
-    kinds: dict[str, Any] = {}
+    known: dict[str, Setting] = {}
     for title, config_class in classes.items():
-        _add_flags(parser.add_argument_group(title), config_class, kinds)
+        group = parser.add_argument_group(title)
+        for name, setting in settings_of(config_class).items():
+            if known.setdefault(name, setting) is setting:
+                add_flag(group, setting)
     given, unknown = parser.parse_known_args(flags)
     if plan is None:
-        raise ConfigError(
-            f"name a plan first, as in `flowrl {command} ppo`, or give --preset, or --config a file with a plan"
-        )
+        return {}, known
     if unknown and unknown[0].startswith("-"):
-        flag, valid = unknown[0].partition("=")[0], map(_flag, [*kinds, "config", "preset"])
+        flag, valid = unknown[0].partition("=")[0], map(as_flag, [*known, "config", "preset"])
         raise ConfigError(f"{plan.name} has no option {flag}; {suggest(flag, valid)}")
     if unknown:
         raise ConfigError(f"unexpected argument {unknown[0]!r}; give settings as --name value")
     values = {key: " ".join(value) if isinstance(value, list) else value for key, value in vars(given).items()}
-    return {key: coerce(_flag(key), value, kinds[key]) for key, value in values.items() if key in kinds}, kinds
+    return {key: known[key].read(as_flag(key), value) for key, value in values.items() if key in known}, known
 
 
-def _checked(
-    settings: Mapping[str, Any], source: object, plan: PlanFunction, kinds: Mapping[str, Any]
-) -> dict[str, Any]:
-    """A file's settings, as their types."""
-    for key in settings:
-        if key not in kinds:
-            nearest = suggest(key, [*kinds, "plan", "preset"])
-            raise ConfigError(f"{source}: {plan.name} has no setting {key!r}; {nearest}")
-    return {key: coerce(f"{source}: {key}", value, kinds[key]) for key, value in settings.items()}
-
-
-def _stored_settings(given: Mapping[str, Any]) -> tuple[pathlib.Path | None, dict[str, Any]]:
-    """The settings of the run that is being resumed, if one is, and their file."""
-    if given.get("run_dir") is None or not coerce("resume", given.get("resume", False), bool):
-        return None, {}
-    path = pathlib.Path(coerce("run_dir", given["run_dir"], str), CONFIG).expanduser()
-    return path, read_config_file(path) if path.exists() else {}
-
-
-def _add_flags(group: Any, config_class: type, kinds: dict[str, Any]) -> None:
-    types = field_types(config_class)
-    for field in config_fields(config_class):
-        if field.name in kinds:
-            continue
-        if field.name in ("config", "help", "plan", "preset"):
-            raise ConfigError(f"{config_class.__name__}: a setting cannot be named {field.name!r}")
-        kind = kinds[field.name] = types[field.name]
-        default = default_of(field)
-        shown = "Required." if default is REQUIRED else f"Default: {_show(default)}."
-        options = {"default": argparse.SUPPRESS, "dest": field.name}
-        text = f"{field.metadata.get('help', '')} {shown}".replace("%", "%%")
-        if is_flag(kind):
-            group.add_argument(_flag(field.name), nargs="?", const=True, metavar="true|false", help=text, **options)
-            group.add_argument(_flag(f"no_{field.name}"), action="store_false", help=argparse.SUPPRESS, **options)
-        else:
-            metavar = "N" if int in (kind, *getattr(kind, "__args__", ())) else "VALUE"
-            nargs = "*" if is_sequence(kind) else None
-            group.add_argument(_flag(field.name), nargs=nargs, metavar=metavar, help=text, **options)
-
-
-def _show(value: Any) -> str:
-    if isinstance(value, tuple | list):
-        return " ".join(map(str, value)) or "none"
-    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
-
-
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
+def _stored_settings(given: Mapping[str, Any], file: _Source) -> _Source:
+    """The settings of the run that is being resumed, if one is."""
+    with _blaming(file.path if file.settings.keys() & {"run_dir", "resume"} else None):
+        run_dir = coerce("run_dir", given.get("run_dir"), str | None)
+        if run_dir is None or not coerce("resume", given.get("resume", False), bool):
+            return _Source()
+    path = pathlib.Path(os.path.expanduser(run_dir), CONFIG)
+    return _Source(path, read_config_file(path) if os.path.exists(path) else {})
 
 
 def _with_hyphens(argument: str) -> str:

@@ -6,7 +6,7 @@ import pathlib
 from collections.abc import Sequence
 
 from flowrl.cli.saved_policy import find_policy, make_parser
-from flowrl.errors import ConfigError
+from flowrl.errors import ConfigError, printable
 from flowrl.runs.files import write_atomically
 
 
@@ -22,4 +22,4 @@ def run(arguments: Sequence[str]) -> None:
         write_atomically(given.out, file.read_bytes())
     except OSError as error:
         raise ConfigError(f"cannot write {given.out}: {error.strerror}") from None
-    print(f"Wrote {given.out}, from {file.parents[1]}")
+    print(printable(f"Wrote {given.out}, from {file.parents[1]}"))

@@ -7,7 +7,7 @@ import pathlib
 from collections.abc import Sequence
 
 from flowrl.cli.arguments import Parser
-from flowrl.errors import ConfigError
+from flowrl.errors import ConfigError, printable
 from flowrl.league.table import WinTable
 from flowrl.runs import state as codec
 from flowrl.runs.checkpoints import find_checkpoint
@@ -26,4 +26,7 @@ def run(arguments: Sequence[str]) -> None:
     for league in leagues:
         table = WinTable()
         table.set_state(league["table"])
-        print(json.dumps({"roles": league["roles"], **league["table"]}) if given.json else table.draw(league["roles"]))
+        if given.json:
+            print(json.dumps({"roles": league["roles"], **league["table"]}))
+        else:
+            print(printable(table.draw(league["roles"])))

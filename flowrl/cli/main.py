@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-import importlib.metadata
+import io
 import logging
 import os
 import sys
 from collections.abc import Sequence
 
-from flowrl.errors import ConfigError, FlowrlError, suggest
+from flowrl.errors import ConfigError, FlowrlError, printable, suggest
 
 COMMANDS = {
     "train": "Train a plan: flowrl train ppo --env CartPole-v1 --stop-return 450",
@@ -20,8 +20,10 @@ COMMANDS = {
     "check-env": "Say what is wrong with an env, and how to mend it: flowrl check-env my_envs:Maze",
     "graph": "Draw a plan without starting it: flowrl graph apex",
     "league": "Show the ratings and win table of a run's league: flowrl league RUN_DIR",
-    "plans": "List the plans that are installed.",
+    "plans": "List the plans and presets that are installed: flowrl plans",
 }
+
+EXIT_STATUSES = {0: "done", 1: "failed", 2: "usage or config error", 130: "SIGINT", 143: "SIGTERM"}
 
 USAGE = """\
 usage: flowrl COMMAND ...
@@ -30,20 +32,27 @@ Distributed reinforcement learning as short dataflow plans.
 
 {commands}
 
-`flowrl train PLAN --help` lists a plan's settings. Set FLOWRL_TRACEBACK=1 to see an error's whole traceback.
+`flowrl COMMAND --help` explains a command, and `flowrl train PLAN --help` a plan's settings.
+`flowrl --version` prints the version. Set FLOWRL_TRACEBACK=1 to see an error's whole traceback.
+Exit status: {statuses}.
 """
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Returns 0 when the command is done, 2 for a usage or config error, 1 for a failed run, 130 on SIGINT."""
+    """Returns one of `EXIT_STATUSES`. On SIGTERM, a run raises `SystemExit` itself."""
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or [""]
-    if name in ("", "-h", "--help"):
+    if name in ("", "-h", "--help", "help"):
         commands = "\n".join(f"  {command:11}{summary}" for command, summary in COMMANDS.items())
-        print(USAGE.format(commands=commands), end="", file=sys.stdout if name else sys.stderr)
+        statuses = ", ".join(f"{status} {meaning}" for status, meaning in EXIT_STATUSES.items())
+        print(USAGE.format(commands=commands, statuses=statuses), end="", file=sys.stdout if name else sys.stderr)
         return 0 if name else 2
     if name == "--version":
-        print(f"flowrl {importlib.metadata.version('flowrl')}")
+        from importlib.metadata import version  # Loading it would double the time that the help takes.
+
+        print(f"flowrl {version('flowrl')}")
         return 0
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name that the locale cannot spell must not end a run.
     logger, handler = logging.getLogger("flowrl"), _Warnings()
     logger.addHandler(handler)
     try:
@@ -73,4 +82,4 @@ class _Warnings(logging.Handler):
 def _tell(message: str) -> None:
     with contextlib.suppress(OSError):  # A log on a full disk must not end the run.
         # Looked up each time, because the live display swaps stderr in order to print above itself.
-        print(f"flowrl: {message}", file=sys.stderr)
+        print(f"flowrl: {printable(message)}", file=sys.stderr)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from flowrl.cli.arguments import Parser
 from flowrl.cli.registry import find_plan, registered
+from flowrl.errors import printable
 from flowrl.runs.presets import installed_presets
 
 
@@ -17,8 +18,8 @@ def run(arguments: Sequence[str]) -> None:
             summary = find_plan(name).summary
         except Exception as error:  # One broken package must not hide the others' plans.
             summary = f"(cannot be loaded: {error})"
-        print(f"{name:{max(map(len, names))}}  {summary}")
+        print(printable(f"{name:{max(map(len, names))}}  {summary}"))
     if presets := installed_presets():
         print("\nPresets, for `flowrl train --preset NAME`:")
     for name, preset in presets.items():
-        print(f"{name:{max(map(len, presets))}}  {preset.description}")
+        print(printable(f"{name:{max(map(len, presets))}}  {preset.description}"))

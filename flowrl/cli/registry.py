@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import importlib.metadata
 import inspect
+import pathlib
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,6 +15,7 @@ from flowrl.envs.importing import import_object
 from flowrl.errors import ConfigError, suggest
 from flowrl.runs.config import Config, check_names, field_types
 from flowrl.runs.making import as_plan
+from flowrl.runs.presets import normal_name
 from flowrl.runs.values import coerce
 
 ENTRY_POINT_GROUP = "flowrl.plans"
@@ -21,11 +23,16 @@ ENTRY_POINT_GROUP = "flowrl.plans"
 
 @dataclasses.dataclass(frozen=True)
 class PlanFunction:
-    """A function that returns a plan, and the class of the config that it takes."""
+    """A function that returns a plan, and the class of the config that it takes.
+
+    Attributes:
+        config_file: The user's file of settings, if there is one, which messages then name.
+    """
 
     name: str
     function: Callable[..., Any]
     config_class: type
+    config_file: pathlib.Path | None = None
 
     @property
     def summary(self) -> str:
@@ -34,7 +41,12 @@ class PlanFunction:
     def make_config(self, settings: Mapping[str, Any]) -> Any:
         check_names(self.config_class, settings)
         kinds = field_types(self.config_class)
-        return self.config_class(**{name: coerce(name, value, kinds[name]) for name, value in settings.items()})
+        try:
+            return self.config_class(**{name: coerce(name, value, kinds[name]) for name, value in settings.items()})
+        except ConfigError as error:
+            if self.config_file is None:
+                raise
+            raise ConfigError(f"with the settings in {self.config_file}: {error}") from error
 
     def build(self, config: Any) -> Stream[Any]:
         return as_plan(self.function() if self.config_class is Config else self.function(config))
@@ -42,14 +54,16 @@ class PlanFunction:
 
 def registered() -> dict[str, importlib.metadata.EntryPoint]:
     points = importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)
-    return {point.name.casefold(): point for point in sorted(points, key=lambda point: point.name)}
+    return {normal_name(point.name): point for point in sorted(points, key=lambda point: point.name)}
 
 
 def find_plan(name: str) -> PlanFunction:
     if ":" in name:
         function = import_object(name)
-    elif (name := name.casefold()) in (points := registered()):
+    elif (name := normal_name(name)) in (points := registered()):
         function = points[name].load()
+    elif name.endswith((".yaml", ".yml", ".toml", ".json")):
+        raise ConfigError("a config file is not a plan's name; put --config before it")
     else:
         raise ConfigError(f"unknown plan {name!r}; {suggest(name, points)}")
     if not callable(function) or isinstance(function, type):

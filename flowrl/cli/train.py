@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from flowrl.cli.arguments import read_settings
 from flowrl.dataflow.executor import Executor
-from flowrl.errors import ConfigError
+from flowrl.errors import ConfigError, printable
 from flowrl.runs.config import Config, field_types, option
 from flowrl.runs.config_file import storable
 from flowrl.runs.options import RunOptions
@@ -56,7 +56,7 @@ def run(arguments: Sequence[str]) -> None:
     )
     outcome = train_recorded(recorded)
     reason = "The plan ended" if outcome.stopped_by == "end" else f"Reached --{outcome.stopped_by.replace('_', '-')}"
-    say(f"{reason} after {outcome.report['elapsed_s']:.1f} s. The run is in {outcome.run_dir}")
+    say(f"{reason} after {outcome.report['elapsed_s']:.1f} s. The run is in {printable(outcome.run_dir)}")
 
 
 def _take(settings: dict[str, Any], config_class: type) -> dict[str, Any]:
@@ -73,6 +73,6 @@ def _given(config: Config) -> Mapping[str, Any]:
 
 def _new_folder(plan: str, env: object) -> str:
     """Its random ending keeps apart the runs of a sweep, which all start in the same second."""
-    task = f"{plan}-{getattr(env, '__name__', env)}"[:100]
+    task = f"{plan}-{getattr(env, '__name__', env)}".encode(errors="replace")[:100].decode(errors="ignore")
     name = f"{task}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
     return str(pathlib.Path("runs", re.sub(r"[^\w.]+", "-", name)))

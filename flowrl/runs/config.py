@@ -22,7 +22,7 @@ REQUIRED: Any = dataclasses.MISSING
 def option(
     default: T, help: str, *, at_least: float | None = None, above: float | None = None, at_most: float | None = None
 ) -> T:
-    """A config field, with its line of help and its range. For a tuple, the range applies to each element."""
+    """A field of a `Config`, with its line of help and its range. For a tuple, the range applies to each element."""
     metadata = {"help": help, "at_least": at_least, "above": above, "at_most": at_most}
     if isinstance(default, dict | list):
         return dataclasses.field(default_factory=functools.partial(copy.deepcopy, default), metadata=metadata)
@@ -69,10 +69,8 @@ class Config:
     def __post_init__(self) -> None:
         kinds = field_types(type(self))
         for field in config_fields(type(self)):
-            value = coerce(field.name, getattr(self, field.name), kinds[field.name])
+            value = read_setting(field.name, getattr(self, field.name), kinds[field.name], field)
             object.__setattr__(self, field.name, value)
-            for number in value if isinstance(value, tuple | list) else (value,):
-                _check_range(field, number)
         self.check()
 
     def check(self) -> None:
@@ -90,6 +88,14 @@ def _refuse_change(config: Config, name: str, value: object = None) -> None:
 
 
 Config.__setattr__ = Config.__delattr__ = _refuse_change  # type: ignore[method-assign,assignment]
+
+
+def read_setting(name: str, value: Any, kind: Any, field: dataclasses.Field[Any]) -> Any:
+    """A value as the field's type, and within its range. `name` says where it was given, for a message."""
+    value = coerce(name, value, kind)
+    for number in value if isinstance(value, tuple | list) else (value,):
+        _check_range(name, field, number)
+    return value
 
 
 def default_of(field: dataclasses.Field[Any]) -> Any:
@@ -121,10 +127,10 @@ def config_fields(cls: type) -> list[dataclasses.Field[Any]]:
     return [field for field in dataclasses.fields(cls) if field.init] if dataclasses.is_dataclass(cls) else []
 
 
-def _check_range(field: dataclasses.Field[Any], value: Any) -> None:
+def _check_range(name: str, field: dataclasses.Field[Any], value: Any) -> None:
     if not isinstance(value, int | float):
         return
     limits = field.metadata
     for key, inside in (("at_least", operator.ge), ("above", operator.gt), ("at_most", operator.le)):
         if limits.get(key) is not None and not inside(value, limits[key]):
-            raise ConfigError(f"{field.name} must be {key.replace('_', ' ')} {limits[key]:g}, not {value}")
+            raise ConfigError(f"{name} must be {key.replace('_', ' ')} {limits[key]:g}, not {value}")

@@ -51,11 +51,16 @@ def load_preset(name: str) -> dict[str, Any]:
     return {key: value for key, value in find_preset(name).read().items() if key not in left_out}
 
 
+def normal_name(name: str) -> str:
+    """Plans and presets are found in any letter case, and with hyphens or underscores."""
+    return name.strip().casefold().replace("_", "-")
+
+
 def find_preset(name: str) -> Preset:
     presets = installed_presets()
-    if name.casefold() not in presets:
+    if normal_name(name) not in presets:
         raise ConfigError(f"unknown preset {name!r}; {suggest(name, presets)}")
-    return presets[name.casefold()]
+    return presets[normal_name(name)]
 
 
 def installed_presets() -> dict[str, Preset]:
@@ -63,7 +68,7 @@ def installed_presets() -> dict[str, Preset]:
     presets: dict[str, Preset] = {}
     for folder in _folders():
         for path in folder.glob("*.yaml"):
-            name = path.stem.casefold()
+            name = normal_name(path.stem)
             if (first := presets.setdefault(name, Preset(name, path))).path != path:
                 logger.warning("two presets are named %s; %s hides %s", name, first.path, path)
     return dict(sorted(presets.items()))

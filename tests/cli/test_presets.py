@@ -53,16 +53,19 @@ def stored(tmp_path, *keys):
     return [settings[key] for key in keys]
 
 
-def test_flags_win_over_the_file_over_the_preset_over_a_resumed_runs_settings(tmp_path):
-    resume = ["--run-dir", "run", "--resume"]
-    assert main(["train", "shelf:plan", "--a", "1", "--b", "1", "--stop-updates", "1", *resume]) == 0
+def test_flags_win_over_the_file_over_a_resumed_runs_settings_over_the_preset(tmp_path, capsys):
+    resume = ["train", "--preset", "tiny-count", "--run-dir", "run", "--resume"]
+    assert main([*resume, "--b", "1", "--c", "1", "--stop-updates", "5"]) == 0
+    assert stored(tmp_path, "a", "b", "c", "d", "stop_updates") == [0, 1, 1, 2, 5]
+    assert not capsys.readouterr().err
     (tmp_path / "mine.yaml").write_text("c: 3\nd: 3\n")
-    assert main(["train", "--preset", "tiny-count", "--config", "mine.yaml", "--d", "4", *resume]) == 0
-    assert stored(tmp_path, "a", "b", "c", "d", "stop_updates") == [1, 2, 3, 4, 3]
+    assert main([*resume, "--config", "mine.yaml", "--d", "4", "--stop-seconds", "60"]) == 0
+    assert stored(tmp_path, "a", "b", "c", "d", "stop_updates") == [0, 1, 3, 4, 5]
+    assert "keeps its own b, stop_updates, not the preset's" in capsys.readouterr().err
 
 
 def test_a_config_file_can_name_a_preset_which_names_the_plan(tmp_path):
-    (tmp_path / "mine.yaml").write_text("preset: Tiny-Count\nc: 3\nrun_dir: run\n")
+    (tmp_path / "mine.yaml").write_text("preset: Tiny_Count\nc: 3\nrun_dir: run\n")
     assert main(["train", "--config", "mine.yaml"]) == 0
     assert stored(tmp_path, "plan", "b", "c") == ["shelf:plan", 2, 3]
 

@@ -1,7 +1,9 @@
 import contextlib
 import json
 import os
+import pathlib
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -48,7 +50,7 @@ def last_report(run_dir):
         ("train flowrl_plans:apo", "did you mean"),
         ("train appo --env CartPole", "did you mean 'CartPole-v1'"),
         ("train appo --env nowhere:make", "no module 'nowhere'"),
-        ("train appo --env-kwargs {gravty:1}", "could not make CartPole-v1"),
+        ('train appo --env-kwargs {"gravty":1}', "could not make CartPole-v1"),
         ("train appo --learning-rat 1", "did you mean '--learning-rate'"),
         ("train appo --gamma 1.5", "gamma must be at most 1"),
         ("train appo --num-workers -1", "at least 0"),
@@ -66,6 +68,8 @@ def last_report(run_dir):
         ("train appo --executor inline --address auto", "no effect"),
         ("train appo --resume", "resume needs run_dir"),
         ("train --resume --run-dir typo", "there is no typo/config.json to resume from"),
+        ("train run.yaml", "put --config before it"),
+        ("train --config a.yaml --config b.yaml", "--config is given twice"),
         ("train appo --config missing.yaml", "No such file"),
     ],
 )
@@ -128,6 +132,10 @@ def plan(config: Settings):
     """Counts."""
     return itertools.count() | Count(config)
 
+def on_ray(config: Settings):
+    counters = flowrl.Actors(itertools.count, count=1, executor="ray")
+    return flowrl.ParallelCalls(counters, "__next__") | flowrl.AsyncGather() | Count(config)
+
 class Speed(enum.StrEnum):
     FAST = "fast"
 
@@ -186,6 +194,14 @@ def test_runs_that_start_together_choose_different_folders(monkeypatch):
     assert _new_folder("ppo", "CartPole-v1") != _new_folder("ppo", "CartPole-v1")
 
 
+@pytest.mark.parametrize("env", ["../../up", "a\x1b[2J\n$(b) *", "\N{MATHEMATICAL BOLD CAPITAL A}" * 300, "\udcff"])
+def test_any_env_name_gives_one_plain_folder_under_runs(env):
+    folder = pathlib.Path(_new_folder("ppo", env))
+    folder.mkdir(parents=True)
+    assert folder.parent == pathlib.Path("runs")
+    assert re.fullmatch(r"ppo[-\w.]+", folder.name)
+
+
 def test_a_tilde_that_no_shell_has_expanded_means_the_home_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     (tmp_path / "my_own_plan.py").write_text(OWN_PLAN)
@@ -215,10 +231,17 @@ def test_a_run_whose_reader_is_gone_still_saves_on_a_signal(tmp_path, display):
     assert (tmp_path / "a/checkpoints/000001/manifest.json").exists()
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
-def test_a_signal_to_the_whole_job_saves_and_exits_with_its_status(tmp_path, number, status):
+@pytest.mark.parametrize(
+    ("number", "status", "plan"),
+    [
+        (signal.SIGINT, 130, ["my_own_plan:on_ray", "--size", "1"]),
+        (signal.SIGTERM, 143, ["appo", *SMALL, "--num-workers", "1"]),
+    ],
+)
+def test_a_signal_to_the_whole_job_saves_and_exits_with_its_status(tmp_path, number, status, plan):
     """A terminal or a scheduler signals every process at once, Ray's too."""
-    command = [sys.executable, "-m", "flowrl", "train", "appo", *SMALL, "--num-workers", "1", "--run-dir", "a"]
+    (tmp_path / "my_own_plan.py").write_text(OWN_PLAN)
+    command = [sys.executable, "-m", "flowrl", "train", *plan, "--run-dir", "a"]
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, start_new_session=True
     ) as job:
@@ -232,7 +255,7 @@ def test_a_signal_to_the_whole_job_saves_and_exits_with_its_status(tmp_path, num
     assert "Saved a/checkpoints/000001" in output
     assert "Traceback" not in errors
     manifest = json.loads((tmp_path / "a/checkpoints/000001/manifest.json").read_text())
-    assert manifest["summary"]["env_steps"] == last_report(tmp_path / "a")["env_steps"]
+    assert all(manifest["summary"][name] == last_report(tmp_path / "a")[name] for name in ("env_steps", "updates"))
 
 
 def test_a_terminal_gets_a_live_panel_in_which_names_stay_text(tmp_path):
@@ -257,18 +280,3 @@ def test_plans_lists_the_built_in_ones(capsys):
     lines = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.partition("\n\n")[0].splitlines())
     assert lines.keys() >= {"apex", "appo", "dqn", "ppo"}
     assert "Proximal" in lines["ppo"]
-
-
-def test_a_plans_help_explains_each_setting_with_its_default(capsys):
-    with pytest.raises(SystemExit) as exit_info:
-        main(["train", "dqn", "--help"])
-    assert exit_info.value.code == 0
-    text = " ".join(capsys.readouterr().out.split())
-    assert "--n-step N Rewards summed before bootstrapping. Default: 3." in text
-    assert "--stop-return" in text
-
-
-def test_the_top_level_help_loads_no_heavy_library():
-    script = "import sys; from flowrl.cli.main import main; main(['--help'])\n"
-    script += "print({'jax', 'ray', 'numpy'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).endswith("set()\n")

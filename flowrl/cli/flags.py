@@ -1,0 +1,71 @@
+"""Makes flags, and their help, from the fields of config classes."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import enum
+import typing
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from flowrl.errors import ConfigError
+from flowrl.runs.config import REQUIRED, config_fields, default_of, field_types, read_setting
+from flowrl.runs.values import choices_of, is_flag, is_sequence, main_type
+
+_METAVARS: dict[Any, str] = {int: "N", float: "X", dict: "MAPPING", Mapping: "MAPPING"}
+
+
+class Setting(NamedTuple):
+    """A config's field, with its type resolved."""
+
+    field: dataclasses.Field[Any]
+    kind: Any
+
+    def read(self, name: str, value: Any) -> Any:
+        return read_setting(name, value, self.kind, self.field)
+
+
+def settings_of(config_class: type) -> dict[str, Setting]:
+    kinds = field_types(config_class)
+    for name in kinds.keys() & {"config", "format_version", "help", "plan", "preset"}:
+        raise ConfigError(f"{config_class.__name__}: a setting cannot be named {name!r}")
+    return {field.name: Setting(field, kinds[field.name]) for field in config_fields(config_class)}
+
+
+def add_flag(group: Any, setting: Setting) -> None:
+    """Adds a setting to an argparse group. Its value stays as typed, and is left out if it is not given."""
+    field, kind = setting
+    default = default_of(field)
+    shown = "Required." if default is REQUIRED else f"Default: {_show(default)}."
+    explanation = field.metadata.get("help", "")
+    if default is None and "By default" in explanation:  # It says what having no value leads to.
+        shown = ""
+    options = {"default": argparse.SUPPRESS, "dest": field.name}
+    text = f"{explanation} {shown}".strip().replace("%", "%%")
+    if is_flag(kind):
+        group.add_argument(as_flag(field.name), nargs="?", const=True, metavar="true|false", help=text, **options)
+        group.add_argument(as_flag(f"no_{field.name}"), action="store_false", help=argparse.SUPPRESS, **options)
+    else:
+        nargs = "*" if is_sequence(kind) else None
+        group.add_argument(as_flag(field.name), nargs=nargs, metavar=_metavar(kind), help=text, **options)
+
+
+def as_flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _metavar(kind: Any) -> str:
+    kind = main_type(kind)
+    if is_sequence(kind) and typing.get_args(kind):
+        kind = typing.get_args(kind)[0]
+    return "|".join(choices_of(kind)) or _METAVARS.get(typing.get_origin(kind) or kind, "TEXT")
+
+
+def _show(value: Any) -> str:
+    """A default, as it would be typed."""
+    if isinstance(value, tuple | list):
+        return " ".join(map(_show, value)) or "empty"
+    if isinstance(value, enum.Enum):
+        return value.name
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value).removesuffix(".0") or "empty"
