@@ -2,13 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from flowrl.cli.arguments import Parser
+from flowrl.cli.flags import add_flag, as_flag, settings_of
 from flowrl.envs.checkup import Checkup
 from flowrl.envs.factory import EnvFactory
-from flowrl.errors import ConfigError, FlowrlError, check_count, check_positive
-from flowrl.runs.values import coerce
+from flowrl.envs.game_checkup import GameCheckup
+from flowrl.envs.games import is_game
+from flowrl.errors import FlowrlError, printable
+from flowrl.runs.config import Config, option
+
+
+class CheckOptions(Config):
+    """How much to play."""
+
+    env_kwargs: Mapping[str, Any] = option({}, "Arguments for the env, such as '{size: 9}'.")
+    episodes: int = option(5, "Episodes to play.", at_least=1)
+    max_episode_steps: int = option(10_000, "Steps after which an episode counts as endless.", at_least=1)
+    max_seconds: float = option(20.0, "How long to play at most.", above=0)
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -16,49 +30,50 @@ def run(arguments: Sequence[str]) -> None:
         prog="flowrl check-env",
         description="Plays an env with random actions, and says what is wrong with it and how to mend that.",
     )
-    parser.add_argument("env", metavar="ENV", help="A Gymnasium id, or module:factory.")
-    parser.add_argument("--env-kwargs", metavar="MAPPING", default={}, help="Arguments for the env.")
-    parser.add_argument("--episodes", metavar="N", type=int, default=5, help="How many. Default: 5.")
-    parser.add_argument("--max-episode-steps", metavar="N", type=int, default=10_000, help="Default: 10000.")
-    parser.add_argument("--max-seconds", metavar="S", type=float, default=20.0, help="For playing. Default: 20.")
-    given = parser.parse_args(arguments)
-    factory = EnvFactory(given.env, kwargs=coerce("--env-kwargs", given.env_kwargs, Mapping))
-    if _has_many_agents(factory):
-        raise ConfigError(
-            f"{factory.label} has many agents; check it with pettingzoo.test's api_test or parallel_api_test"
-        )
-    checkup = Checkup(
-        factory,
-        episodes=check_count("check-env", "--episodes", given.episodes),
-        max_episode_steps=check_count("check-env", "--max-episode-steps", given.max_episode_steps),
-        max_s=check_positive("check-env", "--max-seconds", given.max_seconds),
+    parser.add_argument("env", metavar="ENV", help="A Gymnasium id, pettingzoo/ID, or module:factory.")
+    settings = settings_of(CheckOptions)
+    for setting in settings.values():
+        add_flag(parser, setting)
+    given = vars(parser.parse_args(arguments))
+    env = given.pop("env")
+    options = CheckOptions(**{name: settings[name].read(as_flag(name), value) for name, value in given.items()})
+    factory = EnvFactory(env, kwargs=options.env_kwargs)
+    checkup = (GameCheckup if _has_many_agents(factory) else Checkup)(
+        factory, episodes=options.episodes, max_episode_steps=options.max_episode_steps, max_s=options.max_seconds
     )
-    print(factory.label)
-    for name, value in _summary(checkup).items():
-        print(f"  {name:14}{value}")
+    lines = [factory.label, *(f"  {name:14}{value}" for name, value in _summary(checkup))]
     faults = sorted(checkup.faults.values(), key=lambda fault: not fault.is_error)
-    for fault in faults:
-        print(f"\n{'error' if fault.is_error else 'advice'}: {fault.problem}\n  {fault.remedy}")
+    lines += [f"\n{'error' if fault.is_error else 'advice'}: {fault.problem}\n  {fault.remedy}" for fault in faults]
+    print(printable("\n".join(lines)))
     if errors := sum(fault.is_error for fault in faults):
         raise FlowrlError(f"{factory.label} has {errors} error{'s' * (errors > 1)} to mend before training")
     print("\nNo errors.")
 
 
 def _has_many_agents(factory: EnvFactory) -> bool:
-    try:
-        return factory.agent_spaces is not None
-    except Exception:  # The check says what is wrong with it.
-        return False
+    many = False
+    with contextlib.suppress(Exception):  # The check says what is wrong with it.
+        if not factory.only_vector:
+            many = is_game(env := factory.make_single(0, 0))
+            env.close()
+    return many
 
 
-def _summary(checkup: Checkup) -> dict[str, object]:
-    lines: dict[str, object] = {}
-    if checkup.spaces is not None:
-        lines["observations"], lines["actions"] = checkup.spaces
+def _summary(checkup: Checkup) -> Iterator[tuple[str, object]]:
+    if isinstance(checkup, GameCheckup):
+        yield "steps", "one agent at a time" if checkup.turn_based else "all agents at once"
+        alike: dict[str, list[Any]] = {}
+        for agent, spaces in checkup.agents.items():
+            alike.setdefault(repr(spaces), []).append(agent)
+        for agents in alike.values():
+            more = f" and {len(agents) - 4} more" if len(agents) > 4 else ""
+            yield "agents", ", ".join(map(str, agents[:4])) + more
+            yield from zip(("observations", "actions"), checkup.agents[agents[0]], strict=True)
+    elif checkup.spaces is not None:
+        yield from zip(("observations", "actions"), checkup.spaces, strict=True)
     if checkup.steps:
         sources = " and ".join(sorted(checkup.mask_sources))
-        lines["action masks"] = f"from {sources}" if sources else "none"
+        yield "action masks", f"from {sources}" if sources else "none"
         if checkup.lengths:
-            lines["episodes"] = f"{len(checkup.lengths)}, of {min(checkup.lengths)} to {max(checkup.lengths)} steps"
-        lines["speed"] = f"{checkup.steps / max(checkup.step_s, 1e-9):,.0f} steps a second, for one env"
-    return lines
+            yield "episodes", f"{len(checkup.lengths)}, of {min(checkup.lengths)} to {max(checkup.lengths)} steps"
+        yield "speed", f"{checkup.steps / max(checkup.step_s, 1e-9):,.0f} steps a second, for one env"

@@ -10,6 +10,8 @@ import pytest
 from gymnasium import spaces
 
 from flowrl.cli.main import main
+from flowrl.envs.zoo import ZooEnv
+from tests.agents.games import Staggered, Unlike
 from tests.envs.fakes import Masked, Nested, in_every_mode
 
 ZEROS = np.zeros(2, np.float32)
@@ -147,3 +149,39 @@ def test_it_loads_neither_jax_nor_ray():
         "sys.exit(main(['check-env', 'CartPole-v1']) or 'jax' in sys.modules or 'ray' in sys.modules)"
     )
     assert b"No errors." in subprocess.check_output([sys.executable, "-c", script])
+
+
+def game(**methods):
+    return type("Changed", (Staggered,), methods)
+
+
+@pytest.mark.parametrize(
+    ("env", "lines"),
+    [
+        (Staggered, ["all agents at once", "agent_0, agent_1, agent_2\n", "5, of 6 to 6 steps"]),
+        (functools.partial(Staggered, ((0, 2), (1, 3)), fresh_ids=True), ["and 6 more", "5, of 3 to 3 steps"]),
+        (Unlike, ["agent_0\n", "Discrete(3)", "agent_1\n", "from info"]),
+        (ZooEnv("pettingzoo/classic/tictactoe-v3"), ["one agent at a time", "from the observation"]),
+    ],
+)
+def test_a_sound_env_of_many_agents_gets_a_summary(env, lines, check):
+    status, out = check(env)
+    assert (status, "advice" in out) == (0, False), out
+    assert [line for line in lines if line not in out] == []
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        (game(pay=lambda self, agent, action: np.nan if agent == "agent_1" else 0), "nan (for agent_1, at step 1 of"),
+        (game(observation_space=lambda self, agent: spaces.Box(0, 5, (2,))), "is 6, outside its space's range"),
+        (game(action_space=lambda self, agent: None), "Return one of gymnasium.spaces"),
+        (game(reset=lambda self, seed: {}), "must return (observations, infos)"),
+        (game(step=lambda self, actions: [][0]), "step() raised IndexError"),
+        (functools.partial(Staggered, ((1, 2),)), "no agent can act"),
+    ],
+)
+def test_an_error_of_an_env_of_many_agents_is_explained_once(env, message, check):
+    status, out = check(env)
+    assert (status, out.count("\nerror: ")) == (1, 1), out
+    assert message in out
