@@ -1,6 +1,7 @@
 # The public API. `__init__.py` reads this file, and loads each name when it is first used.
 
 from .batch import Batch as Batch
+from .batch import Origin as Origin
 from .dataflow.context import Context as Context
 from .dataflow.gathers import AsyncGather as AsyncGather
 from .dataflow.gathers import Prefetch as Prefetch
@@ -47,6 +48,7 @@ from .learning.store import PolicyStore as PolicyStore
 from .losses.appo import APPOLoss as APPOLoss
 from .losses.context import Loss as Loss
 from .losses.context import LossContext as LossContext
+from .losses.context import Prepare as Prepare
 from .losses.dqn import DQNLoss as DQNLoss
 from .losses.policy_gradient import IMPALALoss as IMPALALoss
 from .losses.policy_gradient import PolicyGradientLoss as PolicyGradientLoss
@@ -102,6 +104,7 @@ from .policies.networks import QNetwork as QNetwork
 from .policies.policy import Policy as Policy
 from .policies.roster import Match as Match
 from .policies.roster import Roster as Roster
+from .policies.roster import Script as Script
 from .policies.roster import random_script as random_script
 from .policies.torso import Torso as Torso
 from .policies.weights import Weights as Weights
@@ -109,6 +112,7 @@ from .replay.buffer import ReplayBuffer as ReplayBuffer
 from .rollout.episodes import Episode as Episode
 from .rollout.workers import RolloutWorkers as RolloutWorkers
 from .runs.agents import FixedSeats as FixedSeats
+from .runs.checkpoint import SaveError as SaveError
 from .runs.config import Config as Config
 from .runs.config import option as option
 from .runs.exported import ExportedPolicy as ExportedPolicy

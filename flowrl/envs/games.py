@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from flowrl.envs.masks import MASK_KEY, flatten_mask
-from flowrl.errors import ConfigError
+from flowrl.errors import ConfigError, suggest
 
 Agent: TypeAlias = Hashable
 
@@ -49,6 +49,12 @@ def is_game(env: Any) -> bool:
     return callable(getattr(env, "observation_space", None)) and callable(getattr(env, "action_space", None))
 
 
+def no_attribute(env: Any, name: str) -> ConfigError:
+    """The error for an env param that the env does not have."""
+    public = [key for key in vars(env) if not key.startswith("_")]
+    return ConfigError(f"set_env_params: {type(env).__name__} has no attribute {name!r}; {suggest(name, public)}")
+
+
 def as_game(env: Any) -> Game:
     return TurnBased(env) if hasattr(env, "last") else Parallel(env)
 
@@ -68,6 +74,16 @@ class Game(abc.ABC):
 
     @abc.abstractmethod
     def step(self, actions: Mapping[Agent, Any]) -> list[Sight]: ...
+
+    def set_attribute(self, name: str, value: Any) -> None:
+        """Sets an attribute that the env already has."""
+        env = getattr(self.env, "unwrapped", self.env)
+        if not hasattr(env, name):
+            raise no_attribute(env, name)
+        setattr(env, name, copy.deepcopy(value))
+
+    def close(self) -> None:
+        self.env.close()
 
 
 class Parallel(Game):

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import abc
 import contextlib
-import functools
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from flowrl.dataflow.failure import Failure
 from flowrl.envs.factory import EnvFactory
+from flowrl.envs.games import Game
 from flowrl.envs.layout import Array
 from flowrl.envs.vector import VectorEnv
 from flowrl.trees import Tree, map_leaves
+
+Env = TypeVar("Env", bound=VectorEnv | Game)
+Reply = TypeVar("Reply")
 
 
 class EnvReply(NamedTuple):
@@ -41,19 +45,22 @@ class EnvFailed(NamedTuple):
     failure: Failure
 
 
-class HostedEnv:
-    """One env of any kind. The step after an episode's end ignores its action, and begins the next episode."""
+class Hosted(abc.ABC, Generic[Env, Reply]):
+    """Holds one env for a worker: keeps its params, and after an error closes it and makes it again.
+
+    The step after an episode's end ignores its action, and begins the next episode.
+    """
 
     def __init__(
         self, factory: EnvFactory, info_keys: tuple[str, ...], group: str, worker: int, index: int, restart: int
     ) -> None:
-        self._make = functools.partial(factory.make, 1, worker_index=worker, first_env_index=index)
+        self._factory, self._worker, self._index = factory, worker, index
         self._info_keys = info_keys
         self._label = f"{group}[{index}]"
         self._params: Mapping[str, Any] = {}
         self._ended = False
         # A replacement's env is made by its first reset, where an error can be survived.
-        self._env: VectorEnv | None = None if restart else self._make()
+        self._env: Env | None = None if restart else self._make()
 
     def receive(self, key: str, params: Mapping[str, Any]) -> None:
         """Takes env params, which are all that is published to an env."""
@@ -61,30 +68,60 @@ class HostedEnv:
         if self._env is not None:
             self._set_params(self._env)
 
-    def reset(self, seed: int) -> EnvReply | EnvFailed:
-        return self._guard("reset()", self._reset, seed)
+    def reset(self, seed: int | None) -> Reply | EnvFailed:
+        try:
+            if self._env is None:
+                self._env = self._make()
+                self._set_params(self._env)
+            return self._reset(self._env, seed)
+        except Exception as error:
+            return self._failed(error, "reset()")
 
-    def step(self, action: Tree) -> EnvReply | EnvFailed:
-        """Takes a batch of one action."""
-        return self._guard("reset()" if self._ended else "step()", self._step, action)
+    def step(self, action: Any) -> Reply | EnvFailed:
+        assert self._env is not None
+        doing = "reset()" if self._ended else "step()"
+        try:
+            return self._step(self._env, action)
+        except Exception as error:
+            return self._failed(error, doing)
 
     def close(self) -> None:
         env, self._env = self._env, None
         if env is not None:
             env.close()
 
-    def _reset(self, seed: int) -> EnvReply:
-        if self._env is None:
-            self._env = self._make()
-            self._set_params(self._env)
-        self._obs = self._env.layout.zeros(1)
-        self._env.reset(seed, self._obs)
-        self._ended = False
-        return EnvReply(*self._current(self._env), is_first=True)
+    @abc.abstractmethod
+    def _make(self) -> Env: ...
 
-    def _step(self, action: Tree) -> EnvReply:
-        env = self._env
-        assert env is not None
+    @abc.abstractmethod
+    def _reset(self, env: Env, seed: Any) -> Reply: ...
+
+    @abc.abstractmethod
+    def _step(self, env: Env, action: Any) -> Reply: ...
+
+    def _set_params(self, env: Env) -> None:
+        for name, value in self._params.items():
+            env.set_attribute(name, value)
+
+    def _failed(self, error: Exception, doing: str) -> EnvFailed:
+        with contextlib.suppress(Exception):  # A broken env may fail to close, too.
+            self.close()
+        return EnvFailed(Failure.of(error, doing, self._label))
+
+
+class HostedEnv(Hosted[VectorEnv, EnvReply]):
+    """An env with a single agent. Its `step` takes a batch of one action."""
+
+    def _make(self) -> VectorEnv:
+        return self._factory.make(1, worker_index=self._worker, first_env_index=self._index)
+
+    def _reset(self, env: VectorEnv, seed: int) -> EnvReply:
+        self._obs = env.layout.zeros(1)
+        env.reset(seed, self._obs)
+        self._ended = False
+        return EnvReply(*self._current(env), is_first=True)
+
+    def _step(self, env: VectorEnv, action: Tree) -> EnvReply:
         action = map_leaves(np.array, action)  # It arrives read-only, and some envs write to theirs.
         if self._ended:
             if not env.resets_at_once:
@@ -102,15 +139,3 @@ class HostedEnv:
     def _current(self, env: VectorEnv) -> tuple[Array, Array | None]:
         masks = env.masks.current
         return self._obs[0, ...].copy(), None if masks is None else masks[0].copy()
-
-    def _set_params(self, env: VectorEnv) -> None:
-        for name, value in self._params.items():
-            env.set_attribute(name, value)
-
-    def _guard(self, doing: str, work: Callable[[Any], EnvReply], argument: Any) -> EnvReply | EnvFailed:
-        try:
-            return work(argument)
-        except Exception as error:
-            with contextlib.suppress(Exception):  # A broken env may fail to close, too.
-                self.close()
-            return EnvFailed(Failure.of(error, doing, self._label))

@@ -7,13 +7,10 @@ import copy
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from flowrl.dataflow.failure import Failure
-from flowrl.envs.factory import EnvFactory
 from flowrl.envs.games import Agent, Game, Sight, as_game
-from flowrl.envs.hosted import EnvFailed
+from flowrl.envs.hosted import EnvFailed, Hosted
 from flowrl.envs.masks import MASK_KEY
 from flowrl.envs.restarts import EnvRestarts
-from flowrl.envs.vector import no_attribute
 
 
 class Turn(NamedTuple):
@@ -35,72 +32,28 @@ class Turn(NamedTuple):
         return self.agents is not None
 
 
-class HostedGame:
-    """One multi-agent env. The step after an episode's end ignores its actions, and begins the next episode."""
+class HostedGame(Hosted[Game, Turn]):
+    """An env with many agents. Its `step` takes an action for each agent that must act."""
 
-    def __init__(
-        self, factory: EnvFactory, info_keys: tuple[str, ...], group: str, worker: int, index: int, restart: int
-    ) -> None:
-        self._make: Callable[[], Game] = lambda: as_game(factory.make_single(worker, index))
-        self._with_state = factory.global_state
-        self._final_keys = (MASK_KEY, *info_keys)
-        self._label = f"{group}[{index}]"
-        self._params: Mapping[str, Any] = {}
-        self._over = False
-        # A replacement's env is made by its first reset, where an error can be survived.
-        self._game: Game | None = None if restart else self._make()
+    def _make(self) -> Game:
+        return as_game(self._factory.make_single(self._worker, self._index))
 
-    def receive(self, key: str, params: Mapping[str, Any]) -> None:
-        """Takes env params, which are all that is published to an env."""
-        self._params = params
-        if self._game is not None:
-            self._set_params(self._game)
+    def _reset(self, env: Game, seed: int | None) -> Turn:
+        sights = env.reset(seed)
+        if env.over:
+            raise ValueError("the env has no agents after reset()")
+        return self._turn(env, sights, tuple(env.env.agents))
 
-    def reset(self, seed: int | None) -> Turn | EnvFailed:
-        try:
-            if self._game is None:
-                self._game = self._make()
-                self._set_params(self._game)
-            sights = self._game.reset(seed)
-            if self._game.over:
-                raise ValueError("the env has no agents after reset()")
-            return self._turn(self._game, sights, tuple(self._game.env.agents))
-        except Exception as error:
-            return self._failed(error, "reset()")
-
-    def step(self, actions: Mapping[Agent, Any]) -> Turn | EnvFailed:
-        if self._over:
-            return self.reset(None)
-        assert self._game is not None
-        try:
-            return self._turn(self._game, self._game.step(actions), None)
-        except Exception as error:
-            return self._failed(error, "step()")
-
-    def close(self) -> None:
-        game, self._game = self._game, None
-        if game is not None:
-            game.env.close()
+    def _step(self, env: Game, action: Mapping[Agent, Any]) -> Turn:
+        return self._reset(env, None) if self._ended else self._turn(env, env.step(action), None)
 
     def _turn(self, game: Game, sights: list[Sight], agents: tuple[Agent, ...] | None) -> Turn:
         for index, sight in enumerate(sights):
             if sight.info:
-                keys = self._final_keys if sight.terminated or sight.truncated else (MASK_KEY,)
+                keys = (MASK_KEY, *self._info_keys) if sight.terminated or sight.truncated else (MASK_KEY,)
                 sights[index] = sight._replace(info={k: copy.deepcopy(sight.info[k]) for k in keys if k in sight.info})
-        self._over = game.over
-        return Turn(sights, agents, self._over, game.env.state() if self._with_state else None)
-
-    def _set_params(self, game: Game) -> None:
-        env = getattr(game.env, "unwrapped", game.env)
-        for name, value in self._params.items():
-            if not hasattr(env, name):
-                raise no_attribute(env, name)
-            setattr(env, name, copy.deepcopy(value))
-
-    def _failed(self, error: Exception, doing: str) -> EnvFailed:
-        with contextlib.suppress(Exception):  # A broken env may fail to close, too.
-            self.close()
-        return EnvFailed(Failure.of(error, doing, self._label))
+        self._ended = game.over
+        return Turn(sights, agents, self._ended, game.env.state() if self._factory.global_state else None)
 
 
 class LocalGames:

@@ -9,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 
 from flowrl.envs.layout import Array
-from flowrl.envs.spaces import choice_sizes, map_space
+from flowrl.envs.spaces import choice_sizes, map_space, middle_and_half_range
 from flowrl.envs.vector import VectorEnv
 from flowrl.errors import ConfigError
 from flowrl.trees import Tree, named_leaves
@@ -69,10 +69,9 @@ class _OneHot:
 class _Scaled:
     def __init__(self, space: gym.spaces.Box) -> None:
         low, high = space.low.ravel().astype(np.float64), space.high.ravel().astype(np.float64)
-        bounded = np.isfinite(low) & np.isfinite(high)
-        low, high = np.where(bounded, low, -1.0), np.where(bounded, high, 1.0)
         self.size = len(low)
-        self._middle, self._half_range = low / 2 + high / 2, np.where(high > low, high / 2 - low / 2, 1.0)
+        self._middle, half_range = middle_and_half_range(low, high)
+        self._half_range = np.where(half_range > 0, half_range, 1.0)
 
     def __call__(self, actions: Array) -> Array:
         scaled: Array = (actions.reshape(len(actions), -1) - self._middle) / self._half_range

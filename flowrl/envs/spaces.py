@@ -8,6 +8,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import NDArray
 
 from flowrl.trees import Tree, named_leaves
 
@@ -45,3 +46,10 @@ def choice_sizes(space: gym.Space[Any]) -> tuple[int, ...]:
 def mask_size(action_space: gym.Space[Any]) -> int:
     """The length of an action mask: one entry for each value of each discrete choice."""
     return sum(choice_sizes(action_space))
+
+
+def middle_and_half_range(low: NDArray[Any], high: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """What takes -1 and 1 to a Box's bounds. An entry that lacks a bound is left as it is: 0 and 1."""
+    bounded = np.isfinite(low) & np.isfinite(high)
+    low, high = np.where(bounded, low, -1.0), np.where(bounded, high, 1.0)
+    return low / 2 + high / 2, high / 2 - low / 2

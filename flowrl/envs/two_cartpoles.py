@@ -16,6 +16,7 @@ MAX_STEPS = 500
 class TwoCartPoles:
     """A parallel env in which each agent has a CartPole-v1 of its own. An episode lasts until both have ended."""
 
+    id = ID  # Checkpoints name an env by this, rather than by where its class lies.
     possible_agents = ("cart_0", "cart_1")
 
     def __init__(self) -> None:

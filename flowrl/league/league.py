@@ -40,7 +40,8 @@ class League(Resource):
         name: The resource's name.
 
     Attributes:
-        table: Its `results`, `win_rates` and `ratings`.
+        table: Has three dicts. `results[a][b]` is a's wins, draws and losses against b, `win_rates[a][b]` a's
+            recent score against b, and `ratings[a]` its Elo rating.
     """
 
     def __init__(

@@ -15,6 +15,7 @@ from flowrl.dataflow.executor import Executor, Shared
 from flowrl.dataflow.placement import Placement
 from flowrl.dataflow.stash import Filed
 from flowrl.errors import ConfigError, check_count
+from flowrl.learning.by_policy import LearnerByPolicy
 from flowrl.learning.kinds import Kinds
 from flowrl.learning.learner import Learner
 from flowrl.learning.store import PolicyStore
@@ -64,7 +65,10 @@ class LearnerActors(ReplayBuffer):
         save_every_updates: How often an actor sends the driver its whole state, which is what a loss costs.
         executor: `"ray"`, `"inline"` or an executor.
         placement: What each reserves on a cluster, and where it goes. Without GPUs it trains on one core.
-        options: `seed`, `name`, `timeout_s` and `max_restarts`, as for `ReplayBuffer`.
+        seed: For the draws.
+        name: The resource's name.
+        timeout_s: An actor that is silent for longer over one request counts as hung.
+        max_restarts: How many lost or hung actors are replaced, in all, before the run fails.
     """
 
     def __init__(
@@ -77,7 +81,10 @@ class LearnerActors(ReplayBuffer):
         save_every_updates: int = 100,
         executor: str | Executor = "ray",
         placement: Placement | None = None,
-        **options: Any,
+        seed: int = 0,
+        name: str = "learners",
+        timeout_s: float | None = None,
+        max_restarts: int = 100,
     ) -> None:
         if not isinstance(store, PolicyStore) or not store.roster.trainable:
             raise ConfigError("LearnerActors takes a PolicyStore that has a trainable policy")
@@ -90,7 +97,10 @@ class LearnerActors(ReplayBuffer):
             num_shards=count,
             executor=executor,
             placement=placement,
-            **{"name": "learners", **options},
+            seed=seed,
+            name=name,
+            timeout_s=timeout_s,
+            max_restarts=max_restarts,
         )
         self.save_every_updates = check_count(self.name, "save_every_updates", save_every_updates)
         if not self.placement.gpus:
@@ -104,19 +114,21 @@ class LearnerActors(ReplayBuffer):
 
     @property
     def target_updates(self) -> int:
+        """How often the policies' target networks have moved, in all."""
         return self.store.target_updates
 
     def check_batch_shape(self, length: int, columns: int) -> None:
+        """Raises `ConfigError` if some kind's minibatches do not divide a batch of this shape."""
         self.store.check_batch_shape(length, columns)
 
     def start(self) -> None:
         self._generations: collections.Counter[str] = collections.Counter()
         super().start()
-        self._entries = self.store.train_elsewhere(self)
+        self._entries = self.store._train_elsewhere(self)
         if set(self.store.roster.trainable) != set(self.policies):
             raise ConfigError(f"{self.name}: the store's trainable policies have changed; make this after adding them")
         for name in self.policies:
-            self.push(name)
+            self._push(name)
 
     def factory(self) -> Callable[[int, int], Any]:
         patterns = list(self.store.learners.values())
@@ -132,16 +144,16 @@ class LearnerActors(ReplayBuffer):
         if isinstance(message, Stored):
             super().receive(message)
         elif message.generation == self._generations[message.policy]:  # Else the policy has been reset since.
-            self.store.adopt(message.policy, message.weights, None if message.state is None else Filed(message.state))
+            self.store._adopt(message.policy, message.weights, None if message.state is None else Filed(message.state))
             self._publish(message.policy, with_start=message.state is not None)
 
-    def push(self, name: str) -> None:
+    def _push(self, name: str) -> None:
         if name not in self.policies:
             raise ConfigError(f"the checkpoint trains {name!r}, but {self.name} has only {', '.join(self.policies)}")
         self._generations[name] += 1
         self._publish(name, with_start=True)
 
-    def pull(self) -> None:
+    def _pull(self) -> None:
         started = [index for index, member in enumerate(self.members) if not member.ref.starting()]
         for call in [self.call(index, "progress", True) for index in started]:
             with contextlib.suppress(ReplacedError):  # Its last saved state stands.
@@ -159,9 +171,9 @@ class LearnerActors(ReplayBuffer):
             self.publish(f"moments/{name}", entry.policy.get_state())
 
 
-class _Handle(ReplayHandle):
+class _Handle(ReplayHandle, LearnerByPolicy):
     @contextlib.contextmanager
-    def training(self, name: str, context: Context) -> Iterator[Learner]:
+    def _lend(self, policy: str, context: Context) -> Iterator[Learner]:
         host: _LearnerHost = context.actor
         yield host.learner()
         context.notify(self, host.progress(False))  # type: ignore[arg-type]

@@ -16,7 +16,14 @@ LEAST_WEIGHT = 0.01
 
 
 def prioritized_opponent(player: str, candidates: Sequence[str], rng: np.random.Generator, roster: Roster) -> str:
-    """Prioritized fictitious self-play: draws in proportion to (1 - the player's win rate against it) squared."""
+    """Prioritized fictitious self-play: draws in proportion to (1 - the player's win rate against it) squared.
+
+    Args:
+        player: The policy that needs an opponent.
+        candidates: The policies to draw from.
+        rng: As the match got it.
+        roster: As the match got it. A `League` keeps the win rates in its `data`; an unknown one counts as a half.
+    """
     rates = roster.data.get("win_rates", {}).get(player, {})
     weights = np.maximum((1 - np.array([rates.get(name, 0.5) for name in candidates])) ** 2, LEAST_WEIGHT).cumsum()
     return candidates[int(np.searchsorted(weights, rng.random() * weights[-1], side="right"))]

@@ -32,10 +32,10 @@ logger = logging.getLogger("flowrl")
 class Elsewhere(Protocol):
     """Actors that train a store's policies in its place."""
 
-    def push(self, name: str) -> None:
+    def _push(self, name: str) -> None:
         """Makes a policy's learner start again from what the store has."""
 
-    def pull(self) -> None:
+    def _pull(self) -> None:
         """Hands every learner's current state to the store."""
 
 
@@ -54,6 +54,7 @@ class Catalogue(Policies):
 
     @property
     def kinds(self) -> Mapping[str, Policy]:
+        """The `Policy` of each kind, by its name."""
         return self._kinds.policies
 
     @property
@@ -94,7 +95,7 @@ class Catalogue(Policies):
                 home.close()
 
     def publish(self, workers: ActorGroup) -> None:
-        self.reach(workers.executor)
+        self._reach(workers.executor)
         sent = self._sent.get(workers, 0)
         for key in list(itertools.takewhile(lambda key: self._changes[key] > sent, reversed(self._changes)))[::-1]:
             workers.publish(key, self._value(key))
@@ -103,7 +104,7 @@ class Catalogue(Policies):
     def forget(self, workers: ActorGroup) -> None:
         self._sent.pop(workers, None)
 
-    def reach(self, executor: Executor) -> None:
+    def _reach(self, executor: Executor) -> None:
         """Puts the weights where this executor's actors can fetch them: from disk into Ray's object store."""
         if self._home.inline and not executor.inline:
             executor.open()
@@ -113,12 +114,12 @@ class Catalogue(Policies):
         if (entry := self._entries.get(message[0])) is not None and entry.policy is not None:
             entry.policy.receive(message[1])
 
-    def train_elsewhere(self, learners: Elsewhere) -> Mapping[str, Entry]:
+    def _train_elsewhere(self, learners: Elsewhere) -> Mapping[str, Entry]:
         """Hands the trainable policies over to learner actors. Returns the entries, as they go on changing."""
         self._elsewhere = learners
         return self._entries
 
-    def adopt(self, name: str, weights: Weights, saved: Shared | None) -> None:
+    def _adopt(self, name: str, weights: Weights, saved: Shared | None) -> None:
         """Takes a learner actor's newest weights, and perhaps its whole state."""
         self._list(name, weights)
         self._advance(name, weights.version)
@@ -126,7 +127,7 @@ class Catalogue(Policies):
 
     def get_state(self) -> dict[str, Any]:
         if self._elsewhere is not None:
-            self._elsewhere.pull()
+            self._elsewhere._pull()
         return {
             "policies": [self._saved(name, entry) for name, entry in self._entries.items()],
             "removed": sorted(self._removed),
@@ -210,7 +211,7 @@ class Catalogue(Policies):
 
     def _tell_elsewhere(self, name: str) -> None:
         if self._elsewhere is not None and self._entries[name].listing.trainable:
-            self._elsewhere.push(name)
+            self._elsewhere._push(name)
 
     def _advance(self, name: str, updates: int) -> None:
         entry = self._entries[name]

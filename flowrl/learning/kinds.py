@@ -9,6 +9,7 @@ from typing import Any
 
 from flowrl.dataflow.context import Context
 from flowrl.errors import ConfigError, suggest
+from flowrl.learning.by_policy import LossByPolicy
 from flowrl.learning.handle import LearnerHandle
 from flowrl.learning.learner import Learner
 from flowrl.policies.exploration import Exploration
@@ -76,7 +77,7 @@ class Kinds:
 
 
 @dataclasses.dataclass(kw_only=True)
-class StoreHandle:
+class StoreHandle(LossByPolicy):
     """A store as workers and their stages see it."""
 
     name: str
@@ -86,8 +87,7 @@ class StoreHandle:
     cache_size: int
     exploration: Exploration
 
-    def maths_of(self, policy: str, context: Context) -> tuple[LearnerHandle, Weights] | None:
-        """A policy's loss, and its weights for this request. None if it is not being trained."""
+    def _loss_of(self, policy: str, context: Context) -> tuple[LearnerHandle, Weights] | None:
         listing = context.published(LISTING_PREFIX + policy)
         if listing is None or not listing.trainable or listing.kind not in self.learners:
             return None

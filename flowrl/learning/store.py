@@ -10,6 +10,7 @@ from typing import Any, Self
 from flowrl.dataflow.context import Context, derive_seed
 from flowrl.dataflow.stash import Filed
 from flowrl.errors import ConfigError, check_count, suggest
+from flowrl.learning.by_policy import LearnerByPolicy, LossByPolicy
 from flowrl.learning.catalogue import Catalogue
 from flowrl.learning.handle import LearnerHandle
 from flowrl.learning.kinds import Kinds, StoreHandle
@@ -20,7 +21,7 @@ from flowrl.policies.roster import Listing, Match, Roster, Script, match_by_name
 from flowrl.policies.weights import Weights
 
 
-class PolicyStore(Catalogue):
+class PolicyStore(Catalogue, LearnerByPolicy, LossByPolicy):
     """Trainable, frozen and scripted policies, for envs with many agents.
 
     Rollout workers take it in place of a `Policy`, and the training stages in place of a `Learner`. It begins
@@ -83,7 +84,7 @@ class PolicyStore(Catalogue):
         else:
             self._enter(name, listing)
 
-    def snapshot(self, policy: str, name: str | None = None) -> str:
+    def snapshot(self, policy: str, *, name: str | None = None) -> str:
         """Adds a frozen copy of a policy as it is now, and returns its name: by default `<policy>@<updates>`."""
         self._require_running("snapshot")
         source, wanted = self._entry(policy), name
@@ -113,7 +114,7 @@ class PolicyStore(Catalogue):
         self._shelf.held.pop(name, None)
         self._enter(name, dataclasses.replace(entry.listing, seed=derive_seed(entry.listing.seed), ticket=None))
 
-    def teach(self, learner: Learner) -> None:
+    def _teach(self, learner: Learner) -> None:
         """Gives the kind that is `learner.policy` its learner."""
         if learner.policy is not self.kinds.get(learner.policy.name):
             raise ConfigError(f"{self.name}: the learner's policy is none of its kinds ({', '.join(self.kinds)})")
@@ -141,6 +142,7 @@ class PolicyStore(Catalogue):
         return self.kinds.get(self._entry(name).listing.kind or "")
 
     def updates_of(self, name: str) -> int:
+        """How many updates have trained a policy. A snapshot has those of its source."""
         return self._entry(name).updates
 
     def cached(self) -> list[str]:
@@ -148,22 +150,20 @@ class PolicyStore(Catalogue):
         return list(self._shelf.held)
 
     @contextlib.contextmanager
-    def training(self, name: str, context: Context) -> Iterator[Learner | None]:
-        """Lends a policy's learner to a stage, or None if that policy is not being trained."""
-        entry = self._entries.get(name)
+    def _lend(self, policy: str, context: Context) -> Iterator[Learner | None]:
+        entry = self._entries.get(policy)
         if entry is None or not entry.listing.trainable:
             yield None
             return
-        learner = self._shelf.take(name, entry)
+        learner = self._shelf.take(policy, entry)
         for counter, amount in self._shelf.counts.items():
             context.count(counter, amount)
         self._shelf.counts.subtract(self._shelf.counts.copy())
         yield learner
-        self._advance(name, learner.updates)
+        self._advance(policy, learner.updates)
         entry.ahead = True
 
-    def maths_of(self, policy: str, context: Context) -> tuple[LearnerHandle, Weights] | None:
-        """A policy's loss and current weights, for a stage on the driver. None if it is not being trained."""
+    def _loss_of(self, policy: str, context: Context) -> tuple[LearnerHandle, Weights] | None:
         entry = self._entries.get(policy)
         if entry is None or not entry.listing.trainable or entry.listing.kind not in self._kinds.learners:
             return None
@@ -177,6 +177,7 @@ class PolicyStore(Catalogue):
         self._target_every_updates = every_updates
 
     def check_batch_shape(self, length: int, columns: int) -> None:
+        """Raises `ConfigError` if some kind's minibatches do not divide a batch of this shape."""
         for learner in self._kinds.learners.values():
             learner.check_batch_shape(length, columns)
 
@@ -199,10 +200,6 @@ class PolicyStore(Catalogue):
             cache_size=self.cache_size,
             exploration=self.exploration,
         )
-
-    def get_state(self) -> dict[str, Any]:
-        """Every policy with its learner, whether that is in the cache or not. Scripts are saved by name."""
-        return super().get_state()
 
     def init_from(self, policies: Sequence[Mapping[str, Any]]) -> None:
         """Takes only the weights and normalizers of some saved policies."""

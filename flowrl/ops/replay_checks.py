@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import numpy as np
 
-from flowrl.dataflow.executor import Executor
 from flowrl.dataflow.wiring import Site
 from flowrl.errors import ConfigError
 from flowrl.ops.nstep import NStepReturns
@@ -16,8 +13,7 @@ from flowrl.ops.rollout import ParallelRollouts
 from flowrl.ops.sequences import Sequences
 from flowrl.replay.buffer import ReplayBuffer
 from flowrl.replay.memory import check_fits
-from flowrl.runtime.executor import RayExecutor
-from flowrl.runtime.session import SESSION
+from flowrl.runtime.locality import on_this_machine
 from flowrl.trees import Tree
 
 Kind = TypeVar("Kind")
@@ -50,7 +46,7 @@ def check_storing(site: Site, replay: ReplayBuffer) -> None:
         returns = _nearest(site, NStepReturns)
         replay.sequence_rows = rows = sequences.burn_in + length + (0 if returns is None else returns.n - 1)
     spaces = getattr(rollouts.policy, "spaces", None)  # The policy of fake workers has none.
-    if spaces is not None and _on_this_machine(replay.executor):
+    if spaces is not None and on_this_machine(replay.executor):
         fields = {
             "obs": _blank(spaces.observation_space, rows + 1),
             "action": _blank(spaces.action_space, rows),
@@ -66,16 +62,8 @@ def _nearest(site: Site, kind: type[Kind]) -> Kind | None:
     return next((earlier.step for earlier in site.upstream() if isinstance(earlier.step, kind)), None)
 
 
-def _on_this_machine(executor: Executor) -> bool:
-    if not isinstance(executor, RayExecutor):
-        return executor.inline
-    ray = sys.modules.get("ray")  # If it is not loaded, the user cannot have connected to a cluster.
-    connected = ray is not None and ray.is_initialized()
-    return executor.address is None and (SESSION.embedded or not connected)
-
-
 def _blank(space: Any, rows: int) -> Tree:
     """One column of a space's values, which takes no memory."""
-    if (parts := getattr(space, "spaces", None)) is not None:
-        return [_blank(part, rows) for part in (parts.values() if isinstance(parts, Mapping) else parts)]
-    return np.broadcast_to(np.zeros((), space.dtype), (rows, 1, *(space.shape or ())))
+    from flowrl.envs.spaces import map_space  # It loads Gymnasium, which a test of one operator does without.
+
+    return map_space(lambda leaf: np.broadcast_to(np.zeros((), leaf.dtype), (rows, 1, *leaf.shape)), space)

@@ -1,16 +1,17 @@
 """Lets a stage treat a `Learner`, a `PolicyStore` and `LearnerActors` alike.
 
-It goes by what an object has, so that fakes will do, and so that stages load no JAX.
+A single learner is whatever has a learner's methods, so that fakes will do, and so that stages load no JAX.
 """
 
 from __future__ import annotations
 
 import contextlib
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from flowrl.dataflow.actors import ActorGroup
 from flowrl.dataflow.context import Context
 from flowrl.errors import ConfigError
+from flowrl.learning.by_policy import LearnerByPolicy, LossByPolicy
 
 if TYPE_CHECKING:
     from flowrl.learning.learner import Learner
@@ -35,19 +36,19 @@ def as_local_learner(step: object, learner: Any) -> Any:
 
 def training(learner: Any, policy: str, context: Context) -> contextlib.AbstractContextManager[Learner | None]:
     """Lends the learner for a policy's items, or None if that policy is not being trained."""
-    lend = getattr(type(learner), "training", None)
-    return contextlib.nullcontext(learner) if lend is None else lend(learner, policy, context)
+    return learner._lend(policy, context) if isinstance(learner, LearnerByPolicy) else contextlib.nullcontext(learner)
 
 
 def maths_of(learner: Any, policy: str, context: Context) -> tuple[Any, Any] | None:
     """What computes a policy's loss, and its weights. None if that policy is not being trained."""
-    find = getattr(type(learner), "maths_of", None)
-    return (learner, context.weights(learner)) if find is None else find(learner, policy, context)
+    if isinstance(learner, LossByPolicy):
+        return learner._loss_of(policy, context)
+    return learner, context.weights(learner)
 
 
 def send_weights(learner: Any, workers: ActorGroup) -> None:
     """Publishes a learner's weights, or those of a store's policies that have changed."""
-    if hasattr(learner, "publish"):
-        learner.publish(workers)
+    if isinstance(learner, LearnerByPolicy):
+        cast("PolicyStore", learner).publish(workers)
     else:
         workers.publish(learner.weights_key, learner.weights())

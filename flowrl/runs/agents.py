@@ -32,7 +32,7 @@ def group_agents(agents: Mapping[Agent, Spaces]) -> dict[str, list[Agent]]:
 
 def make_store(
     agents: Mapping[Agent, Spaces],
-    make_policy: Callable[[Spaces, str], Policy],
+    make_policy: Callable[..., Policy],
     *,
     shared: bool,
     cache_size: int,
@@ -41,7 +41,7 @@ def make_store(
     """One kind for each group of agents, and one policy for each group or for each agent."""
     groups = group_agents(agents)
     seating = {agent: kind if shared else _name(agent) for kind, group in groups.items() for agent in group}
-    kinds = [make_policy(agents[group[0]], kind) for kind, group in groups.items()]
+    kinds = [make_policy(agents[group[0]], name=kind) for kind, group in groups.items()]
     store = PolicyStore(*kinds, match=FixedSeats(seating), cache_size=cache_size, seed=seed)
     for kind, group in () if shared else groups.items():
         store.remove(kind)
@@ -52,7 +52,11 @@ def make_store(
 
 @dataclasses.dataclass(frozen=True)
 class FixedSeats:
-    """A match that always gives an agent the same policy. Agents that it does not know go by their names."""
+    """A match that always gives an agent the same policy. Agents that it does not know go by their names.
+
+    Attributes:
+        seating: The name of each agent's policy.
+    """
 
     seating: Mapping[Agent, str]
 

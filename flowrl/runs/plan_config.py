@@ -62,9 +62,11 @@ class PlanConfig(PlanSettings):
         return max(1, self.num_workers) * self.fragment_rows
 
     def make_env(self) -> EnvFactory:
+        """The env's description, with `env_kwargs`. It is the same object on every call."""
         return self._env
 
     def make_executor(self) -> Executor:
+        """Where the actors run, as `executor` and `address` say."""
         return InlineExecutor() if self.executor == "inline" else RayExecutor(self.address)
 
     def make_placement(self, **wishes: Any) -> Placement:
@@ -87,18 +89,18 @@ class PlanConfig(PlanSettings):
         self.refuse_idle(*set(fields) - {"gamma"}, because="the plan was given a loss of your own")
         return own
 
-    def make_policy(self, network: Network, exploration: Exploration | None = None) -> AnyPolicy:
+    def make_policy(self, network: Network, *, exploration: Exploration | None = None) -> AnyPolicy:
         """A `Policy`, or for an env with many agents, a `PolicyStore`."""
-        make = functools.partial(self.make_kind, network, exploration)
+        make = functools.partial(self.make_kind, network, exploration=exploration)
         if (agents := self.make_env().agent_spaces) is None:
             self.refuse_idle("policies", "policy_cache", because="the env has one agent")
-            return make(self.make_env(), DEFAULT_POLICY)
+            return make(self.make_env(), name=DEFAULT_POLICY)
         return make_store(agents, make, shared=self.policies == "shared", cache_size=self.policy_cache, seed=self.seed)
 
     def make_kind(
-        self, network: Network, exploration: Exploration | None, spaces: EnvFactory | Spaces, name: str
+        self, network: Network, spaces: EnvFactory | Spaces, *, name: str, exploration: Exploration | None = None
     ) -> Policy:
-        """One `Policy` with this config's normalizers."""
+        """One `Policy` with this config's normalizers, for a `PolicyStore` that the plan puts together itself."""
         return Policy(
             spaces,
             network,
@@ -109,9 +111,10 @@ class PlanConfig(PlanSettings):
         )
 
     def make_workers(self, policy: AnyPolicy) -> RolloutWorkers:
+        """The training workers, which act with this policy or store."""
         return self._workers(policy, "workers", self.num_workers, self.envs_per_worker, columns=self.columns)
 
-    def make_optimizer(self, every_updates: int = 1) -> optax.GradientTransformation:
+    def make_optimizer(self, *, every_updates: int = 1) -> optax.GradientTransformation:
         """Adam with this step size, decay and gradient clipping, for a step that runs that often."""
         final = self.learning_rate if self.decay_updates is None else self.final_learning_rate
         # Always a schedule, so that the optimizer's state has one structure whatever the settings.
@@ -143,7 +146,7 @@ class PlanConfig(PlanSettings):
         """
         if isinstance(policy, PolicyStore):
             for kind in policy.kinds.values():
-                policy.teach(self._learner(kind, loss, optimizer, every_updates or {}, options))
+                policy._teach(self._learner(kind, loss, optimizer, every_updates or {}, options))
             return policy
         return self._learner(policy, loss, optimizer, every_updates or {}, options)
 
@@ -163,12 +166,14 @@ class PlanConfig(PlanSettings):
             return Learner(policy, loss, optimizer or self.make_optimizer(), **options)
         periods = {part: every_updates.get(part, 1) for part in loss}
         steps = {
-            part: LearningStep(loss[part], optimizer or self.make_optimizer(every), params=(part,), every_updates=every)
+            part: LearningStep(
+                loss[part], optimizer or self.make_optimizer(every_updates=every), params=(part,), every_updates=every
+            )
             for part, every in periods.items()
         }
         return Learner(policy, steps=steps, **options)
 
-    def make_evaluation(self, learner: AnyLearner, match: Match | None = None) -> Operator[TrainResult, TrainResult]:
+    def make_evaluation(self, learner: AnyLearner, *, match: Match | None = None) -> Operator[TrainResult, TrainResult]:
         """An `Evaluate` stage with workers of its own, or no stage at all if evaluation is off."""
         if not self.eval_every_updates:
             return Chain()
@@ -186,7 +191,7 @@ class PlanConfig(PlanSettings):
             kwargs=self.env_kwargs,
             native_vector=self.native_vector,
             observe_previous=self.observe_previous,
-            global_state=getattr(self, "global_state", False),
+            global_state=getattr(self, "global_state", False),  # Only plans whose critic can use it have the field.
         )
 
     def _torso_fields(self) -> tuple[str, ...]:

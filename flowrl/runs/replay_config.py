@@ -32,7 +32,7 @@ class ReplayConfig(PlanConfig):
         if not self.priority_alpha:
             self.refuse_idle("priority_beta", because="priority_alpha is 0")
 
-    def make_replay(self, num_shards: int = 0) -> ReplayBuffer:
+    def make_replay(self, *, num_shards: int = 0) -> ReplayBuffer:
         """The buffer: in the driver, or on that many actors. With `num_workers=0` those are inline."""
         needed = (self.fragment_length + self.n_step) * self.columns * max(1, num_shards)
         if self.capacity < needed:

@@ -64,6 +64,7 @@ class FakeLearner(Resource):
         self.batches: list[Batch] = []
 
     def train(self, batch: Batch) -> tuple[dict[str, float], dict[str, Any]]:
+        """Checks a batch, and makes one update for each of its blocks. Returns the metrics and the outputs."""
         weights = self.weights()
         gradients = self.gradients(weights, batch)
         if batch.policy == self.policy.name:
@@ -80,6 +81,7 @@ class FakeLearner(Resource):
         return metrics, self.outputs(weights, batch)
 
     def apply(self, gradients: Gradients) -> dict[str, float]:
+        """Makes one update from gradients, and returns their metrics."""
         self._check_version(gradients.weights_version)
         if not np.isfinite(slope := float(gradients.values["main"]["w"])):
             raise AssertionError(f"the gradient is {slope}")
@@ -89,15 +91,18 @@ class FakeLearner(Resource):
         return {name: float(value) for name, value in gradients.metrics["main"].items()}
 
     def weights(self) -> Weights:
+        """A snapshot, with `w` as its one parameter."""
         if not self.running:
             raise AssertionError(f"{self.name} is not running here; on a worker, use context.weights({self.name})")
         return Weights(self.updates, {"w": np.float64(self.w)}, {})
 
     def outputs(self, weights: Weights, batch: Batch) -> dict[str, Any]:
+        """Each row's `td_error` at these weights."""
         check_batch(batch)
         return {"td_error": np.where(batch.valid, batch.reward - weights.params["w"], 0)}
 
     def gradients(self, weights: Weights, batch: Batch, seed: int = 0) -> Gradients:
+        """The gradient of half the mean squared `td_error` at these weights."""
         errors = self.outputs(weights, batch)["td_error"]
         rows = batch.valid_rows
         slope, loss = -errors.sum() / max(1, rows), (errors**2).sum() / 2 / max(1, rows)

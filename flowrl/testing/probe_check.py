@@ -75,6 +75,5 @@ def _learned(learner: Learner, obs: Any) -> tuple[Any, Any]:
     )
     if outputs.value is None and outputs.q is None:
         raise ConfigError("check_probe needs a network that returns Outputs(value=...) or Outputs(q=...)")
-    return outputs.q.max(axis=-1) if outputs.value is None else outputs.value, learner.policy.exploration.greedy(
-        outputs
-    )
+    values = outputs.q.max(axis=-1) if outputs.value is None else outputs.value
+    return values, learner.policy.exploration.greedy(outputs)

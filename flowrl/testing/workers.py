@@ -67,6 +67,7 @@ class FakeWorkers(ActorGroup):
         self.env_params: dict[str, Any] = {}
 
     def set_env_params(self, **params: Any) -> None:
+        """Sends values to the workers, whose episodes then carry them in their `info`."""
         self.env_params = {**self.env_params, **params}
         self.publish("env_params", self.env_params)
 

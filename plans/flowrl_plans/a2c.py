@@ -16,7 +16,7 @@ from flowrl import (
     TrainResult,
     option,
 )
-from flowrl_plans.on_policy import OnPolicyConfig
+from flowrl_plans.on_policy import OnPolicyConfig, make_actor_critic
 
 
 class A2CConfig(OnPolicyConfig):
@@ -25,8 +25,9 @@ class A2CConfig(OnPolicyConfig):
     fragment_length: int = 16
     standardize_advantages: bool = option(False, "Bring each batch's advantages to mean 0 and deviation 1.")
 
-    def make_advantages(self) -> GAE:
-        return GAE(gamma=self.gamma, gae_lambda=self.gae_lambda, standardize=self.standardize_advantages)
+
+def make_advantages(config: A2CConfig) -> GAE:
+    return GAE(gamma=config.gamma, gae_lambda=config.gae_lambda, standardize=config.standardize_advantages)
 
 
 def a2c(
@@ -40,10 +41,10 @@ def a2c(
 
     A loss of your own finds `advantage` and `value_target` in its batch.
     """
-    policy = config.make_actor_critic(network)
+    policy = make_actor_critic(config, network)
     workers = config.make_workers(policy)
     loss = config.make_loss(PolicyGradientLoss, loss, "value_weight", "entropy_weight")
-    learner = config.make_learner(policy, loss, optimizer, prepare=config.make_advantages())
+    learner = config.make_learner(policy, loss, optimizer, prepare=make_advantages(config))
     return (
         ParallelRollouts(workers, fragment_length=config.fragment_length)
         | SyncGather()

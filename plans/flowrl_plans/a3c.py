@@ -14,7 +14,8 @@ from flowrl import (
     Stream,
     TrainResult,
 )
-from flowrl_plans.a2c import A2CConfig
+from flowrl_plans.a2c import A2CConfig, make_advantages
+from flowrl_plans.on_policy import make_actor_critic
 
 
 class A3CConfig(A2CConfig):
@@ -31,10 +32,10 @@ def a3c(
     optimizer: GradientTransformation | None = None,
 ) -> Stream[TrainResult]:
     """Asynchronous advantage actor-critic: workers compute gradients, and one writer applies them."""
-    policy = config.make_actor_critic(network)
+    policy = make_actor_critic(config, network)
     workers = config.make_workers(policy)
     loss = config.make_loss(PolicyGradientLoss, loss, "value_weight", "entropy_weight")
-    learner = config.make_learner(policy, loss, optimizer, prepare=config.make_advantages())
+    learner = config.make_learner(policy, loss, optimizer, prepare=make_advantages(config))
     return (
         ParallelRollouts(workers, fragment_length=config.fragment_length)
         | ComputeGradients(learner)

@@ -9,10 +9,12 @@ from flowrl import (
     Concurrently,
     DQNLoss,
     InitialPriorities,
+    Learner,
     Loss,
     Network,
     NStepReturns,
     ParallelRollouts,
+    PolicyStore,
     QNetwork,
     Replay,
     ReplayConfig,
@@ -64,9 +66,14 @@ def apex(
 ) -> Stream[TrainResult]:
     """Distributed prioritized replay: many exploring workers and a sharded buffer, for Discrete actions."""
     epsilons = ApexEpsilons(base=config.epsilon_base, alpha=config.epsilon_alpha)
-    policy = config.make_policy(config.make_network(QNetwork, network, "dueling"), epsilons)
-    workers, replay = config.make_workers(policy), config.make_replay(config.num_shards)
+    policy = config.make_policy(config.make_network(QNetwork, network, "dueling"), exploration=epsilons)
     learner = config.make_learner(policy, config.make_loss(DQNLoss, loss, "gamma", "double"), optimizer)
+    return apex_dataflow(config, learner)
+
+
+def apex_dataflow(config: ShardedConfig, learner: Learner | PolicyStore) -> Stream[TrainResult]:
+    """Workers fill the shards while the learner trains from them. Ape-X DPG and R2D2 are wired the same way."""
+    workers, replay = config.make_workers(learner.policy), config.make_replay(num_shards=config.num_shards)
     collect = (
         ParallelRollouts(workers, fragment_length=config.fragment_length)
         | NStepReturns(n=config.n_step, gamma=config.gamma)

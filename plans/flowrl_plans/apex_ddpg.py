@@ -3,26 +3,15 @@
 from optax import GradientTransformation
 
 from flowrl import (
-    AsyncGather,
-    BroadcastWeights,
-    Concurrently,
-    InitialPriorities,
     Loss,
     Network,
-    NStepReturns,
-    ParallelRollouts,
-    Replay,
-    ReplayRatio,
-    StoreToReplay,
     Stream,
-    TrainOneStep,
     TrainResult,
-    UpdatePriorities,
-    UpdateTargetNetwork,
     option,
 )
-from flowrl_plans.apex import ShardedConfig
+from flowrl_plans.apex import ShardedConfig, apex_dataflow
 from flowrl_plans.ddpg import DDPGConfig
+from flowrl_plans.td3 import make_td3_learner
 
 
 class ApexDDPGConfig(DDPGConfig, ShardedConfig):
@@ -51,23 +40,4 @@ def apex_ddpg(
     optimizer: GradientTransformation | None = None,
 ) -> Stream[TrainResult]:
     """Ape-X with DDPG's learner: many noisy workers and a sharded prioritized buffer, for Box actions."""
-    learner = config.make_td3_learner(network, loss, actor_loss, optimizer)
-    workers, replay = config.make_workers(learner.policy), config.make_replay(config.num_shards)
-    collect = (
-        ParallelRollouts(workers, fragment_length=config.fragment_length)
-        | NStepReturns(n=config.n_step, gamma=config.gamma)
-        | InitialPriorities(learner)
-        | StoreToReplay(replay)
-        | AsyncGather(max_in_flight=config.max_in_flight)
-    )
-    train = (
-        Replay(replay, batch_size=config.batch_size, updates_per_sample=config.updates_per_sample)
-        | AsyncGather(max_in_flight=config.max_in_flight)
-        | TrainOneStep(learner)
-        | UpdatePriorities(replay)
-        | UpdateTargetNetwork(learner, every_updates=config.target_every_updates, tau=config.target_tau)
-        | BroadcastWeights(learner, workers, every_updates=config.broadcast_every_updates)
-        | config.make_evaluation(learner)
-    )
-    ratio = ReplayRatio(replay, rows_per_env_step=config.rows_per_env_step)
-    return Concurrently(collect=collect, train=train, schedule=ratio)
+    return apex_dataflow(config, make_td3_learner(config, network, loss, actor_loss, optimizer))

@@ -16,7 +16,7 @@ from flowrl import (
     UpdateTargetNetwork,
     option,
 )
-from flowrl_plans.on_policy import OnPolicyConfig
+from flowrl_plans.on_policy import OnPolicyConfig, make_actor_critic
 
 
 class APPOConfig(OnPolicyConfig):
@@ -40,11 +40,11 @@ class APPOConfig(OnPolicyConfig):
         if not self.kl_weight:
             self.refuse_idle("kl_target", because="kl_weight is 0")
 
-    @property
-    def updates_in_flight(self) -> int:
-        """How stale a fragment can be. A target that moves more often drifts from the workers, and training fails."""
-        batches = -(-self.round_rows * self.max_in_flight // (self.batch_rows or self.fragment_rows))
-        return batches * self.epochs * self.minibatches
+
+def _updates_in_flight(config: APPOConfig) -> int:
+    """How stale a fragment can be. A target that moves more often drifts from the workers, and training fails."""
+    batches = -(-config.round_rows * config.max_in_flight // (config.batch_rows or config.fragment_rows))
+    return batches * config.epochs * config.minibatches
 
 
 def appo(
@@ -55,7 +55,7 @@ def appo(
     optimizer: GradientTransformation | None = None,
 ) -> Stream[TrainResult]:
     """Asynchronous PPO with V-trace and a target network."""
-    policy = config.make_actor_critic(network)
+    policy = make_actor_critic(config, network)
     workers = config.make_workers(policy)
     terms = ("gamma", "gae_lambda", "clip", "value_weight", "entropy_weight", "kl_weight", "kl_target")
     loss = config.make_loss(APPOLoss, loss, *terms)
@@ -65,7 +65,7 @@ def appo(
         | AsyncGather(max_in_flight=config.max_in_flight)
         | ConcatBatches(rows=config.batch_rows or config.fragment_rows)
         | TrainOneStep(learner)
-        | UpdateTargetNetwork(learner, every_updates=config.target_every_updates or config.updates_in_flight)
+        | UpdateTargetNetwork(learner, every_updates=config.target_every_updates or _updates_in_flight(config))
         | BroadcastWeights(learner, workers)
         | config.make_evaluation(learner)
     )

@@ -7,10 +7,12 @@ from flowrl import (
     Concurrently,
     DQNLoss,
     EpsilonGreedy,
+    Learner,
     Loss,
     Network,
     NStepReturns,
     ParallelRollouts,
+    PolicyStore,
     QNetwork,
     Replay,
     ReplayConfig,
@@ -51,9 +53,14 @@ def dqn(
     epsilon = EpsilonGreedy(
         start=config.epsilon_start, end=config.epsilon_end, decay_env_steps=config.epsilon_env_steps
     )
-    policy = config.make_policy(config.make_network(QNetwork, network, "dueling"), epsilon)
-    workers, replay = config.make_workers(policy), config.make_replay()
+    policy = config.make_policy(config.make_network(QNetwork, network, "dueling"), exploration=epsilon)
     learner = config.make_learner(policy, config.make_loss(DQNLoss, loss, "gamma", "double"), optimizer)
+    return dqn_dataflow(config, learner)
+
+
+def dqn_dataflow(config: ReplayConfig, learner: Learner | PolicyStore) -> Stream[TrainResult]:
+    """Collects and trains in turns, through a buffer in the driver. TD3 and SAC are wired the same way."""
+    workers, replay = config.make_workers(learner.policy), config.make_replay()
     collect = (
         ParallelRollouts(workers, fragment_length=config.fragment_length)
         | NStepReturns(n=config.n_step, gamma=config.gamma)

@@ -15,7 +15,7 @@ from flowrl import (
     TrainResult,
     option,
 )
-from flowrl_plans.on_policy import OnPolicyConfig
+from flowrl_plans.on_policy import OnPolicyConfig, make_actor_critic
 
 
 class IMPALAConfig(OnPolicyConfig):
@@ -38,7 +38,7 @@ def impala(
     optimizer: GradientTransformation | None = None,
 ) -> Stream[TrainResult]:
     """Actor-critic on stale experience, corrected by V-trace: one update on each batch as it arrives."""
-    policy = config.make_actor_critic(network)
+    policy = make_actor_critic(config, network)
     workers = config.make_workers(policy)
     terms = ("gamma", "gae_lambda", "max_rho", "max_c", "value_weight", "entropy_weight")
     learner = config.make_learner(policy, config.make_loss(IMPALALoss, loss, *terms), optimizer)

@@ -61,51 +61,57 @@ class LeagueConfig(OnPolicyConfig):
     save_every_updates: int = option(100, "Updates that a lost learner may have to make again.", at_least=1)
     learner_gpus: float = option(0.0, "GPUs for each learner.", at_least=0)
 
-    def make_league(
-        self, network: Network | None, loss: Loss | None, optimizer: GradientTransformation | None, match: Match | None
-    ) -> flowrl.League:
-        """The trainable policies, each with APPO's loss, and one that plays at random as their first opponent."""
-        spaces = list((self.make_env().agent_spaces or {}).values())
-        if len(spaces) < 2 or any(own != spaces[0] for own in spaces):
-            raise flowrl.ConfigError(f"a league needs two or more agents with equal spaces; {self.env} has no such")
-        kind = self.make_kind(self.make_network(flowrl.ActorCritic, network, "initial_std"), None, spaces[0], "main")
-        terms = ("gamma", "gae_lambda", "clip", "value_weight", "entropy_weight")
-        learner = self.make_learner(kind, self.make_loss(flowrl.APPOLoss, loss, *terms), optimizer)
-        store = flowrl.PolicyStore(
-            learner, match=match or flowrl.match_league, cache_size=self.policy_cache, seed=self.seed
-        )
-        counts = {"main": self.main_agents, "main_exploiter": self.main_exploiters}
-        counts["league_exploiter"] = self.league_exploiters
-        roles = {role + f"_{n + 1}" * bool(n): role for role, count in counts.items() for n in range(count)}
-        for name in list(roles)[1:]:
-            store.add(name)
-        store.add(RANDOM, script=flowrl.random_script)
-        return flowrl.League(
-            store,
-            roles=roles,
-            snapshot_win_rate=self.snapshot_win_rate,
-            snapshot_games=self.snapshot_games,
-            snapshot_every_updates=self.snapshot_every_updates,
-        )
 
-    def make_learners(self, store: flowrl.PolicyStore) -> flowrl.LearnerActors:
-        if self.capacity < self.fragment_rows:
-            raise flowrl.ConfigError(f"capacity is {self.capacity}, but one fragment has {self.fragment_rows} rows")
-        return flowrl.LearnerActors(
-            store,
-            self.capacity,
-            sequence_length=self.fragment_length,
-            warmup_rows=min(self.batch_size, self.capacity),
-            save_every_updates=self.save_every_updates,
-            executor=self.make_executor() if self.num_workers else "inline",
-            placement=self.make_placement(gpus=self.learner_gpus),
-            seed=self.seed,
-            timeout_s=self.timeout_s,
-            max_restarts=self.max_restarts,
-        )
+def _make_league(
+    config: LeagueConfig,
+    network: Network | None,
+    loss: Loss | None,
+    optimizer: GradientTransformation | None,
+    match: Match | None,
+) -> flowrl.League:
+    """The trainable policies, each with APPO's loss, and one that plays at random as their first opponent."""
+    spaces = list((config.make_env().agent_spaces or {}).values())
+    if len(spaces) < 2 or any(own != spaces[0] for own in spaces):
+        raise flowrl.ConfigError(f"a league needs two or more agents with equal spaces; {config.env} has no such")
+    kind = config.make_kind(config.make_network(flowrl.ActorCritic, network, "initial_std"), spaces[0], name="main")
+    terms = ("gamma", "gae_lambda", "clip", "value_weight", "entropy_weight")
+    learner = config.make_learner(kind, config.make_loss(flowrl.APPOLoss, loss, *terms), optimizer)
+    store = flowrl.PolicyStore(
+        learner, match=match or flowrl.match_league, cache_size=config.policy_cache, seed=config.seed
+    )
+    counts = {"main": config.main_agents, "main_exploiter": config.main_exploiters}
+    counts["league_exploiter"] = config.league_exploiters
+    roles = {role + f"_{n + 1}" * bool(n): role for role, count in counts.items() for n in range(count)}
+    for name in list(roles)[1:]:
+        store.add(name)
+    store.add(RANDOM, script=flowrl.random_script)
+    return flowrl.League(
+        store,
+        roles=roles,
+        snapshot_win_rate=config.snapshot_win_rate,
+        snapshot_games=config.snapshot_games,
+        snapshot_every_updates=config.snapshot_every_updates,
+    )
 
 
-def main_against_random(agents: Sequence[Any], rng: np.random.Generator, roster: flowrl.Roster) -> dict[Any, str]:
+def _make_learners(config: LeagueConfig, store: flowrl.PolicyStore) -> flowrl.LearnerActors:
+    if config.capacity < config.fragment_rows:
+        raise flowrl.ConfigError(f"capacity is {config.capacity}, but one fragment has {config.fragment_rows} rows")
+    return flowrl.LearnerActors(
+        store,
+        config.capacity,
+        sequence_length=config.fragment_length,
+        warmup_rows=min(config.batch_size, config.capacity),
+        save_every_updates=config.save_every_updates,
+        executor=config.make_executor() if config.num_workers else "inline",
+        placement=config.make_placement(gpus=config.learner_gpus),
+        seed=config.seed,
+        timeout_s=config.timeout_s,
+        max_restarts=config.max_restarts,
+    )
+
+
+def _main_against_random(agents: Sequence[Any], rng: np.random.Generator, roster: flowrl.Roster) -> dict[Any, str]:
     """Whom evaluation matches."""
     return flowrl.seat_against(agents, rng, "main", RANDOM)
 
@@ -119,8 +125,8 @@ def league(
     match: Match | None = None,
 ) -> Stream[TrainResult]:
     """League play for many agents: self-play, snapshots and exploiters, with a learner actor for each policy."""
-    players = config.make_league(network, loss, optimizer, match)
-    workers, learners = config.make_workers(players.store), config.make_learners(players.store)
+    players = _make_league(config, network, loss, optimizer, match)
+    workers, learners = config.make_workers(players.store), _make_learners(config, players.store)
     collect = (
         ParallelRollouts(workers, fragment_length=config.fragment_length)
         | Sequences(burn_in=0)
@@ -134,7 +140,7 @@ def league(
         | UpdateTargetNetwork(learners, every_updates=config.target_every_updates)
         | UpdateLeague(players)
         | BroadcastWeights(players.store, workers)
-        | config.make_evaluation(players.store, main_against_random)
+        | config.make_evaluation(players.store, match=_main_against_random)
     )
     ratio = ReplayRatio(learners, rows_per_env_step=config.rows_per_env_step)
     return Concurrently(collect=collect, train=train, schedule=ratio)

@@ -17,5 +17,6 @@ class OnPolicyConfig(MemoryConfig):
     value_weight: float = option(0.5, "The value loss's weight.", at_least=0)
     entropy_weight: float = option(0.0, "The entropy bonus's weight.", at_least=0)
 
-    def make_actor_critic(self, network: Network | None) -> Policy | PolicyStore:
-        return self.make_policy(self.make_network(ActorCritic, network, "initial_std"))
+
+def make_actor_critic(config: OnPolicyConfig, network: Network | None) -> Policy | PolicyStore:
+    return config.make_policy(config.make_network(ActorCritic, network, "initial_std"))

@@ -17,7 +17,7 @@ from flowrl import (
     TrainResult,
     option,
 )
-from flowrl_plans.on_policy import OnPolicyConfig
+from flowrl_plans.on_policy import OnPolicyConfig, make_actor_critic
 
 
 class PPOConfig(OnPolicyConfig):
@@ -52,7 +52,7 @@ def ppo(
 
     A loss of your own finds `advantage` and `value_target` in its batch.
     """
-    policy = config.make_actor_critic(network)
+    policy = make_actor_critic(config, network)
     workers = config.make_workers(policy)
     loss = config.make_loss(PPOLoss, loss, "clip", "value_weight", "entropy_weight")
     gae = GAE(gamma=config.gamma, gae_lambda=config.gae_lambda)

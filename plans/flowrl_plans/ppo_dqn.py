@@ -39,31 +39,35 @@ class PPODQNConfig(DQNConfig):
     ppo_epochs: int = option(10, "PPO's passes over each batch.", at_least=1)
     ppo_minibatches: int = option(8, "PPO's updates in each pass.", at_least=1)
 
-    def make_store(self) -> flowrl.PolicyStore:
-        agents = self.make_env().agent_spaces or {}
-        if len(agents) < 2:
-            raise flowrl.ConfigError(f"ppo-dqn needs an env with at least two agents, such as {PPODQNConfig.env}")
-        first, second, *_ = agents.values()
-        epsilon = EpsilonGreedy(start=self.epsilon_start, end=self.epsilon_end, decay_env_steps=self.epsilon_env_steps)
-        ppo = self.make_learner(
-            self.make_kind(self.make_network(flowrl.ActorCritic), None, first, "ppo"),
-            flowrl.PPOLoss(),
-            prepare=flowrl.GAE(gamma=self.gamma),
-            epochs=self.ppo_epochs,
-            minibatches=self.ppo_minibatches,
-            shuffle="rows",
-        )
-        dqn = self.make_learner(
-            self.make_kind(self.make_network(flowrl.QNetwork, None, "dueling"), epsilon, second, "dqn"),
-            self.make_loss(flowrl.DQNLoss, None, "gamma", "double"),
-        )
-        seats = flowrl.FixedSeats(dict(zip(agents, itertools.cycle(["ppo", "dqn"]))))
-        return flowrl.PolicyStore(ppo, dqn, match=seats, cache_size=self.policy_cache, seed=self.seed)
+
+def _make_store(config: PPODQNConfig) -> flowrl.PolicyStore:
+    agents = config.make_env().agent_spaces or {}
+    if len(agents) < 2:
+        raise flowrl.ConfigError(f"ppo-dqn needs an env with at least two agents, such as {PPODQNConfig.env}")
+    first, second, *_ = agents.values()
+    epsilon = EpsilonGreedy(
+        start=config.epsilon_start, end=config.epsilon_end, decay_env_steps=config.epsilon_env_steps
+    )
+    ppo = config.make_learner(
+        config.make_kind(config.make_network(flowrl.ActorCritic), first, name="ppo"),
+        flowrl.PPOLoss(),
+        prepare=flowrl.GAE(gamma=config.gamma),
+        epochs=config.ppo_epochs,
+        minibatches=config.ppo_minibatches,
+        shuffle="rows",
+    )
+    q_network = config.make_network(flowrl.QNetwork, None, "dueling")
+    dqn = config.make_learner(
+        config.make_kind(q_network, second, name="dqn", exploration=epsilon),
+        config.make_loss(flowrl.DQNLoss, None, "gamma", "double"),
+    )
+    seats = flowrl.FixedSeats(dict(zip(agents, itertools.cycle(["ppo", "dqn"]))))
+    return flowrl.PolicyStore(ppo, dqn, match=seats, cache_size=config.policy_cache, seed=config.seed)
 
 
 def ppo_dqn(config: PPODQNConfig) -> Stream[TrainResult]:
     """PPO and DQN train different agents' policies, from one stream of rollouts."""
-    store = config.make_store()
+    store = _make_store(config)
     workers, replay = config.make_workers(store), config.make_replay()
     collect = (
         ParallelRollouts(workers, fragment_length=config.fragment_length)

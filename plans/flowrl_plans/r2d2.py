@@ -6,28 +6,16 @@ from optax import GradientTransformation
 
 from flowrl import (
     ApexEpsilons,
-    AsyncGather,
-    BroadcastWeights,
-    Concurrently,
     DQNLoss,
-    InitialPriorities,
     Loss,
     Network,
-    NStepReturns,
-    ParallelRollouts,
     QNetwork,
-    Replay,
-    ReplayRatio,
     SequenceConfig,
-    StoreToReplay,
     Stream,
-    TrainOneStep,
     TrainResult,
-    UpdatePriorities,
-    UpdateTargetNetwork,
     option,
 )
-from flowrl_plans.apex import ApexConfig
+from flowrl_plans.apex import ApexConfig, apex_dataflow
 
 
 class R2D2Config(ApexConfig, SequenceConfig):
@@ -51,26 +39,7 @@ def r2d2(
 ) -> Stream[TrainResult]:
     """Ape-X with memory: sequences with stored state and a burn-in, for Discrete actions."""
     epsilons = ApexEpsilons(base=config.epsilon_base, alpha=config.epsilon_alpha)
-    policy = config.make_policy(config.make_network(QNetwork, network, "dueling"), epsilons)
-    workers, replay = config.make_workers(policy), config.make_replay(config.num_shards)
+    policy = config.make_policy(config.make_network(QNetwork, network, "dueling"), exploration=epsilons)
     loss = config.make_loss(DQNLoss, loss, "gamma", "double", "rescale_values")
     learner = config.make_learner(policy, loss, optimizer)
-    collect = (
-        ParallelRollouts(workers, fragment_length=config.fragment_length)
-        | NStepReturns(n=config.n_step, gamma=config.gamma)
-        | config.make_sequences()
-        | InitialPriorities(learner)
-        | StoreToReplay(replay)
-        | AsyncGather(max_in_flight=config.max_in_flight)
-    )
-    train = (
-        Replay(replay, batch_size=config.batch_size, updates_per_sample=config.updates_per_sample)
-        | AsyncGather(max_in_flight=config.max_in_flight)
-        | TrainOneStep(learner)
-        | UpdatePriorities(replay)
-        | UpdateTargetNetwork(learner, every_updates=config.target_every_updates, tau=config.target_tau)
-        | BroadcastWeights(learner, workers, every_updates=config.broadcast_every_updates)
-        | config.make_evaluation(learner)
-    )
-    ratio = ReplayRatio(replay, rows_per_env_step=config.rows_per_env_step)
-    return Concurrently(collect=collect, train=train, schedule=ratio)
+    return apex_dataflow(config, learner).insert_after("NStepReturns", config.make_sequences())

@@ -3,29 +3,19 @@
 from optax import GradientTransformation
 
 from flowrl import (
-    BroadcastWeights,
-    Concurrently,
     Loss,
     Network,
-    NStepReturns,
-    ParallelRollouts,
     QActorCritic,
     RandomAtFirst,
-    Replay,
-    ReplayRatio,
     SACActorLoss,
     SACCriticLoss,
     SequenceConfig,
-    StoreToReplay,
     Stream,
-    SyncGather,
-    TrainOneStep,
     TrainResult,
-    UpdatePriorities,
-    UpdateTargetNetwork,
     option,
 )
 from flowrl_plans.continuous import ContinuousConfig
+from flowrl_plans.dqn import dqn_dataflow
 
 
 class SACConfig(ContinuousConfig, SequenceConfig):
@@ -57,26 +47,8 @@ def sac(
     `loss` is the critics'.
     """
     network = config.make_network(QActorCritic, network, "critics")
-    policy = config.make_policy(network, RandomAtFirst(env_steps=config.warmup_rows))
-    workers, replay = config.make_workers(policy), config.make_replay()
+    policy = config.make_policy(network, exploration=RandomAtFirst(env_steps=config.warmup_rows))
     loss = loss or SACCriticLoss(gamma=config.gamma, temperature=config.temperature)
     actor_loss = config.make_loss(SACActorLoss, actor_loss, "temperature", "temperature_rate", "target_entropy")
     learner = config.make_learner(policy, {"critic": loss, "actor": actor_loss}, optimizer)
-    collect = (
-        ParallelRollouts(workers, fragment_length=config.fragment_length)
-        | NStepReturns(n=config.n_step, gamma=config.gamma)
-        | config.make_sequences()
-        | SyncGather()
-        | StoreToReplay(replay)
-    )
-    train = (
-        Replay(replay, batch_size=config.batch_size, updates_per_sample=config.updates_per_sample)
-        | SyncGather()
-        | TrainOneStep(learner)
-        | UpdatePriorities(replay)
-        | UpdateTargetNetwork(learner, every_updates=config.target_every_updates, tau=config.target_tau)
-        | BroadcastWeights(learner, workers)
-        | config.make_evaluation(learner)
-    )
-    ratio = ReplayRatio(replay, rows_per_env_step=config.rows_per_env_step)
-    return Concurrently(collect=collect, train=train, schedule=ratio)
+    return dqn_dataflow(config, learner).insert_after("NStepReturns", config.make_sequences())

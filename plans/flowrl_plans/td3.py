@@ -5,30 +5,20 @@ import functools
 from optax import GradientTransformation
 
 from flowrl import (
-    BroadcastWeights,
-    Concurrently,
     GaussianNoise,
     Learner,
     Loss,
     Network,
-    NStepReturns,
-    ParallelRollouts,
     PolicyStore,
     QActorCritic,
-    Replay,
-    ReplayRatio,
-    StoreToReplay,
     Stream,
-    SyncGather,
     TD3ActorLoss,
     TD3CriticLoss,
-    TrainOneStep,
     TrainResult,
-    UpdatePriorities,
-    UpdateTargetNetwork,
     option,
 )
 from flowrl_plans.continuous import ContinuousConfig
+from flowrl_plans.dqn import dqn_dataflow
 
 
 class TD3Config(ContinuousConfig):
@@ -46,19 +36,21 @@ class TD3Config(ContinuousConfig):
         if not self.target_noise:
             self.refuse_idle("target_noise_clip", because="target_noise is 0")
 
-    def make_td3_learner(
-        self,
-        network: Network | None,
-        loss: Loss | None,
-        actor_loss: Loss | None,
-        optimizer: GradientTransformation | None,
-    ) -> Learner | PolicyStore:
-        """The learner, with a policy that acts at random during the warm-up, and with noise after it."""
-        network = self.make_network(functools.partial(QActorCritic, deterministic=True), network, "critics")
-        policy = self.make_policy(network, GaussianNoise(std=self.action_noise, random_env_steps=self.warmup_rows))
-        critic_loss = self.make_loss(TD3CriticLoss, loss, "gamma", "target_noise", "target_noise_clip")
-        losses = {"critic": critic_loss, "actor": self.make_loss(TD3ActorLoss, actor_loss)}
-        return self.make_learner(policy, losses, optimizer, every_updates={"actor": self.actor_every_updates})
+
+def make_td3_learner(
+    config: TD3Config,
+    network: Network | None,
+    loss: Loss | None,
+    actor_loss: Loss | None,
+    optimizer: GradientTransformation | None,
+) -> Learner | PolicyStore:
+    """The learner, with a policy that acts at random during the warm-up, and with noise after it."""
+    network = config.make_network(functools.partial(QActorCritic, deterministic=True), network, "critics")
+    noise = GaussianNoise(std=config.action_noise, random_env_steps=config.warmup_rows)
+    policy = config.make_policy(network, exploration=noise)
+    critic_loss = config.make_loss(TD3CriticLoss, loss, "gamma", "target_noise", "target_noise_clip")
+    losses = {"critic": critic_loss, "actor": config.make_loss(TD3ActorLoss, actor_loss)}
+    return config.make_learner(policy, losses, optimizer, every_updates={"actor": config.actor_every_updates})
 
 
 def td3(
@@ -73,22 +65,4 @@ def td3(
 
     `loss` is the critics'.
     """
-    learner = config.make_td3_learner(network, loss, actor_loss, optimizer)
-    workers, replay = config.make_workers(learner.policy), config.make_replay()
-    collect = (
-        ParallelRollouts(workers, fragment_length=config.fragment_length)
-        | NStepReturns(n=config.n_step, gamma=config.gamma)
-        | SyncGather()
-        | StoreToReplay(replay)
-    )
-    train = (
-        Replay(replay, batch_size=config.batch_size, updates_per_sample=config.updates_per_sample)
-        | SyncGather()
-        | TrainOneStep(learner)
-        | UpdatePriorities(replay)
-        | UpdateTargetNetwork(learner, every_updates=config.target_every_updates, tau=config.target_tau)
-        | BroadcastWeights(learner, workers)
-        | config.make_evaluation(learner)
-    )
-    ratio = ReplayRatio(replay, rows_per_env_step=config.rows_per_env_step)
-    return Concurrently(collect=collect, train=train, schedule=ratio)
+    return dqn_dataflow(config, make_td3_learner(config, network, loss, actor_loss, optimizer))

@@ -105,7 +105,7 @@ def test_policies_that_a_run_added_or_removed_come_back_and_each_can_be_exported
 
     def change(result):
         if store.updates == 5:
-            store.snapshot("p0", "old"), store.remove("p1"), store.add("late", trainable=False)
+            store.snapshot("p0", name="old"), store.remove("p1"), store.add("late", trainable=False)
 
     store, plan = build()
     flowrl.train(plan | Tap(change), stop_updates=10, run_dir=tmp_path, progress=False)

@@ -10,7 +10,6 @@ import pytest
 import flowrl
 import flowrl_plans
 from flowrl.cli.main import main
-from flowrl_plans.td3 import TD3Config
 from tests.docs.test_pages import PAGES, ROOT
 from tests.plans.toys import CONFIGS, PLANS
 
@@ -21,19 +20,16 @@ DRAWINGS = [
     for found in re.findall(r"```console\n\$ flowrl graph (\S+)\n(.*?)```", page.read_text(), re.S)
 ]
 PRESETS = sorted((ROOT / "plans" / "flowrl_plans" / "presets").glob("*.yaml"))
-HELPERS = {"a2c(": flowrl_plans.a2c, "td3(": flowrl_plans.td3, "make_td3_learner(": TD3Config.make_td3_learner}
-HELPERS["make_actor_critic("] = flowrl_plans.A2CConfig.make_actor_critic
-HELPERS["make_advantages("] = flowrl_plans.A2CConfig.make_advantages
-HELPERS["make_store("] = flowrl_plans.PPODQNConfig.make_store
-HELPERS["make_league("] = flowrl_plans.LeagueConfig.make_league
-HELPERS["make_learners("] = flowrl_plans.LeagueConfig.make_learners
 
 
 def wiring_lines(function):
     source = textwrap.dedent(inspect.getsource(function))
     definition = ast.parse(source).body[0]
     body = source.splitlines()[definition.body[bool(ast.get_docstring(definition))].lineno - 1 :]
-    return len(body) + sum(wiring_lines(helper) for call, helper in HELPERS.items() if call in "".join(body))
+    calls = [node.func for node in ast.walk(definition) if isinstance(node, ast.Call)]
+    called = {function.__globals__.get(call.id) for call in calls if isinstance(call, ast.Name)}
+    helpers = [one for one in called if inspect.isfunction(one) and one.__module__.startswith("flowrl_plans")]
+    return len(body) + sum(map(wiring_lines, helpers))
 
 
 def test_each_plans_lines_are_listed_and_are_at_most_half_of_rllib_flows():
