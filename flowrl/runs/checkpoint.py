@@ -14,9 +14,10 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from flowrl.errors import ConfigError, FlowrlError
+from flowrl.errors import FlowrlError
 from flowrl.runs import state as codec
 from flowrl.runs.files import sync
+from flowrl.runs.formats import refuse_newer
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -43,14 +44,10 @@ class Checkpoint:
         """Reads and checks the manifest alone."""
         try:
             manifest = json.loads((path / MANIFEST).read_bytes())
-            version, recorded = manifest["format_version"], manifest.pop("crc32", None)
-            newer = version > FORMAT_VERSION
+            version, recorded = int(manifest["format_version"]), manifest.pop("crc32", None)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise DamagedCheckpointError(f"{path} is damaged: its manifest cannot be read ({error})") from None
-        if newer:
-            raise ConfigError(
-                f"{path} has format version {version}, and this flowrl reads {FORMAT_VERSION}; upgrade flowrl"
-            )
+        refuse_newer(path, version, FORMAT_VERSION)
         if recorded != _manifest_crc(manifest):
             raise DamagedCheckpointError(f"{path} is damaged: its manifest has changed")
         return cls(path, manifest)
@@ -67,14 +64,17 @@ class Checkpoint:
             if not (self.path / name).is_file() or _file_crc(self.path / name) != recorded:
                 raise DamagedCheckpointError(f"{self.path} is damaged: {name} is missing or has changed")
 
+    def arrays(self) -> list[NDArray[Any]]:
+        """The arrays that the manifest's state refers to by their indices."""
+        if not (count := self.manifest["arrays"]):
+            return []
+        with _orbax() as orbax:
+            restored = orbax.restore((self.path / "arrays").resolve())
+        return [restored[str(index)] for index in range(count)]
+
     def load(self) -> Any:
         """The saved state."""
-        arrays: list[NDArray[Any]] = []
-        if count := self.manifest["arrays"]:
-            with _orbax() as orbax:
-                restored = orbax.restore((self.path / "arrays").resolve())
-            arrays = [restored[str(index)] for index in range(count)]
-        return codec.decode(self.manifest["state"], arrays)
+        return codec.decode(self.manifest["state"], self.arrays())
 
 
 def write_checkpoint(

@@ -1,22 +1,17 @@
-"""Compiles a policy, with its normalizers and encodings, into a file that `load_policy` can run alone."""
+"""Makes a file that `load_policy` can run alone for each of a run's policies."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
-import io
 import json
 import logging
 import sys
 import urllib.parse
-import zipfile
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-
 from flowrl.dataflow.resource import Resource
-from flowrl.runs import policy_file
+from flowrl.runs.policy_file import SUFFIX, PolicyFile
 
 if TYPE_CHECKING:
     from flowrl.envs.factory import EnvFactory
@@ -27,11 +22,12 @@ if TYPE_CHECKING:
 logger = logging.getLogger("flowrl")
 
 
-class _Program(NamedTuple):
+class _Compiled(NamedTuple):
     """What is the same in all of a policy's files."""
 
-    act: bytes
+    program: bytes
     takes_mask: bool
+    recipe: Mapping[str, Any]
 
 
 class PolicyExporter:
@@ -39,7 +35,7 @@ class PolicyExporter:
 
     def __init__(self, resources: Mapping[str, Resource]) -> None:
         self._resources: list[Any] = list(resources.values())
-        self._programs: dict[str, _Program | None] = {}
+        self._programs: dict[str, _Compiled | None] = {}
 
     def export(self) -> tuple[dict[str, Any], dict[str, bytes]]:
         """Each policy's file name and env, by the policy's name, and the files."""
@@ -48,7 +44,7 @@ class PolicyExporter:
         policies, files = {}, {}
         for name, kind, weights, workers, notes in self._policies():
             if (program := self._program(kind, weights, workers.env)) is not None:
-                file = f"policies/{urllib.parse.quote(name, safe='')}{policy_file.SUFFIX}"
+                file = f"policies/{urllib.parse.quote(name, safe='')}{SUFFIX}"
                 files[file] = _pack(name, kind, weights, program, workers)
                 policies[name] = {"file": file, **_describe_env(workers), **notes}
         return policies, files
@@ -71,136 +67,44 @@ class PolicyExporter:
                     if (kind := one.kind_of(name)) is not None:
                         yield name, kind, one.weights(name), workers, {"agents": seats}
 
-    def _program(self, kind: Policy, weights: Weights, env: EnvFactory) -> _Program | None:
+    def _program(self, kind: Policy, weights: Weights, env: EnvFactory) -> _Compiled | None:
+        from flowrl.runs.program import compile_program
+        from flowrl.runs.recipe import describe
+
         if kind.name not in self._programs:
             try:
-                with _without_source_locations():
-                    self._programs[kind.name] = _compile(kind, weights, env)
+                exported, takes_mask = compile_program(
+                    kind, weights.params, weights.scales, global_state=env.global_state
+                )
+                self._programs[kind.name] = _Compiled(bytes(exported.serialize()), takes_mask, describe(kind))
             except Exception as error:  # A checkpoint without it still resumes, which matters more.
                 logger.warning("%s cannot be exported, so eval and export will not have it: %r", kind.name, error)
                 self._programs[kind.name] = None
         return self._programs[kind.name]
 
 
-@contextlib.contextmanager
-def _without_source_locations() -> Iterator[None]:
-    """Keeps the paths of the user's files out of a program that they may hand to others."""
+def _pack(name: str, policy: Policy, weights: Weights, compiled: _Compiled, workers: RolloutWorkers) -> bytes:
     import jax
 
-    option = "jax_traceback_in_locations_limit"
-    before = getattr(jax.config, option)
-    jax.config.update(option, 0)
-    try:
-        yield
-    finally:
-        jax.config.update(option, before)
-
-
-def _compile(policy: Policy, weights: Weights, env: EnvFactory) -> _Program:
-    """Exports act(constants, obs, state, mask, keys) -> (greedy action, explored action, next state).
-
-    `obs` is an array, or for a Dict or a Tuple the list of its leaves. The env's global state is left out,
-    since only a critic reads it.
-    """
-    import jax
-    import jax.numpy as jnp
-
-    from flowrl.envs.games import STATE_KEY
-    from flowrl.envs.spaces import LEAF_KINDS, map_space
-    from flowrl.policies import network
-
-    model, exploration = policy.model, policy.exploration
-    constants, layout = jax.tree.flatten(_constants(policy, weights, 0))
-    states, state_layout = jax.tree.flatten(model.initial_state(weights.params, 1))
-    given = map_space(lambda leaf: leaf, policy.spaces.observation_space)
-    left_out = {STATE_KEY: given.pop(STATE_KEY)} if env.global_state else {}
-    leaves, obs_layout = jax.tree.flatten(given)
-    one_array = isinstance(env.own_spaces_behind(policy.spaces)[0], LEAF_KINDS) and not env.observe_previous
-    no_state = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), left_out)
-
-    def act_on_one(constants: Any, obs: Any, state: Any, mask: Any, key: Any, global_state: Any = no_state) -> Any:
-        params, scales, level = jax.tree.unflatten(layout, constants)
-        obs = jax.tree.unflatten(obs_layout, jax.tree.leaves(obs))
-        if left_out:
-            obs |= jax.tree.map(jnp.asarray, global_state)
-        obs, state, mask = jax.tree.map(lambda leaf: leaf[None], (obs, state, mask))
-        outputs = network.step(
-            model.module(params),
-            model.observe(obs, scales),
-            state=jax.tree.unflatten(state_layout, state),
-            is_first=jnp.zeros(1, bool),
-            mask=model.mask(obs, mask[0] if mask else None),
-        )
-        explored, _ = exploration.explore(outputs, exploration.noise(outputs, jax.random.wrap_key_data(key)), level)
-        return jax.tree.map(
-            lambda leaf: leaf[0], (exploration.greedy(outputs), explored, jax.tree.leaves(outputs.state))
-        )
-
-    if left_out:
-        blank = [np.zeros(leaf.shape, leaf.dtype) for leaf in leaves]
-        others: Any = constants, blank, [leaf[0] for leaf in states], [], np.zeros(2, np.uint32)
-        act_on_state = functools.partial(act_on_one, *jax.tree.map(jnp.asarray, others))
-        if jax.export.export(jax.jit(act_on_state))(no_state).module_kept_var_idx:
-            logger.warning(
-                "%s's actions depend on %r, for which eval and exported files have only zeros; "
-                "let only the network's value read it",
-                policy.name,
-                STATE_KEY,
-            )
-    (rows,) = jax.export.symbolic_shape("rows")
-
-    def each_row(shape: Any, dtype: Any) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((rows, *shape), jax.dtypes.canonicalize_dtype(dtype))
-
-    def export(masks: list[jax.ShapeDtypeStruct]) -> bytes:
-        # Mapped over single rows, so that the user's network never meets a batch size that is only a symbol.
-        act = jax.jit(jax.vmap(act_on_one, in_axes=(None, 0, 0, 0, 0)))
-        parts = [each_row(leaf.shape, leaf.dtype) for leaf in leaves]
-        obs = parts[0] if one_array else parts
-        state = [each_row(leaf.shape[1:], leaf.dtype) for leaf in states]
-        return bytes(
-            jax.export.export(act, platforms=["cpu"])(
-                constants, obs, state, masks, each_row((2,), np.uint32)
-            ).serialize()
-        )
-
-    if model.decoder.mask_size:
-        try:
-            return _Program(export([each_row((model.decoder.mask_size,), bool)]), takes_mask=True)
-        except NotImplementedError:  # A distribution of the user's own may know no masks.
-            pass
-    return _Program(export([]), takes_mask=False)
-
-
-def _constants(policy: Policy, weights: Weights, env_steps: int) -> Any:
-    level = policy.exploration.levels(env_steps=env_steps, worker=0, num_workers=1, num_envs=1)
-    return dict(weights.params), dict(weights.scales), level
-
-
-def _pack(name: str, policy: Policy, weights: Weights, program: _Program, workers: RolloutWorkers) -> bytes:
-    import jax
-
-    constants = jax.tree.leaves(_constants(policy, weights, workers.env_steps))
-    states = [leaf[0] for leaf in jax.tree.leaves(policy.model.initial_state(weights.params, 1))]
-    arrays: list[Any] = []
-    description = {
-        "format_version": policy_file.FORMAT_VERSION,
-        "name": name,
-        "updates": weights.version,
-        "takes_mask": program.takes_mask,
-        "observe_previous": workers.env.observe_previous,
-        "observation_space": policy_file.describe_space(workers.env.own_spaces_behind(policy.spaces)[0], arrays),
-        "action_space": policy_file.describe_space(policy.spaces.action_space, arrays),
-        "constants": [policy_file.describe_array(leaf, arrays) for leaf in constants],
-        "initial_state": [policy_file.describe_array(leaf, arrays) for leaf in states],
-    }
-    packed = io.BytesIO()
-    with zipfile.ZipFile(packed, "w") as archive:
-        archive.writestr(policy_file.DESCRIPTION, json.dumps(description, indent=1))
-        archive.writestr(policy_file.PROGRAM, program.act)
-        for index, array in enumerate(arrays):
-            archive.writestr(policy_file.array_name(index), array.tobytes())
-    return packed.getvalue()
+    env, spaces = workers.env, policy.spaces
+    file = PolicyFile(
+        name=name,
+        updates=weights.version,
+        observation_space=env.own_spaces_behind(spaces).observation_space,
+        action_space=spaces.action_space,
+        network_observation_space=spaces.observation_space,
+        observe_previous=env.observe_previous,
+        global_state=env.global_state,
+        takes_mask=compiled.takes_mask,
+        needs_mask=False,
+        recipe=compiled.recipe,
+        params=weights.params,
+        scales=weights.scales,
+        level=policy.exploration.levels(env_steps=workers.env_steps, worker=0, num_workers=1, num_envs=1),
+        initial_state=[leaf[0] for leaf in jax.tree.leaves(policy.model.initial_state(weights.params, 1))],
+        program=compiled.program,
+    )
+    return file.to_bytes()
 
 
 def _describe_env(workers: RolloutWorkers) -> dict[str, Any]:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import json
 import os
 import pathlib
 import zipfile
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -16,12 +15,15 @@ from flowrl.envs.masks import Choices, flatten_mask
 from flowrl.envs.previous import Previous
 from flowrl.envs.spaces import leaf_spaces, map_space
 from flowrl.errors import ConfigError, suggest
-from flowrl.policies import backend
 from flowrl.policies.actions import ActionDecoder
-from flowrl.runs import policy_file
 from flowrl.runs.checkpoint import Checkpoint
 from flowrl.runs.checkpoints import find_checkpoint
+from flowrl.runs.policy_file import PolicyFile
+from flowrl.runs.stored_program import StoredProgram
 from flowrl.trees import Tree, named_leaves
+
+if TYPE_CHECKING:
+    from flowrl.policies.network import Network
 
 
 class ExportedPolicy:
@@ -33,29 +35,22 @@ class ExportedPolicy:
         observation_space: Of one env.
         action_space: Of one env.
         observes_previous: Whether it was trained with `observe_previous`, and so needs `reward=`.
+        needs_mask: Whether it was trained with the masks in an env's infos, and so needs `mask=`.
     """
 
-    def __init__(self, archive: zipfile.ZipFile, seed: int | None) -> None:
-        description = json.loads(archive.read(policy_file.DESCRIPTION))
-        if (version := description["format_version"]) > policy_file.FORMAT_VERSION:
-            raise ConfigError(
-                f"{archive.filename} has format version {version}, and this flowrl reads "
-                f"{policy_file.FORMAT_VERSION}; upgrade flowrl"
-            )
-        self.name: str = description["name"]
-        self.updates: int = description["updates"]
-        self.observation_space = policy_file.read_space(description["observation_space"], archive)
-        self.action_space = policy_file.read_space(description["action_space"], archive)
-        program = jax.export.deserialize(bytearray(archive.read(policy_file.PROGRAM)))
-        self._act = jax.jit(program.call)
-        self._constants = backend.to_cpu([policy_file.read_array(entry, archive) for entry in description["constants"]])
-        self._initial_state = [policy_file.read_array(entry, archive) for entry in description["initial_state"]]
-        self.observes_previous: bool = description.get("observe_previous", False)
+    def __init__(self, file: PolicyFile, *, network: Network | None = None, seed: int | None = None) -> None:
+        self.name: str = file.name
+        self.updates: int = file.updates
+        self.observation_space, self.action_space = file.observation_space, file.action_space
+        self.observes_previous: bool = file.observe_previous
+        self.needs_mask: bool = file.needs_mask
+        self._act = StoredProgram(file, network)
+        self._initial_state = list(file.initial_state)
         self._previous = Previous(self.observation_space, self.action_space) if self.observes_previous else None
         if self._previous is not None:  # It also remembers the last action, and whether there was one.
             self._initial_state += [np.zeros(self._previous.size, np.float32), np.zeros((), bool)]
         self._choices = Choices(self.observation_space, self.action_space)
-        self._takes_mask: bool = description["takes_mask"]
+        self._takes_mask = file.takes_mask
         self._decoder = ActionDecoder(self.action_space)
         self._rng = np.random.default_rng(seed)
         self._state: list[Any] | None = None
@@ -80,8 +75,7 @@ class ExportedPolicy:
             *memory, action, begun = memory
             batch = self._previous.add(batch, action, _rewards(reward, begun))
         keys = self._rng.integers(2**32, size=(rows, 2), dtype=np.uint32)
-        inputs = batch if isinstance(batch, np.ndarray) else jax.tree.leaves(batch)
-        greedy, explored, state = self._act(self._constants, inputs, memory, masks, keys)
+        greedy, explored, state = self._act(jax.tree.leaves(batch), memory, masks, keys)
         actions = self._decoder.decode(np.asarray(explored if sample else greedy))
         self._state = [np.array(leaf) for leaf in state]
         if self._previous is not None:
@@ -127,6 +121,11 @@ class ExportedPolicy:
                 raise ValueError("this policy takes no action mask")
             return []
         size = self._decoder.mask_size
+        if mask is None and self.needs_mask:
+            raise ValueError(
+                "this policy was trained with action masks, and without one it may choose an illegal action; "
+                f"pass mask=info['action_mask'], or {size} ones to allow every action"
+            )
         given = np.ones(size, bool) if mask is None else flatten_mask(mask)
         if len(given) == size:
             given = np.broadcast_to(given, (rows, size))
@@ -154,7 +153,9 @@ def _rewards(reward: Any, begun: Array) -> Array:
     return np.where(begun, given, np.float32(0))[:, None]
 
 
-def load_policy(path: str | os.PathLike[str], *, policy: str | None = None, seed: int | None = None) -> ExportedPolicy:
+def load_policy(
+    path: str | os.PathLike[str], *, policy: str | None = None, seed: int | None = None, network: Network | None = None
+) -> ExportedPolicy:
     """Loads a file from `flowrl export`, or the policy in a run's folder or a checkpoint's.
 
     Nothing that the file names is imported, and nothing is unpickled.
@@ -163,6 +164,8 @@ def load_policy(path: str | os.PathLike[str], *, policy: str | None = None, seed
         path: The file or folder.
         policy: Which one, where a folder holds several.
         seed: For `act(..., sample=True)`.
+        network: Your own network, to compile the policy from in place of the file's program. It is needed only
+            once JAX can no longer read that program. A built-in network is then compiled anew without it.
     """
     file = pathlib.Path(path)
     if file.is_dir():
@@ -171,14 +174,14 @@ def load_policy(path: str | os.PathLike[str], *, policy: str | None = None, seed
     elif policy is not None:
         raise ConfigError(f"policy={policy!r} chooses among a folder's policies, but {file} is one file")
     try:
-        with zipfile.ZipFile(file) as archive:
-            return ExportedPolicy(archive, seed)
+        stored = PolicyFile.read(file)
     except ConfigError:
         raise
     except OSError as error:
         raise ConfigError(f"cannot read the policy {file}: {error.strerror}") from None
     except (zipfile.BadZipFile, KeyError, TypeError, ValueError) as error:
         raise ConfigError(f"{file} is damaged, or is not an exported policy ({error})") from None
+    return ExportedPolicy(stored, network=network, seed=seed)
 
 
 def policy_entry(checkpoint: Checkpoint, name: str | None) -> dict[str, Any]:

@@ -63,6 +63,9 @@ class Resuming:
         for name, stage in _stages(run).items():
             if _same_kind(saved.get(name), stage):
                 stage.set_state(saved[name]["state"])
+        unused = _unused(self._state["resources"], run.resources) + _unused(saved, _stages(run))
+        if unused:
+            logger.warning("this plan has nothing to take the saved state of %s, so that is dropped", ", ".join(unused))
 
 
 class Initializing:
@@ -70,8 +73,9 @@ class Initializing:
 
     def __init__(self, state: Mapping[str, Any]) -> None:
         saved = state["resources"]
-        self._weights = {entry["uses"][0]: entry["state"] for entry in saved.values() if entry["kind"] == "Learner"}
         self._normalizers = {name: entry["state"] for name, entry in saved.items() if entry["kind"] == "Policy"}
+        learners = [entry for entry in saved.values() if entry["kind"] == "Learner"]
+        self._weights = {used: one["state"] for one in learners for used in one["uses"] if used in self._normalizers}
         self._stores = {name: entry["state"] for name, entry in saved.items() if entry["kind"] == "PolicyStore"}
 
     def check(self, run: Run) -> None:
@@ -138,12 +142,20 @@ def _check_storable(name: str, value: Any, path: str) -> None:
 
 
 def _kind(holder: object) -> str:
-    """The class that defines the state's form, so that a subclass takes its parent's."""
-    return next(kind for kind in type(holder).__mro__ if "get_state" in vars(kind)).__name__
+    """The name of the user's class that defines the state's form, or else of the nearest class of flowrl's.
+
+    That one is public, so its name is kept for good, whichever private base its `get_state` moves to.
+    """
+    kinds = type(holder).__mro__
+    return next(kind for kind in kinds if "get_state" in vars(kind) or kind.__module__.startswith("flowrl.")).__name__
 
 
 def _same_kind(saved: Mapping[str, Any] | None, holder: object) -> bool:
     return saved is not None and saved["kind"] == _kind(holder)
+
+
+def _unused(saved: Mapping[str, Any], holders: Mapping[str, Any]) -> list[str]:
+    return [name for name, entry in saved.items() if name not in holders or not _same_kind(entry, holders[name])]
 
 
 def _check_fit(resource: Resource, state: Any) -> None:

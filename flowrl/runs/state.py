@@ -23,7 +23,10 @@ _RECORDS = {
     "Origin": "flowrl.batch",
     "TrainResult": "flowrl.ops.results",
 }
-"""flowrl's own items, which operators may hold, and where their classes are."""
+"""flowrl's own items, which operators may hold, and where their classes are now.
+
+Only their names and their fields' names are stored. So a class may move, and gain a field with a default.
+"""
 
 
 class UnstorableError(FlowrlError, TypeError):

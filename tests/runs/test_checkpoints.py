@@ -63,6 +63,12 @@ def test_a_new_stage_starts_fresh_and_a_kept_one_does_not(tmp_path):
     assert seen == [[5, 6, 7, 8], [9, 10, 11, 12]]
 
 
+def test_a_saved_state_that_nothing_takes_is_named(tmp_path, caplog):
+    train(plan() | flowrl.Chunk(4), run_dir=tmp_path, stop_updates=2)
+    train(plan() | flowrl.Chunk(4).named("Fours"), run_dir=tmp_path, stop_updates=3, resume=True)
+    assert caplog.messages == ["this plan has nothing to take the saved state of Chunk, so that is dropped"]
+
+
 @pytest.mark.parametrize("exists", [True, False])
 def test_resume_on_an_empty_folder_starts_fresh(tmp_path, exists):
     run_dir = tmp_path if exists else tmp_path / "new" / "run"

@@ -1,8 +1,11 @@
+import dataclasses
 import json
 import subprocess
 import sys
+import types
 import zipfile
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -13,6 +16,7 @@ import flowrl
 import flowrl_plans
 from flowrl.cli.main import main
 from flowrl.policies.action_head import ActionHead
+from flowrl.runs.policy_file import PolicyFile
 from flowrl.trees import map_leaves
 from tests.envs.fakes import Masked, Nested
 from tests.rollout.harness import Indifferent
@@ -129,6 +133,32 @@ def test_a_recurrent_policy_keeps_its_state_for_each_row_until_reset(tmp_path):
     assert policy.act(obs).tolist() == [1, 1]
     policy.reset(rows=[1])
     assert [policy.act(obs).tolist() for _ in range(2)] == [[0, 1], [1, 0]]
+
+
+def test_a_program_that_jax_cannot_read_is_compiled_anew_from_the_users_own_network(nested_run, monkeypatch):
+    obs = Nested.observation(7)
+    expected = flowrl.load_policy(nested_run).act(obs)
+    monkeypatch.setattr(jax.export, "deserialize", toys.too_old)
+    with pytest.raises(flowrl.ConfigError, match=r"exported with JAX .* its network, Telling, .* network="):
+        flowrl.load_policy(nested_run)
+    with pytest.raises(flowrl.ConfigError, match=r"cannot run on that network: .* is only in the new network"):
+        flowrl.load_policy(nested_run, network=flowrl.ActorCritic)
+    np.testing.assert_equal(flowrl.load_policy(nested_run, network=Telling).act(obs), expected)
+
+
+def test_a_program_that_fails_only_when_it_is_first_run_is_compiled_anew_too(dial, monkeypatch, caplog):
+    monkeypatch.setattr(jax.export, "deserialize", lambda data: types.SimpleNamespace(call=toys.too_old))
+    np.testing.assert_allclose(flowrl.load_policy(dial[2]).act(OBS), expected_actions(dial[0]), rtol=1e-5)
+    assert "compiled anew from its weights" in caplog.text
+
+
+def test_a_policy_that_needs_a_mask_refuses_to_act_without_one(nested_run, tmp_path):
+    stored = PolicyFile.read(next(nested_run.glob("checkpoints/*/policies/*")))
+    (tmp_path / "masked").write_bytes(dataclasses.replace(stored, needs_mask=True).to_bytes())
+    policy = flowrl.load_policy(tmp_path / "masked")
+    with pytest.raises(ValueError, match="trained with action masks"):
+        policy.act(Nested.observation(0))
+    assert policy.action_space.contains(policy.act(Nested.observation(0), mask=np.ones(12)))
 
 
 def save_untrained(env, network, run_dir):

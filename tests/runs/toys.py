@@ -41,6 +41,11 @@ def train(plan, **options):
     return flowrl.train(plan, progress=False, **options)
 
 
+def too_old(*arguments):
+    """Stands in for a later JAX that refuses a stored program."""
+    raise NotImplementedError("this program is too old")
+
+
 class Dial(gym.Env):
     """Observations far from 0, and actions between 300 and 500, of which 450 pays best."""
 

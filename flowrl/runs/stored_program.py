@@ -1,0 +1,73 @@
+"""Runs an exported policy's program, and compiles it anew from the weights once JAX can no longer read it."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from flowrl.errors import ConfigError
+from flowrl.policies import backend
+from flowrl.runs.policy_file import PolicyFile
+
+logger = logging.getLogger("flowrl")
+
+
+class StoredProgram:
+    """`(obs, state, masks, keys) -> (greedy action, explored action, next state)`, with the file's weights.
+
+    Args:
+        file: What to run.
+        network: If given, the program is compiled from this, and the stored one is not used.
+    """
+
+    def __init__(self, file: PolicyFile, network: Callable[..., Any] | None) -> None:
+        self._file = file
+        self._constants = backend.to_cpu(jax.tree.leaves((dict(file.params), dict(file.scales), file.level)))
+        self._trusted = False
+        if network is not None:
+            self._compile_anew(network, f"the policy {file.name!r} cannot run on that network")
+            return
+        try:
+            self._act = _load(file.program)
+        except Exception as error:  # JAX has no one error for a program that is too old or too new.
+            self._fall_back(error)
+
+    def __call__(self, *arguments: Any) -> Any:
+        try:
+            result = self._act(self._constants, *arguments)
+        except Exception as error:  # Some programs are refused only when they are first compiled.
+            if self._trusted:
+                raise
+            self._fall_back(error)
+            result = self._act(self._constants, *arguments)
+        self._trusted = True
+        return result
+
+    def _fall_back(self, error: Exception) -> None:
+        reason = str(error).partition("\n")[0]
+        problem = (
+            f"the policy {self._file.name!r} was exported with JAX {self._file.recipe['jax']}, "
+            f"and JAX {jax.__version__} cannot run its program ({reason})"
+        )
+        self._compile_anew(None, problem)
+        logger.warning("%s; it was compiled anew from its weights", problem)
+
+    def _compile_anew(self, network: Callable[..., Any] | None, problem: str) -> None:
+        # These load Flax, which a stored program does without.
+        from flowrl.runs.program import compile_program
+        from flowrl.runs.recipe import rebuild
+
+        file = self._file
+        try:
+            policy = rebuild(file, network)
+        except ConfigError as error:
+            raise ConfigError(f"{problem}: {error}") from None
+        program = compile_program(policy, file.params, file.scales, global_state=file.global_state)
+        self._act, self._trusted = jax.jit(program.exported.call), True
+
+
+def _load(program: bytes) -> Any:
+    return jax.jit(jax.export.deserialize(bytearray(program)).call)
