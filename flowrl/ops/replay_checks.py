@@ -66,4 +66,4 @@ def _blank(space: Any, rows: int) -> Tree:
     """One column of a space's values, which takes no memory."""
     from flowrl.envs.spaces import map_space  # It loads Gymnasium, which a test of one operator does without.
 
-    return map_space(lambda leaf: np.broadcast_to(np.zeros((), leaf.dtype), (rows, 1, *leaf.shape)), space)
+    return map_space(lambda leaf: np.broadcast_to(np.zeros((), leaf.dtype), (rows, 1, *(leaf.shape or ()))), space)

@@ -92,6 +92,8 @@ def write_checkpoint(
         if arrays:
             with _orbax() as orbax:
                 orbax.save((draft / "arrays").resolve(), {str(index): array for index, array in enumerate(arrays)})
+            for marker in draft.glob("arrays/commit_success.txt"):
+                marker.write_bytes(b"")  # It names the run's path, and users hand checkpoints to others.
         written = sorted(file for file in draft.rglob("*") if file.is_file())
         manifest = {
             "format_version": FORMAT_VERSION,

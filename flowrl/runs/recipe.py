@@ -33,7 +33,7 @@ def describe(policy: Policy) -> dict[str, Any]:
     if isinstance(network, functools.partial) and not network.args:
         network, options = network.func, network.keywords
     exploration = policy.exploration
-    settings = vars(exploration) if dataclasses.is_dataclass(exploration) else {}
+    settings: Mapping[str, Any] = vars(exploration) if dataclasses.is_dataclass(exploration) else {}
     return {
         "jax": jax.__version__,
         "network": _part(network, options),
