@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 
 from flowrl.envs.games import ManyAgentsError, is_game
 from flowrl.envs.layout import Array, Layout, check_form, take_rows
@@ -123,7 +124,7 @@ class EnvList(VectorEnv):
         self._steps += 1
         self.restarted = ()
         written, masked = self.layout.writer(obs), self.masks.current is not None
-        if isinstance(actions, dict | tuple):
+        if type(actions) is not np.ndarray and isinstance(actions, dict | tuple):
             actions = [take_rows(actions, index) for index in range(count)]
         for index, action in enumerate(actions):
             try:

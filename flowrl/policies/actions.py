@@ -39,6 +39,7 @@ class ActionDecoder:
         self.mask_size = sum(self.choices)
         width = len(self.choices) + self.continuous
         self.shape: tuple[int, ...] = () if isinstance(space, gym.spaces.Discrete) else (width,)
+        self._start = space.start if isinstance(space, gym.spaces.Discrete) else None
         starts = {_Choices: 0, _Range: len(self.choices)}
 
         def part(leaf: Any) -> _Part:
@@ -52,8 +53,8 @@ class ActionDecoder:
     def decode(self, actions: NDArray[Any]) -> Any:
         """Takes one action for each env. For a Dict or a Tuple it returns one array for each leaf."""
         space = self.space
-        if isinstance(space, gym.spaces.Discrete):
-            return np.add(actions, space.start, dtype=space.dtype, casting="unsafe")
+        if self._start is not None:
+            return actions.astype(space.dtype) + self._start if self._start else actions.astype(space.dtype)
         if isinstance(self._parts, _Part):
             return self._parts.decode(actions)
         return map_space(lambda _, part: part.decode(actions), space, self._parts)

@@ -1,4 +1,4 @@
-"""A worker's policy: one compiled call on the CPU for each step of all its envs."""
+"""A worker's policy: one call on the CPU for each step of all its envs."""
 
 from __future__ import annotations
 
@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
 from flowrl.policies import backend, network
 from flowrl.policies.model import Model
+from flowrl.policies.numpy_program import NumpyProgram
 from flowrl.policies.policy import Policy
 from flowrl.policies.timeline import where_rows
 from flowrl.policies.weights import Weights
@@ -36,6 +38,8 @@ class Actor:
         self._seed = seed
         self._levels: NDArray[np.float32] = np.zeros(count, np.float32)
         self._state: Any = None
+        self._programs: dict[tuple[bool, bool], NumpyProgram | None] = {}
+        self._on_cpu: Any = None
         self.seed_noise(seed)
         exploration = policy.exploration
 
@@ -48,12 +52,13 @@ class Actor:
             action, extras = exploration.explore(outputs, noise, levels)
             return {**fields, **extras, "action": action}, after
 
-        def draw(params: Any, seed: Any, chunk: Any) -> Any:
-            keys = jax.random.split(jax.random.fold_in(jax.random.key(seed), chunk), NOISE_STEPS)
-            return jax.vmap(lambda key: exploration.noise(model.blank_outputs(params, count), key))(keys)
+        def draw(seed_and_chunk: Any) -> Any:
+            keys = jax.random.split(jax.random.wrap_key_data(seed_and_chunk, impl="threefry2x32"), NOISE_STEPS)
+            outputs = model.blank_outputs(jax.tree.map(jnp.zeros_like, model.shapes), count)
+            return jax.vmap(lambda key: exploration.noise(outputs, key))(keys)
 
         self._act = jax.jit(act)
-        self._draw = jax.jit(draw, keep_unused=True)  # The unused weights are what keep it on the CPU.
+        self._draw = jax.jit(draw, out_shardings=backend.cpu_sharding())
 
     def seed_noise(self, seed: int) -> None:
         """Starts the exploration's random numbers afresh."""
@@ -72,7 +77,9 @@ class Actor:
             weights = self._weights or Weights(0, self._model.initial_params(self._seed), self._policy.scales())
         if weights is not self._weights or not np.array_equal(levels, self._levels):
             self._weights, self._levels, self.version = weights, levels, weights.version
-            self._loaded = backend.to_cpu((dict(weights.params), dict(weights.scales), levels))
+            self._loaded, self._on_cpu = (dict(weights.params), dict(weights.scales), levels), None
+            for program in filter(None, self._programs.values()):
+                program.bind(self._loaded)
         if self._model.recurrent and self._state is None:
             self._state = backend.to_cpu(jax.device_get(self._model.initial_state(weights.params, len(levels))))
 
@@ -82,14 +89,29 @@ class Actor:
         With the mask `ready`, the recurrent state of the other envs stays as it is. `mask` says which actions
         are allowed, besides any mask in the observations.
         """
-        fields, self._state = self.call(self._loaded, obs, mask, self._state, is_first, greedy=greedy, ready=ready)
+        noise = None if greedy else next(self._noise)
+        if self._state is None and (program := self._program(obs, mask, noise)) is not None:
+            fields: dict[str, Any] = program(obs, mask, noise, None, None, None)[0]
+            return fields
+        self._on_cpu = self._on_cpu or backend.to_cpu(self._loaded)
+        fields, self._state = self._compiled(self._on_cpu, obs, mask, noise, self._state, is_first, ready)
         return fields
 
     def call(
         self, loaded: Any, obs: Any, mask: Any, state: Any, is_first: Any, *, greedy: bool, ready: Any = None
     ) -> tuple[dict[str, Any], Any]:
         """`act` with the given (params, scales, levels) and recurrent state. It also returns the next state."""
-        noise = None if greedy else next(self._noise)
+        return self._compiled(loaded, obs, mask, None if greedy else next(self._noise), state, is_first, ready)
+
+    def _program(self, obs: Any, mask: Any, noise: Any) -> NumpyProgram | None:
+        """The policy in NumPy, if it is small enough to be faster there."""
+        if (use := (mask is None, noise is None)) not in self._programs:
+            self._programs[use] = NumpyProgram.of(self._act, self._loaded, obs, mask, noise, None, None, None)
+        return self._programs[use]
+
+    def _compiled(
+        self, loaded: Any, obs: Any, mask: Any, noise: Any, state: Any, is_first: Any, ready: Any
+    ) -> tuple[dict[str, Any], Any]:
         if state is None:
             is_first = ready = None  # Passing an array costs a few microseconds, and only memory needs these.
         fields, state = self._act(loaded, obs, mask, noise, state, is_first, ready)
@@ -104,7 +126,7 @@ class Actor:
 
     def _noise_stream(self, seed: int) -> Iterator[Any]:
         for chunk in range(2**32):
-            drawn = self._draw(self._loaded[0], np.uint32(seed), np.uint32(chunk))
+            drawn = self._draw(np.array([seed, chunk], np.uint32))
             leaves, layout = jax.tree.flatten(jax.device_get(drawn))
             if jax.tree_util.treedef_is_leaf(layout) and leaves:
                 yield from leaves[0]
