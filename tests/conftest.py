@@ -1,5 +1,6 @@
 import importlib.metadata
 import os
+import tempfile
 
 import pytest
 
@@ -14,6 +15,10 @@ if importlib.metadata.version("jaxlib").startswith("0.10."):  # XLA aborts on a 
 def pytest_configure(config):
     if config.option.markexpr != "slow":  # Long runs spend their time running.
         os.environ.setdefault("XLA_FLAGS", FAST_COMPILING)
+    if "FLOWRL_CACHE_DIR" not in os.environ:  # The run's processes share a cache, which starts empty.
+        folder = tempfile.TemporaryDirectory(prefix="flowrl-cache-", ignore_cleanup_errors=True)
+        config.add_cleanup(folder.cleanup)
+        os.environ["FLOWRL_CACHE_DIR"] = folder.name
 
 
 @pytest.fixture(scope="session")

@@ -19,6 +19,7 @@ from flowrl.envs.spaces import leaf_spaces
 from flowrl.errors import ConfigError
 from flowrl.policies import backend
 from flowrl.policies.actions import ActionDecoder
+from flowrl.policies.compile_cache import use_compile_cache
 from flowrl.policies.network import Network, Outputs, is_recurrent, step
 from flowrl.policies.observations import NORMALIZED_LIMIT, ObservationEncoder
 from flowrl.policies.weights import Weights
@@ -35,12 +36,14 @@ class Model:
     """
 
     def __init__(self, network: Network, spaces: Spaces) -> None:
+        use_compile_cache()
         self.encoder = ObservationEncoder(spaces.observation_space)
         self.decoder = ActionDecoder(spaces.action_space)
         self._observes_mask = _observes_mask(spaces, self.decoder.mask_size)
         self._network = network
         self._spaces = spaces
-        self._compiled_build = jax.jit(self._build)
+        # It runs once, and optimizing its random numbers takes seconds.
+        self._compiled_build = jax.jit(self._build, compiler_options={"xla_backend_optimization_level": 0})
         self.shapes: dict[str, jax.ShapeDtypeStruct] = jax.eval_shape(self._build, 0)
 
     def __reduce__(self) -> tuple[Any, ...]:

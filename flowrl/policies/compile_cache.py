@@ -1,0 +1,60 @@
+"""Keeps compiled code on disk, so that a plan which has run before starts sooner."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import logging
+import os
+import pathlib
+import platform
+import stat
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+
+logger = logging.getLogger("flowrl")
+
+VARIABLE = "FLOWRL_CACHE_DIR"
+MAX_BYTES = 256 * 2**20
+MIN_COMPILE_S = 0.1
+
+
+@functools.cache
+def use_compile_cache() -> None:
+    """Turns JAX's persistent cache on, unless the user has already chosen a folder for it."""
+    if jax.config.values["jax_compilation_cache_dir"] is not None or (folder := cache_folder()) is None:
+        return
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_compilation_cache_max_size", MAX_BYTES)  # JAX locks its writes only when this is set.
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", MIN_COMPILE_S)
+    compilation_cache.reset_cache()  # It may have concluded that there is none.
+
+
+def cache_folder() -> pathlib.Path | None:
+    """This user's folder for this kind of processor, or None if the cache is off or cannot be trusted."""
+    if (chosen := os.environ.get(VARIABLE)) == "off" or not hasattr(os, "getuid"):
+        return None
+    try:
+        root = pathlib.Path(chosen or pathlib.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "flowrl"))
+        root = root.expanduser().absolute()
+        folder = root / f"compiled-{_processor()}"
+        for path in (root, folder):
+            path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            # What is in it gets run, so nobody else may be able to put anything there.
+            if (found := path.stat()).st_uid != os.getuid() or found.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+                logger.warning("compiled code is not cached, because others can write to %s; set %s", path, VARIABLE)
+                return None
+    except (OSError, RuntimeError) as error:  # A read-only or missing home is common in containers.
+        logger.log(logging.WARNING if chosen else logging.DEBUG, "compiled code is not cached: %s", error)
+        return None
+    return folder if os.access(folder, os.W_OK) else None
+
+
+def _processor() -> str:
+    """Machines may share a home folder, and code for one processor can crash another."""
+    described = [platform.machine(), platform.node()]
+    if (listing := pathlib.Path("/proc/cpuinfo")).exists():
+        first = listing.read_text().partition("\n\n")[0].splitlines()
+        described[1:] = [line for line in first if line.startswith(("flags", "Features"))] or described[1:]
+    return hashlib.sha256("".join(described).encode()).hexdigest()[:12]
