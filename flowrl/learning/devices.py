@@ -1,22 +1,25 @@
-"""Compiles an update: with `jax.jit` for one device, and `jax.pmap` for several."""
+"""Compiles an update, with `jax.jit` for one device and `jax.pmap` for several, and moves arrays to and from them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from flowrl.batch import Batch
 from flowrl.errors import ConfigError
-from flowrl.learning.minibatches import Layout
-from flowrl.learning.objective import Objective
+from flowrl.learning.minibatches import Layout, split
+from flowrl.learning.objective import Evaluated, Objective
 from flowrl.learning.update import Report, TargetRule, TrainState, Update, UpdateByUpdate
+from flowrl.policies import backend
 
 AXIS = "devices"
 
-Train = Callable[[TrainState, Any, Any, Any, Layout], tuple[TrainState, Report]]
-"""Takes the state, the scales, and a batch's fields and order with a leading device axis."""
+MAX_ONE_THREAD_PRODUCTS = 2**23
+"""Up to this many multiplications in an update's largest layer, sharing it among threads costs more than it saves."""
 
 
 def find_devices(count: int | None) -> list[Any]:
@@ -30,30 +33,111 @@ def find_devices(count: int | None) -> list[Any]:
     return list(found[:count])
 
 
-def compile_train(objective: Objective, target_rule: TargetRule | None, devices: Sequence[Any]) -> Train:
-    """The state has no device axis either way: `pmap` keeps a copy on each device."""
-    if len(devices) > 1:
-        train: Train = jax.pmap(
-            Update(objective, target_rule, AXIS).train,
-            axis_name=AXIS,
-            in_axes=(None, None, 0, 0),
-            out_axes=None,
-            static_broadcasted_argnums=4,
-            devices=devices,
+def is_accelerator(device: Any) -> bool:
+    return bool(device.platform != "cpu")
+
+
+class TransferredBatch(Batch):
+    """A batch that also has its fields on some devices. A changed or pickled copy is an ordinary batch again."""
+
+    __slots__ = ("_copies", "_devices")
+
+    @classmethod
+    def of(cls, batch: Batch, devices: Sequence[Any]) -> TransferredBatch:
+        """Returns once the copy is complete."""
+        copies = jax.block_until_ready(jax.device_put(_arguments(batch, devices), _sharding(devices, AXIS)))
+        transferred = cls.unchecked(dict(batch.fields), batch.policy, batch.origins, batch.blocks, batch.env_steps)
+        object.__setattr__(transferred, "_copies", copies)
+        object.__setattr__(transferred, "_devices", list(devices))
+        return transferred
+
+
+class CompiledUpdate:
+    """An objective's updates on some devices. The state has no device axis: `pmap` keeps a copy on each.
+
+    Attributes:
+        in_place: Whether `train` uses up the state that it is given. That spares an accelerator a second copy. On a
+            CPU it gains nothing, and snapshots of the weights share the state's memory.
+    """
+
+    def __init__(self, objective: Objective, target_rule: TargetRule | None, devices: Sequence[Any]) -> None:
+        self.in_place = is_accelerator(devices[0])
+        self._objective = objective
+        self._devices = list(devices)
+        self._update = Update(objective, target_rule)
+        self._chosen = self.in_place or len(devices) > 1
+        self.apply = jax.jit(self._apply)
+        donated = (0,) if self.in_place else ()
+        if len(devices) > 1:
+            self._train: Any = jax.pmap(
+                Update(objective, target_rule, AXIS, self.in_place).train,
+                axis_name=AXIS,
+                in_axes=(None, None, 0, 0),
+                out_axes=None,
+                static_broadcasted_argnums=4,
+                donate_argnums=donated,
+                devices=devices,
+            )
+            return
+        by_update = not self.in_place and objective.model.has_convolutions()
+        self._chosen |= by_update
+        update = (
+            UpdateByUpdate(objective, target_rule) if by_update else Update(objective, target_rule, None, self.in_place)
         )
-        return train
-    by_update = devices[0].platform == "cpu" and objective.model.has_convolutions()
-    update = (UpdateByUpdate if by_update else Update)(objective, target_rule)
 
-    def on_one_device(state: TrainState, scales: Any, fields: Any, order: Any, layout: Layout) -> Any:
-        fields, order = jax.tree.map(lambda leaf: leaf[0], (fields, order))
-        return update.train(state, scales, fields, order, layout)
+        def train(state: TrainState, scales: Any, fields: Any, order: Any, layout: Layout) -> Any:
+            fields, order = jax.tree.map(lambda leaf: leaf[0], (split(fields, layout.blocks, 1), order))
+            return update.train(state, scales, fields, order, layout)
 
-    return on_one_device if by_update else jax.jit(on_one_device, static_argnums=4)
+        self._train = train if by_update else jax.jit(train, static_argnums=4, donate_argnums=donated)
+
+    def train(
+        self, state: TrainState, scales: Any, batch: Batch, order: Any, layout: Layout
+    ) -> tuple[TrainState, Report]:
+        """Starts all of a batch's updates. `order` has a leading device axis."""
+        if not self._chosen:
+            self._choose_threads(layout)
+        if len(self._devices) == 1 and state.key.device is not self._devices[0]:
+            state = self.place(state)
+        trained: tuple[TrainState, Report] = self._train(state, scales, _arguments(batch, self._devices), order, layout)
+        return trained
+
+    def place(self, state: TrainState) -> TrainState:
+        """Copies a state to where an update leaves one, so that the second call is not compiled anew."""
+        placed: TrainState = jax.device_put(jax.tree.map(np.array, state), _sharding(self._devices))
+        return placed
+
+    def to_host(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
+        """Read-only NumPy arrays that no later update changes."""
+        if not self.in_place:
+            return {name: np.asarray(array) for name, array in arrays.items()}
+        copies: dict[str, Any] = jax.device_get(dict(arrays))  # It starts every transfer before it waits for one.
+        return copies
+
+    def _apply(self, state: TrainState, gradients: Any, metrics: Any, any_rows: Any) -> tuple[TrainState, Report]:
+        update, updates = self._update, state.updates
+        for name in self._objective.steps:
+            evaluated = Evaluated(gradients[name], metrics[name], {})
+            state, _ = update.apply(state, name, evaluated, any_rows & update.is_due(state, name))
+        state = update.count_update(state, any_rows)
+        return state, update.report(updates, state, metrics, {})
+
+    def _choose_threads(self, layout: Layout) -> None:
+        rows = layout.length * layout.columns // layout.minibatches
+        largest = max((math.prod(array.shape) for array in self._objective.model.shapes.values()), default=0)
+        if rows * largest <= MAX_ONE_THREAD_PRODUCTS:
+            self._devices = [backend.one_thread_cpu()]
+        self._chosen = True
 
 
-def place(state: TrainState, devices: Sequence[Any]) -> TrainState:
-    """Puts a state where an update leaves one, so that the second call is not compiled anew."""
-    replicated = jax.NamedSharding(jax.sharding.Mesh(np.array(devices), (AXIS,)), jax.P())
-    placed: TrainState = jax.device_put(state, devices[0] if len(devices) == 1 else replicated)
-    return placed
+def _arguments(batch: Batch, devices: Sequence[Any]) -> Any:
+    """The fields, as the compiled update takes them."""
+    if isinstance(batch, TransferredBatch) and batch._devices == devices:
+        return batch._copies
+    return batch.fields if len(devices) == 1 else split(batch.fields, batch.blocks, len(devices))
+
+
+def _sharding(devices: Sequence[Any], *axes: str) -> Any:
+    if len(devices) == 1:
+        return devices[0]
+    return jax.NamedSharding(jax.sharding.Mesh(np.array(devices), (AXIS,)), jax.P(*axes))

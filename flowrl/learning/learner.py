@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -19,9 +20,10 @@ from flowrl.errors import ConfigError, NonFiniteError, check_count
 from flowrl.learning import devices, fitting
 from flowrl.learning.gradients import Gradients
 from flowrl.learning.handle import LearnerHandle
-from flowrl.learning.minibatches import Layout
-from flowrl.learning.objective import Evaluated, LearningStep, Objective
-from flowrl.learning.update import Report, TargetRule, TrainState, Update
+from flowrl.learning.minibatches import Layout, checked_layout
+from flowrl.learning.objective import LearningStep, Objective
+from flowrl.learning.precision import require_wide_layers
+from flowrl.learning.update import Report, TargetRule, TrainState
 from flowrl.losses.context import Loss, Prepare
 from flowrl.policies.policy import Policy
 from flowrl.policies.weights import Weights
@@ -46,6 +48,8 @@ class Learner(Resource):
             of single `"rows"`. A recurrent network always gets columns.
         schedules: Functions of the update count, whose values the loss finds in `context.schedules`.
         num_devices: How many devices share each minibatch. By default, all.
+        bfloat16: Whether convolutions and wide linear layers compute in bfloat16. The weights, the optimizer,
+            the loss and the workers stay in float32.
         seed: For the first weights, the shuffles and the loss's key.
         name: The resource's name.
 
@@ -66,6 +70,7 @@ class Learner(Resource):
         shuffle: Literal["columns", "rows"] = "columns",
         schedules: Mapping[str, Callable[[Any], Any]] | None = None,
         num_devices: int | None = None,
+        bfloat16: bool = False,
         seed: int = 0,
         name: str | None = None,
     ) -> None:
@@ -84,6 +89,7 @@ class Learner(Resource):
         self.shuffle = shuffle
         self.schedules = dict(schedules or {})
         self.num_devices = None if num_devices is None else check_count(self.name, "num_devices", num_devices)
+        self.bfloat16 = bfloat16
         self.seed: int = check_count(self.name, "seed", seed, minimum=0)
         self.updates = 0
         self._state: TrainState | None = None
@@ -96,7 +102,10 @@ class Learner(Resource):
 
     @property
     def state(self) -> TrainState:
-        """The parameters, target, optimizer states, adaptive coefficients and key. It outlives the run."""
+        """The parameters, target, optimizer states, adaptive coefficients and key.
+
+        It outlives the run. On a GPU its arrays are overwritten by the next update.
+        """
         if self._state is None:
             raise ConfigError(f"{self.name} has not been started; run its plan, or use it in a with block")
         return self._state
@@ -107,29 +116,31 @@ class Learner(Resource):
         A step that did not run, because it was not due or all rows were filler, has no metrics.
 
         Raises:
-            NonFiniteError: A loss, gradient or parameter was not finite. The state is as it was before.
+            NonFiniteError: A loss, gradient or parameter was not finite. Nothing of that update is kept.
         """
-        layout = self._layout(batch.length, batch.columns // batch.blocks, batch.blocks)
+        # Transitions from replay have no filler. Fragments may or may not, and would be compiled twice.
+        dense = batch.length == 1 and not batch.origins and batch.valid_rows == batch.rows
+        layout = self._layout(batch.length, batch.columns // batch.blocks, batch.blocks, dense)
         order = layout.shuffle(self.seed, self.updates)
-        state, report = self._train(self.state, self._scales, layout.split(batch), order, layout)
+        state, report = self._compiled.train(self.state, self._scales, batch, order, layout)
+        if self._compiled.in_place:
+            self._state = state
         return self._adopt(state, report), {name: np.asarray(value) for name, value in report.outputs.items()}
 
     def apply(self, gradients: Gradients) -> dict[str, float]:
         """Makes one update from gradients that were computed elsewhere, and returns their metrics."""
-        return self._adopt(*self._apply(self.state, gradients.values, gradients.metrics, gradients.rows > 0))
+        return self._adopt(*self._compiled.apply(self.state, gradients.values, gradients.metrics, gradients.rows > 0))
 
     def weights(self) -> Weights:
         """An immutable snapshot of the current weights, with the normalizers that training will use next."""
         if self._weights is None:
-            params, variables = (
-                {k: np.asarray(v) for k, v in d.items()} for d in (self.state.params, self.state.variables)
-            )
+            params, variables = map(self._compiled.to_host, (self.state.params, self.state.variables))
             self._weights = Weights(self.updates, params, self._scales, variables)
         return self._weights
 
     def module(self) -> Any:
         """The Flax module with the current weights. It takes observations that are already normalized."""
-        return self.policy.model.module(self.state.params)
+        return self.policy.model.module(jax.tree.map(jnp.asarray, dict(self.weights().params)))
 
     def compile(self, function: Callable[[Any, Batch], Any]) -> Callable[[Weights, Batch], Any]:
         """Compiles `function(model, batch)` for the CPU, with the batch as a loss would get it.
@@ -148,21 +159,13 @@ class Learner(Resource):
 
     def check_batch_shape(self, length: int, columns: int) -> None:
         """Raises `ConfigError` if the minibatches do not divide a batch of this shape."""
-        self._layout(length, columns, 1)
+        self._layout(length, columns, 1, False)
 
-    def _layout(self, length: int, columns: int, blocks: int) -> Layout:
+    def _layout(self, length: int, columns: int, blocks: int, dense: bool) -> Layout:
         by_rows = self.shuffle == "rows" and not self.policy.model.recurrent
-        layout = Layout(
-            length=length,
-            columns=columns,
-            blocks=blocks,
-            epochs=self.epochs,
-            minibatches=self.minibatches,
-            by_rows=by_rows,
-            devices=len(self._devices),
+        return checked_layout(
+            length, columns, blocks, self.epochs, self.minibatches, by_rows, len(self._devices), dense
         )
-        layout.check()
-        return layout
 
     def keep_target(self, *, every_updates: int, tau: float) -> None:
         """Keeps a target network from now on, which moves inside the compiled call. See `UpdateTargetNetwork`."""
@@ -186,6 +189,8 @@ class Learner(Resource):
     def check(self) -> None:
         for step in self.steps.values():
             step.paths(self.policy.model)
+        if self.bfloat16:
+            require_wide_layers(self.policy.model)
         _ = self._devices
 
     def start(self) -> None:
@@ -211,7 +216,7 @@ class Learner(Resource):
         return LearnerHandle(self.name, self.policy.name, self.weights_key, self._objective)
 
     def get_state(self) -> dict[str, Any]:
-        state = jax.device_get(self.state)
+        state = jax.tree.map(np.array, self.state) if self._compiled.in_place else jax.device_get(self.state)
         optimizers = {name: jax.tree.leaves(optimizer) for name, optimizer in state.optimizers.items()}
         return {**state._asdict(), "optimizers": optimizers, "scales": self._scales}
 
@@ -227,7 +232,7 @@ class Learner(Resource):
         }
         variables = {name: state["variables"].get(name, own) for name, own in self.state.variables.items()}
         restored = TrainState(state["params"], state["target"], optimizers, variables, state["key"], state["updates"])
-        self._take(devices.place(restored, self._devices))
+        self._take(self._compiled.place(restored), int(restored.updates))
         self._scales = state["scales"]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -238,11 +243,11 @@ class Learner(Resource):
         key = np.array([0, derive_seed(self.seed, self.policy.name, "loss")], np.uint32)
         variables = self._objective.initial_variables()
         state = TrainState(params, None, self._initial_optimizers(params), variables, key, np.int32(0))
-        self._take(devices.place(state, self._devices))
+        self._take(self._compiled.place(state), 0)
 
     def _add_target(self) -> None:
         if self._target_rule is not None and self._state is not None and self._state.target is None:
-            self._state = self._state._replace(target=self._state.params)
+            self._state = self._compiled.place(self._state._replace(target=self._state.params))
 
     @functools.cached_property
     def _devices(self) -> list[Any]:
@@ -250,7 +255,7 @@ class Learner(Resource):
 
     @functools.cached_property
     def _objective(self) -> Objective:
-        return Objective(self.policy.model, self.steps, self.prepare, self.schedules)
+        return Objective(self.policy.model, self.steps, self.prepare, self.schedules, self.bfloat16)
 
     @functools.cached_property
     def shared_handle(self) -> LearnerHandle:
@@ -259,39 +264,28 @@ class Learner(Resource):
 
     def _compile(self, target_rule: TargetRule | None) -> None:
         self._target_rule = target_rule
-        self._train = devices.compile_train(self._objective, target_rule, self._devices)
-        update = Update(self._objective, target_rule)
-
-        def apply(state: TrainState, gradients: Any, metrics: Any, any_rows: Any) -> tuple[TrainState, Report]:
-            for name in self.steps:
-                evaluated = Evaluated(gradients[name], metrics[name], {})
-                state = update.apply(state, name, evaluated, any_rows & update.is_due(state, name))
-            state = update.count_update(state, any_rows)
-            return state, Report(metrics, {}, update.finite(state, metrics))
-
-        self._apply = jax.jit(apply)
+        self._compiled = devices.CompiledUpdate(self._objective, target_rule, self._devices)
 
     def _adopt(self, state: TrainState, report: Report) -> dict[str, float]:
-        updates = int(np.asarray(state.updates))
+        made, finite, *means = np.asarray(report.numbers).tolist()
+        before, updates = self.updates, self.updates + int(made)
         metrics = {
-            self._objective.label(name, metric): np.asarray(mean).item()
-            for name, step in self.steps.items()
-            if updates // step.every_updates > self.updates // step.every_updates
-            for metric, mean in report.metrics[name].items()
+            self._objective.label(step, metric): mean
+            for (step, metric), mean in zip(report.names, means, strict=True)
+            if updates // self.steps[step].every_updates > before // self.steps[step].every_updates
         }
-        if not np.asarray(report.finite):
+        # With no update nothing is broadcast, so the normalizers must stay as well.
+        if made and (finite or state is self._state):
+            self._take(state, updates)
+        if not finite:
             bad = ", ".join(f"{name} = {value}" for name, value in metrics.items() if not np.isfinite(value))
             raise NonFiniteError(
-                f"training after update {self.updates} gave {bad or 'parameters that are not finite'}; "
-                "the weights are left as they were. Check the loss and the batch, or lower the learning rate"
+                f"training after update {before} gave {bad or 'parameters that are not finite'}; "
+                "the weights do not include that. Check the loss and the batch, or lower the learning rate"
             )
-        if updates > self.updates:  # Otherwise nothing is broadcast, so the normalizers must stay as well.
-            self._take(state)
         return metrics
 
-    def _take(self, state: TrainState) -> None:
-        self._state = state
-        self.updates = int(np.asarray(state.updates))
-        self._weights = None
+    def _take(self, state: TrainState, updates: int) -> None:
+        self._state, self.updates, self._weights = state, updates, None
         # Normalizers change only here, so an on-policy batch is trained with those that it was made with.
         self._scales = self.policy.scales()

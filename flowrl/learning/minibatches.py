@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
-from typing import Any
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,14 +16,14 @@ from flowrl.errors import ConfigError
 from flowrl.trees import map_leaves
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Layout:
+class Layout(NamedTuple):
     """The static sizes of one call. The shuffle is drawn for the whole block, so devices do not change it.
 
     Attributes:
         length: T.
         columns: Of one block.
         by_rows: Whether minibatches are made of single rows, rather than whole columns.
+        dense: Whether the rows are known to hold no filler, so that nothing needs masking.
     """
 
     length: int
@@ -32,6 +33,7 @@ class Layout:
     minibatches: int
     by_rows: bool
     devices: int
+    dense: bool = False
 
     @property
     def units(self) -> int:
@@ -46,17 +48,6 @@ class Layout:
                 f"minibatches={self.minibatches} does not divide a batch's {self.units} "
                 f"{'rows' if self.by_rows else 'columns'}; use a divisor, such as {nearest}"
             )
-
-    def split(self, batch: Batch) -> dict[str, Any]:
-        """The fields as [device, block, T, columns, ...], padded with filler so that the devices get as many."""
-
-        def split_leaf(leaf: NDArray[Any]) -> NDArray[Any]:
-            blocked = _padded(leaf.reshape(len(leaf), self.blocks, self.columns, *leaf.shape[2:]), 2, self.devices, 0)
-            shared = blocked.reshape(len(leaf), self.blocks, self.devices, -1, *leaf.shape[2:])
-            return shared.swapaxes(0, 2)
-
-        fields: dict[str, Any] = map_leaves(split_leaf, batch.fields)
-        return fields
 
     def shuffle(self, seed: int, updates: int) -> NDArray[np.int32] | None:
         """Which units each update takes, as [device, block, update, share], with `units` for padding.
@@ -73,7 +64,7 @@ class Layout:
 
     def select(self, fields: dict[str, Any], chosen: jax.Array) -> Batch:
         """The minibatch of the chosen units. Single rows become columns with T = 1."""
-        real = chosen < self.units
+        real = self.devices == 1 or chosen < self.units
         chosen = jnp.where(real, chosen, 0)
         if self.by_rows:
             fields = dict(fields)
@@ -95,6 +86,27 @@ class Layout:
         placed = jnp.zeros((len(last), self.units, *last.shape[3:]), last.dtype)
         placed = placed.at[:, order[-self.minibatches :]].set(last, mode="drop")
         return placed.reshape(self.length, self.columns, *last.shape[3:])
+
+
+@functools.lru_cache(maxsize=64)
+def checked_layout(
+    length: int, columns: int, blocks: int, epochs: int, minibatches: int, by_rows: bool, devices: int, dense: bool
+) -> Layout:
+    """Raises `ConfigError` if the minibatches do not divide a block."""
+    layout = Layout(length, columns, blocks, epochs, minibatches, by_rows, devices, dense and devices == 1)
+    layout.check()
+    return layout
+
+
+def split(fields: Mapping[str, Any], blocks: int, devices: int) -> dict[str, Any]:
+    """The fields as [device, block, T, columns, ...], padded with filler so that the devices get as many."""
+
+    def split_leaf(leaf: NDArray[Any]) -> NDArray[Any]:
+        blocked = _padded(leaf.reshape(len(leaf), blocks, -1, *leaf.shape[2:]), 2, devices, 0)
+        return blocked.reshape(len(leaf), blocks, devices, -1, *leaf.shape[2:]).swapaxes(0, 2)
+
+    shares: dict[str, Any] = map_leaves(split_leaf, fields)
+    return shares
 
 
 def _padded(array: NDArray[Any], axis: int, multiple: int, fill: int) -> NDArray[Any]:

@@ -12,6 +12,7 @@ import optax
 
 from flowrl.batch import Batch
 from flowrl.errors import ConfigError, check_count, suggest
+from flowrl.learning.precision import in_bfloat16
 from flowrl.losses.context import Loss, LossContext, Prepare
 from flowrl.policies.model import Model, Params
 
@@ -77,6 +78,11 @@ class Objective:
     steps: Mapping[str, LearningStep]
     prepare: Prepare | None
     schedules: Mapping[str, Callable[[Any], Any]]
+    bfloat16: bool = False
+
+    def module(self, params: Params) -> Any:
+        module = self.model.module(params)
+        return in_bfloat16(module) if self.bfloat16 else module
 
     def initial_optimizers(self, params: Params) -> dict[str, Any]:
         steps = self.steps.items()
@@ -91,13 +97,13 @@ class Objective:
         return metric if len(self.steps) == 1 else f"{step}_{metric}"
 
     def context(self, at: Snapshot, use: int, axis_name: str | None) -> LossContext:
-        key = jax.random.fold_in(jax.random.fold_in(jax.random.wrap_key_data(at.key), at.updates), use)
+        key = jax.random.fold_in(jax.random.wrap_key_data(at.key), at.updates * (len(self.steps) + 1) + use)
         return LossContext(
             key=key,
             updates=at.updates,
             schedules={name: schedule(at.updates) for name, schedule in self.schedules.items()},
             variables=at.variables,
-            target_model=None if at.target is None else self.model.module(at.target),
+            target_model=None if at.target is None else self.module(at.target),
             axis_name=axis_name,
         )
 
@@ -107,7 +113,7 @@ class Objective:
         if self.prepare is None:
             return batch
         observed = self.model.with_observations(batch, at.scales)
-        added = self.prepare(self.model.module(at.params), observed, self.context(at, len(self.steps), axis_name))
+        added = self.prepare(self.module(at.params), observed, self.context(at, len(self.steps), axis_name))
         return batch.replace(**jax.lax.stop_gradient(dict(added)))
 
     def evaluate(self, name: str, at: Snapshot, batch: Batch, axis_name: str | None = None) -> Evaluated:
@@ -118,7 +124,7 @@ class Objective:
         valid = batch.valid
 
         def summed_loss(trained: Params) -> tuple[jax.Array, Any]:
-            result = step.loss(self.model.module({**at.params, **trained}), observed, context)
+            result = step.loss(self.module({**at.params, **trained}), observed, context)
             per_row, metrics, outputs = _checked(result, valid.shape)
             return jnp.where(valid, per_row, 0).sum(), ({"loss": per_row, **metrics}, outputs)
 

@@ -51,9 +51,8 @@ class APPOLoss:
         return {"kl_weight": jnp.clip(variables["kl_weight"] * factor, *KL_WEIGHT_RANGE)}
 
     def __call__(self, model: Any, batch: Batch, context: LossContext) -> LossResult:
-        # Two calls, because XLA then drops the policy's work on the last row and the target's value network.
-        values = unroll(model, batch, slice(None)).value
-        current = unroll(model, batch).distribution
+        every = unroll(model, batch, slice(None))
+        values, current = every.value, jax.tree.map(lambda leaf: leaf[:-1], every.distribution)
         target = unroll(context.target, batch).distribution
         target_over_worker = jnp.where(batch.valid, target.log_prob(batch.action) - batch.log_prob, 0)
         current_over_worker = jnp.where(batch.valid, current.log_prob(batch.action) - batch.log_prob, 0)

@@ -43,9 +43,12 @@ class LossContext:
     def normal(self, shape: tuple[int, ...]) -> jax.Array:
         """Standard normal noise, [T, B, ...]. Each column gets the same whatever the number of devices."""
         length, columns, *rest = shape
-        first = 0 if self.axis_name is None else jax.lax.axis_index(self.axis_name) * columns
-        keys = jax.vmap(jax.random.fold_in, (None, 0))(self.key, first + jnp.arange(columns))
-        return jax.vmap(lambda key: jax.random.normal(key, (length, *rest)), out_axes=1)(keys)
+        shares = 1 if self.axis_name is None else jax.lax.axis_size(self.axis_name)
+        with jax.threefry_partitionable(
+            True
+        ):  # A number then depends on its position alone, not on how many there are.
+            noise = jax.random.normal(self.key, (shares, columns, length, *rest))
+        return noise[0 if self.axis_name is None else jax.lax.axis_index(self.axis_name)].swapaxes(0, 1)
 
     def total(self, value: Any) -> Any:
         """The sum over devices."""

@@ -12,6 +12,7 @@ from flowrl.dataflow.sources import ParallelSource
 from flowrl.dataflow.wiring import Site
 from flowrl.errors import ConfigError, check_count
 from flowrl.ops.results import EPISODES, expect
+from flowrl.ops.transfer import TransferToDevice
 
 if TYPE_CHECKING:
     from flowrl.rollout.workers import RolloutWorkers
@@ -126,6 +127,9 @@ class ConcatBatches(Operator[Batch, Batch]):
         return f"rows={self.rows}, but fragments have {fragment_rows} rows; use a multiple, such as {nearest}"
 
 
+_KEEP_LENGTH = (Gather, Prefetch, TransferToDevice, ConcatBatches)
+
+
 def known_shape(site: Site) -> tuple[int, int] | None:
     """The length and columns of the batches that reach a stage, where the wiring alone settles them."""
     if len(site.inputs) != 1:
@@ -133,7 +137,7 @@ def known_shape(site: Site) -> tuple[int, int] | None:
     earlier = site.inputs[0]
     if isinstance(earlier.step, ParallelRollouts):
         return earlier.step.fragment_length, earlier.step.columns
-    shape = known_shape(earlier) if isinstance(earlier.step, Gather | Prefetch | ConcatBatches) else None
+    shape = known_shape(earlier) if isinstance(earlier.step, _KEEP_LENGTH) else None
     if shape is not None and isinstance(earlier.step, ConcatBatches):
         return shape[0], earlier.step.rows // shape[0]
     return shape
