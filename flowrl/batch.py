@@ -192,9 +192,15 @@ class Batch:
     def __repr__(self) -> str:
         return f"Batch({self.policy!r}, T={self.length}, B={self.columns}, fields: {', '.join(self._fields)})"
 
-    def _set(self, *values: Any) -> None:
-        for name, value in zip(("_fields", "policy", "origins", "blocks", "env_steps"), values, strict=True):
-            object.__setattr__(self, name, value)
+    def _set(
+        self, fields: dict[str, Tree], policy: str, origins: tuple[Origin, ...], blocks: int, env_steps: int
+    ) -> None:
+        put = object.__setattr__
+        put(self, "_fields", fields)
+        put(self, "policy", policy)
+        put(self, "origins", origins)
+        put(self, "blocks", blocks)
+        put(self, "env_steps", env_steps)
 
 
 _ROWS_BEYOND_T = {"obs": 1, "is_first": 1, "reward": 0, "terminated": 0, "truncated": 0, "valid": 0, "stepped": 0}
@@ -204,7 +210,7 @@ _FLAGS = ("is_first", "terminated", "truncated", "valid", "stepped")
 def _freeze(fields: dict[str, Tree]) -> None:
     for tree in fields.values():
         if type(tree) is np.ndarray:
-            tree.flags.writeable = False
+            tree.setflags(write=False)
         else:
             map_leaves(lambda leaf: leaf.setflags(write=False), tree)
 

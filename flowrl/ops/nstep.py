@@ -102,25 +102,18 @@ class NStepReturns(Joining):
             yield self._with_returns(last)
 
     def _with_returns(self, batch: Batch) -> Batch:
-        ready = batch.length - (self.n - 1)
-        goes_on = ~(batch.terminated | batch.truncated)
-        reward = np.zeros(batch.reward.shape, np.float32)
-        steps = np.zeros(batch.reward.shape, np.int32)
-        terminated = np.zeros_like(batch.terminated)
-        counted = batch.valid[:ready]
-        for ahead in range(self.n):
-            rows = slice(ahead, ahead + ready)
-            counted = counted & batch.valid[rows]
-            reward[:ready] += np.where(counted, self.gamma**ahead * batch.reward[rows], 0)
+        ready, own = batch.length - (self.n - 1), batch.fields
+        valid = own["valid"].copy()
+        valid[ready:] = False
+        reward = np.where(valid, own["reward"], 0).astype(np.float32)
+        steps = np.ones(valid.shape, np.int32)
+        terminated, counted = valid & own["terminated"], valid[:ready]
+        for ahead in range(1, self.n):
+            before, rows = slice(ahead - 1, ahead - 1 + ready), slice(ahead, ahead + ready)
+            counted = counted & own["valid"][rows] & ~(own["terminated"][before] | own["truncated"][before])
+            reward[:ready] += np.where(counted, self.gamma**ahead * own["reward"][rows], 0)
             steps[:ready] += counted
-            terminated[:ready] |= counted & batch.terminated[rows]
-            counted = counted & goes_on[rows]
+            terminated[:ready] |= counted & own["terminated"][rows]
         discount = np.where(terminated, 0, self.gamma**steps).astype(np.float32)
-        fields = {
-            **batch.fields,
-            "reward": reward,
-            "discount": discount,
-            "steps": np.maximum(steps, 1),
-            "valid": steps > 0,
-        }
+        fields = {**own, "reward": reward, "discount": discount, "steps": steps, "valid": valid}
         return Batch.unchecked(fields, batch.policy, batch.origins, env_steps=batch.env_steps)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import operator
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,6 +37,8 @@ class TransitionRing(Ring):
         self._successor = np.zeros(slots, np.int64)
         self._frames = self._rows = Table(slots, {})
         self._tails: dict[int, _Tail] = {}
+        self._checked_form: list[Any] = []
+        self._frame_names: list[str] = []
 
     def add(self, batch: Batch) -> tuple[Ids, Ids]:
         length, columns = batch.length, batch.columns
@@ -45,32 +48,32 @@ class TransitionRing(Ring):
         self.next_id += fresh.size
         ids = np.concatenate([reused, fresh])
         slots = ids % self.slots
-        self._frames.write(slots[len(reused) :], map_leaves(lambda leaf: leaf[len(reused) :], frames))
-        self._rows.write(slots[:-1], rows)
+        acted, valid = slots[:-1], batch["valid"]
+        self._frames.write(slots[len(reused) :], map_leaves(operator.itemgetter(np.s_[len(reused) :]), frames))
+        self._rows.write(acted, rows)
         if "steps" in batch:
-            self._successor[slots[:-1]] = slots[np.arange(length)[:, None] + batch.steps, np.arange(columns)]
+            self._successor[acted] = slots.take(np.arange(acted.size).reshape(-1, columns) + batch["steps"] * columns)
         else:
-            self._successor[slots[:-1]] = slots[1:]
-        self.rows += batch.valid_rows - int(np.count_nonzero(self.drawable[slots]))
-        self.drawable[slots[:-1]], self.drawable[slots[-1]] = batch.valid, False
+            self._successor[acted] = slots[1:]
+        self.rows += int(np.count_nonzero(valid) - np.count_nonzero(self.drawable[slots]))
+        self.drawable[acted], self.drawable[slots[-1]] = valid, False
         if len(batch.origins) == 1:
             self._tails[batch.origins[0].worker] = _Tail(batch.origins[0], ids)
-        return slots.ravel(), slots[:-1][batch.valid]
+        return slots.ravel(), acted[valid]
 
     def read(self, slots: Ids) -> Fields:
         return {
-            **self._frames.read(np.stack([slots, self._successor[slots]])),
+            **self._frames.read(np.array([slots, self._successor[slots]])),
             **self._rows.read(slots[None]),
             "valid": np.ones((1, len(slots)), bool),
         }
 
     def draw(self, rng: np.random.Generator, count: int) -> Ids:
         used = min(self.next_id, self.slots)
-        found = np.zeros(0, np.int64)
-        while len(found) < count:  # Some slots hold only an observation, so draw extra and drop those.
-            drawn = rng.integers(used, size=int(1.1 * count * used / self.rows) + 8)
-            found = np.concatenate([found, drawn[self.drawable[drawn]]])
-        return found[:count]
+        # Some slots hold only an observation, so draw extra and drop those.
+        drawn = (rng.random(int(1.1 * count * used / self.rows) + 8) * used).astype(np.int64)
+        found: Ids = drawn[self.drawable.take(drawn)][:count]
+        return found if len(found) == count else np.concatenate([found, self.draw(rng, count - len(found))])
 
     def dump(self) -> Rows:
         slots = self.slots_by_age()
@@ -98,16 +101,25 @@ class TransitionRing(Ring):
         """Splits the fields into those with T + 1 rows and the rest. The first batch sets the layout."""
         if (needed := (batch.length + 1) * batch.columns) > self.slots:
             raise ConfigError(f"a fragment takes {needed} slots, but a replay shard has only {self.slots}")
+        fields = self.stored_fields(batch)
+        form = [(path, leaf.shape, leaf.dtype) for path, leaf in named_leaves(fields)]
+        if form != self._checked_form:
+            self._check(fields, batch.length)
+            self._checked_form = form
+        frames = {name: fields.pop(name) for name in self._frame_names}
+        return frames, fields
+
+    def _check(self, fields: Fields, length: int) -> None:
         frames: Fields = {}
         rows: Fields = {}
-        for name, tree in self.stored_fields(batch).items():
-            (frames if any(len(leaf) > batch.length for _, leaf in named_leaves(tree)) else rows)[name] = tree
+        for name, tree in fields.items():
+            (frames if any(len(leaf) > length for _, leaf in named_leaves(tree)) else rows)[name] = tree
         first_frames, first_rows = map_leaves(lambda leaf: leaf[0], (frames, rows))
         if not self.next_id:
             self._frames, self._rows = Table(self.slots, first_frames), Table(self.slots, first_rows)
         self._frames.check(first_frames)
         self._rows.check(first_rows)
-        return frames, rows
+        self._frame_names = list(frames)
 
     def _overlap(self, batch: Batch) -> Ids:
         """The ids of the batch's first rows, where an earlier fragment has already stored their observations."""
@@ -123,5 +135,5 @@ class TransitionRing(Ring):
             return none
         slots = ids % self.slots
         stored = self._frames.read(slots)["obs"]
-        same = map_leaves(lambda kept, new: np.array_equal(kept, new[: len(ids)]), stored, batch.obs)
+        same = map_leaves(lambda kept, new: (kept == new[: len(ids)]).all(), stored, batch.obs)
         return ids if all(equal for _, equal in named_leaves(same)) and not self.drawable[slots].any() else none
