@@ -6,12 +6,13 @@ import os
 import pathlib
 
 
-def write_atomically(path: pathlib.Path, data: bytes) -> None:
-    """Replaces the file's content, all at once."""
+def write_atomically(path: pathlib.Path, data: bytes, *, durable: bool = True) -> None:
+    """Replaces the file's content, all at once. Unless it is `durable`, a power cut may leave it empty."""
     draft = path.with_name(f".{path.name}.draft")
     try:
         draft.write_bytes(data)
-        sync(draft)
+        if durable:
+            sync(draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -7,6 +7,8 @@ import importlib.metadata
 import json
 import logging
 import pathlib
+import platform
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,13 +17,16 @@ import filelock
 from flowrl.errors import ConfigError
 from flowrl.runs import config_file
 from flowrl.runs.checkpoints import Checkpoints
-from flowrl.runs.files import append_whole, write_atomically
+from flowrl.runs.files import write_atomically
+from flowrl.runs.metrics import MetricsFiles
 
 logger = logging.getLogger("flowrl")
 
 FORMAT_VERSION = 1
-PACKAGES = ("flowrl", "jax", "flax", "optax", "gymnasium", "numpy", "ray")
-RUN, CONFIG, METRICS, SET_ASIDE, LOCK = "run.json", "config.json", "metrics.jsonl", "metrics.set-aside.jsonl", ".lock"
+PACKAGES = ("flowrl", "jax", "jaxlib", "flax", "optax", "gymnasium", "numpy", "ray")
+ENV_PACKAGES = ("ale_py", "Box2D", "envpool", "mujoco", "pettingzoo")
+"""Their versions are recorded if the run has loaded them."""
+RUN, CONFIG, LOCK = "run.json", "config.json", ".lock"
 HARMLESS = (LOCK, f".{RUN}.draft", "lost+found", "*.log", "*.out", "*.err")
 """What a new run's folder may already hold. A shell or a scheduler opens the job's log before the job starts."""
 
@@ -34,7 +39,7 @@ class RunFolder:
         self.checkpoints = Checkpoints(path)
         self._created = not path.exists()
         self._warned = False
-        self.reports = 0
+        self.metrics = MetricsFiles(path)
         if not self._created and not path.is_dir():
             raise ConfigError(f"the run folder {path} is a file; choose another")
         self._check_content(resume=resume)
@@ -47,28 +52,29 @@ class RunFolder:
         except OSError as error:
             raise ConfigError(f"cannot write to the run folder {path}: {error.strerror}") from None
 
-    def begin(self, seed: int, settings: Mapping[str, Any] | None, reports: int) -> None:
-        """Records what the run is, and sets aside all but the first `reports` reports."""
+    def begin(
+        self, facts: Mapping[str, Any], settings: Mapping[str, Any] | None, *, reports: int, elapsed_s: float
+    ) -> None:
+        """Records what the run is, and sets aside all but the first `reports` reports, which lead to `elapsed_s`."""
         try:
-            if not (self.path / RUN).exists():
-                versions = {name: importlib.metadata.version(name) for name in PACKAGES}
-                self._write(RUN, {"format_version": FORMAT_VERSION, "seed": seed, "versions": versions})
+            self._write_run(facts)
             if settings is not None:
                 self._write_config({"format_version": config_file.FORMAT_VERSION, **settings})
-            self._keep_reports(reports)
+            self.metrics.begin(reports, elapsed_s)
         except OSError as error:
             raise ConfigError(f"cannot write to the run folder {self.path}: {error.strerror}") from None
 
     def append(self, report: Mapping[str, Any]) -> None:
         with self._despite_full_disk():
-            append_whole(self.path / METRICS, json.dumps(report).encode() + b"\n")
-            self.reports += 1
+            self.metrics.append(report)
 
     def write_profile(self, profile: Mapping[str, Any]) -> None:
         with self._despite_full_disk():
             self._write("profile.json", {"format_version": FORMAT_VERSION, **profile})
 
     def release(self) -> None:
+        with self._despite_full_disk():
+            self.metrics.flush()
         self._lock.release()
         if not (self.path / RUN).exists():
             with contextlib.suppress(OSError):
@@ -91,14 +97,17 @@ class RunFolder:
                 f"{self.path} has format version {version}, and this flowrl reads {FORMAT_VERSION}; upgrade flowrl"
             )
 
-    def _keep_reports(self, count: int) -> None:
-        metrics = self.path / METRICS
-        lines = metrics.read_bytes().splitlines(keepends=True) if metrics.exists() else []
-        kept = [line for line in lines[:count] if line.endswith(b"\n")]
-        if later := b"".join(lines[len(kept) :]):
-            append_whole(self.path / SET_ASIDE, later.removesuffix(b"\n") + b"\n")
-            write_atomically(metrics, b"".join(kept))
-        self.reports = len(kept)
+    def _write_run(self, facts: Mapping[str, Any]) -> None:
+        """A resume adds only its versions, and only if they have changed."""
+        versions = _versions()
+        if not (self.path / RUN).exists():
+            self._write(RUN, {"format_version": FORMAT_VERSION, **facts, "versions": versions})
+            return
+        with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):  # A damaged one stays as it is.
+            record = json.loads((self.path / RUN).read_bytes())
+            later = record.get("resumed_with", [])
+            if versions != [record["versions"], *later][-1]:
+                self._write(RUN, {**record, "resumed_with": [*later, versions]})
 
     def _write_config(self, settings: Mapping[str, Any]) -> None:
         """Keeps the settings that a resume replaces, as `config.1.json` and so on."""
@@ -126,6 +135,14 @@ class RunFolder:
             if not self._warned:
                 logger.warning("cannot write reports to %s: %s; training goes on", self.path, error.strerror)
             self._warned = True
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for name in (*PACKAGES, *filter(sys.modules.__contains__, ENV_PACKAGES)):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    return versions
 
 
 def _json(content: Mapping[str, Any]) -> bytes:

@@ -11,7 +11,7 @@ import signal
 import time
 import weakref
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Generic, Self, TypeVar
 
 from flowrl.dataflow.editing import resolve
@@ -24,6 +24,7 @@ from flowrl.dataflow.wiring import locate
 from flowrl.errors import ConfigError, FlowrlError
 from flowrl.runs.options import RunOptions
 from flowrl.runs.recorded import RecordedRun
+from flowrl.runs.reporters import Reporter
 from flowrl.runs.reports import Report
 from flowrl.runs.signals import DeferredSignals
 
@@ -43,6 +44,7 @@ def start(
     init_from: str | os.PathLike[str] | None = None,
     keep_checkpoints: int = 3,
     checkpoint_replay: bool = False,
+    reporters: Iterable[Reporter] = (),
 ) -> RunHandle[T]:
     """Starts a plan's resources, and returns a handle that runs it one result at a time.
 
@@ -56,14 +58,15 @@ def start(
         init_from: A run's folder, or a checkpoint's, to take the first weights and normalizers from.
         keep_checkpoints: How many of the newest to keep, beside the one with the best return.
         checkpoint_replay: Whether checkpoints include replay buffers.
+        reporters: Functions that get each report. With any, the run also reports by itself, about once a second
+            while it works, and at its end. One that returns True or raises ends the run, saved if it has a folder.
 
     >>> from flowrl import Chunk, Map, Stream
     >>> with start(Stream(range(10)) | Map(str) | Chunk(2)) as run:
     ...     next(run), run.last("Map")
     (['0', '1'], '1')
     """
-    settings = {name: value for name, value in locals().items() if name not in ("plan", "seed", "executor")}
-    recorded = RecordedRun(plan, RunOptions(**settings), seed=seed, executor=executor)
+    recorded = RecordedRun(plan, RunOptions.among(locals()), seed=seed, executor=executor, reporters=reporters)
     run = recorded.run
     if run.resources and any(other._run.stages is run.stages and not other.closed for other in _handles):
         logger.warning(
@@ -118,19 +121,32 @@ class RunHandle(Generic[T]):
         raise FlowrlError(f"this run is {self._state}, and cannot go on; begin another with flowrl.start(plan)")
 
     def _work(self, signals: DeferredSignals) -> None:
-        run, started = self._run, time.monotonic()
+        run, reporters, started = self._run, self._recorded.reporters, time.monotonic()
         try:
             try:
-                while not self._ready and not run.done and signals.received is None:
+                while not self._ready and not (run.done or reporters.stop) and signals.received is None:
                     if (item := run.advance()) is not NOTHING:
                         self._ready.append(item)
+                    if reporters and (run.done or self._recorded.report_due):
+                        self._recorded.report()
             finally:
                 self._worked_s += time.monotonic() - started
         except BaseException as error:  # An item was cut off inside a stage, so going on would lose it.
             self._close(f"closed after {type(error).__name__}")
             raise
+        self._obey_reporters()
         if run.done:
             self._close("ended")
+
+    def _obey_reporters(self) -> None:
+        recorded = self._recorded
+        if recorded.reporters.stop and not self.closed:
+            try:
+                if recorded.folder is not None:
+                    self.save()
+            finally:
+                self._close("ended")
+        recorded.reporters.raise_held()
 
     @property
     def closed(self) -> bool:
@@ -167,7 +183,9 @@ class RunHandle(Generic[T]):
 
     def report(self) -> Report:
         """The figures that `flowrl.train` would report now. Metrics are means since the previous call."""
-        return self._recorded.report()
+        report = self._recorded.report()
+        self._obey_reporters()
+        return report
 
     def save(self) -> pathlib.Path:
         """Writes a checkpoint to the run's `run_dir`, and returns its folder. The run can go on afterwards."""

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any, Self
+
 from flowrl.errors import ConfigError
-from flowrl.runs.config import Config, option
+from flowrl.runs.config import Config, config_fields, option
 
 STOP_CONDITIONS = ("stop_return", "stop_env_steps", "stop_updates", "stop_seconds")
+NOT_STORED = ("run_dir", "resume", "address", "trace", "progress")
+"""Settings of one start of a run, which a resume or a repeat must not inherit."""
 
 
 class RunOptions(Config):
@@ -23,6 +28,11 @@ class RunOptions(Config):
     checkpoint_replay: bool = option(False, "Also save replay buffers, with their priorities.")
     trace: str | None = option(None, "A file to write a timeline to, for Perfetto.")
     progress: bool = option(True, "Show the run's progress.")
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> Self:
+        """The options among a function's arguments."""
+        return cls(**{field.name: arguments[field.name] for field in config_fields(cls) if field.name in arguments})
 
     def require_folder(self) -> None:
         """Refuses the options that mean nothing without a folder."""

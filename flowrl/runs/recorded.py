@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import pathlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from flowrl.dataflow.executor import Executor
@@ -16,10 +16,14 @@ from flowrl.runs.checkpoint import Checkpoint, write_checkpoint
 from flowrl.runs.checkpoints import find_checkpoint
 from flowrl.runs.export import PolicyExporter
 from flowrl.runs.folder import RunFolder
-from flowrl.runs.making import make_run
+from flowrl.runs.making import as_plan, make_run
 from flowrl.runs.options import RunOptions
+from flowrl.runs.origin import find_settings
+from flowrl.runs.reporters import Reporter, Reporters
 from flowrl.runs.reports import Monitor, Report
 from flowrl.runs.restoring import Initializing, Resuming, capture, check_saveable
+
+REPORT_EVERY_S = 1.0
 
 DRAIN_TIMEOUT_S = 10.0
 """How long a checkpoint waits for the requests in flight. It is whole without them."""
@@ -33,7 +37,9 @@ class RecordedRun:
         options: What to read and write.
         seed: For the stages and the inline arrival order.
         executor: Where all actors go.
-        settings: Stored in the folder, so that the command line can repeat or resume the run.
+        settings: Stored in the folder, so that the command line can repeat or resume the run. By default,
+            those of the config that made the plan.
+        reporters: They get each report.
     """
 
     def __init__(
@@ -44,15 +50,22 @@ class RecordedRun:
         seed: int | None = None,
         executor: str | Executor | None = None,
         settings: Mapping[str, Any] | None = None,
+        reporters: Iterable[Reporter] = (),
     ) -> None:
         options.require_folder()
         self.options = options
+        self.reporters = Reporters(reporters)
+        plan = as_plan(plan)
+        if settings is None and options.run_dir is not None:
+            settings = find_settings(plan, options, seed, executor)
         self._trace = None if options.trace is None else TraceFile(pathlib.Path(options.trace).expanduser())
         self.run = make_run(plan, seed=seed, executor=executor, trace=self._trace)
         self.monitor = Monitor(self.run)
         self.folder: RunFolder | None = None
         self.resumed_from: Checkpoint | None = None
         self._settings = settings
+        self._stage_names = plan.stage_names
+        self._reported_s = 0.0
         self._exporter = PolicyExporter(self.run.resources)
         self._cleanup = contextlib.ExitStack()
 
@@ -75,11 +88,17 @@ class RecordedRun:
             self._cleanup = cleanup.pop_all()
         return self
 
+    @property
+    def report_due(self) -> bool:
+        return self.run.elapsed_s - self._reported_s >= REPORT_EVERY_S
+
     def report(self) -> Report:
-        """Makes a report, and writes it to the folder."""
+        """Makes a report, writes it to the folder, and hands it to the reporters."""
         report = self.monitor.report()
         if self.folder is not None:
             self.folder.append(report)
+        self.reporters.tell(report)
+        self._reported_s = self.run.elapsed_s  # After them, so that slow ones leave time to train.
         return report
 
     def save(self, *, drain: bool = True) -> pathlib.Path:
@@ -94,7 +113,7 @@ class RecordedRun:
             **{name: self.monitor.count(name) for name in ("env_steps", "updates")},
             "elapsed_s": self.monitor.elapsed_s,
             "score": self.monitor.score(),
-            "reports": self.folder.reports,
+            "reports": self.folder.metrics.count,
             "policies": policies,
         }
         checkpoint = write_checkpoint(self.folder.checkpoints.next_path(), state, summary, files)
@@ -127,4 +146,9 @@ class RecordedRun:
 
     def _begin_in(self, folder: RunFolder) -> None:
         folder.checkpoints.set_aside_after(self.resumed_from)
-        folder.begin(self.run.seed, self._settings, self.resumed_from.summary["reports"] if self.resumed_from else 0)
+        folder.begin(
+            {"seed": self.run.seed, "stages": self._stage_names},
+            self._settings,
+            reports=self.resumed_from.summary["reports"] if self.resumed_from else 0,
+            elapsed_s=self.monitor.elapsed_s,
+        )

@@ -8,7 +8,7 @@ import logging
 import os
 import pathlib
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from flowrl.dataflow.executor import Executor
@@ -18,12 +18,11 @@ from flowrl.runs.checkpoint import SaveError
 from flowrl.runs.options import RunOptions
 from flowrl.runs.progress import announce_start, say, show_progress
 from flowrl.runs.recorded import RecordedRun
+from flowrl.runs.reporters import Reporter
 from flowrl.runs.reports import Report
 from flowrl.runs.signals import DeferredSignals
 
 logger = logging.getLogger("flowrl")
-
-REPORT_EVERY_S = 1.0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,7 +30,8 @@ class Outcome:
     """How a run ended.
 
     Attributes:
-        stopped_by: The condition that was reached, such as `stop_return`, or `end` if the plan ran out.
+        stopped_by: The condition that was reached, such as `stop_return`; `reporter` if one of those stopped it;
+            or `end` if the plan ran out.
         report: The last report, as in `metrics.jsonl`.
         profile: Where the time went. Print it.
         run_dir: The run's folder, if it had one.
@@ -60,6 +60,7 @@ def train(
     checkpoint_replay: bool = False,
     trace: str | os.PathLike[str] | None = None,
     progress: bool = True,
+    reporters: Iterable[Reporter] = (),
     seed: int | None = None,
     executor: str | Executor | None = None,
 ) -> Outcome:
@@ -81,11 +82,13 @@ def train(
         checkpoint_replay: Whether checkpoints include replay buffers.
         trace: A file to write a timeline to, for Perfetto.
         progress: Whether to show the reports, and at the end the bottleneck.
+        reporters: Functions that get each report: one about every second, and one at the end. One that returns
+            True stops the run. So does one that raises; its error is raised once the run is saved and closed.
         seed: For the stages and the inline arrival order. By default, that of the plan's resources.
         executor: `"inline"` or `"ray"`, for all actors, whatever the plan's resources say.
     """
-    settings = {name: value for name, value in locals().items() if name not in ("plan", "seed", "executor")}
-    return train_recorded(RecordedRun(plan, RunOptions(**settings), seed=seed, executor=executor))
+    options = RunOptions.among(locals())
+    return train_recorded(RecordedRun(plan, options, seed=seed, executor=executor, reporters=reporters))
 
 
 def train_recorded(recorded: RecordedRun) -> Outcome:
@@ -113,6 +116,7 @@ def train_recorded(recorded: RecordedRun) -> Outcome:
         with signals.exit_deadline():  # Signals are still held back, so that Ray is not left half stopped.
             recorded.close(write_profile=not unchanged)
     signals.raise_received()
+    recorded.reporters.raise_held()
     assert reason is not None
     run_dir = None if recorded.folder is None else recorded.folder.path
     return Outcome(stopped_by=reason, report=last, profile=profile, run_dir=run_dir, checkpoint=checkpoint)
@@ -121,14 +125,14 @@ def train_recorded(recorded: RecordedRun) -> Outcome:
 def _train(recorded: RecordedRun, signals: DeferredSignals, show: Callable[[Report], None]) -> str | None:
     """Returns the stop condition that was reached, or None after a signal."""
     run, every_s = recorded.run, recorded.options.checkpoint_every_s if recorded.folder else None
-    reported_s = saved_s = 0.0
+    saved_s = 0.0
     while (reason := _stop_reason(recorded)) is None and signals.received is None:
-        now_s = run.elapsed_s
-        if now_s - reported_s >= REPORT_EVERY_S:
-            reported_s = now_s
+        if recorded.report_due:
             show(recorded.report())
+            if recorded.reporters.stop:
+                return "reporter"
         try:
-            if every_s is not None and now_s - saved_s >= every_s:
+            if every_s is not None and run.elapsed_s - saved_s >= every_s:
                 _try_to_save(recorded)
                 saved_s = run.elapsed_s
             run.advance()
