@@ -78,7 +78,9 @@ def start(
 
 
 class RunHandle(Generic[T]):
-    """An open run, from `flowrl.start`. `next(run)` works until the next result; leaving a loop only pauses it.
+    """An open run. Only `flowrl.start` makes one.
+
+    `next(run)` works until the next result; leaving a loop only pauses it.
 
     Ctrl-C raises `KeyboardInterrupt` once the item under way is through, and the run can go on with no item
     lost or repeated. A second Ctrl-C does not wait, and closes the run.
@@ -87,7 +89,7 @@ class RunHandle(Generic[T]):
     garbage-collected, and at exit. A closed run can still be inspected.
     """
 
-    def __init__(self, recorded: RecordedRun) -> None:
+    def __init__(self, recorded: RecordedRun, /) -> None:
         self._recorded = recorded
         self._run = recorded.run
         self._ready: deque[T] = deque()

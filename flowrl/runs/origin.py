@@ -53,7 +53,7 @@ def settings_of(function: Callable[..., Any], config: Any) -> dict[str, Any]:
 
 
 def _stored(config: Any) -> dict[str, Any]:
-    stored = {}
+    stored: dict[str, Any] = {}
     for field in config_fields(type(config)):
         value = getattr(config, field.name)
         if field.name in NOT_STORED:

@@ -21,7 +21,7 @@ _FLOAT32_MAX = 3.4e38
 
 
 class EventFile:
-    """The one event file of a folder. Each start of a run makes a new one, with the reports that are kept."""
+    """Each start of a run makes a new event file, with the reports that are kept, and empties the last one."""
 
     def __init__(self, folder: pathlib.Path) -> None:
         self._folder = folder
@@ -30,7 +30,10 @@ class EventFile:
     def begin(self, reports: Iterable[Mapping[str, Any]], elapsed_s: float) -> None:
         """Writes the earlier reports, dated as if the run had never stopped and were now at `elapsed_s`."""
         for stale in self._folder.glob(PATTERN):
-            stale.unlink()
+            if stale.stat().st_size:
+                stale.write_bytes(b"")  # A TensorBoard that is reading it would never get past its deletion.
+            else:
+                stale.unlink()
         started_at = time.time() - elapsed_s
         with self._path.open("wb") as file:
             file.write(_record(started_at, 0, _nested(3, b"brain.Event:2")))

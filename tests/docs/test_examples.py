@@ -18,15 +18,16 @@ RUNS = {  # Each example's flags, and a figure in the reports that only its own 
     "curriculum": (f"{SMALL} --epochs 1 --minibatches 1 --hidden-sizes 4 --threshold 0.1", "episode_info/length"),
     "evolution": ("", "episode_return_mean"),
 }
+SCRIPTS = ("with_optuna", "with_wandb")  # test_reporter_examples.py runs these.
 
 
 def test_every_example_is_run_and_listed():
-    assert {path.stem for path in EXAMPLES.glob("*.py")} == RUNS.keys()
+    assert {path.stem for path in EXAMPLES.glob("*.py")} == {*RUNS, *SCRIPTS}
     page = (EXAMPLES.parent / "examples.md").read_text(encoding="utf-8")
     assert [name for name in RUNS if f"flowrl train {name}:plan" not in page] == []
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", [*RUNS, *SCRIPTS])
 def test_it_is_under_sixty_lines_of_the_public_api(name):
     source = (EXAMPLES / f"{name}.py").read_text(encoding="utf-8")
     assert len(source.splitlines()) < 60
