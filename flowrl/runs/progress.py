@@ -6,20 +6,22 @@ import contextlib
 import errno
 import math
 import os
+import textwrap
 from collections.abc import Callable, Iterator, Sequence
 
+from rich.columns import Columns
 from rich.console import Console, Group
 from rich.live import Live
 from rich.panel import Panel
-from rich.table import Table
 from rich.text import Text
 
+from flowrl.errors import printable
 from flowrl.runs.reports import Report
 
 PLAIN_EVERY_S = 5.0
-CURVE_WIDTH = 48
-MOST_FIGURES = 48
-"""A large league has more than fit on a screen. The reports have them all."""
+MOST_WIDTH = 106
+MOST_ROWS = 16
+"""A large league has more figures than fit on a screen. The reports have them all."""
 _BARS, _ASCII_BARS = "▁▂▃▄▅▆▇█", "_.-=*#"
 _HEADLINE = {
     "env_steps": "env steps",
@@ -29,6 +31,7 @@ _HEADLINE = {
     "episode_return_mean": "return",
     "eval_return_mean": "eval return",
 }
+_NUMBER_WIDTH = 11
 _LEFT_OUT = ("elapsed_s", "episode_return", "eval_return")
 
 
@@ -47,7 +50,7 @@ def show_progress() -> Iterator[Callable[[Report], None]]:
         if (value := report.get("eval_return_mean", report["episode_return_mean"])) is not None:
             returns.append(value)
         with _despite_lost_output():
-            live.update(_panel(report, returns, bars), refresh=True)
+            live.update(_panel(report, returns, bars, console), refresh=True)
 
     with _despite_lost_output():
         live.start()
@@ -65,7 +68,10 @@ def announce_start() -> None:
 
 
 def say(line: str) -> None:
-    """Prints a line, if that can still be done."""
+    """Prints a line, if that can still be done. On a terminal, it is broken between words."""
+    line, console = printable(line), Console()
+    if console.is_terminal:
+        line = textwrap.fill(line, console.width, break_long_words=False, break_on_hyphens=False)
     with _despite_lost_output():
         print(line, flush=True)
 
@@ -107,37 +113,50 @@ class _PlainLines:
             self._unshown = None
 
 
-def _panel(report: Report, returns: Sequence[float], bars: str) -> Panel:
-    top = Table(box=None, padding=(0, 3, 0, 0), header_style="dim")
+def _panel(report: Report, returns: Sequence[float], bars: str, console: Console) -> Panel:
+    width = min(console.width, MOST_WIDTH) - 4  # Inside the border and its padding.
     shown = [name for name in _HEADLINE if name in report]
-    for name in shown:
-        top.add_column(_HEADLINE[name], justify="right", style="bold")
-    top.add_row(*(_number(report[name]) for name in shown))
-    rest = Table.grid(padding=(0, 2))
-    for justify, style in (("left", "dim"), ("right", ""), ("left", "dim"), ("right", "")):
-        rest.add_column(justify=justify, style=style)  # type: ignore[arg-type]
-    others = [(name, value) for name, value in report.items() if name not in shown and not name.startswith(_LEFT_OUT)]
-    cells = [Text(text) for name, value in others[:MOST_FIGURES] for text in (name, _number(value))]
-    for start in range(0, len(cells), 4):
-        rest.add_row(*cells[start : start + 4])
-    title = f"flowrl  {_clock(report['elapsed_s'])}"
+    tiles = [Text.assemble((_HEADLINE[name], "dim"), "\n", (_number(report[name]), "bold")) for name in shown]
+    top = Columns(tiles, padding=(0, 3))
     awaited = "evaluation" if "eval_return_mean" in report else "episode"
-    curve = _curve(returns, bars) if returns else Text(f"no {awaited} has ended yet", style="dim")
-    return Panel.fit(Group(top, "", curve, "", rest), title=title, title_align="left", border_style="dim")
+    curve = _curve(returns, bars, width) if returns else Text(f"no {awaited} has ended yet", style="dim")
+    others = {name: value for name, value in report.items() if name not in shown and not name.startswith(_LEFT_OUT)}
+    # A panel that is taller than the screen cannot be redrawn in place.
+    spare_rows = console.height - len(console.render_lines(top, console.options.update_width(width))) - 7
+    rest = _figures(others, width, max(1, min(MOST_ROWS, spare_rows)), unicode=bars is _BARS)
+    title = f"flowrl  {_clock(report['elapsed_s'])}"
+    return Panel(Group(top, "", curve, "", rest), title=title, title_align="left", border_style="dim", width=width + 4)
 
 
-def _curve(returns: Sequence[float], bars: str) -> Text:
-    stride = -(-len(returns) // CURVE_WIDTH)
+def _figures(figures: Report, width: int, most_rows: int, *, unicode: bool) -> Group:
+    """In as many columns as fit, each read downwards."""
+    names = [Text(" ".join(printable(name).split()), "dim") for name in figures]
+    name_width = max(1, min(max(map(len, names), default=0), 40, width - _NUMBER_WIDTH - 1))
+    columns = max(1, (width + 4) // (name_width + _NUMBER_WIDTH + 5))
+    rows = min(most_rows, -(-len(names) // columns))
+    lines: list[list[Text]] = [[] for _ in range(rows)]
+    for index, (name, value) in enumerate(list(zip(names, figures.values(), strict=True))[: rows * columns]):
+        name.truncate(name_width, overflow="ellipsis" if unicode else "crop", pad=True)
+        lines[index % rows].append(Text.assemble(name, f" {_number(value):>{_NUMBER_WIDTH}}"))
+    if (hidden := len(names) - rows * columns) > 0:
+        lines.append([Text(f"and {hidden} more", "dim")])
+    return Group(*map(Text("    ").join, lines))
+
+
+def _curve(returns: Sequence[float], bars: str, width: int) -> Text:
+    low, high = min(returns), max(returns)
+    scale = f"  {_number(low)} to {_number(high)}"
+    stride = -(-len(returns) // max(1, width - len(scale)))
     points = returns[::-stride][::-1]
-    low, high = min(points), max(points)
     drawn = "".join(bars[int((point - low) / (high - low or 1) * (len(bars) - 1))] for point in points)
-    return Text.assemble((drawn, "cyan"), (f"  {_number(low)} to {_number(high)}", "dim"))
+    return Text.assemble((drawn, "cyan"), (scale, "dim"))
 
 
 def _number(value: float | None) -> str:
     if value is None:
         return "-"
-    return f"{value:,.0f}" if isinstance(value, int) or abs(value) >= 1000 else f"{value:.4g}"
+    whole = isinstance(value, int) or 1000 <= abs(value) < 1e9
+    return f"{value:,.0f}" if whole else f"{value:.4g}"
 
 
 def _clock(seconds: float) -> str:
