@@ -6,18 +6,20 @@ import argparse
 import contextlib
 import json
 import logging
-from collections.abc import Mapping, Sequence
+import pathlib
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from flowrl.cli.eval_games import evaluate_games
 from flowrl.cli.saved_policy import make_parser
+from flowrl.cli.video import FilmedEnv, filming
 from flowrl.dataflow.context import derive_seed
 from flowrl.envs.factory import EnvFactory
 from flowrl.envs.layout import take_rows
 from flowrl.envs.vector import VectorEnv
-from flowrl.errors import ConfigError, check_count
+from flowrl.errors import ConfigError, check_count, printable
 from flowrl.rollout.episodes import Episode
 from flowrl.runs.checkpoints import find_checkpoint
 from flowrl.runs.exported import ExportedPolicy, load_policy, policy_entry
@@ -34,6 +36,7 @@ def run(arguments: Sequence[str]) -> None:
     parser.add_argument("--env-kwargs", metavar="MAPPING", help="Other arguments for the env.")
     parser.add_argument("--max-episode-steps", metavar="N", type=int, default=100_000, help="Default: 100000.")
     parser.add_argument("--opponent", metavar="NAME", help="With many agents: a policy to play against, or random.")
+    parser.add_argument("--video", metavar="FILE", type=pathlib.Path, help="Film the episodes, as MP4, WebM or GIF.")
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
     given = parser.parse_args(arguments)
     for name, minimum in (("episodes", 1), ("max_episode_steps", 1), ("seed", 0)):
@@ -49,19 +52,27 @@ def run(arguments: Sequence[str]) -> None:
         raise ConfigError("this run's env cannot be made again from its name; give it as --env module:factory")
     kwargs = saved["env_kwargs"] if given.env_kwargs is None else coerce("--env-kwargs", given.env_kwargs, Mapping)
     factory = EnvFactory(saved["env"], kwargs=kwargs, native_vector=False)
+    camera: contextlib.AbstractContextManager[Callable[[Any], None]] = contextlib.nullcontext(lambda obs: None)
+    if given.video is not None:
+        factory = FilmedEnv(saved["env"], kwargs)
+        camera = filming(factory, given.video.expanduser())
     if many_agents != (factory.agent_spaces is not None):
         raise ConfigError(f"{factory!r} has {'one agent' if many_agents else 'many agents'}, unlike the run's env")
-    if many_agents:
-        figures = evaluate_games(checkpoint, factory, saved["env_params"], given)
-        figures["updates"] = checkpoint.summary["updates"]
-    else:
-        figures = _evaluate(load_policy(file, seed=given.seed), factory, saved["env_params"], given)
-    figures = {"episodes": given.episodes, **figures}
-    print(json.dumps(figures) if given.json else _describe(figures))
+    with camera as film:
+        if many_agents:
+            figures = evaluate_games(checkpoint, factory, saved["env_params"], given, film)
+        else:
+            figures = _evaluate(load_policy(file, seed=given.seed), factory, saved["env_params"], given, film)
+    figures = {"episodes": given.episodes, "updates": checkpoint.summary["updates"], **figures}
+    print(json.dumps(figures) if given.json else printable(_describe(figures)))
 
 
 def _evaluate(
-    policy: ExportedPolicy, factory: EnvFactory, params: Mapping[str, Any], given: argparse.Namespace
+    policy: ExportedPolicy,
+    factory: EnvFactory,
+    params: Mapping[str, Any],
+    given: argparse.Namespace,
+    film: Callable[[Any], None],
 ) -> dict[str, Any]:
     if given.opponent is not None:
         raise ConfigError(f"--opponent is for envs with many agents, and {factory!r} has one")
@@ -71,7 +82,7 @@ def _evaluate(
         for name, value in params.items():
             env.set_attribute(name, value)
         seeds = [derive_seed(given.seed, "eval", episode) // 4 for episode in range(given.episodes)]
-        episodes = [_play(env, policy, seed, given.max_episode_steps, sample=given.sample) for seed in seeds]
+        episodes = [_play(env, policy, seed, given.max_episode_steps, film, sample=given.sample) for seed in seeds]
     return {**summarize("episode", episodes), "updates": policy.updates}
 
 
@@ -79,7 +90,7 @@ def _describe(figures: Mapping[str, Any]) -> str:
     lines = [_SUMMARY.format_map(figures)]
     if "wins" in figures:
         lines.append("{wins} wins, {draws} draws, {losses} losses".format_map(figures))
-    lines += [f"  {name.partition('/')[0]}: {value:.6g}" for name, value in figures.items() if "/" in name]
+    lines += [f"  {name.rpartition('/')[0]}: {value:.6g}" for name, value in figures.items() if "/" in name]
     return "\n".join(lines)
 
 
@@ -89,14 +100,18 @@ _SUMMARY = (
 )
 
 
-def _play(env: VectorEnv, policy: ExportedPolicy, seed: int, max_steps: int, *, sample: bool) -> Episode:
+def _play(
+    env: VectorEnv, policy: ExportedPolicy, seed: int, max_steps: int, film: Callable[[Any], None], *, sample: bool
+) -> Episode:
     obs = env.layout.zeros(1)
     env.reset(seed, obs)
     policy.reset()
     total = reward = 0.0
+    film(seen := take_rows(env.layout.view(obs), 0))
     for length in range(1, max_steps + 1):
-        action = policy.act(take_rows(env.layout.view(obs), 0), sample=sample, mask=env.masks.current, reward=reward)
+        action = policy.act(seen, sample=sample, mask=env.masks.current, reward=reward)
         rewards, terminated, truncated = env.step(take_rows(action, np.newaxis), obs)
+        film(seen := take_rows(env.layout.view(obs), 0))
         reward = float(rewards[0])
         total += reward
         if terminated[0] or truncated[0]:

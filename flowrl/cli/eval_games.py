@@ -5,19 +5,21 @@ from __future__ import annotations
 import argparse
 import collections
 import contextlib
+import dataclasses
 import functools
 import logging
 import statistics
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from flowrl.dataflow.context import derive_seed
 from flowrl.envs.factory import EnvFactory
-from flowrl.envs.games import Agent, Game, Sight, allowed_actions, as_game
+from flowrl.envs.games import Agent, Sight, allowed_actions
+from flowrl.envs.hosted_game import HostedGame, LocalGames
 from flowrl.errors import ConfigError
-from flowrl.policies.roster import random_script
+from flowrl.policies.roster import Roster, match_by_name, random_script
 from flowrl.rollout.episodes import Episode
 from flowrl.runs.checkpoint import Checkpoint
 from flowrl.runs.exported import ExportedPolicy, load_policy, policy_entry
@@ -27,7 +29,11 @@ RANDOM = "random"
 
 
 def evaluate_games(
-    checkpoint: Checkpoint, factory: EnvFactory, params: Mapping[str, Any], given: argparse.Namespace
+    checkpoint: Checkpoint,
+    factory: EnvFactory,
+    params: Mapping[str, Any],
+    given: argparse.Namespace,
+    film: Callable[[Any], None],
 ) -> dict[str, Any]:
     """Plays the episodes, and returns their figures. Against an opponent, the policy takes each seat in turn."""
     saved = checkpoint.summary["policies"]
@@ -42,6 +48,7 @@ def evaluate_games(
             raise ConfigError(f"{name!r} does not fit the agent {agent!r}, which has {factory.own_spaces_of(agent)}")
         return policy
 
+    rng = np.random.default_rng(given.seed)
     agents = list(factory.agent_spaces or ())
     own = None if given.opponent is None else given.policy or policy_entry(checkpoint, None)["name"]
     by_default = {agent: name for name, entry in saved.items() for agent in entry["agents"]}
@@ -55,18 +62,17 @@ def evaluate_games(
         if not by_default:
             return policy_entry(checkpoint, None)["name"]
         if agent not in agents:  # The env did not announce it, so it goes by its name, as in training.
-            group, seated = str(agent).rpartition("_")[0], set(by_default.values())
-            if group in saved or len(seated) == 1:
-                return group if group in saved else seated.pop()
+            seated = tuple(dict.fromkeys(by_default.values()))
+            with contextlib.suppress(ConfigError):
+                return match_by_name([agent], rng, Roster(trainable=seated, frozen=tuple(saved)))[agent]
         raise ConfigError(
             f"the run has no saved policy for {agent!r}, as when a script played it; "
             f"choose with --policy and --opponent among {', '.join([*saved, RANDOM])}"
         )
 
-    with contextlib.closing(factory.make_single(0, 0)) as env:
-        for name, value in params.items():
-            setattr(getattr(env, "unwrapped", env), name, value)
-        table = _Table(as_game(env), factory, player, given)
+    with contextlib.closing(LocalGames(lambda index: HostedGame(factory, (), "eval", 0, index, 0), 1, None)) as games:
+        games.set_params(params)
+        table = _Table(games, factory, player, rng, given, film)
         episodes = [table.play(number, functools.partial(seating, number)) for number in range(given.episodes)]
     if own is None:
         return summarize("episode", episodes)
@@ -80,30 +86,36 @@ def evaluate_games(
     return summarize("episode", scored) | {name: outcomes[name] for name in ("wins", "draws", "losses")}
 
 
+@dataclasses.dataclass
 class _Table:
-    def __init__(self, game: Game, factory: EnvFactory, player: Any, given: argparse.Namespace) -> None:
-        self._game, self._factory, self._player, self._given = game, factory, player, given
-        self._rng = np.random.default_rng(given.seed)
+    _games: LocalGames
+    _factory: EnvFactory
+    _player: Callable[[str, Agent], ExportedPolicy | None]
+    _rng: np.random.Generator
+    _given: argparse.Namespace
+    _film: Callable[[Any], None]
 
-    def play(self, number: int, seating: Any) -> Episode:
-        sights = self._game.reset(derive_seed(self._given.seed, "eval", number) // 4)
+    def play(self, number: int, seating: Callable[[Agent], str]) -> Episode:
+        self._games.reset(derive_seed(self._given.seed, "eval", number) // 4)
         returns: dict[Agent, float] = {}
         length = 0
         while True:
-            actions = {}
-            for sight in sights:
+            turn, actions = self._games.collect()[0], {}
+            self._film(None)
+            for sight in turn.sights:
                 policy = self._player(seating(sight.agent), sight.agent)
                 if sight.agent not in returns and policy is not None:
                     policy.reset()
                 returns[sight.agent] = returns.get(sight.agent, 0.0) + sight.reward
                 if not (sight.terminated or sight.truncated):
                     actions[sight.agent] = self._act(policy, sight)
-            if self._game.over or length == self._given.max_episode_steps:
-                if not self._game.over:
+            if turn.over or length == self._given.max_episode_steps:
+                if not turn.over:
                     logging.getLogger("flowrl").warning("an episode was cut off after %d steps", length)
                 seats = tuple((str(agent), seating(agent), total) for agent, total in returns.items())
                 return Episode(sum(returns.values()), length, seats=seats)
-            sights, length = self._game.step(actions), length + 1
+            self._games.step(0, actions)
+            length += 1
 
     def _act(self, policy: ExportedPolicy | None, sight: Sight) -> Any:
         if policy is None:
