@@ -1,0 +1,34 @@
+"""Lists the processes of a plan that has not started."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from flowrl.dataflow.actors import ActorGroup
+from flowrl.dataflow.placement import Placement
+from flowrl.dataflow.resource import with_dependencies
+from flowrl.dataflow.stream import Stream
+from flowrl.runtime.bundles import Group
+
+
+def groups_of(plan: Stream[Any], driver: Placement) -> Iterator[Group]:
+    """The driver, then each group of actors on Ray, after the one that it is beside."""
+    yield Group(None, 1, driver, 1.0)
+    for group in with_dependencies(plan.resources.values()):
+        if not isinstance(group, ActorGroup):
+            continue
+        if not group.executor.inline:
+            yield Group(group.name, group.count, group.placement, group.cpus, _processes(group.placement.beside))
+        workers: Any = group  # Known by their attribute, since importing their class would load JAX.
+        if getattr(workers, "remote_envs", None) is not None and not workers._own_env_executor.inline:
+            placement = workers.remote_envs.placement or Placement()
+            for index, process in enumerate(_processes(group)):
+                anchors = [] if placement.beside is None else [process]
+                yield Group(f"{group.name}[{index}].envs", workers.envs_per_worker, placement, 0.0, anchors)
+
+
+def _processes(resource: object) -> list[tuple[str | None, int]]:
+    if not isinstance(resource, ActorGroup):
+        return [] if resource is None else [(None, 0)]
+    return [(None, 0) if resource.executor.inline else (resource.name, index) for index in range(resource.count)]

@@ -1,0 +1,51 @@
+"""Makes the class that Tune runs."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from flowrl.dataflow.placement import Placement
+from flowrl.dataflow.stream import Stream
+from flowrl.errors import ConfigError, check_positive
+from flowrl.runs.extras import import_extra
+
+C = TypeVar("C")
+
+
+def trainable(
+    plan: Callable[[C], Stream[Any]],
+    config: C,
+    *,
+    report_every_s: float = 1.0,
+    driver_cpus: float | None = None,
+    driver_gpus: float = 0.0,
+    checkpoint_replay: bool = False,
+) -> type:
+    """Returns a Tune trainable that runs `plan(config)`, with each trial's parameters in place of those fields.
+
+    A trial asks for a bundle for its driver and one for each actor that reserves anything, and its actors run
+    in them. Its results are flowrl's reports, and its checkpoints are run folders.
+
+    Ray must be running: call this, and `Tuner.fit`, inside `with flowrl.RayExecutor():`.
+
+    Args:
+        plan: A function from a config to a plan, such as `flowrl_plans.ppo`.
+        config: The settings that all trials share.
+        report_every_s: How long one of Tune's iterations trains.
+        driver_cpus: Cores for the trial's own process, where its learner is. By default one, shared if too few.
+        driver_gpus: GPUs for that process. Ray hides all others from it.
+        checkpoint_replay: Whether checkpoints include replay buffers, so that a paused trial keeps its rows.
+    """
+    if not callable(plan):
+        raise ConfigError("trainable takes the function that makes the plan, as in trainable(ppo, PPOConfig())")
+    if not dataclasses.is_dataclass(config) or isinstance(config, type):
+        raise ConfigError(f"trainable takes the config that trials share, such as PPOConfig(), not {config!r}")
+    check_positive("trainable", "report_every_s", report_every_s)
+    driver = Placement(cpus=driver_cpus, gpus=driver_gpus)
+    import_extra("ray.tune", extra="tune", purpose="flowrl.tune")
+    from flowrl.tune._trial import Sweep, Trial
+
+    sweep = Sweep(plan, config, driver=driver, report_every_s=report_every_s, checkpoint_replay=checkpoint_replay)
+    return type(getattr(plan, "__name__", "plan"), (Trial,), {"sweep": sweep})

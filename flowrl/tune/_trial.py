@@ -1,0 +1,155 @@
+"""One trial: a recorded run that Tune steps, saves and restores."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import importlib
+import math
+import os
+import pathlib
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+import cloudpickle
+import ray
+from ray import tune
+
+from flowrl.dataflow.actors import ActorGroup
+from flowrl.dataflow.placement import Placement
+from flowrl.dataflow.stream import Stream
+from flowrl.errors import ConfigError
+from flowrl.runs.checkpoints import FOLDER
+from flowrl.runs.folder import CONFIG, RUN
+from flowrl.runs.making import as_plan
+from flowrl.runs.metrics import METRICS
+from flowrl.runs.options import RunOptions
+from flowrl.runs.origin import settings_of
+from flowrl.runs.recorded import RecordedRun
+from flowrl.runtime import bundles, local_modules
+from flowrl.runtime.session import SESSION
+from flowrl.tune._groups import groups_of
+
+
+class Sweep:
+    """What all trials share, packed with what another process needs in order to load it."""
+
+    def __init__(
+        self,
+        plan: Callable[[Any], Any],
+        config: Any,
+        *,
+        driver: Placement,
+        report_every_s: float,
+        checkpoint_replay: bool,
+    ) -> None:
+        if not ray.is_initialized():
+            raise ConfigError(
+                "make and run a sweep inside `with flowrl.RayExecutor():`; "
+                "the Ray that Tune would start by itself listens on every network interface"
+            )
+        self.driver = driver
+        self.report_every_s = report_every_s
+        self.checkpoint_replay = checkpoint_replay
+        self._embedded = SESSION.embedded
+        self._paths = [os.path.abspath(path) for path in (*sys.path, "")]
+        self._modules = None if self._embedded else local_modules.collect()
+        self._packed = cloudpickle.dumps((plan, config))
+        self._envs = _pack_env_ids()
+
+    def move_in(self) -> None:
+        """Gives a trial's process the modules and env ids that the sweep's own has."""
+        SESSION.embedded = self._embedded
+        if self._modules is None:
+            sys.path[:] = dict.fromkeys([*self._paths, *sys.path])
+        else:
+            local_modules.install(self._modules)
+        for name, spec in self._envs.items():
+            with contextlib.suppress(Exception):  # If the trial needs it after all, it will say that it is unknown.
+                importlib.import_module("gymnasium").registry.setdefault(name, cloudpickle.loads(spec))
+
+    def build(self, parameters: Mapping[str, Any]) -> tuple[Stream[Any], dict[str, Any]]:
+        """A trial's plan, and the settings to record."""
+        plan, shared = cloudpickle.loads(self._packed)
+        config = dataclasses.replace(shared, **parameters)
+        return as_plan(plan(config)), settings_of(plan, config)
+
+
+def _pack_env_ids() -> dict[str, bytes]:
+    """The Gymnasium ids that this process knows. Each goes alone, since most have nothing to do with the sweep."""
+    packed = {}
+    for name, spec in getattr(sys.modules.get("gymnasium"), "registry", {}).items():
+        # A package that registers its ids on import would warn of each that is already there.
+        if not str(spec.entry_point).startswith(("ale_py.", "flowrl.")):
+            with contextlib.suppress(Exception):
+                packed[name] = cloudpickle.dumps(spec)
+    return packed
+
+
+class Trial(tune.Trainable):
+    """The run opens at the first step, since Tune says only after `setup` whether there is a checkpoint."""
+
+    sweep: ClassVar[Sweep]
+
+    @classmethod
+    def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
+        plan, _ = cls.sweep.build(config)
+        plan.check()
+        return tune.PlacementGroupFactory(bundles.request(list(groups_of(plan, cls.sweep.driver))))
+
+    def setup(self, config: dict[str, Any]) -> None:
+        self.sweep.move_in()
+        self._held = ray.util.get_current_placement_group()
+        self._run_dir = pathlib.Path(tempfile.mkdtemp(prefix="flowrl-trial-"))
+
+    def step(self) -> dict[str, Any]:
+        recorded = self._recorded
+        run = recorded.run
+        until_s = run.elapsed_s + self.sweep.report_every_s
+        while not run.done:
+            run.advance()
+            if run.elapsed_s >= until_s:
+                break
+        # Tune's schedulers and searchers compare numbers, and pass over NaN.
+        result = {name: math.nan if value is None else value for name, value in recorded.report().items()}
+        return {**result, "done": run.done}
+
+    def save_checkpoint(self, checkpoint_dir: str) -> None:
+        saved = self._recorded.save(drain=False)
+        shutil.copytree(saved, pathlib.Path(checkpoint_dir, FOLDER, saved.name))
+        for path in map(self._run_dir.joinpath, (RUN, CONFIG, METRICS)):
+            if path.exists():
+                shutil.copy(path, checkpoint_dir)
+        shutil.rmtree(saved.parent)  # Tune keeps them.
+
+    def load_checkpoint(self, checkpoint: Any) -> None:
+        self.cleanup()
+        shutil.copytree(checkpoint, self._run_dir)
+
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        self.cleanup()
+        return True
+
+    def cleanup(self) -> None:
+        try:
+            if (recorded := vars(self).pop("_recorded", None)) is not None:
+                recorded.close(write_profile=False)
+        finally:
+            shutil.rmtree(self._run_dir, ignore_errors=True)
+
+    @functools.cached_property
+    def _recorded(self) -> RecordedRun:
+        plan, settings = self.sweep.build(self.config)
+        if self._held is not None:
+            cores = sum(bundle.get("CPU", 0) for bundle in self._held.bundle_specs)
+            layout = bundles.Layout.of(list(groups_of(plan, self.sweep.driver)), cores).describe(self._held)
+            os.environ[bundles.VARIABLE] = layout
+            for group in plan.resources.values():
+                if isinstance(group, ActorGroup):
+                    group.env_vars[bundles.VARIABLE] = layout
+        options = RunOptions(run_dir=str(self._run_dir), resume=True, checkpoint_replay=self.sweep.checkpoint_replay)
+        return RecordedRun(plan, options, settings=settings).open()

@@ -1,0 +1,75 @@
+"""Sweeps under real Tune. The manual's page runs one of PPO."""
+
+import json
+
+import pytest
+from ray import tune
+from ray.tune.schedulers import FIFOScheduler
+
+import flowrl
+import flowrl.tune
+from flowrl.runs.checkpoints import find_checkpoint
+from flowrl.runs.metrics import read_reports
+from tests.tune.toys import ToyConfig, plan
+
+
+@pytest.fixture(scope="module", autouse=True)
+def private_ray():
+    with flowrl.RayExecutor():
+        yield
+
+
+class PauseOnce(FIFOScheduler):
+    """Pauses a trial after its second result, and changes a setting, as population-based training does."""
+
+    def on_trial_result(self, controller, trial, result):
+        if result["training_iteration"] != 2:
+            return self.CONTINUE
+        trial.set_config({**trial.config, "gain": 5.0})
+        return self.PAUSE
+
+
+def sweep(trainable, folder, space, stop, **options):
+    run_config = tune.RunConfig(stop=stop, storage_path=str(folder), verbose=0)
+    tune_config = tune.TuneConfig(reuse_actors=True, **options)
+    results = tune.Tuner(trainable, param_space=space, tune_config=tune_config, run_config=run_config).fit()
+    assert not results.errors
+    return results
+
+
+def test_a_paused_trial_goes_on_from_its_checkpoint_which_is_a_run_folder(tmp_path):
+    trainable = flowrl.tune.trainable(plan, ToyConfig(), report_every_s=0.01)
+    (result,) = sweep(trainable, tmp_path, {"gain": 2}, {"training_iteration": 4}, scheduler=PauseOnce())
+    history = result.metrics_dataframe
+    assert (list(history["iterations_since_restore"]), list(history["gain"])) == ([1, 2, 1, 2], [2, 2, 5, 5])
+    assert history["episode_return_mean"].isna().all()
+    folder = tmp_path / result.checkpoint.path
+    assert [report["updates"] for report in read_reports(folder)] == sorted(history["updates"])
+    assert find_checkpoint(folder).load()["resources"]["total"]["state"]["value"][0] == result.metrics["updates"]
+    settings = json.loads((folder / "config.json").read_text())
+    assert (settings["plan"], settings["gain"]) == ("tests.tune.toys:plan", 5)
+
+
+@pytest.mark.parametrize(
+    ("parameters", "error", "message"),
+    [
+        ({"gian": 1}, flowrl.ConfigError, "did you mean 'gain'"),
+        ({"actors": 2, "actor_gpus": 500}, flowrl.PlacementError, "a trial needs .* 1000 GPU"),
+    ],
+)
+def test_a_trial_that_could_never_run_is_refused(parameters, error, message):
+    with pytest.raises(error, match=message):
+        flowrl.tune.trainable(plan, ToyConfig()).default_resource_request(parameters)
+
+
+def test_tune_is_not_left_to_start_a_ray_of_its_own(monkeypatch):
+    monkeypatch.setattr("ray.is_initialized", lambda: False)
+    with pytest.raises(flowrl.ConfigError, match=r"inside `with flowrl\.RayExecutor"):
+        flowrl.tune.trainable(plan, ToyConfig())
+
+
+def test_a_built_plan_or_a_config_class_is_refused():
+    with pytest.raises(flowrl.ConfigError, match="the function that makes the plan"):
+        flowrl.tune.trainable(plan(ToyConfig()), ToyConfig())
+    with pytest.raises(flowrl.ConfigError, match="the config that trials share"):
+        flowrl.tune.trainable(plan, ToyConfig)
