@@ -1,22 +1,19 @@
 """The `appo` workload as a bare Ray and JAX loop, with no framework and a simplified loss: roughly the ceiling.
 
 It has the same envs, networks, batch size and requests in flight, but no target network, KL term, checks,
-episode statistics or profile. It prints its env steps a second. Only Ray's start-up is flowrl's, which keeps
-Ray on loopback.
+episode statistics or profile. Only Ray's start-up is flowrl's, which keeps Ray on loopback.
 """
 
 from __future__ import annotations
 
-import argparse
 import itertools
 import os
-import time
 from typing import Any
 
 import numpy as np
+from job import Job
 
 WORKERS, ENVS, STEPS, IN_FLIGHT = 2, 32, 32, 2
-WARM_UP_S = 5.0
 
 
 def forward(layers: Any, x: Any) -> Any:
@@ -103,28 +100,26 @@ def make_learner() -> tuple[Any, Any, Any]:
     return params, optimizer.init(params), jax.jit(update)
 
 
-def run(seconds: float) -> float:
+def run(job: Job) -> None:
     import ray
 
+    if (job.work.num_workers, job.work.envs_per_worker, job.work.fragment_length) != (WORKERS, ENVS, STEPS):
+        raise SystemExit("the workload's sizes are no longer those of bare_appo.py")
     remote: Any = ray.remote(Worker)
-    workers = [remote.remote(seed) for seed in range(WORKERS)]
+    workers = [remote.remote(job.seed * WORKERS + index) for index in range(WORKERS)]
     params, state, update = make_learner()
     pending = {worker.sample.remote(params["policy"]): worker for worker in workers * IN_FLIGHT}
     ray.wait(list(pending), num_returns=len(pending))
-    began, steps = time.perf_counter() + WARM_UP_S, 0
-    while (now := time.perf_counter()) < began + seconds:
+    for updates in itertools.count(1):
         (ready,), _ = ray.wait(list(pending))
         worker = pending.pop(ready)
         params, state = update(params, state, ray.get(ready))
         pending[worker.sample.remote([tuple(map(np.asarray, layer)) for layer in params["policy"]])] = worker
-        steps += ENVS * STEPS * (now >= began)
-    return steps / (now - began)
+        job.report(updates * ENVS * STEPS, updates * ENVS * STEPS, updates)
 
 
 if __name__ == "__main__":
     import flowrl
 
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=15.0, help="to measure for, after the warm-up")
     with flowrl.RayExecutor():
-        print(round(run(parser.parse_args().seconds)))
+        run(Job())
