@@ -15,6 +15,14 @@ from flowrl.dataflow.step import Stages
 _COLOURS = {"driver": "#8a8f98", "thread": "#d9922e", "actors": "#3b8eea"}
 _COLUMN = "display:flex;flex-direction:column;"
 _LINE = "1px solid #8a8f98"
+_MERMAID_SYNTAX = re.compile(
+    r"""
+    [^\w ,.:=()/\[\]-] | \b_ | _\b  # Quotes, markup and emphasis.
+    | :(?![ ]) | (?<=\])\( | (?<=www)\.  # Icons and links.
+    | ^[ \d-]  # Lists and blocks of code.
+    """,
+    re.VERBOSE,
+)
 
 
 def to_text(stages: Stages, executor: Executor | None = None) -> str:
@@ -83,7 +91,7 @@ def to_mermaid(stages: Stages, executor: Executor | None = None) -> str:
 
 
 def _for_mermaid(text: str) -> str:
-    return re.sub(r"[^\w ,.:=()/\[\]-]|\b_|_\b", lambda match: f"#{ord(match[0])};", text)
+    return _MERMAID_SYNTAX.sub(lambda match: f"#{ord(match[0])};", text)
 
 
 def to_html(stages: Stages, executor: Executor | None = None) -> str:

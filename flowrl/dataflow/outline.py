@@ -14,6 +14,7 @@ from flowrl.dataflow.placement import Placement
 from flowrl.dataflow.resource import Resource, with_dependencies
 from flowrl.dataflow.step import Branching, Stages, Step, walk
 from flowrl.dataflow.wiring import Site, locate
+from flowrl.errors import printable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,10 +64,10 @@ def outline(stages: Stages, executor: Executor | None = None) -> Outline:
             if isinstance(step, Branching):
                 inner = {k: tuple(boxes(v, step.prefix(prefix, stage.name, k))) for k, v in step.branches.items()}
             yield Box(
-                name=_one_line(prefix + stage.name),
+                name=one_line(prefix + stage.name),
                 detail=_detail(stage.name, step),
                 place=places[prefix + stage.name],
-                branches={_one_line(key): value for key, value in inner.items()},
+                branches={one_line(key): value for key, value in inner.items()},
                 merges=isinstance(step, Merge),
             )
 
@@ -84,7 +85,7 @@ def _places(sites: list[Site], executor: Executor | None) -> dict[str, Place]:
             upstream = site.upstream()
             executors = [executor, *(_executor(other.actors, executor) for other in upstream if other.actors)]
             if not any(each and each.inline for each in executors):
-                thread = Place("thread", f"the thread of {_one_line(site.name)}")
+                thread = Place("thread", f"the thread of {one_line(site.name)}")
                 places.update((other.name, thread) for other in upstream)
     return places
 
@@ -101,7 +102,7 @@ def _actors(group: ActorGroup, chosen: Executor | None) -> str:
     for field in dataclasses.fields(default):
         if (value := getattr(group.placement, field.name)) != getattr(default, field.name):
             parts.append(f"{field.name}={value!r}")
-    return _one_line(", ".join(parts))
+    return one_line(", ".join(parts))
 
 
 def _describe(resource: Resource, chosen: Executor | None) -> str:
@@ -110,13 +111,14 @@ def _describe(resource: Resource, chosen: Executor | None) -> str:
 
 
 def _detail(name: str, step: Step) -> str:
-    text = _one_line(repr(step))
+    text = one_line(repr(step))
     return text.removeprefix(name) if text.startswith(f"{name}(") else f" = {text}"
 
 
 def _name(resource: Resource) -> str:
-    return _one_line(getattr(resource, "name", "(no name)"))
+    return one_line(getattr(resource, "name", "(no name)"))
 
 
-def _one_line(text: str) -> str:
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+def one_line(text: str) -> str:
+    """A user's text, with escapes for whatever would steer a terminal or break a line."""
+    return printable(text).replace("\n", r"\n").replace("\t", r"\t")

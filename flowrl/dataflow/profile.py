@@ -10,6 +10,7 @@ from typing import Any
 from flowrl.dataflow.bottleneck import DRIVER, Measured, judge, steady_elapsed_s
 from flowrl.dataflow.editing import resolve
 from flowrl.dataflow.gather_inlets import GatherInlet
+from flowrl.dataflow.outline import one_line
 from flowrl.dataflow.run import Run
 from flowrl.dataflow.sources import ParallelSource, Source
 from flowrl.dataflow.step import walk
@@ -88,7 +89,7 @@ class Profile:
     def __repr__(self) -> str:
         cells = {stage.name: _cells(stage) for stage in self.stages}
         widths = [max(map(len, column)) + 2 for column in zip(_HEADINGS, *cells.values(), strict=True)]
-        room = min(WIDTH - sum(widths), max(len("stage"), *(len(name) + 2 for name in cells)))
+        room = min(WIDTH - sum(widths), max(len("stage"), *(len(one_line(name)) + 2 for name in cells)))
 
         def row(label: str, values: tuple[str, ...]) -> str:
             return (label.ljust(room) + "".join(map(str.rjust, values, widths))).rstrip()
@@ -120,7 +121,7 @@ def profile_of(run: Run, *, elapsed_s: float | None = None) -> Profile:
         elapsed_s=elapsed_s,
         weights_lag=run.ledger.mean("weights_lag"),
         bottleneck=bottleneck,
-        verdict=verdict,
+        verdict=one_line(verdict),
     )
 
 
@@ -198,4 +199,5 @@ def _number(value: float) -> str:
 
 
 def _fit(text: str, width: int) -> str:
+    text = one_line(text)
     return text if len(text) <= width else "..." + text[3 - width :]

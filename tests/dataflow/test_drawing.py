@@ -18,6 +18,7 @@ from flowrl import (
     SyncGather,
     Take,
     WiringError,
+    start,
     train,
 )
 from flowrl.dataflow.drawing import to_html, to_mermaid, to_text
@@ -143,3 +144,21 @@ def test_users_text_is_escaped():
     chart = plan.to_mermaid()
     assert ("<script" in chart, chart.count("-->"), chart.count("%%")) == (False, 3, 2)
     assert not any(line.startswith("%%") for line in str(plan).splitlines())
+
+
+@pytest.mark.parametrize("name", ["fa:fa-bug", "[a](b)", "www.example.com", "- a", "1. a", "**a**", "`a`", "$$a$$"])
+def test_no_name_is_taken_for_mermaids_icons_links_or_markdown(name):
+    chart = Concurrently(**{name: "a"}).to_mermaid()
+    assert name not in chart
+    assert f'|"{name}"|' in re.sub(r"#(\d+);", lambda match: chr(int(match[1])), chart)
+
+
+def test_control_characters_do_not_reach_the_terminal():
+    name = "a\x1b[2J\rb"
+    source = ParallelCalls(Actors(int, count=2, name=name, executor="inline"), "bit_length")
+    with start(source | Map(str).named(name) | SyncGather().named(name)) as run:
+        for _ in range(6):
+            next(run)
+        for text in (str(run.profile()), run.waiting()):
+            assert r"a\x1b[2J\rb" in text
+            assert text.replace("\n", "").isprintable()
