@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import dataclasses
 import functools
 import logging
 import pickle
@@ -15,53 +14,23 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from flowrl.dataflow.executor import ActorRef, ActorSpec, Call, Executor, Shared
-from flowrl.dataflow.failure import Failure
+from flowrl.dataflow.executor import ActorSpec, Executor, Shared
+from flowrl.dataflow.invocation import Invocation, ReplacedError, unwrap
+from flowrl.dataflow.member import START_TIMEOUT_S, Member
 from flowrl.dataflow.placement import Placement
+from flowrl.dataflow.publications import Publications, Updates
 from flowrl.dataflow.resource import Resource
 from flowrl.errors import ActorLostError, ConfigError, FlowrlError, check_count, check_positive
 
-logger = logging.getLogger("flowrl")
+__all__ = ["START_TIMEOUT_S", "ActorGroup", "Invocation", "Member", "ReplacedError", "unwrap"]
 
-START_TIMEOUT_S = 600.0
-"""How long an actor may take to load its libraries and build its object."""
+logger = logging.getLogger("flowrl")
 
 CLOSE_TIMEOUT_S = 5.0
 """How long a group's actors get to finish their requests and close, before they are killed."""
 
 MAX_FRUITLESS_RESTARTS = 3
 """How many replacements in a row may be lost before their first reply."""
-
-
-@dataclasses.dataclass
-class Member:
-    """One life of one actor, as the driver knows it."""
-
-    index: int
-    restart: int
-    label: str
-    ref: ActorRef
-    built: Call
-    fruitless: int
-    start_limit_s: float = START_TIMEOUT_S
-    active_at: float = dataclasses.field(default_factory=time.monotonic)
-    published_version: int = 0
-    programs: dict[int, int] = dataclasses.field(default_factory=dict)
-
-    def touch(self) -> None:
-        self.active_at = time.monotonic()
-
-    def overdue(self, submitted_at: float, timeout_s: float | None) -> bool:
-        """Whether it has been silent for too long. Time spent starting has a limit of its own."""
-        limit_s = timeout_s if self.built.done() else self.start_limit_s
-        return limit_s is not None and time.monotonic() - max(submitted_at, self.active_at) > limit_s
-
-
-@dataclasses.dataclass
-class _Published:
-    version: int
-    value: Any
-    packed: Shared | None = None
 
 
 class ActorGroup(Resource):
@@ -111,8 +80,7 @@ class ActorGroup(Resource):
 
     def start(self) -> None:
         self._lock = threading.RLock()
-        self._published: dict[str, _Published] = {}  # Oldest first.
-        self._version = 0
+        self._publications = Publications(self._share)
         self.restarts = 0
         self._cleanup = contextlib.ExitStack()
         self._cleanup.enter_context(self.executor)
@@ -144,7 +112,7 @@ class ActorGroup(Resource):
         self._executor_notes = {}
         if hasattr(self, "_cleanup"):  # A subclass's start() may have failed before it got to this one's.
             self._cleanup.close()
-        for name in ("_lock", "_published", "_factory", "_cleanup"):
+        for name in ("_lock", "_publications", "_factory", "_cleanup"):
             vars(self).pop(name, None)
 
     def handle(self) -> Any:
@@ -156,11 +124,9 @@ class ActorGroup(Resource):
         There it goes to the object's `receive(key, value)`, if it has one, and `context.published(key)`.
         """
         self._require_running()
-        snapshot = copy.deepcopy(value)
+        snapshot = value if type(value) in (int, float, str) else copy.deepcopy(value)
         with self._lock:
-            self._version += 1
-            self._published.pop(key, None)
-            self._published[key] = _Published(self._version, snapshot)
+            self._publications.add(key, snapshot)
 
     def call(self, index: int, method: str, *args: Any) -> Invocation:
         """Starts a call of a method of one actor's object. It runs after that actor's open requests."""
@@ -172,28 +138,6 @@ class ActorGroup(Resource):
     def call_all(self, method: str, *args: Any) -> list[Any]:
         """Calls a method on every actor, side by side, and returns the results in order."""
         return [call.result() for call in [self.call(index, method, *args) for index in range(self.count)]]
-
-    def request(
-        self, index: int, key: int, handles_version: int, pack: Callable[[bool], Shared]
-    ) -> tuple[Member, Call]:
-        """Submits one request of a parallel stream, with whatever that actor lacks for it.
-
-        `pack(True)` gives the stream's whole program, and `pack(False)` just its handles.
-        """
-        with self._lock:
-            member = self.members[index]
-            known = member.programs.get(key)
-            program = pack(True) if known is None else None
-            handles = pack(False) if known not in (None, handles_version) else None
-            member.programs[key] = handles_version
-            return member, member.ref.call("serve", key, program, handles, self._lacking(member))
-
-    def forget(self, key: int) -> None:
-        """Frees a closed run's stages on the actors, if something else keeps them alive."""
-        for member in self.members:
-            if member.programs.pop(key, None) is not None:
-                with contextlib.suppress(FlowrlError, TimeoutError):
-                    member.ref.call("forget", key).result(CLOSE_TIMEOUT_S)
 
     def replace(self, index: int, restart: int, reason: str) -> None:
         """Replaces the given life of an actor, unless that has been done. Raises past the caps."""
@@ -242,15 +186,8 @@ class ActorGroup(Resource):
             notes=self._executor_notes,
         )
 
-    def _lacking(self, member: Member) -> dict[str, Shared]:
-        lacking = []
-        for key, entry in reversed(self._published.items()):
-            if entry.version <= member.published_version:
-                break
-            entry.packed = entry.packed or self._share(entry.value, f"the value published as {key!r}")
-            lacking.append((key, entry.packed))
-        member.published_version = self._version
-        return dict(reversed(lacking))
+    def _lacking(self, member: Member) -> Updates:
+        return self._publications.lacking(member.sent)
 
     def _share(self, value: Any, what: str) -> Shared:
         try:
@@ -279,52 +216,3 @@ class ActorGroup(Resource):
             raise ConfigError(
                 f"{self.name} is not running here; use it from a stage after the gather, or in a with block"
             )
-
-
-class Invocation:
-    """A direct call of an actor's method, made from the driver."""
-
-    def __init__(self, group: ActorGroup, member: Member, call: Call) -> None:
-        self._group = group
-        self._member = member
-        self._call = call
-        self._submitted_at = time.monotonic()
-        call.on_done(member.touch)  # The timeout of the calls behind this one starts when it has ended.
-
-    def done(self) -> bool:
-        """Whether `result()` would return or raise at once."""
-        return self._call.done() or self._member.overdue(self._submitted_at, self._group.timeout_s)
-
-    def result(self) -> Any:
-        """Waits for the value.
-
-        Raises:
-            StageError: The method raised.
-            ActorLostError: The actor died or hung. It has been replaced, and the call may be made again.
-        """
-        group, member = self._group, self._member
-        while True:
-            try:
-                value = unwrap(self._call.result(min(group.timeout_s or 1.0, 1.0)))
-            except TimeoutError:
-                if not member.overdue(self._submitted_at, group.timeout_s):
-                    continue
-                reason = f"{member.label} did not answer a call in time"
-            except ActorLostError as error:
-                reason = str(error)
-            else:
-                member.fruitless = 0
-                return value
-            group.replace(member.index, member.restart, reason)
-            raise ReplacedError(reason)
-
-
-class ReplacedError(ActorLostError):
-    """A call was lost with its actor, and a new actor stands in its place."""
-
-
-def unwrap(value: Any) -> Any:
-    """Returns what a host's method returned, or raises the failure that it reported."""
-    if isinstance(value, Failure):
-        raise value.to_error()
-    return value

@@ -6,8 +6,10 @@ import random
 from collections.abc import Callable, Mapping
 
 from flowrl.dataflow.actors import ActorGroup
+from flowrl.dataflow.aggregate import Aggregate
+from flowrl.dataflow.aggregated_inlet import AggregatedInlet
 from flowrl.dataflow.context import Context, derive_seed
-from flowrl.dataflow.gather_inlets import AsyncInlet, Shipment, SyncInlet
+from flowrl.dataflow.gather_inlets import AsyncInlet, SyncInlet
 from flowrl.dataflow.gathers import Gather, Prefetch, SyncGather
 from flowrl.dataflow.inlet import Gates, Inlet, IterableInlet
 from flowrl.dataflow.inline import InlineExecutor
@@ -17,10 +19,12 @@ from flowrl.dataflow.merge import Merge
 from flowrl.dataflow.operator import Operator
 from flowrl.dataflow.pipeline import Node, Pipeline, fresh_copy
 from flowrl.dataflow.prefetch import PrefetchInlet
+from flowrl.dataflow.relay import Relayed
 from flowrl.dataflow.resource import Resource
 from flowrl.dataflow.schedules import Schedule
+from flowrl.dataflow.shipment import Shipment
 from flowrl.dataflow.sources import ParallelSource, Source
-from flowrl.dataflow.step import Stages, Step, walk
+from flowrl.dataflow.step import Stage, Stages, Step, walk
 from flowrl.dataflow.timing import Span
 
 
@@ -67,15 +71,24 @@ class Assembly:
             head = loop.pipeline.add_junction(name)
             inlet: Inlet
             if isinstance(step, Gather):
-                shipment = Shipment(upstream, prefix, self._seed, trace=self._trace is not None)
-                kind = SyncInlet if isinstance(step, SyncGather) else AsyncInlet
-                inlet = kind(step, shipment, head, loop.pipeline, loop.mailbox, gates, self._ledger, self._trace)
+                inlet = self._gather_inlet(step, upstream, prefix, head, loop, gates)
             else:
                 assert isinstance(step, Source)
                 inlet = IterableInlet(step, head, loop.pipeline, loop.mailbox, gates)
             loop.inlets.append(inlet)
             self.dispatcher.sources.append(inlet)
         return loop.pipeline.add_operators(stages[cut + 1 :], prefix, [head])
+
+    def _gather_inlet(self, step: Gather, stages: Stages, prefix: str, head: Node, loop: Loop, gates: Gates) -> Inlet:
+        def ship(part: Stages) -> Shipment:
+            return Shipment(part, prefix, self._seed, trace=self._trace is not None)
+
+        place = head, loop.pipeline, loop.mailbox, gates, self._ledger, self._trace
+        for cut, stage in enumerate(stages):
+            if isinstance(stage.step, Aggregate):
+                relayed = Stage(stage.name, Relayed(stage.step._aggregators))
+                return AggregatedInlet(ship(stages[:cut]), step, ship((relayed, *stages[cut + 1 :])), *place)
+        return (SyncInlet if isinstance(step, SyncGather) else AsyncInlet)(step, ship(stages), *place)
 
     def _add_merge(self, merge: Merge, name: str, prefix: str, loop: Loop, gates: Gates) -> Node:
         schedule = self.schedules[name] = fresh_copy(merge.schedule)

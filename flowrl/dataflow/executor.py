@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from flowrl.dataflow.placement import Placement
+from flowrl.dataflow.placement import Placement, needs_of
 from flowrl.errors import FlowrlError
 
 
@@ -21,6 +21,10 @@ class Call(abc.ABC):
     @abc.abstractmethod
     def done(self) -> bool:
         """Whether `result()` would return or raise at once."""
+
+    @abc.abstractmethod
+    def wait(self, timeout_s: float | None = None) -> None:
+        """Blocks until it is done, or raises `TimeoutError`."""
 
     @abc.abstractmethod
     def result(self, timeout_s: float | None = None) -> Any:
@@ -86,7 +90,7 @@ class ActorSpec:
 
     @property
     def needs(self) -> dict[str, float]:
-        return self.placement.needs(self.cpus)
+        return needs_of(self.placement, self.cpus)
 
     @property
     def label(self) -> str:

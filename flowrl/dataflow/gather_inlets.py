@@ -3,65 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from flowrl.dataflow.actors import Member, unwrap
-from flowrl.dataflow.executor import Call, Shared, TransferError
+from flowrl.dataflow.executor import Call, TransferError
+from flowrl.dataflow.failure import Failure
 from flowrl.dataflow.gathers import Gather
-from flowrl.dataflow.host import Program, Reply
+from flowrl.dataflow.host import Outcome, Reply
 from flowrl.dataflow.inlet import Gates, Inlet, Mailbox
 from flowrl.dataflow.inline import InlineActor
 from flowrl.dataflow.ledger import Ledger
-from flowrl.dataflow.pipeline import Node, Pipeline, fresh_copy
-from flowrl.dataflow.sources import ParallelSource
-from flowrl.dataflow.step import Stages, walk
-from flowrl.dataflow.timing import Span, Tally, Totals
-from flowrl.errors import ActorLostError, StageError, WiringError
-
-_keys = itertools.count()
-
-
-class Shipment:
-    """The stages before a gather, packed for its actors."""
-
-    def __init__(self, stages: Stages, prefix: str, seed: int, *, trace: bool) -> None:
-        source = stages[0].step
-        assert isinstance(source, ParallelSource)
-        self.source: ParallelSource[Any] = source
-        self.key = next(_keys)
-        self.steps = dict(walk(stages, prefix))
-        self._resources = {used.name: used for step in self.steps.values() for used in step.uses()}
-        uses = {name: tuple(used.name for used in step.uses()) for name, step in self.steps.items()}
-        self._program = Program(stages=stages, prefix=prefix, handles={}, uses=uses, seed=seed, trace=trace)
-        self._packed: dict[bool, tuple[int, Shared]] = {}
-
-    def handles_version(self) -> int:
-        return sum(resource.handle_version for resource in self._resources.values())
-
-    def pack(self, whole: bool) -> Shared:
-        version = self.handles_version()
-        if whole not in self._packed or self._packed[whole][0] != version:
-            handles = {name: resource.handle() for name, resource in self._resources.items()}
-            self._packed[whole] = version, self._share(handles, whole=whole)
-        return self._packed[whole][1]
-
-    def _share(self, handles: dict[str, Any], *, whole: bool) -> Shared:
-        actors = self.source.actors
-        if not whole:
-            return actors.executor.share(handles)
-        stand_ins = {id(self._resources[name]): handle for name, handle in handles.items()}
-        try:
-            stages = fresh_copy(self._program.stages, stand_ins)
-            return actors.executor.share(dataclasses.replace(self._program, stages=stages, handles=handles))
-        except Exception as error:
-            raise WiringError(
-                f"{', '.join(self.steps)}: these stages cannot be sent to {actors!r} ({error}); "
-                "make such things in setup(), or move the stage after the gather"
-            ) from error
+from flowrl.dataflow.member import Member
+from flowrl.dataflow.pipeline import Node, Pipeline
+from flowrl.dataflow.shipment import Shipment
+from flowrl.dataflow.timing import Span, Tally
+from flowrl.errors import ActorLostError, StageError
 
 
 @dataclasses.dataclass(slots=True)
@@ -87,13 +45,13 @@ class GatherInlet(Inlet):
     ) -> None:
         super().__init__(shipment.source, node, pipeline, mailbox, gates)
         self.shipment = shipment
-        self.actors = shipment.source.actors
+        self.shipments = [shipment]
+        self.actors = shipment.actors
         self._own_timeout_s = gather.timeout_s
         self._ledger = ledger
         self._trace = trace
         self._open: list[deque[_Request]] = [deque() for _ in range(self.actors.count)]
         self._live = frozenset(range(self.actors.count))  # Replaced, not changed, as other threads read it.
-        self._totals: dict[tuple[int, int], list[Totals]] = {}
         self._prepare(gather)
 
     def _prepare(self, gather: Gather) -> None:
@@ -105,7 +63,7 @@ class GatherInlet(Inlet):
     def check_timeouts(self) -> None:
         if self.actors.executor.inline:
             return  # Its requests wait for the driver, so their age says nothing about the actor.
-        timeout_s = self._own_timeout_s or self.actors.timeout_s
+        timeout_s = self._timeout_s()
         for requests in self._open:
             oldest = next((request for request in list(requests) if not request.call.done()), None)
             if oldest is not None and oldest.member.overdue(oldest.submitted_at, timeout_s):
@@ -133,20 +91,23 @@ class GatherInlet(Inlet):
 
     def tallies(self) -> dict[str, Tally]:
         """The totals of each stage on the actors, over all of them."""
-        summed = {name: Tally() for name in self.shipment.steps}
-        for totals in list(self._totals.values()):
-            for tally, numbers in zip(summed.values(), totals, strict=True):
-                tally.add(Tally(*numbers))
-        return summed
+        return {name: tally for shipment in self.shipments for name, tally in shipment.tallies().items()}
+
+    def _timeout_s(self) -> float | None:
+        return self._own_timeout_s or self.actors.timeout_s
 
     def _may_ask(self, shard: int) -> bool:
-        return self.shipment.source.not_ready(shard) is None and all(
-            schedule.allows(self, shard) for schedule, _ in self._gates
-        )
+        if self.shipment.source.not_ready(shard) is not None:
+            return False
+        for schedule, _ in self._gates:  # noqa: SIM110 - A generator would cost more than the calls.
+            if not schedule.allows(self, shard):
+                return False
+        return True
 
     def _ask(self, shard: int) -> None:
-        shipment = self.shipment
-        member, call = self.actors.request(shard, shipment.key, shipment.handles_version(), shipment.pack)
+        with self.actors._lock:
+            member = self.actors.members[shard]
+            call = self._send(member)
         self._open[shard].append(_Request(member, call, time.monotonic()))
 
         def arrived() -> None:
@@ -154,30 +115,42 @@ class GatherInlet(Inlet):
             self.post(shard)
 
         call.on_done(arrived)
-        if isinstance(member.ref, InlineActor):
+        if type(member.ref) is InlineActor:
             self._mailbox.inline.append(member.ref)
+
+    def _send(self, member: Member) -> Call:
+        return member.ref.call("serve", *self.shipment.request(member.sent))
 
     def _collect(self, shard: int) -> Reply | None:
         """The shard's oldest reply, or None if its actor was lost, and has been replaced."""
         request = self._open[shard].popleft()
-        member = request.member
         try:
-            answer = request.call.result()
-        except ActorLostError as error:
-            self.actors.replace(shard, member.restart, f"{self.node.name}: {error}")
-            return None
-        except TransferError as error:
-            message = f"{self.node.name} failed: {error}; all that its actors yield, record or notify must be picklable"
-            raise StageError(message, self.node.name, member.label, error) from error
-        reply: Reply = unwrap(answer)
-        member.fruitless = 0
-        self._totals[shard, member.restart] = reply.totals
-        self.node.tally.items_in += len(reply.items)
-        if self._trace is not None:
-            self._trace(member.label, reply.spans)
-        if reply.ended:
-            self._live -= {shard}
+            outcome = request.call.result()
+        except (ActorLostError, TransferError) as error:
+            outcome = error
+        if (reply := self._accept(self.shipment, request.member, request.member.restart, outcome)) is not None:
+            self.node.tally.items_in += len(reply.items)
+            if reply.ended:
+                self._live -= {shard}
         return reply
+
+    def _accept(self, shipment: Shipment, member: Member, restart: int, outcome: Outcome) -> Reply | None:
+        """Notes a reply from this life of an actor, or replaces the actor, or raises what went wrong."""
+        if isinstance(outcome, Reply):
+            if member.restart == restart:
+                member.fruitless = 0
+            shipment.totals[member.index, restart] = outcome.totals
+            if self._trace is not None:
+                self._trace(member.label, outcome.spans)
+            return outcome
+        name = self.node.name
+        if isinstance(outcome, ActorLostError):
+            shipment.actors.replace(member.index, restart, f"{name}: {outcome}")
+            return None
+        if isinstance(outcome, TransferError):
+            message = f"{name} failed: {outcome}; all that its actors yield, record or notify must be picklable"
+            raise StageError(message, name, member.label, outcome) from outcome
+        raise outcome.to_error() if isinstance(outcome, Failure) else outcome
 
     def _push(self, items: list[Any]) -> None:
         if self._live:
@@ -229,7 +202,7 @@ class SyncInlet(GatherInlet):
     def submit(self) -> bool:
         if self.in_flight or not self._is_open():
             return False
-        shards = [shard for shard in sorted(self._live) if self._may_ask(shard)]
+        shards = list(filter(self._may_ask, sorted(self._live)))
         for shard in shards:
             self._ask(shard)
         if shards:

@@ -5,14 +5,15 @@ from __future__ import annotations
 import dataclasses
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 from flowrl.dataflow.context import Context, derive_seed
 from flowrl.dataflow.executor import Shared
 from flowrl.dataflow.failure import Failure
 from flowrl.dataflow.ledger import Envelope, Fact
 from flowrl.dataflow.pipeline import NOTHING, Pipeline, StageFailedError, yielded
+from flowrl.dataflow.publications import Updates
 from flowrl.dataflow.step import Stages, Step
 from flowrl.dataflow.timing import Span, Totals
 
@@ -29,14 +30,29 @@ class Program:
     trace: bool
 
 
+Request: TypeAlias = tuple[int, Shared | None, Shared | None, Updates]
+"""The arguments of `Host.serve`."""
+
+Life: TypeAlias = tuple[int, int]
+"""An actor's index, and how often it had been replaced."""
+
+Outcome: TypeAlias = "Reply | Failure | Exception"
+"""What became of a request: the host's answer, or the reason why there was none."""
+
+
 class Reply(NamedTuple):
-    """One request's items, with the facts and timings that go beside them."""
+    """One request's items, with the facts and timings that go beside them.
+
+    Attributes:
+        relayed: From an aggregator, what became of its workers' requests, without their items.
+    """
 
     items: list[Any]
     facts: list[Fact]
     totals: list[Totals]
     spans: list[Span]
     ended: bool
+    relayed: dict[Life, Outcome] | None = None
 
 
 class Host:
@@ -50,6 +66,7 @@ class Host:
         self._target: Any = None
         self._broken: Failure | None = None
         self.published: dict[str, Any] = {}
+        self._versions: dict[str, int] = {}
         self._shards: dict[int, _Shard] = {}
 
     def build(self) -> Failure | None:
@@ -62,21 +79,35 @@ class Host:
                 self._broken = Failure.of(error, "start-up", self.label)
         return self._broken
 
-    def invoke(self, method: str, args: tuple[Any, ...], updates: Mapping[str, Shared]) -> Any:
+    def invoke(self, method: str, args: tuple[Any, ...], updates: Updates) -> Any:
         """Calls one of the object's methods."""
-        return self._guard(f"{method}()", updates, lambda: getattr(self._target, method)(*args))
+        try:
+            return self._prepare(updates) or getattr(self._target, method)(*args)
+        except Exception as error:
+            return self._failure(error, f"{method}()")
 
-    def serve(self, key: int, program: Shared | None, handles: Shared | None, updates: Mapping[str, Shared]) -> Any:
+    def serve(self, key: int, program: Shared | None, handles: Shared | None, updates: Updates) -> Reply | Failure:
         """Answers one request of the parallel stream that `key` stands for."""
-
-        def answer() -> Reply:
-            if program is not None:
+        try:
+            if (broken := self._prepare(updates)) is not None:
+                return broken
+            if program is not None and key in self._shards:  # By way of a new aggregator. The stages go on.
+                self._shards[key].refresh(program.get().handles)
+            elif program is not None:
                 self._shards[key] = _Shard(self, self._target, program.get())
             if handles is not None:
                 self._shards[key].refresh(handles.get())
             return self._shards[key].answer(self._target)
+        except Exception as error:
+            return self._failure(error, "a request")
 
-        return self._guard("a request", updates, answer)
+    def relay(self, round_: Any, *request: Any) -> Reply | Failure:
+        """The same on an aggregator, whose source makes this round of requests to workers."""
+        if (broken := self.build()) is not None:
+            return broken
+        self._target.begin(round_)
+        reply = self.serve(*request)
+        return reply._replace(relayed=self._target.outcomes) if isinstance(reply, Reply) else reply
 
     def forget(self, key: int) -> None:
         """Drops the stages of a run that has closed."""
@@ -92,19 +123,20 @@ class Host:
         except Exception as error:
             logging.getLogger("flowrl").warning("closing %s failed: %r", self.label, error)
 
-    def _guard(self, doing: str, updates: Mapping[str, Shared], work: Callable[[], Any]) -> Any:
-        if self.build() is not None:  # Another actor's call can overtake the driver's order to build.
-            return self._broken
-        try:
-            for name, shared in updates.items():
-                self.published[name] = value = shared.get()
-                if hasattr(self._target, "receive"):
-                    self._target.receive(name, value)
-            return work()
-        except StageFailedError as error:
-            return error.failure
-        except Exception as error:
-            return Failure.of(error, doing, self.label)
+    def _prepare(self, updates: Updates) -> Failure | None:
+        if self._factory is not None:  # Another actor's call can overtake the driver's order to build.
+            self.build()
+        if self._broken is None:
+            for name, (version, shared) in updates.items():
+                if version > self._versions.get(name, 0):  # A direct call can overtake an aggregator's.
+                    self._versions[name] = version
+                    self.published[name] = value = shared.get()
+                    if hasattr(self._target, "receive"):
+                        self._target.receive(name, value)
+        return self._broken
+
+    def _failure(self, error: Exception, doing: str) -> Failure:
+        return error.failure if isinstance(error, StageFailedError) else Failure.of(error, doing, self.label)
 
 
 class _Shard:
@@ -132,6 +164,7 @@ class _Shard:
         self._entry = pipeline.add_junction(name)
         pipeline.add_operators(program.stages[1:], program.prefix, [self._entry])
         pipeline.begin()
+        self._early = self._drain()  # What the operators that were finished from the start have flushed.
         self._ended = False
 
     def refresh(self, handles: Mapping[str, Any]) -> None:
@@ -141,7 +174,7 @@ class _Shard:
 
     def answer(self, target: Any) -> Reply:
         pipeline, entry = self._pipeline, self._entry
-        items = self._drain()
+        items, self._early = self._early, []
         if not self._ended and not entry.cancelled:
             entry.tally.count_input()
             pipeline.push(entry, self._produce(target))
@@ -163,7 +196,7 @@ class _Shard:
             yield from yielded(self._source.produce(target), "produce")
 
     def _drain(self) -> list[Any]:
-        items = []
-        while (item := self._pipeline.pump()) is not NOTHING:
+        items, pump = [], self._pipeline.pump
+        while (item := pump()) is not NOTHING:
             items.append(item)
         return items

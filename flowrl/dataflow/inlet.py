@@ -89,7 +89,10 @@ class Inlet:
         self._pipeline.push(self.node, items, then_end=True)
 
     def _is_open(self) -> bool:
-        return not self._gates or all(schedule.is_open(branch) for schedule, branch in self._gates)
+        for schedule, branch in self._gates:  # noqa: SIM110 - A generator would cost more than the calls.
+            if not schedule.is_open(branch):
+                return False
+        return True
 
     def _note_submitted(self, shards: Sequence[int]) -> None:
         self.in_flight += 1

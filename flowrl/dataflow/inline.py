@@ -15,6 +15,8 @@ from flowrl.dataflow.stash import Filed
 from flowrl.dataflow.timing import BORROWED
 from flowrl.errors import ActorLostError
 
+_REQUESTS = ("serve", "relay")
+
 
 class InlineCall(Call):
     """A call that runs when someone needs its result, or when the runner picks its actor."""
@@ -35,9 +37,13 @@ class InlineCall(Call):
     def done(self) -> bool:
         return self._done
 
-    def result(self, timeout_s: float | None = None) -> Any:
+    def wait(self, timeout_s: float | None = None) -> None:
         while not self._done:
             self._actor.run_next()
+
+    def result(self, timeout_s: float | None = None) -> Any:
+        if not self._done:
+            self.wait()
         if isinstance(self._value, ActorLostError):
             raise self._value
         return self._value
@@ -60,14 +66,15 @@ class InlineActor(ActorRef):
     def call(self, method: str, *args: Any) -> Call:
         call = InlineCall(self, method, args)
         with self._lock:
-            if method != "serve" and self._waiting:
+            if method in _REQUESTS:
+                self._waiting.append(call)
+                return call
+            if self._waiting:
                 borrowed_s, started = BORROWED.seconds, time.perf_counter()
                 while self._waiting:
                     self.run_next()
                 BORROWED.seconds = borrowed_s + time.perf_counter() - started
-            self._waiting.append(call)
-            if method != "serve":
-                self.run_next()
+            self._run(call, lose_reply=False)
         return call
 
     @property
@@ -85,15 +92,17 @@ class InlineActor(ActorRef):
                 self._run(self._waiting.popleft(), lose_reply=lose_reply)
 
     def _run(self, call: InlineCall, *, lose_reply: bool) -> None:
-        lost = ActorLostError(f"{self.spec.label} was killed")
         try:
-            value = lost if self._host is None else getattr(self._host, call.method)(*call.args)
+            value = self._killed() if self._host is None else getattr(self._host, call.method)(*call.args)
         except SystemExit:  # On Ray this would end the actor's process, not the run.
             value = ActorLostError(f"{self.spec.label} called sys.exit()")
         except BaseException:
             call.finish(ActorLostError(f"{self.spec.label} was interrupted"))
             raise
-        call.finish(lost if lose_reply else value)
+        call.finish(self._killed() if lose_reply else value)
+
+    def _killed(self) -> ActorLostError:
+        return ActorLostError(f"{self.spec.label} was killed")
 
     def kill(self) -> None:
         with self._lock:

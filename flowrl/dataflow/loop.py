@@ -14,7 +14,7 @@ from flowrl.dataflow.inlet import END, Inlet, Mailbox
 from flowrl.dataflow.inline import InlineExecutor
 from flowrl.dataflow.pipeline import NOTHING, Pipeline
 from flowrl.dataflow.timing import Span
-from flowrl.errors import StallError
+from flowrl.errors import StallError, printable
 
 logger = logging.getLogger("flowrl")
 
@@ -33,12 +33,13 @@ class Dispatcher:
 
     def dispatch(self) -> None:
         """Submits until nothing more is allowed. The caller holds the lock."""
-        again = not self.paused
-        while again:
-            again = False
-            for inlet in self.sources:
-                if not inlet.ended and inlet.submit() and len(self.sources) > 1:
-                    again = True  # A schedule may now let another branch go.
+        sources, turn = self.sources, 0
+        untried = 0 if self.paused else len(sources)
+        while untried:
+            inlet = sources[turn % len(sources)]
+            submitted = not inlet.ended and inlet.submit()
+            untried = (len(sources) if submitted else untried) - 1  # A schedule may now let the others go.
+            turn += 1
         if len(self.loops) > 1 and self.loops[0].mailbox.inline:
             self.loops[0].mailbox.wake()
         if not self.paused and self.idle():
@@ -58,7 +59,7 @@ class Dispatcher:
         """One line for each source that has not ended, with what it waits for."""
         with self.lock:
             live = [inlet for inlet in self.sources if not inlet.ended]
-            return "\n".join(f"  {inlet.node.name} waits for {inlet.waiting_for()}" for inlet in live)
+            return "\n".join(printable(f"  {inlet.node.name} waits for {inlet.waiting_for()}") for inlet in live)
 
     def _end_or_stall(self) -> None:
         live = [inlet for inlet in self.sources if not inlet.ended]
@@ -124,7 +125,8 @@ class Loop:
 
     def _settle(self) -> None:
         """Frees the request whose items are now through, and submits what that allows."""
-        self.flush_trace()
+        if self._trace is not None:
+            self.flush_trace()
         with self._dispatcher.lock:
             if self._delivering is not None:
                 self._delivering.passed()

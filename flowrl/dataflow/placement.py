@@ -36,9 +36,6 @@ class Placement:
         together: Whether the whole group shares one node, chosen to hold the groups beside it too.
         strict: Whether to fail, rather than spill over to other nodes or share cores.
         wait_s: How long to wait for room. An autoscaler needs minutes.
-
-    >>> Placement(gpus=0.5, resources={"licence": 1}).needs(default_cpus=1)
-    {'CPU': 1.0, 'GPU': 0.5, 'licence': 1.0}
     """
 
     cpus: float | None = None
@@ -71,11 +68,16 @@ class Placement:
         if self.together and self.beside is not None:
             raise ConfigError("Placement: give beside or together, not both; beside already chooses the node")
 
-    def needs(self, default_cpus: float) -> dict[str, float]:
-        """What one actor reserves, under Ray's names."""
-        cpus = default_cpus if self.cpus is None else self.cpus
-        amounts = {"CPU": cpus, "GPU": self.gpus, "memory": math.ceil(self.memory_bytes), **self.resources}
-        return {name: float(amount) for name, amount in amounts.items() if amount}
+
+def needs_of(placement: Placement, default_cpus: float) -> dict[str, float]:
+    """What one actor reserves, under Ray's names.
+
+    >>> needs_of(Placement(gpus=0.5, resources={"licence": 1}), default_cpus=1)
+    {'CPU': 1.0, 'GPU': 0.5, 'licence': 1.0}
+    """
+    cpus = default_cpus if placement.cpus is None else placement.cpus
+    amounts = {"CPU": cpus, "GPU": placement.gpus, "memory": math.ceil(placement.memory_bytes), **placement.resources}
+    return {name: float(amount) for name, amount in amounts.items() if amount}
 
 
 def _check_amount(name: str, value: float) -> None:

@@ -185,7 +185,8 @@ class Run:
     def _forget_programs(self) -> None:
         for inlet in self.assembly.inlets:
             if isinstance(inlet, GatherInlet):
-                inlet.actors.forget(inlet.shipment.key)
+                for shipment in inlet.shipments:
+                    shipment.forget()
 
 
 def _public(error: BaseException) -> BaseException:

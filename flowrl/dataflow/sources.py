@@ -11,6 +11,7 @@ from flowrl.dataflow.step import Step, name_steps
 from flowrl.errors import ConfigError
 
 if TYPE_CHECKING:
+    from flowrl.dataflow.aggregate import Aggregate
     from flowrl.dataflow.gathers import Gather
     from flowrl.dataflow.operator import Operator
     from flowrl.dataflow.stream import ParallelStream, Stream
@@ -57,13 +58,15 @@ class ParallelSource(Step, Generic[T]):
     def __or__(self, other: Gather) -> Stream[T]: ...
     @overload
     def __or__(self, other: Operator[T, Out]) -> ParallelStream[Out]: ...
+    @overload
+    def __or__(self, other: Aggregate) -> ParallelStream[T]: ...
     def __or__(self, other: Any) -> Any:
-        return self.as_stream() | other
+        return self._as_stream() | other
 
     def __iter__(self) -> Iterator[T]:
-        return iter(self.as_stream())
+        return iter(self._as_stream())
 
-    def as_stream(self) -> ParallelStream[T]:
+    def _as_stream(self) -> ParallelStream[T]:
         """The parallel stream that has this source and no other stage."""
         from flowrl.dataflow.stream import ParallelStream  # Streams are made of sources.
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Generic, Self, TypeVar, overload
 
 from flowrl.dataflow import drawing, editing
+from flowrl.dataflow.aggregate import Aggregate
 from flowrl.dataflow.gathers import Gather, Prefetch
 from flowrl.dataflow.merge import Merge
 from flowrl.dataflow.operator import Operator, not_an_operator, unchain
@@ -30,7 +31,7 @@ class _Description(Generic[T]):
         raise NotImplementedError
 
     def _extended(self, step: object) -> Stages:
-        if not isinstance(step, Operator | Gather | Prefetch):
+        if not isinstance(step, Operator | Aggregate | Gather | Prefetch):
             raise not_an_operator(step)
         return self.stages + name_steps(unchain(step), beside=self.stages)
 
@@ -120,6 +121,8 @@ class ParallelStream(_Description[T]):
     def __or__(self, other: Gather) -> Stream[T]: ...
     @overload
     def __or__(self, other: Operator[T, Out]) -> ParallelStream[Out]: ...
+    @overload
+    def __or__(self, other: Aggregate) -> ParallelStream[T]: ...
     def __or__(self, other: Any) -> Any:
         extended: ParallelStream[Any] = ParallelStream(self._extended(other))
         return Stream(extended) if isinstance(other, Gather) else extended

@@ -10,6 +10,7 @@ import types
 from collections.abc import Iterable, Iterator, Sequence
 
 from flowrl.dataflow.actors import ActorGroup
+from flowrl.dataflow.aggregate import Aggregate
 from flowrl.dataflow.executor import Executor
 from flowrl.dataflow.gathers import Gather, Prefetch, SyncGather
 from flowrl.dataflow.merge import Merge
@@ -62,6 +63,8 @@ def locate(stages: Stages, *, whole_plan: bool = True) -> list[Site]:
                     tails += visit(inner, step.prefix(prefix, stage.name, key), (), None)
             if isinstance(step, ParallelSource | Gather):
                 actors = step.actors if isinstance(step, ParallelSource) else None
+            elif isinstance(step, Aggregate):
+                actors = step._aggregators
             sites.append(Site(prefix + stage.name, step, actors, tails, sites if whole_plan else ()))
             tails = head = (sites[-1],)
             if isinstance(step, Fork):
@@ -123,6 +126,8 @@ def _check_order(stages: Stages, prefix: str, *, in_fork: bool = False) -> None:
             raise WiringError(f"{name}: its input is already on the driver; remove this gather")
         if isinstance(step, Prefetch) and ungathered is not None:
             raise WiringError(f"{name}: it runs on the driver only; move it after the gather")
+        if isinstance(step, Aggregate):
+            _check_aggregate(name, stages[index + 1 :], on_actors=ungathered is not None)
         if isinstance(step, ParallelSource | Gather):
             ungathered = name if isinstance(step, ParallelSource) else None
         if isinstance(step, Merge | Fork):
@@ -131,6 +136,19 @@ def _check_order(stages: Stages, prefix: str, *, in_fork: bool = False) -> None:
     if ungathered is not None:
         raise WiringError(
             f"{ungathered}: no gather brings its items to the driver; add | SyncGather() or | AsyncGather()"
+        )
+
+
+def _check_aggregate(name: str, later: Stages, *, on_actors: bool) -> None:
+    if not on_actors:
+        raise WiringError(f"{name}: its input is already on the driver; move it before the gather")
+    step = next((stage.step for stage in later if isinstance(stage.step, Aggregate | Gather)), None)
+    if isinstance(step, Aggregate):
+        raise WiringError(f"{name}: a stream can have only one Aggregate; remove the other, and raise this one's count")
+    if isinstance(step, SyncGather):
+        raise WiringError(
+            f"{name}: an aggregator goes on without a worker that is lost, so the rounds of a SyncGather would not "
+            "stay whole; use AsyncGather, or remove this stage"
         )
 
 

@@ -13,7 +13,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 
 from flowrl.dataflow.actors import ActorGroup
 from flowrl.dataflow.executor import ActorSpec
-from flowrl.dataflow.placement import PlacementError
+from flowrl.dataflow.placement import PlacementError, needs_of
 from flowrl.runtime.nodes import Amounts, Node, live_nodes, own_node, roomiest, say_amounts, say_room, times_over
 from flowrl.runtime.reservations import Reservation
 from flowrl.runtime.session import SESSION
@@ -209,7 +209,7 @@ class Search:
 
 def _firm(spec: ActorSpec) -> Amounts:
     """What an actor cannot do without. Its default cores are only a wish."""
-    return spec.placement.needs(default_cpus=0)
+    return needs_of(spec.placement, default_cpus=0)
 
 
 def _unreserved(wish: str | None, nodes: Mapping[str, Node], avoid: str | None = None, turn: int = 0) -> Room:

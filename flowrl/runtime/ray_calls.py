@@ -68,11 +68,14 @@ class RayCall(Call):
     def succeeded(self) -> bool:
         return self.done() and not isinstance(self._outcome, BaseException)
 
-    def result(self, timeout_s: float | None = None) -> Any:
+    def wait(self, timeout_s: float | None = None) -> None:
         if self._callbacks is not None:
             if not self._pending.acquire(timeout=-1 if timeout_s is None else timeout_s):
                 raise TimeoutError
             self._pending.release()
+
+    def result(self, timeout_s: float | None = None) -> Any:
+        self.wait(timeout_s)
         if isinstance(outcome := self._outcome, ray.exceptions.RayError):
             raise _translated(outcome, self._label) from outcome
         if isinstance(outcome, BaseException):
