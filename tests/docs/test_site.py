@@ -1,0 +1,31 @@
+"""What `make docs` builds from. Its strict mode checks the navigation and the links."""
+
+import importlib
+import pathlib
+import re
+
+from docs.tools import public, reference
+
+ROOT = pathlib.Path(__file__).parents[2]
+
+
+def test_the_api_reference_has_each_public_name_once_and_no_empty_topic():
+    pages = reference.pages()
+    listed = [name for page in pages.values() for name in re.findall(r"(?m)^ +heading: (\S+)", page)]
+    names = [f"{module}.{name}" for module in public.MODULES for name in importlib.import_module(module).__all__]
+    assert sorted(listed) == sorted(names)
+    assert [topic for topic, page in pages.items() if ":::" not in page] == []
+    assert [page for page in pages.values() if re.search(r"members: .*[ \[]_", page)] == []
+
+
+def test_every_public_class_and_function_has_a_docstring():
+    defined = {name: value for name, value in public.public_api().items() if hasattr(value, "__qualname__")}
+    assert [
+        name for name, value in defined.items() if value.__module__.startswith("flowrl") and not value.__doc__
+    ] == []
+
+
+def test_the_manual_and_its_examples_import_only_from_public_modules():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("docs/examples/*.py")]:
+        imported = re.findall(r"(?m)^ *(?:from|import) (flowrl[\w.]*)", page.read_text(encoding="utf-8"))
+        assert set(imported) <= set(public.MODULES), page.name
