@@ -15,14 +15,11 @@ from flowrl.dataflow.executor import Executor
 from flowrl.errors import ConfigError, printable
 from flowrl.runs.config import Config, field_types, option
 from flowrl.runs.config_file import storable
-from flowrl.runs.options import RunOptions
+from flowrl.runs.options import NOT_STORED, RunOptions
 from flowrl.runs.progress import say
 from flowrl.runs.recorded import RecordedRun
 from flowrl.runs.train import train_recorded
 from flowrl.runtime.executor import RayExecutor
-
-NOT_STORED = ("run_dir", "resume", "address", "trace", "progress")
-"""Settings of one start of a run, which a resume or a repeat must not inherit."""
 
 
 class Overrides(Config):
