@@ -80,6 +80,7 @@ from .ops.rollout import ParallelRollouts as ParallelRollouts
 from .ops.sequences import Sequences as Sequences
 from .ops.train import TrainOneStep as TrainOneStep
 from .ops.train import UpdateTargetNetwork as UpdateTargetNetwork
+from .ops.transfer import TransferToDevice as TransferToDevice
 from .ops.weights import BroadcastWeights as BroadcastWeights
 from .policies.action_head import ActionHead as ActionHead
 from .policies.distributions import Categorical as Categorical

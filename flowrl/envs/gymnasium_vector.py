@@ -11,9 +11,10 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from flowrl.envs.games import no_attribute
 from flowrl.envs.layout import Array, take_rows
 from flowrl.envs.masks import MASK_KEY, InfoMasks
-from flowrl.envs.vector import VectorEnv, no_attribute
+from flowrl.envs.vector import VectorEnv
 from flowrl.errors import ConfigError
 from flowrl.trees import Tree
 

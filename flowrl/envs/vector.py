@@ -12,11 +12,11 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from flowrl.envs.games import ManyAgentsError, is_game
+from flowrl.envs.games import ManyAgentsError, is_game, no_attribute
 from flowrl.envs.layout import Array, Layout, check_form, take_rows
 from flowrl.envs.masks import MASK_KEY, InfoMasks
 from flowrl.envs.restarts import EnvRestarts
-from flowrl.errors import ConfigError, suggest
+from flowrl.errors import ConfigError
 from flowrl.trees import Tree
 
 
@@ -194,8 +194,3 @@ class EnvList(VectorEnv):
         if self.restarts is None and self.count > 1:
             error.add_note(f"(in env {index} of this worker)")
         self._recover(f"env {index}", error, restart)
-
-
-def no_attribute(env: Any, name: str) -> ConfigError:
-    public = [key for key in vars(env) if not key.startswith("_")]
-    return ConfigError(f"set_env_params: {type(env).__name__} has no attribute {name!r}; {suggest(name, public)}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -66,6 +67,7 @@ class CompiledUpdate:
         self._devices = list(devices)
         self._update = Update(objective, target_rule)
         self._chosen = self.in_place or len(devices) > 1
+        self._by_update: Any = None
         self.apply = jax.jit(self._apply)
         donated = (0,) if self.in_place else ()
         if len(devices) > 1:
@@ -79,17 +81,11 @@ class CompiledUpdate:
                 devices=devices,
             )
             return
-        by_update = not self.in_place and objective.model.has_convolutions()
-        self._chosen |= by_update
-        update = (
-            UpdateByUpdate(objective, target_rule) if by_update else Update(objective, target_rule, None, self.in_place)
-        )
-
-        def train(state: TrainState, scales: Any, fields: Any, order: Any, layout: Layout) -> Any:
-            fields, order = jax.tree.map(lambda leaf: leaf[0], (split(fields, layout.blocks, 1), order))
-            return update.train(state, scales, fields, order, layout)
-
-        self._train = train if by_update else jax.jit(train, static_argnums=4, donate_argnums=donated)
+        update = Update(objective, target_rule, None, self.in_place)
+        self._train = jax.jit(functools.partial(_on_one_device, update), static_argnums=4, donate_argnums=donated)
+        if not self.in_place and objective.model.has_convolutions():
+            self._by_update = functools.partial(_on_one_device, UpdateByUpdate(objective, target_rule))
+            self._chosen = True
 
     def train(
         self, state: TrainState, scales: Any, batch: Batch, order: Any, layout: Layout
@@ -99,7 +95,8 @@ class CompiledUpdate:
             self._choose_threads(layout)
         if len(self._devices) == 1 and state.key.device is not self._devices[0]:
             state = self.place(state)
-        trained: tuple[TrainState, Report] = self._train(state, scales, _arguments(batch, self._devices), order, layout)
+        train = self._by_update if self._by_update and layout.updates > 1 else self._train
+        trained: tuple[TrainState, Report] = train(state, scales, _arguments(batch, self._devices), order, layout)
         return trained
 
     def place(self, state: TrainState) -> TrainState:
@@ -128,6 +125,11 @@ class CompiledUpdate:
         if rows * largest <= MAX_ONE_THREAD_PRODUCTS:
             self._devices = [backend.one_thread_cpu()]
         self._chosen = True
+
+
+def _on_one_device(update: Update, state: TrainState, scales: Any, fields: Any, order: Any, layout: Layout) -> Any:
+    fields, order = jax.tree.map(lambda leaf: leaf[0], (split(fields, layout.blocks, 1), order))
+    return update.train(state, scales, fields, order, layout)
 
 
 def _arguments(batch: Batch, devices: Sequence[Any]) -> Any:

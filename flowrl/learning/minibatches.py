@@ -40,6 +40,10 @@ class Layout(NamedTuple):
         """How many rows or columns are shuffled."""
         return self.length * self.columns if self.by_rows else self.columns
 
+    @property
+    def updates(self) -> int:
+        return self.blocks * self.epochs * self.minibatches
+
     def check(self) -> None:
         if self.units % self.minibatches:
             divisors = [n for n in range(1, self.units + 1) if self.units % n == 0]

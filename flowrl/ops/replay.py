@@ -189,7 +189,7 @@ class UpdatePriorities(Operator[TrainResult, TrainResult]):
 
     def process(self, item: TrainResult) -> Iterator[TrainResult]:
         expect(item, TrainResult, "put it after TrainOneStep")
-        if self.replay.alpha > 0:
+        if self.replay.priority_alpha > 0:
             if item.batch is None or "replay_id" not in item.batch:
                 raise ValueError(f"the result's batch was not sampled from {self.replay.name}")
             valid = item.batch.valid

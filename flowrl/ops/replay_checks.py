@@ -53,7 +53,7 @@ def check_storing(site: Site, replay: ReplayBuffer) -> None:
             "reward": np.zeros((rows, 1), np.float32),
         }
         try:
-            check_fits(fields, capacity=replay.capacity, sequence_length=length, prioritized=replay.alpha > 0)
+            check_fits(fields, capacity=replay.capacity, sequence_length=length, prioritized=replay.priority_alpha > 0)
         except ConfigError as error:
             raise site.error(str(error)) from None
 

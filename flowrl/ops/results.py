@@ -25,10 +25,12 @@ class Evaluation:
 
     @property
     def return_mean(self) -> float:
+        """The episodes' mean return."""
         return sum(episode.total_reward for episode in self.episodes) / len(self.episodes)
 
     @property
     def length_mean(self) -> float:
+        """The episodes' mean length, in env steps."""
         return sum(episode.length for episode in self.episodes) / len(self.episodes)
 
 

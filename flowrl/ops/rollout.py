@@ -46,6 +46,8 @@ class ParallelRollouts(ParallelSource[Batch]):
         fragment, context = actor.sample(self.fragment_length), self.context
         context.count("env_steps", fragment.env_steps)
         context.notify(self.actors, fragment.env_steps)
+        if masked := {batch.policy for batch in fragment.batches if "action_mask" in batch}:
+            context.notify(self.actors, masked)
         for name, amount in fragment.counts.items():
             context.count(name, amount)
         if fragment.episodes:

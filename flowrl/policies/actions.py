@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 from numpy.typing import NDArray
 
-from flowrl.envs.spaces import LEAF_KINDS, SUPPORTED, choice_sizes, leaf_spaces, map_space
+from flowrl.envs.spaces import LEAF_KINDS, SUPPORTED, choice_sizes, leaf_spaces, map_space, middle_and_half_range
 from flowrl.errors import ConfigError
 
 
@@ -84,9 +84,7 @@ class _Range(_Part):
     def __init__(self, space: Any, start: int) -> None:
         super().__init__(space, start)
         self._low, self._high = space.low.ravel(), space.high.ravel()
-        bounded = np.isfinite(self._low) & np.isfinite(self._high)
-        low, high = np.where(bounded, self._low, -1.0), np.where(bounded, self._high, 1.0)
-        self._middle, self._half_range = low / 2 + high / 2, high / 2 - low / 2
+        self._middle, self._half_range = middle_and_half_range(self._low, self._high)
 
     def _values(self, entries: NDArray[Any]) -> NDArray[Any]:
         scaled = self._middle + entries * self._half_range

@@ -52,6 +52,7 @@ class Distribution:
         raise NotImplementedError(f"{type(self).__name__} needs a from_normal(noise) method for this loss")
 
     def entropy(self) -> jax.Array:
+        """One number for each row, in nats."""
         raise NotImplementedError(f"{type(self).__name__} needs an entropy() method for this loss")
 
     def kl(self, other: Self) -> jax.Array:

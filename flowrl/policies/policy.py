@@ -68,6 +68,7 @@ class Policy(Resource):
 
     @property
     def spaces(self) -> Spaces:
+        """The observations that it sees, and its actions."""
         return self._env if isinstance(self._env, Spaces) else self._env.spaces
 
     @property

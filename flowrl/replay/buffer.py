@@ -69,9 +69,9 @@ class ReplayBuffer(ActorGroup):
         sequence_length: Makes it hold the columns that `Sequences` yields, `capacity // sequence_length` of
             them. It is the rollouts' `fragment_length`: burn-in does not count.
         warmup_rows: Rows to store before any is sampled. Each shard waits for its share.
-        alpha: Rows are drawn in proportion to `priority ** alpha`; 0 means uniformly.
-        beta: How fully `importance_weight` makes up for that, from 0 to 1. Each shard scales its weights so
-            that the largest possible one is 1.
+        priority_alpha: Rows are drawn in proportion to `priority ** priority_alpha`; 0 means uniformly.
+        priority_beta: How fully `importance_weight` makes up for that, from 0 to 1. Each shard scales its
+            weights so that the largest possible one is 1.
         priority_eta: A sequence's priority is this share of its rows' largest error, and the rest of their mean.
         num_shards: How many actors hold it. 0 keeps it in the driver.
         seed: For the draws.
@@ -82,7 +82,6 @@ class ReplayBuffer(ActorGroup):
         max_restarts: How many lost or hung shards are replaced by empty ones before the run fails.
 
     Attributes:
-        stored_rows: For each shard, the rows that it has taken since it last started.
         sequence_rows: The rows of a stored sequence, burn-in and all, once a plan's wiring has settled that.
     """
 
@@ -92,8 +91,8 @@ class ReplayBuffer(ActorGroup):
         *,
         sequence_length: int | None = None,
         warmup_rows: int = 1,
-        alpha: float = 0.0,
-        beta: float = 0.4,
+        priority_alpha: float = 0.0,
+        priority_beta: float = 0.4,
         priority_eta: float = 0.9,
         num_shards: int = 0,
         seed: int = 0,
@@ -119,8 +118,8 @@ class ReplayBuffer(ActorGroup):
         self.sequence_rows: int | None = None
         self.capacity = check_count(name, "capacity", capacity, minimum=(sequence_length or 2) * self.count)
         self.warmup_rows = check_count(name, "warmup_rows", warmup_rows, minimum=0)
-        self.alpha = check_fraction(name, "alpha", alpha)
-        self.beta = check_fraction(name, "beta", beta)
+        self.priority_alpha = check_fraction(name, "priority_alpha", priority_alpha)
+        self.priority_beta = check_fraction(name, "priority_beta", priority_beta)
         self.priority_eta = check_fraction(name, "priority_eta", priority_eta)
         self.seed: int = check_count(name, "seed", seed, minimum=0)
         self.in_driver = num_shards == 0
@@ -144,6 +143,7 @@ class ReplayBuffer(ActorGroup):
 
     @property
     def stored_rows(self) -> list[int]:
+        """For each shard, the rows that it has taken since it last started."""
         return [stored.total() for stored in self._stored]
 
     def rows_past_warmup(self, shard: int) -> float:
@@ -168,8 +168,8 @@ class ReplayBuffer(ActorGroup):
     def factory(self) -> Callable[[int, int], Any]:
         spec = ShardSpec(
             capacity=self.shard_capacity,
-            alpha=self.alpha,
-            beta=self.beta,
+            alpha=self.priority_alpha,
+            beta=self.priority_beta,
             seed=self.seed,
             sequence_length=self.sequence_length,
             priority_eta=self.priority_eta,

@@ -106,6 +106,7 @@ class RolloutWorkers(ActorGroup):
         self._first_env_params: dict[str, Any] = {}
         self._env_executor = self._own_env_executor = as_executor(executor)
         self._resumes = 0
+        self._masked: set[str] = set()  # The policies that got masks from infos. Their exported files need one.
 
     def set_env_params(self, **params: Any) -> None:
         """Sets attributes of every env, from each worker's next request on, as a curriculum needs.
@@ -143,6 +144,7 @@ class RolloutWorkers(ActorGroup):
 
     def start(self) -> None:
         self.env_steps, self.env_params, self._resumes = 0, {}, 0
+        self._masked = set()
         if isinstance(self.policy, Policies):
             self.policy.forget(self)  # A with block can keep the store going from one run to the next.
         super().start()
@@ -173,16 +175,20 @@ class RolloutWorkers(ActorGroup):
         )
         return functools.partial(GameWorker if isinstance(self.policy, Policies) else RolloutWorker, spec)
 
-    def receive(self, message: int) -> None:
+    def receive(self, message: int | set[str]) -> None:
+        if isinstance(message, set):
+            self._masked |= message
+            return
         self.env_steps += message
         if self.policy.exploration.level_name is not None:
             self.publish(ENV_STEPS_KEY, self.env_steps)
 
     def get_state(self) -> dict[str, Any]:
-        return {"env_steps": self.env_steps, "env_params": self.env_params, "resumes": self._resumes}
+        state = {"env_steps": self.env_steps, "env_params": self.env_params, "resumes": self._resumes}
+        return state | {"masked": sorted(self._masked)}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        self.env_steps = 0
+        self.env_steps, self._masked = 0, set(state.get("masked", ()))
         self.receive(state["env_steps"])
         self.set_env_params(**state["env_params"])
         self._resumes = int(state.get("resumes", 0)) + 1  # It goes into every seed, so that none is used again.

@@ -96,7 +96,7 @@ def _pack(name: str, policy: Policy, weights: Weights, compiled: _Compiled, work
         observe_previous=env.observe_previous,
         global_state=env.global_state,
         takes_mask=compiled.takes_mask,
-        needs_mask=False,
+        needs_mask=compiled.takes_mask and _was_masked(policy, workers),
         recipe=compiled.recipe,
         params=weights.params,
         scales=weights.scales,
@@ -105,6 +105,14 @@ def _pack(name: str, policy: Policy, weights: Weights, compiled: _Compiled, work
         program=compiled.program,
     )
     return file.to_bytes()
+
+
+def _was_masked(kind: Policy, workers: RolloutWorkers) -> bool:
+    """Whether the env's infos gave masks. It goes by kind, because a frozen policy makes no batches to show them."""
+    store: Any = workers.policy
+    if store is kind:
+        return bool(workers._masked)
+    return any(store.kind_of(name) is kind for name in workers._masked & store.roster.names)
 
 
 def _describe_env(workers: RolloutWorkers) -> dict[str, Any]:

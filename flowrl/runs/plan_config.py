@@ -161,7 +161,7 @@ class PlanConfig(PlanSettings):
         if optimizer is not None:
             idle = ("learning_rate", "decay_updates", "final_learning_rate", "max_gradient_norm")
             self.refuse_idle(*idle, because="the plan was given an optimizer of your own")
-        options = {"num_devices": self.num_devices, "seed": self.seed, **options}
+        options = {"num_devices": self.num_devices, "bfloat16": self.bfloat16, "seed": self.seed, **options}
         if not isinstance(loss, Mapping):
             return Learner(policy, loss, optimizer or self.make_optimizer(), **options)
         periods = {part: every_updates.get(part, 1) for part in loss}

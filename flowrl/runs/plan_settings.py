@@ -59,6 +59,7 @@ class PlanSettings(Config):
     final_learning_rate: float = option(0.0, "The step size after decay_updates.", at_least=0)
     max_gradient_norm: float | None = option(0.5, "Larger gradients are scaled down to this norm.", above=0)
     num_devices: int | None = option(None, "Devices that share each update. By default, all.", at_least=1)
+    bfloat16: bool = option(False, "For a GPU: train with convolutions and wide layers computing in bfloat16.")
 
     eval_every_updates: int = option(0, "Updates between greedy evaluations. 0 turns them off.", at_least=0)
     eval_episodes: int = option(10, "Episodes in each evaluation.", at_least=1)

@@ -40,8 +40,8 @@ class ReplayConfig(PlanConfig):
         return ReplayBuffer(
             self.capacity,
             warmup_rows=self.warmup_rows,
-            alpha=self.priority_alpha,
-            beta=self.priority_beta,
+            priority_alpha=self.priority_alpha,
+            priority_beta=self.priority_beta,
             num_shards=num_shards,
             sequence_length=self._sequence_length(),
             seed=self.seed,

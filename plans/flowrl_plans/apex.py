@@ -27,9 +27,10 @@ from flowrl import (
     UpdateTargetNetwork,
     option,
 )
+from flowrl_plans.prefetching import PrefetchConfig, prefetching
 
 
-class ShardedConfig(ReplayConfig):
+class ShardedConfig(ReplayConfig, PrefetchConfig):
     """The settings of any plan that is distributed as Ape-X is."""
 
     num_shards: int = option(2, "Actors that hold the replay buffer.", at_least=1)
@@ -91,4 +92,4 @@ def apex_dataflow(config: ShardedConfig, learner: Learner | PolicyStore) -> Stre
         | config.make_evaluation(learner)
     )
     ratio = ReplayRatio(replay, rows_per_env_step=config.rows_per_env_step)
-    return Concurrently(collect=collect, train=train, schedule=ratio)
+    return Concurrently(collect=collect, train=prefetching(config, train), schedule=ratio)

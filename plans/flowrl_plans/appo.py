@@ -17,9 +17,10 @@ from flowrl import (
     option,
 )
 from flowrl_plans.on_policy import OnPolicyConfig, make_actor_critic
+from flowrl_plans.prefetching import PrefetchConfig, prefetching
 
 
-class APPOConfig(OnPolicyConfig):
+class APPOConfig(OnPolicyConfig, PrefetchConfig):
     """The settings of `appo`."""
 
     num_workers: int = 2
@@ -44,7 +45,7 @@ class APPOConfig(OnPolicyConfig):
 def _updates_in_flight(config: APPOConfig) -> int:
     """How stale a fragment can be. A target that moves more often drifts from the workers, and training fails."""
     batches = -(-config.round_rows * config.max_in_flight // (config.batch_rows or config.fragment_rows))
-    return batches * config.epochs * config.minibatches
+    return (batches + config.prefetch_batches) * config.epochs * config.minibatches
 
 
 def appo(
@@ -60,7 +61,7 @@ def appo(
     terms = ("gamma", "gae_lambda", "clip", "value_weight", "entropy_weight", "kl_weight", "kl_target")
     loss = config.make_loss(APPOLoss, loss, *terms)
     learner = config.make_learner(policy, loss, optimizer, epochs=config.epochs, minibatches=config.minibatches)
-    return (
+    plan = (
         ParallelRollouts(workers, fragment_length=config.fragment_length)
         | AsyncGather(max_in_flight=config.max_in_flight)
         | ConcatBatches(rows=config.batch_rows or config.fragment_rows)
@@ -69,3 +70,4 @@ def appo(
         | BroadcastWeights(learner, workers)
         | config.make_evaluation(learner)
     )
+    return prefetching(config, plan)

@@ -16,9 +16,10 @@ from flowrl import (
     option,
 )
 from flowrl_plans.on_policy import OnPolicyConfig, make_actor_critic
+from flowrl_plans.prefetching import PrefetchConfig, prefetching
 
 
-class IMPALAConfig(OnPolicyConfig):
+class IMPALAConfig(OnPolicyConfig, PrefetchConfig):
     """The settings of `impala`."""
 
     num_workers: int = 2
@@ -42,7 +43,7 @@ def impala(
     workers = config.make_workers(policy)
     terms = ("gamma", "gae_lambda", "max_rho", "max_c", "value_weight", "entropy_weight")
     learner = config.make_learner(policy, config.make_loss(IMPALALoss, loss, *terms), optimizer)
-    return (
+    plan = (
         ParallelRollouts(workers, fragment_length=config.fragment_length)
         | AsyncGather(max_in_flight=config.max_in_flight)
         | ConcatBatches(rows=config.batch_rows or config.fragment_rows)
@@ -50,3 +51,4 @@ def impala(
         | BroadcastWeights(learner, workers)
         | config.make_evaluation(learner)
     )
+    return prefetching(config, plan)

@@ -13,7 +13,6 @@ from numpy.testing import assert_allclose
 
 import flowrl
 from flowrl.learning import devices
-from flowrl.ops.transfer import TransferToDevice
 from tests.learning.on_devices import run
 from tests.learning.test_learner import climb, make, numbers, paying
 from tests.plans.toys import same
@@ -55,7 +54,7 @@ def test_in_place_a_non_finite_update_is_left_out_and_raises(reward, message):
 
 
 def test_a_transferred_batch_is_trained_on_from_its_copies_until_it_is_changed(in_place):
-    (batch,) = TransferToDevice(num_devices=1)([paying([[3.0]])])
+    (batch,) = flowrl.TransferToDevice(num_devices=1)([paying([[3.0]])])
     assert isinstance(batch.reward, np.ndarray)
     assert type(pickle.loads(pickle.dumps(batch))) is flowrl.Batch
     batch._copies["reward"] = jnp.float32([[7]])

@@ -16,7 +16,6 @@ from flowrl.ops.gradients import ApplyGradients, AverageGradients, ComputeGradie
 from flowrl.ops.joining import Joining
 from flowrl.ops.sequences import Sequences
 from flowrl.ops.train import Trains
-from flowrl.ops.transfer import TransferToDevice
 from flowrl.testing import FakeLearner, FakeWorkers, check_operator, fake_batches
 from tests.agents.games import make_store
 
@@ -44,8 +43,8 @@ CASES = [
     (flowrl.NStepReturns(3, 0.9) | Sequences(burn_in=2), RECURRENT, 12),
     (flowrl.InitialPriorities(LEARNER), BATCHES, 5),
     (flowrl.StoreToReplay(ReplayBuffer(100)), BATCHES, 0),
-    (TRAIN | flowrl.UpdatePriorities(ReplayBuffer(100, alpha=0.5)), SAMPLES, 3),
-    (TransferToDevice(), BATCHES, 5),
+    (TRAIN | flowrl.UpdatePriorities(ReplayBuffer(100, priority_alpha=0.5)), SAMPLES, 3),
+    (flowrl.TransferToDevice(), BATCHES, 5),
     (TRAIN, BATCHES, 5),
     (TRAIN | flowrl.UpdateTargetNetwork(LEARNER, every_updates=2), BATCHES, 5),
     (TRAIN | flowrl.BroadcastWeights(LEARNER, WORKERS, every_updates=2), BATCHES, 5),

@@ -42,8 +42,10 @@ def test_appo_bounds_each_workers_staleness_by_its_own_requests_and_starves_nobo
         assert all(version >= earlier for (_, earlier), (version, _) in zip(history, history[2:], strict=False))
 
 
-def test_apex_trains_on_both_workers_through_both_shards():
-    plan = on_ray("apex", network=Linear, num_shards=2)
+@pytest.mark.parametrize("prefetch_batches", [0, 1])
+def test_apex_trains_on_both_workers_through_both_shards(prefetch_batches):
+    plan = on_ray("apex", network=Linear, num_shards=2, prefetch_batches=prefetch_batches)
+    assert ("train/Prefetch" in plan.stage_names) == bool(prefetch_batches)
     workers, shards, reweighted = set(), set(), False
     for result in itertools.islice(plan, 2000):
         workers |= {episode.worker for episode in result.episodes}

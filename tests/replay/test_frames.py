@@ -89,7 +89,7 @@ def test_an_atari_step_takes_under_8000_bytes_on_two_shards(length, sequence_len
     fragments = stacked(40, length, axis=axis)
     if sequence_length:
         fragments = (batch.replace(state=np.zeros((length, 1, 2, 512), np.float32)) for batch in fragments)
-    options = {"sequence_length": sequence_length, "alpha": 0.6, "num_shards": 2, "executor": "inline"}
+    options = {"sequence_length": sequence_length, "priority_alpha": 0.6, "num_shards": 2, "executor": "inline"}
     with ReplayBuffer(2 * 18 * length, **options) as replay:
         list((operator | StoreToReplay(replay))(fragments))
         assert min(rows := replay.call_all("rows")) >= 16 * length
@@ -117,7 +117,7 @@ def test_nbytes_is_what_is_allocated_and_stays_flat_once_the_ring_wraps(sequence
 @pytest.mark.parametrize("sequence_length", [None, 4])
 def test_a_checkpoint_holds_each_frame_once_and_loads_on_any_number_of_shards(sequence_length, axis):
     fragments = list(stacked(32, 4, side=32, axis=axis))
-    options = {"sequence_length": sequence_length, "alpha": 1, "executor": "inline"}
+    options = {"sequence_length": sequence_length, "priority_alpha": 1, "executor": "inline"}
     with ReplayBuffer(600, num_shards=2, **options) as replay:
         list(StoreToReplay(replay)(fragments))
         arrays = []

@@ -30,7 +30,7 @@ def storing(replay, space=ATARI):
 
 @pytest.mark.usefixtures("one_gigabyte")
 @pytest.mark.parametrize("space", [ATARI, gym.spaces.Dict(screen=gym.spaces.Tuple([ATARI, gym.spaces.Discrete(3)]))])
-@pytest.mark.parametrize("options", [{}, {"num_shards": 2}, {"sequence_length": 40, "alpha": 0.6}])
+@pytest.mark.parametrize("options", [{}, {"num_shards": 2}, {"sequence_length": 40, "priority_alpha": 0.6}])
 def test_a_buffer_that_cannot_fit_is_refused_with_a_capacity_that_can(options, space):
     with pytest.raises(WiringError, match=r"capacity=1000000 needs at least 7\.3 GB .* has 1\.0 GB") as refusal:
         storing(ReplayBuffer(1_000_000, **options), space).check()

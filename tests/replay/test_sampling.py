@@ -68,7 +68,9 @@ def test_uniform_draws_skip_filler():
 @pytest.mark.parametrize("num_shards", [0, 2])
 def test_updates_for_overwritten_rows_are_counted_and_spare_the_new_rows(num_shards):
     last = max(0, num_shards - 1)
-    with ReplayBuffer(5 * (last + 1), alpha=1, beta=1, num_shards=num_shards, executor="inline") as replay:
+    with ReplayBuffer(
+        5 * (last + 1), priority_alpha=1, priority_beta=1, num_shards=num_shards, executor="inline"
+    ) as replay:
         replay.call(last, "add", rows([0, 1, 2, 3])).result()
         old = replay.call(last, "sample", 4).result()
         replay.call(last, "add", rows([0, 1, 2, 3], priority=[1, 2, 3, 4])).result()

@@ -93,7 +93,7 @@ def test_updates_for_overwritten_or_lost_sequences_are_stale():
 
 @pytest.mark.parametrize("alpha", [0, 1])
 def test_samples_are_the_stored_sequences_also_on_another_number_of_shards(alpha):
-    stored, options = sequences(6), {"sequence_length": 4, "alpha": alpha, "executor": "inline"}
+    stored, options = sequences(6), {"sequence_length": 4, "priority_alpha": alpha, "executor": "inline"}
     names = list(stored[0].fields)
     with ReplayBuffer(400, num_shards=2, **options) as replay:
         list(StoreToReplay(replay)(batch.replace(priority=1 + batch.reward) for batch in stored))
@@ -129,7 +129,7 @@ def test_a_saved_buffer_of_another_kind_or_shape_is_refused():
 
 def test_the_replay_ratio_counts_a_sequence_as_its_length():
     learner = FakeLearner()
-    replay = ReplayBuffer(400, sequence_length=4, warmup_rows=40, alpha=0.6, num_shards=2, executor="inline")
+    replay = ReplayBuffer(400, sequence_length=4, warmup_rows=40, priority_alpha=0.6, num_shards=2, executor="inline")
     train = Replay(replay, batch_size=12) | flowrl.AsyncGather() | flowrl.TrainOneStep(learner)
     plan = flowrl.Concurrently(
         collect=collecting(replay, policy=learner.policy),

@@ -47,7 +47,7 @@ def operators_plan():
         return batch.replace(obs=np.broadcast_to(batch.obs.astype(np.uint8)[..., None, None], (5, 2, 4, 32, 32)))
 
     branches = flowrl.Fork(
-        images=flowrl.Map(as_images) | flowrl.StoreToReplay(flowrl.ReplayBuffer(32, alpha=0.5)),
+        images=flowrl.Map(as_images) | flowrl.StoreToReplay(flowrl.ReplayBuffer(32, priority_alpha=0.5)),
         joined=flowrl.NStepReturns(n=2, gamma=0.5) | flowrl.Sequences(burn_in=1),
         mixed=flowrl.MixInReplay(2, replays_per_fragment=0.5) | flowrl.ConcatBatches(rows=800),
         averaged=flowrl.Map(lambda batch: gradients) | flowrl.AverageGradients(100),

@@ -15,6 +15,7 @@ from flax import nnx
 import flowrl
 import flowrl_plans
 from flowrl.cli.main import main
+from flowrl.envs.two_cartpoles import TwoCartPoles
 from flowrl.policies.action_head import ActionHead
 from flowrl.runs.policy_file import PolicyFile
 from flowrl.trees import map_leaves
@@ -161,13 +162,13 @@ def test_a_policy_that_needs_a_mask_refuses_to_act_without_one(nested_run, tmp_p
     assert policy.action_space.contains(policy.act(Nested.observation(0), mask=np.ones(12)))
 
 
-def save_untrained(env, network, run_dir):
+def save_untrained(env, network, run_dir, updates=0):
     policy = flowrl.Policy(env, network)
     workers = flowrl.RolloutWorkers(env, policy)
     learner = flowrl.Learner(policy, lambda model, batch, context: (0 * batch.reward, {}, {}), optax.sgd(0))
     rollouts = flowrl.ParallelRollouts(workers, fragment_length=2) | flowrl.SyncGather()
     plan = rollouts | flowrl.TrainOneStep(learner) | flowrl.BroadcastWeights(learner, workers)
-    train(plan, run_dir=run_dir, stop_updates=0)
+    train(plan, run_dir=run_dir, stop_updates=updates)
     return flowrl.load_policy(run_dir, seed=0)
 
 
@@ -241,6 +242,26 @@ def test_eval_plays_nested_spaces_with_the_previous_action(nested_run, capsys):
 @pytest.mark.parametrize("source", ["info", "observation"])
 def test_eval_obeys_the_envs_masks(source, tmp_path, capsys):
     env = flowrl.EnvFactory(Masked, kwargs={"source": source, "final": "empty"})  # It asserts that they are obeyed.
-    save_untrained(env, Indifferent, tmp_path)
+    assert save_untrained(env, Indifferent, tmp_path, updates=1).needs_mask == (source == "info")
     assert main(["eval", str(tmp_path), "--json", "--sample"]) == 0
     assert json.loads(capsys.readouterr().out)["episode_return_mean"] == 4
+
+
+class MaskedCarts(TwoCartPoles):
+    def _infos(self):
+        return {agent: {"action_mask": np.ones(2, np.int8)} for agent in self.possible_agents}
+
+    def reset(self, seed=None, options=None):
+        return super().reset(seed)[0], self._infos()
+
+    def step(self, actions):
+        return *super().step(actions)[:4], self._infos()
+
+
+def test_a_snapshot_of_a_masked_policy_needs_a_mask_even_right_after_a_resume(tmp_path):
+    plan = toys.ppo(env=MaskedCarts)
+    train(plan, run_dir=tmp_path, stop_updates=1)
+    with flowrl.start(plan, run_dir=tmp_path, resume=True) as run:
+        name = run.resources["policies"].snapshot("policy")
+        run.save()
+    assert flowrl.load_policy(tmp_path, policy=name).needs_mask

@@ -147,7 +147,7 @@ def trained(batch):
 
 @pytest.mark.parametrize("noticed_by_the_update", [False, True])
 def test_priorities_of_rows_lost_with_a_shard_are_counted_and_touch_no_new_row(noticed_by_the_update):
-    replay = ReplayBuffer(100, alpha=1.0, beta=1.0, num_shards=1, executor="inline")
+    replay = ReplayBuffer(100, priority_alpha=1.0, priority_beta=1.0, num_shards=1, executor="inline")
     with replay:
         list(StoreToReplay(replay)([Rows(0).batch()]))
         old = replay.call(0, "sample", 6).result()
