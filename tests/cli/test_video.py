@@ -1,5 +1,4 @@
 import json
-import pathlib
 import sys
 
 import gymnasium as gym
@@ -14,7 +13,10 @@ from tests.runs import toys
 
 pytestmark = pytest.mark.filterwarnings(r"ignore:os\.fork")  # Reading a video back forks.
 
-SAVED_RUN = pathlib.Path(__file__).parents[1] / "runs" / "saved" / "run-v1"
+
+@pytest.fixture(scope="module")
+def run_dir(tmp_path_factory):
+    return toys.train(toys.ppo(), run_dir=tmp_path_factory.mktemp("run"), stop_updates=0).run_dir
 
 
 class Red(CartPoleEnv):
@@ -46,9 +48,9 @@ def frames(path):
     return [np.frombuffer(frame, np.uint8).reshape(height, width, 3) for frame in reader]
 
 
-def test_every_step_of_every_episode_is_filmed_and_the_figures_stay_the_same(tmp_path, capsys):
-    assert main(["eval", str(SAVED_RUN), "--episodes", "2", "--json"]) == 0
-    assert evaluate(SAVED_RUN, tmp_path / "new" / "a:b.mp4") == 0
+def test_every_step_of_every_episode_is_filmed_and_the_figures_stay_the_same(run_dir, tmp_path, capsys):
+    assert main(["eval", str(run_dir), "--episodes", "2", "--json"]) == 0
+    assert evaluate(run_dir, tmp_path / "new" / "a:b.mp4") == 0
     plain, filmed = map(json.loads, capsys.readouterr().out.splitlines())
     seen = frames(tmp_path / "new" / "a:b.mp4")
     assert (filmed, len(seen), seen[0].shape) == (plain, 2 * (plain["episode_length_mean"] + 1), (400, 600, 3))
@@ -56,8 +58,8 @@ def test_every_step_of_every_episode_is_filmed_and_the_figures_stay_the_same(tmp
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "a.webm", "a.GIF"])
-def test_each_format_keeps_the_colours(tmp_path, name):
-    assert evaluate(SAVED_RUN, tmp_path / name, "--env", f"{__name__}:Red") == 0
+def test_each_format_keeps_the_colours(run_dir, tmp_path, name):
+    assert evaluate(run_dir, tmp_path / name, "--env", f"{__name__}:Red") == 0
     np.testing.assert_allclose(frames(tmp_path / name)[0][5, 5], (255, 0, 0), atol=12)
 
 
@@ -77,16 +79,16 @@ def test_an_atari_game_is_shown_as_the_policy_sees_it():
 
 
 @pytest.mark.parametrize(("env", "reason"), [("Blind", "raised NotImplementedError"), ("Dark", "returned NoneType")])
-def test_an_env_that_cannot_render_is_named_and_an_earlier_video_stays(tmp_path, capsys, env, reason):
+def test_an_env_that_cannot_render_is_named_and_an_earlier_video_stays(run_dir, tmp_path, capsys, env, reason):
     (tmp_path / "a.mp4").write_text("earlier")
-    assert evaluate(SAVED_RUN, tmp_path / "a.mp4", "--env", f"{__name__}:{env}") == 2
+    assert evaluate(run_dir, tmp_path / "a.mp4", "--env", f"{__name__}:{env}") == 2
     assert f"{env} cannot be filmed, because its render() {reason}" in capsys.readouterr().err
     assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
 
 
-def test_an_unknown_format_and_a_missing_extra_are_named(tmp_path, capsys, monkeypatch):
+def test_an_unknown_format_and_a_missing_extra_are_named(run_dir, tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "imageio_ffmpeg", None)
-    assert (evaluate(SAVED_RUN, tmp_path / "a.avi"), evaluate(SAVED_RUN, tmp_path / "a.mp4")) == (2, 2)
+    assert (evaluate(run_dir, tmp_path / "a.avi"), evaluate(run_dir, tmp_path / "a.mp4")) == (2, 2)
     unknown, missing = capsys.readouterr().err.splitlines()
     assert "must end in .mp4, .webm, .gif" in unknown
     assert "pip install '/path/to/flowrl[video]'" in missing
