@@ -15,7 +15,7 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from flowrl.dataflow.executor import ActorSpec
-from flowrl.dataflow.placement import Placement, PlacementError
+from flowrl.dataflow.placement import Placement, PlacementError, needs_of
 from flowrl.runtime.nodes import Amounts, live_nodes, say_amounts, say_room, times_over
 from flowrl.runtime.session import SESSION
 
@@ -59,11 +59,13 @@ class Layout:
         wished for shrink until all fit into `cores`.
         """
         wished = sum(group.size * group.wished_cpus for group in groups)
-        firm = sum(group.size * group.placement.needs(group.default_cpus).get("CPU", 0) for group in groups) - wished
+        firm = (
+            sum(group.size * needs_of(group.placement, group.default_cpus).get("CPU", 0) for group in groups) - wished
+        )
         share = min(1.0, max(0.0, math.floor((cores - firm) / (wished or 1) / _STEP + 1e-6) * _STEP))
         layout = cls()
         for group in groups:
-            layout._add(group, group.placement.needs(group.default_cpus * (share if group.wished_cpus else 1)))
+            layout._add(group, needs_of(group.placement, group.default_cpus * (share if group.wished_cpus else 1)))
         return layout
 
     def _add(self, group: Group, needs: dict[str, float]) -> None:
