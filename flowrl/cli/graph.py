@@ -8,7 +8,7 @@ from typing import Any, Literal
 from flowrl.cli.arguments import read_settings
 from flowrl.cli.train import Overrides
 from flowrl.dataflow import drawing
-from flowrl.errors import ConfigError
+from flowrl.errors import ConfigError, printable
 from flowrl.runs.config import Config, field_types, option
 from flowrl.runs.options import RunOptions
 from flowrl.runtime.executor import as_executor
@@ -33,7 +33,7 @@ def run(arguments: Sequence[str]) -> None:
     chosen = Overrides(**_take(settings, Overrides)).make_executor()
     built = plan.build(config)
     built.check()
-    print(FORMATS[options.format](built.stages, None if chosen is None else as_executor(chosen)))
+    print(printable(FORMATS[options.format](built.stages, None if chosen is None else as_executor(chosen))))
 
 
 def _take(settings: dict[str, Any], config_class: type) -> dict[str, Any]:
