@@ -21,7 +21,7 @@ lint: $(READY)  ## Check style, types and the direction of imports.
 	$(BIN)/lint-imports
 
 docs: $(READY)  ## Build the manual into site/.
-	$(BIN)/mkdocs build --strict
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 bench: $(READY)  ## Set up the peers, run them and flowrl in turn, and write the table and the chart.
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[bench]'

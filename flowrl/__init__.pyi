@@ -2,6 +2,7 @@
 
 from .batch import Batch as Batch
 from .batch import Origin as Origin
+from .dataflow.aggregate import Aggregate as Aggregate
 from .dataflow.context import Context as Context
 from .dataflow.gathers import AsyncGather as AsyncGather
 from .dataflow.gathers import Prefetch as Prefetch

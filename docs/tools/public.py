@@ -20,6 +20,7 @@ _SCHEDULE = "allows check explain get_state is_open set_state setup submitted us
 _STEP = "advice check max_in_flight uses"
 INTERNAL = {
     "Actors": _ACTORS,
+    "ActorCritic": "takes_timelines torso",
     "ApplyGradients": "report",
     "AsyncGather": _STEP,
     "Batch": "unchecked",
@@ -32,7 +33,7 @@ INTERNAL = {
     "FakeWorkers": _ACTORS,
     "Fork": "branches prefix with_branch",
     "Learner": f"{_LEARNER} like shared_handle state weights_key",
-    "LearnerActors": f"{_LEARNER} pull push",
+    "LearnerActors": f"{_LEARNER} pull push target_updates",
     "LearningStep": "paths",
     "LossContext": "axis_name",
     "NStepReturns": "join join_each",
@@ -41,13 +42,16 @@ INTERNAL = {
     "ParallelSource": "as_stream check uses",
     "ParallelStream": "__init__ stages",
     "Placement": "needs",
-    "Policy": "check_acting moments scales weights_key",
-    "PolicyStore": f"{_LEARNER} adopt exploration forget init_from maths_of publish reach teach train_elsewhere "
-    "training",
+    "Policy": "check_acting model moments scales weights_key",
+    "PolicyStore": f"{_LEARNER} adopt exploration forget init_from kinds learners maths_of publish reach teach "
+    "train_elsewhere training",
     "Prefetch": _STEP,
     "Profile": "__init__",
+    "QActorCritic": "takes_timelines",
+    "QNetwork": "takes_timelines torso",
     "RayExecutor": "inline share spawn stash",
-    "ReplayBuffer": f"{_ACTORS} homes is_warm rows_past_warmup shard_capacity shard_warmup_rows",
+    "ReplayBuffer": f"{_ACTORS} call call_all homes is_warm publish rows_past_warmup sequence_rows shard_capacity "
+    "shard_warmup_rows",
     "ReplayRatio": _SCHEDULE,
     "Resource": "acquire handle_version prefer_executor release wait_until_ready",
     "RolloutWorkers": _ACTORS,

@@ -54,6 +54,7 @@ class Learner(Resource):
         name: The resource's name.
 
     Attributes:
+        policy: What it trains.
         updates: How many updates it has made. An update on nothing but filler does not count.
     """
 
