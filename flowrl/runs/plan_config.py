@@ -28,6 +28,7 @@ from flowrl.policies.roster import Match
 from flowrl.rollout.workers import RolloutWorkers
 from flowrl.runs.agents import group_agents, make_store
 from flowrl.runs.config import option
+from flowrl.runs.origin import remember
 from flowrl.runs.plan_settings import PlanSettings
 from flowrl.runtime.executor import RayExecutor
 
@@ -112,7 +113,9 @@ class PlanConfig(PlanSettings):
 
     def make_workers(self, policy: AnyPolicy) -> RolloutWorkers:
         """The training workers, which act with this policy or store."""
-        return self._workers(policy, "workers", self.num_workers, self.envs_per_worker, columns=self.columns)
+        workers = self._workers(policy, "workers", self.num_workers, self.envs_per_worker, columns=self.columns)
+        remember(workers, self)
+        return workers
 
     def make_optimizer(self, *, every_updates: int = 1) -> optax.GradientTransformation:
         """Adam with this step size, decay and gradient clipping, for a step that runs that often."""

@@ -14,6 +14,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 from flowrl.dataflow.actors import ActorGroup
 from flowrl.dataflow.executor import ActorSpec
 from flowrl.dataflow.placement import PlacementError, needs_of
+from flowrl.runtime.bundles import held_options
 from flowrl.runtime.nodes import Amounts, Node, live_nodes, own_node, roomiest, say_amounts, say_room, times_over
 from flowrl.runtime.reservations import Reservation
 from flowrl.runtime.session import SESSION
@@ -79,6 +80,8 @@ class Search:
 
     def run(self) -> Room:
         """Returns the room, or raises `PlacementError`."""
+        if (options := held_options(self._spec)) is not None:
+            return Room(options, None)
         return self._strictly() if self._placement.strict else self._as_well_as_possible()
 
     def _as_well_as_possible(self) -> Room:

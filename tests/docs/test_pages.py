@@ -63,7 +63,12 @@ def broken_links(page):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in page.read_text("utf-8")], ids=lambda page: page.name
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name == "sweeps.md"))  # It trains four times.
+        for page in PAGES
+        if "```python" in page.read_text("utf-8")
+    ],
 )
 def test_its_python_blocks_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

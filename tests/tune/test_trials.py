@@ -10,6 +10,7 @@ import flowrl
 import flowrl.tune
 from flowrl.runs.checkpoints import find_checkpoint
 from flowrl.runs.metrics import read_reports
+from flowrl_plans import APPOConfig, appo
 from tests.tune.toys import ToyConfig, plan
 
 
@@ -37,11 +38,12 @@ def sweep(trainable, folder, space, stop, **options):
     return results
 
 
-def test_a_paused_trial_goes_on_from_its_checkpoint_which_is_a_run_folder(tmp_path):
-    trainable = flowrl.tune.trainable(plan, ToyConfig(), report_every_s=0.01)
+def test_a_trial_keeps_to_its_bundles_and_goes_on_after_a_pause_from_a_checkpoint_that_is_a_run_folder(tmp_path):
+    trainable = flowrl.tune.trainable(plan, ToyConfig(actors=1), report_every_s=0.05)
     (result,) = sweep(trainable, tmp_path, {"gain": 2}, {"training_iteration": 4}, scheduler=PauseOnce())
     history = result.metrics_dataframe
     assert (list(history["iterations_since_restore"]), list(history["gain"])) == ([1, 2, 1, 2], [2, 2, 5, 5])
+    assert (result.metrics["inside"], result.metrics["actor_cpus"]) == (1, 1)
     assert history["episode_return_mean"].isna().all()
     folder = tmp_path / result.checkpoint.path
     assert [report["updates"] for report in read_reports(folder)] == sorted(history["updates"])
@@ -73,3 +75,10 @@ def test_a_built_plan_or_a_config_class_is_refused():
         flowrl.tune.trainable(plan(ToyConfig()), ToyConfig())
     with pytest.raises(flowrl.ConfigError, match="the config that trials share"):
         flowrl.tune.trainable(plan, ToyConfig)
+
+
+@pytest.mark.slow
+def test_four_trials_train_on_ray_workers(tmp_path):
+    trainable = flowrl.tune.trainable(appo, APPOConfig(num_workers=2))
+    results = sweep(trainable, tmp_path, {"seed": tune.grid_search([0, 1, 2, 3])}, {"updates": 4})
+    assert [result.metrics["updates"] >= 4 for result in results] == [True] * 4

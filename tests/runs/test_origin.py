@@ -1,0 +1,51 @@
+"""What a run that was started from Python records of its settings."""
+
+import json
+
+import optax
+import pytest
+from gymnasium.envs.classic_control import CartPoleEnv
+
+import flowrl
+from flowrl.cli.main import main
+from flowrl.runs.metrics import read_reports
+from flowrl.runs.options import RunOptions
+from flowrl.runs.origin import UNSTORABLE, find_settings
+from flowrl_plans import PPOConfig, ppo
+from tests.runs import toys
+
+
+def settings(plan, seed=None):
+    return find_settings(plan, RunOptions(), seed, None)
+
+
+def test_the_command_line_repeats_it_exactly(tmp_path):
+    first = toys.train(toys.ppo(env=CartPoleEnv, seed=3, learning_rate=0.01), run_dir=tmp_path / "a", stop_updates=5)
+    stored = json.loads((tmp_path / "a" / "config.json").read_text())
+    assert (stored["format_version"], stored["plan"], stored["seed"]) == (1, "ppo", 3)
+    assert main(["train", "--config", str(tmp_path / "a" / "config.json"), "--run-dir", str(tmp_path / "b")]) == 0
+    *_, again = read_reports(tmp_path / "b")
+    for name in ("updates", "env_steps", "episode_return_mean"):
+        assert again[name] == first.report[name]
+
+
+@pytest.mark.parametrize(
+    ("make", "seed"),
+    [
+        (lambda config: ppo(config) | flowrl.Take(3), None),
+        (lambda config: ppo(config, optimizer=optax.sgd(0.1)), None),
+        (ppo, 9),
+    ],
+)
+def test_a_plan_that_its_name_would_not_give_is_not_named(make, seed):
+    config = PPOConfig(gamma=0.5)
+    assert settings(ppo(config)) == {"plan": "ppo", **settings(make(config), seed)}
+    assert "plan" not in settings(make(config), seed)
+
+
+def test_an_env_that_text_cannot_say_is_not_taken_for_the_default(tmp_path, capsys):
+    stored = settings(ppo(PPOConfig(env=lambda: CartPoleEnv())))
+    assert stored["env"] == UNSTORABLE
+    (tmp_path / "config.json").write_text(json.dumps(stored))
+    assert main(["train", "--config", str(tmp_path / "config.json")]) == 2
+    assert UNSTORABLE in capsys.readouterr().err
