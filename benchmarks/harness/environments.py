@@ -32,13 +32,13 @@ class Environments:
     """Builds each on first use, and again when its pins have changed."""
 
     def __init__(self, folder: pathlib.Path) -> None:
-        self._folder = folder.expanduser().absolute()
+        self.folder = folder.expanduser().absolute()
         self._failures: dict[str, str] = {}
 
     def python(self, name: str | None) -> str:
         if name is None:
             return sys.executable
-        pins, root = BENCHMARKS / "contestants" / "pins" / f"{name}.txt", self._folder / name
+        pins, root = BENCHMARKS / "contestants" / "pins" / f"{name}.txt", self.folder / name
         python, installed = root / "bin" / "python", root / "installed.txt"
         if name not in self._failures and not (installed.exists() and installed.read_text() == pins.read_text()):
             print(f"Installing {name} in {root}", flush=True)
@@ -56,7 +56,7 @@ class Environments:
         return str(python)
 
     def versions(self, name: str | None) -> dict[str, str]:
-        path = sys.path if name is None else list(map(str, (self._folder / name).glob("lib/*/site-packages")))
+        path = sys.path if name is None else list(map(str, (self.folder / name).glob("lib/*/site-packages")))
         found = {
             str(package.name).lower().replace("_", "-"): package.version
             for package in importlib.metadata.distributions(path=path)

@@ -147,8 +147,10 @@ _WORKLOADS = (
             "flowrl": _AS_IT_IS,
             "flowrl-native": _AS_IT_IS,
             "bare-appo": _AS_IT_IS,
-            "sample-factory": _each(_PARALLEL, _PARALLEL | {"batched": False}, _SERIAL, threads=1, batched=True),
-            "sample-factory-batched": _each(_SERIAL, _PARALLEL, threads=1, together=True),
+            "sample-factory": _each(
+                {}, {"splits": 2}, {"batched": True}, _SERIAL | {"batched": True}, threads=1, batched=False, **_PARALLEL
+            ),
+            "sample-factory-batched": _each(_PARALLEL, _SERIAL, threads=1, together=True),
             "rllib": _RLLIB_APPO,
         },
         target=8,
@@ -164,14 +166,14 @@ _WORKLOADS = (
         "dqn",
         "DQN, CartPole",
         "dqn",
-        {"flowrl": _AS_IT_IS, "sbx": _SBX, "sb3": _SB3, "rllib": _RLLIB_REPLAY},
+        {"flowrl": _AS_IT_IS, "sbx": _SBX[:2], "sb3": _SB3, "rllib": _RLLIB_REPLAY},
         target=2.5,
     ),
     Workload(
         "sac",
         "SAC, Pendulum",
         "sac",
-        {"flowrl": _AS_IT_IS, "sbx": _SBX, "sb3": _SB3, "rllib": _RLLIB_REPLAY},
+        {"flowrl": _AS_IT_IS, "sbx": _SBX[:2], "sb3": _SB3, "rllib": _RLLIB_REPLAY},
         target=1.3,
     ),
     Workload(

@@ -22,7 +22,20 @@ from .figures import Report, Run, first_reaching, read_reports, throughput
 
 PATIENCE_S = 180.0
 _SCRIPTS = BENCHMARKS / "contestants"
-_NOT_INHERITED = ("RAY_", "JAX_", "XLA_", "PJRT_", "OMP_", "MKL_", "OPENBLAS_", "XDG_", "PYTHONDONTWRITEBYTECODE")
+_NOT_INHERITED = (
+    "RAY_",
+    "JAX_",
+    "XLA_",
+    "PJRT_",
+    "OMP_",
+    "MKL_",
+    "OPENBLAS_",
+    "XDG_",
+    "FLOWRL_",
+    "PYTHONDONTWRITEBYTECODE",
+)
+# These free the semaphores and shared memory of the others once those have gone, and then exit.
+_JANITORS = ("resource_tracker", "torch_shm_manager")
 _STOCK_RAY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Binds to loopback, on Linux too.
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -70,7 +83,10 @@ def run_once(
         else:
             arguments = [*_flowrl_train(workload, limit_s), *contestant.flags, f"--seed={seed}", f"--run-dir={folder}"]
         command = [python, *arguments] if obstacle else isolation.isolated([python, *arguments])
-        run = follow(command, _variables(contestant, scratch), folder / "metrics.jsonl", conclude, limit_s)
+        # A race compiles everything afresh. Elsewhere compiling is not timed, so a cache only shortens the wait.
+        cache = pathlib.Path(scratch) if racing else environments.folder
+        variables = _variables(contestant, scratch) | {"XDG_CACHE_HOME": str(cache / "cache")}
+        run = follow(command, variables, folder / "metrics.jsonl", conclude, limit_s)
     if run is None and not racing:
         raise CannotRunError(f"it had not trained for a whole window after {limit_s:.0f} s")
     return {**(run or {"seconds": None, "cap_s": limit_s}), "seed": seed, "settings": settings}
@@ -106,7 +122,7 @@ def _flowrl_train(workload: Workload, limit_s: float) -> list[str]:
 
 
 def _variables(contestant: Contestant, scratch: str) -> dict[str, str]:
-    """Everyone gets the CPU only, an empty home and cache, and none of the caller's thread or Ray settings."""
+    """Everyone gets the CPU only, an empty home, and none of the caller's thread or Ray settings."""
     variables = {
         name: value
         for name, value in os.environ.items()
@@ -114,8 +130,7 @@ def _variables(contestant: Contestant, scratch: str) -> dict[str, str]:
     }
     inherited = [] if contestant.environment else os.environ.get("PYTHONPATH", "").split(os.pathsep)
     variables["PYTHONPATH"] = os.pathsep.join([*map(os.path.abspath, filter(None, inherited)), str(_SCRIPTS)])
-    variables |= {"HOME": scratch, "TMPDIR": scratch, "XDG_CACHE_HOME": f"{scratch}/cache"}
-    variables |= {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
+    variables |= {"HOME": scratch, "TMPDIR": scratch, "CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
     if contestant.stock_ray:
         # With this file, Ray does not even try to ask which cloud it is on.
         pathlib.Path(scratch, "ray_bootstrap_config.yaml").write_text("{}\n")
@@ -142,11 +157,10 @@ def _running(command: list[str], variables: dict[str, str], log: pathlib.Path) -
         started = _started_by(process.pid)
         for member in started:
             with contextlib.suppress(psutil.Error):
-                # Python's tracker frees the semaphores of the others once they have gone, and then exits.
-                if "resource_tracker" not in " ".join(member.cmdline()):
+                if not any(janitor in " ".join(member.cmdline()) for janitor in _JANITORS):
                     member.kill()
         process.wait()
-        deadline = time.monotonic() + 2
+        deadline = time.monotonic() + 5
         while any(map(_busy, started)) and time.monotonic() < deadline:
             time.sleep(0.05)
         with contextlib.suppress(ProcessLookupError):
