@@ -93,11 +93,11 @@ class Assembly:
     def _add_merge(self, merge: Merge, name: str, prefix: str, loop: Loop, gates: Gates) -> Node:
         schedule = self.schedules[name] = fresh_copy(merge.schedule)
         tails, sources = [], {}
-        for branch, stages in merge.branches.items():
+        for branch, stages in merge._branches.items():
             first = len(self.dispatcher.sources)
-            tails += self.add(stages, merge.prefix(prefix, name, branch), loop, (*gates, (schedule, branch)))
+            tails += self.add(stages, merge._prefix(prefix, name, branch), loop, (*gates, (schedule, branch)))
             sources[branch] = self.dispatcher.sources[first:]
-        schedule.setup(merge.branches, sources)
+        schedule.setup(merge._branches, sources)
         return loop.pipeline.add_junction(name, tails)
 
     def _add_prefetch(self, step: Prefetch, name: str, upstream: Stages, prefix: str, loop: Loop, gates: Gates) -> Node:

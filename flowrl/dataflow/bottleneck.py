@@ -11,6 +11,7 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Sequence
 
+from flowrl.dataflow.aggregate import Aggregate
 from flowrl.dataflow.gathers import Gather, SyncGather
 from flowrl.dataflow.operator import Operator
 from flowrl.dataflow.timing import Tally
@@ -20,6 +21,9 @@ DRIVER = "driver"
 
 MIN_REPLIES = 100
 """With fewer replies, a gather's waiting may be mostly its actors loading their stages."""
+
+MANY_ACTORS = 16
+"""With this many, a slow gather is more likely short of the driver's time than of open requests."""
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -77,10 +81,10 @@ def judge(stages: Sequence[Measured], steady_s: float) -> tuple[str | None, str]
     gathers = [stage for stage in stages if stage.replies >= MIN_REPLIES]
     if gathers and explained < 0.5:  # Even if no work overlapped, most of the time went elsewhere.
         site = max(gathers, key=lambda stage: stage.waiting_s).site
-        other = "use AsyncGather if some actors lag" if isinstance(site.step, SyncGather) else "raise max_in_flight"
         return site.name, (
             f"The bottleneck is {site.name}, since all stages together work for only {explained:.0%} of the time "
-            f"and the rest goes to requests and replies: do more in each request (fragment_length), or {other}."
+            f"and the rest goes to requests and replies: do more in each request (fragment_length), or "
+            f"{_gather_advice(site)}."
         )
     lanes: dict[tuple[bool, str], list[Measured]] = defaultdict(list)
     for stage in stages:
@@ -89,6 +93,14 @@ def judge(stages: Sequence[Measured], steady_s: float) -> tuple[str | None, str]
     worst = max(busiest, key=lambda stage: stage.load_s)
     share = f"{worst.load_s / steady_s:.0%} of {_whose_time(worst)}"
     return worst.site.name, f"The bottleneck is {worst.site.name}, which takes {share}: {_advice(worst)}."
+
+
+def _gather_advice(site: Site) -> str:
+    if isinstance(site.step, SyncGather):
+        return "use AsyncGather if some actors lag"
+    many = any(earlier.actors is not None and earlier.actors.count >= MANY_ACTORS for earlier in site.inputs)
+    aggregated = any(isinstance(earlier.step, Aggregate) for earlier in site.upstream())
+    return "put Aggregate before it" if many and not aggregated else "raise max_in_flight"
 
 
 def _whose_time(stage: Measured) -> str:

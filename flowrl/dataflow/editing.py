@@ -39,8 +39,8 @@ def splice(stages: Stages, name: str, *, before: Step = _NO_STEP, after: Step = 
                 edited += [stage] if keep else ()
                 edited += name_steps(unchain(after), beside)
             elif isinstance(step := stage.step, Branching):
-                for key, inner in step.branches.items():
-                    step = step.with_branch(key, edit(inner, step.prefix(prefix, stage.name, key)))
+                for key, inner in step._branches.items():
+                    step = step._with_branch(key, edit(inner, step._prefix(prefix, stage.name, key)))
                 edited.append(Stage(stage.name, step))
             else:
                 edited.append(stage)

@@ -82,20 +82,20 @@ class Holding(Operator[T, Out]):
     """An operator whose state is a list of the items that it holds back."""
 
     def __init__(self) -> None:
-        self.items: list[T] = []
+        self._items: list[T] = []
 
-    def take_all(self) -> list[T]:
-        items, self.items = self.items, []
+    def _take_all(self) -> list[T]:
+        items, self._items = self._items, []
         return items
 
     def held(self) -> int:
-        return len(self.items)
+        return len(self._items)
 
     def get_state(self) -> dict[str, Any]:
-        return {"items": list(self.items)}
+        return {"items": list(self._items)}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        self.items = list(state["items"])
+        self._items = list(state["items"])
 
 
 class Chunk(Holding[T, list[T]]):
@@ -110,13 +110,13 @@ class Chunk(Holding[T, list[T]]):
         self.size = check_count("Chunk", "size", size)
 
     def process(self, item: T) -> Iterator[list[T]]:
-        self.items.append(item)
-        if len(self.items) >= self.size:
-            yield self.take_all()
+        self._items.append(item)
+        if len(self._items) >= self.size:
+            yield self._take_all()
 
     def flush(self) -> Iterator[list[T]]:
-        if self.items:
-            yield self.take_all()
+        if self._items:
+            yield self._take_all()
 
 
 class Shuffle(Holding[T, T]):
@@ -134,18 +134,18 @@ class Shuffle(Holding[T, T]):
         self._rng = np.random.default_rng(context.seed)
 
     def process(self, item: T) -> Iterator[T]:
-        self.items.append(item)
-        if len(self.items) >= self.size:
+        self._items.append(item)
+        if len(self._items) >= self.size:
             yield self._draw()
 
     def flush(self) -> Iterator[T]:
-        while self.items:
+        while self._items:
             yield self._draw()
 
     def _draw(self) -> T:
-        index = self._rng.integers(len(self.items))
-        self.items[index], self.items[-1] = self.items[-1], self.items[index]
-        return self.items.pop()
+        index = self._rng.integers(len(self._items))
+        self._items[index], self._items[-1] = self._items[-1], self._items[index]
+        return self._items.pop()
 
     def get_state(self) -> dict[str, Any]:
         return {**super().get_state(), "rng": self._rng.bit_generator.state}

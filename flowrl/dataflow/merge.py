@@ -19,17 +19,17 @@ class Merge(Branching):
     _name = "Concurrently"
 
     def __init__(self, branches: Mapping[str, Stages], schedule: Schedule) -> None:
-        self.branches = branches
+        self._branches = branches
         self.schedule = schedule
 
-    def prefix(self, outer: str, name: str, branch: str) -> str:
+    def _prefix(self, outer: str, name: str, branch: str) -> str:
         return f"{outer}{branch}/"  # A stream has one source, so the branch's name is unique by itself.
 
     def uses(self) -> tuple[Resource, ...]:
         return self.schedule.uses()
 
     def check(self, site: Site) -> None:
-        self.schedule.check(self.branches)
+        self.schedule.check(self._branches)
 
     def __repr__(self) -> str:
         return f"Concurrently({self.schedule!r})"

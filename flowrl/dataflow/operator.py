@@ -108,13 +108,13 @@ class Fork(Branching, Operator[Any, Any]):
         for operator in branches.values():
             if not isinstance(operator, Operator):
                 raise not_an_operator(operator)
-        self.branches = {name: name_steps(unchain(operator)) for name, operator in branches.items()}
+        self._branches = {name: name_steps(unchain(operator)) for name, operator in branches.items()}
 
     def process(self, item: Any) -> Iterator[Any]:
         yield item  # The pipeline connects this stage to every branch.
 
     def __repr__(self) -> str:
-        return f"Fork({', '.join(self.branches)})"
+        return f"Fork({', '.join(self._branches)})"
 
 
 def unchain(step: Step) -> tuple[Step, ...]:

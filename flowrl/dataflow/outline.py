@@ -62,7 +62,7 @@ def outline(stages: Stages, executor: Executor | None = None) -> Outline:
             step = stage.step
             inner = {}
             if isinstance(step, Branching):
-                inner = {k: tuple(boxes(v, step.prefix(prefix, stage.name, k))) for k, v in step.branches.items()}
+                inner = {k: tuple(boxes(v, step._prefix(prefix, stage.name, k))) for k, v in step._branches.items()}
             yield Box(
                 name=one_line(prefix + stage.name),
                 detail=_detail(stage.name, step),

@@ -96,8 +96,8 @@ class Pipeline:
                 head = [self.add_junction(name, tails)]
                 tails = [
                     tail
-                    for key, inner in step.branches.items()
-                    for tail in self.add_operators(inner, step.prefix(prefix, stage.name, key), head)
+                    for key, inner in step._branches.items()
+                    for tail in self.add_operators(inner, step._prefix(prefix, stage.name, key), head)
                 ]
             else:
                 self.nodes.append(Node(name, self.set_up(name, step), tails))

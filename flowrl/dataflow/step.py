@@ -61,16 +61,16 @@ Stages: TypeAlias = tuple[Stage, ...]
 class Branching(Step):
     """A step that holds named branches of stages."""
 
-    branches: Mapping[str, Stages]
+    _branches: Mapping[str, Stages]
 
-    def prefix(self, outer: str, name: str, branch: str) -> str:
+    def _prefix(self, outer: str, name: str, branch: str) -> str:
         """What goes before the names in a branch, given this stage's own prefix and name."""
         return f"{outer}{name}/{branch}/"
 
-    def with_branch(self, branch: str, stages: Stages) -> Self:
+    def _with_branch(self, branch: str, stages: Stages) -> Self:
         """A copy in which one branch has other stages."""
         changed = copy.copy(self)
-        changed.branches = {**self.branches, branch: stages}
+        changed._branches = {**self._branches, branch: stages}
         return changed
 
 
@@ -94,8 +94,8 @@ def walk(stages: Stages, prefix: str = "") -> Iterator[tuple[str, Step]]:
     for stage in stages:
         yield prefix + stage.name, stage.step
         if isinstance(stage.step, Branching):
-            for branch, inner in stage.step.branches.items():
-                yield from walk(inner, stage.step.prefix(prefix, stage.name, branch))
+            for branch, inner in stage.step._branches.items():
+                yield from walk(inner, stage.step._prefix(prefix, stage.name, branch))
 
 
 def _show(value: object) -> str:

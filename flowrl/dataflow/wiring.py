@@ -59,8 +59,8 @@ def locate(stages: Stages, *, whole_plan: bool = True) -> list[Site]:
         for stage in branch:
             step = stage.step
             if isinstance(step, Merge):
-                for key, inner in step.branches.items():
-                    tails += visit(inner, step.prefix(prefix, stage.name, key), (), None)
+                for key, inner in step._branches.items():
+                    tails += visit(inner, step._prefix(prefix, stage.name, key), (), None)
             if isinstance(step, ParallelSource | Gather):
                 actors = step.actors if isinstance(step, ParallelSource) else None
             elif isinstance(step, Aggregate):
@@ -69,8 +69,8 @@ def locate(stages: Stages, *, whole_plan: bool = True) -> list[Site]:
             tails = head = (sites[-1],)
             if isinstance(step, Fork):
                 tails = ()
-                for key, inner in step.branches.items():
-                    tails += visit(inner, step.prefix(prefix, stage.name, key), head, actors)
+                for key, inner in step._branches.items():
+                    tails += visit(inner, step._prefix(prefix, stage.name, key), head, actors)
         return tails
 
     visit(stages, "", (), None)
@@ -131,8 +131,8 @@ def _check_order(stages: Stages, prefix: str, *, in_fork: bool = False) -> None:
         if isinstance(step, ParallelSource | Gather):
             ungathered = name if isinstance(step, ParallelSource) else None
         if isinstance(step, Merge | Fork):
-            for key, inner in step.branches.items():
-                _check_order(inner, step.prefix(prefix, stage.name, key), in_fork=isinstance(step, Fork))
+            for key, inner in step._branches.items():
+                _check_order(inner, step._prefix(prefix, stage.name, key), in_fork=isinstance(step, Fork))
     if ungathered is not None:
         raise WiringError(
             f"{ungathered}: no gather brings its items to the driver; add | SyncGather() or | AsyncGather()"

@@ -31,9 +31,12 @@ from flowrl import (
     WiringError,
 )
 from flowrl.dataflow.aggregate import Aggregate
+from flowrl.dataflow.bottleneck import Measured, judge
 from flowrl.dataflow.host import Host
 from flowrl.dataflow.inline import InlineExecutor
 from flowrl.dataflow.run import Run
+from flowrl.dataflow.timing import Tally
+from flowrl.dataflow.wiring import locate
 from flowrl.testing import FakeLearner, FakeWorkers, explore, run_plan
 from tests.dataflow.parts import Numbered, group
 
@@ -238,3 +241,13 @@ def test_on_ray_it_goes_on_after_a_hung_worker_and_a_dead_aggregator_and_carries
         until(lambda pid, total: pid != first and total == 60_000)
         assert (workers.restarts, plan.resources["aggregators"].restarts) == (1, 1)
     assert "actors[0] sent no reply for 2 s" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("count", "advice"), [(4, "raise max_in_flight."), (64, "put Aggregate before it.")], ids=["few", "many"]
+)
+def test_the_profile_suggests_it_when_calls_to_many_workers_take_the_time(count, advice):
+    sites = locate((Numbered(group(count)) | AsyncGather()).stages)
+    stages = [Measured(site=site, tally=Tally(500, 500, 1.0), thread="driver", replies=500) for site in sites]
+    stages[1].waiting_s = 1.0
+    assert judge(stages, steady_s=10.0)[1].endswith(advice)

@@ -87,7 +87,7 @@ def test_a_slow_driver_does_not_make_inline_actors_time_out(monkeypatch):
     assert actors.restarts == 0
 
 
-@pytest.mark.parametrize("gather", [SyncGather, AsyncGather])
+@pytest.mark.parametrize("gather", [pytest.param(SyncGather, marks=pytest.mark.slow), AsyncGather])
 def test_a_hung_actor_is_replaced_after_the_timeout(ray, tmp_path, gather):
     def hang_once(item):
         if item == (0, 1) and not (tmp_path / "hung").exists():
