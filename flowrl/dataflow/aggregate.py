@@ -49,7 +49,7 @@ class Aggregate(Step):
         if count > workers.count:
             raise ConfigError(
                 f"Aggregate: count={count} is more than the {workers.count} of {workers!r}, so some aggregators "
-                "would have no worker; give each many, such as 32"
+                "would have no worker; give each several, such as 16"
             )
 
     def check(self, site: Site) -> None:

@@ -13,7 +13,7 @@ def test_each_call_works_on_a_fresh_copy():
     chunk = Chunk(2)
     first, second = chunk(range(3)), chunk("abc")
     assert list(zip(first, second, strict=True)) == [([0, 1], ["a", "b"]), ([2], ["c"])]
-    assert chunk.items == []
+    assert chunk.held() == 0
 
 
 def test_an_item_passes_every_stage_before_the_next_is_read():
