@@ -16,7 +16,6 @@ import psutil
 from overhead_growth import in_turns
 
 import flowrl
-from flowrl.dataflow.aggregate import Aggregate
 from flowrl.ops.results import EPISODES
 
 LENGTH = 32
@@ -60,7 +59,7 @@ def _plan(workers: flowrl.Actors, size: str, *, stores: bool, aggregated: bool) 
     source: Any = Canned(workers, None if stores else size)
     join = flowrl.Chunk(workers.count) if stores else flowrl.ConcatBatches(workers.count * fragment(size).rows)
     if aggregated:
-        stream = source | Aggregate(workers, count=1, placement=NO_CORE) | join | flowrl.AsyncGather()
+        stream = source | flowrl.Aggregate(workers, count=1, placement=NO_CORE) | join | flowrl.AsyncGather()
     else:
         stream = source | flowrl.AsyncGather() | join
     weights = _weights(size)

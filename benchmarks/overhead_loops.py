@@ -25,8 +25,6 @@ from flowrl.runs.config_file import read_config_file
 
 WORKLOADS = pathlib.Path(__file__).parent / "workloads"
 WARM_UP_S = 1.0
-UNTIMED_RESULTS = 6
-"""At the start of each slice. They use up the replies that came in while the other side had its turn."""
 
 
 def ppo_loop(config: Any, resources: Mapping[str, Any]) -> Iterator[object]:
@@ -100,16 +98,18 @@ def compare(workload: str, seconds: float, slice_s: float) -> dict[str, float]:
     function = find_plan(settings.pop("plan"))
     config = function.make_config({key: value for key, value in settings.items() if not key.startswith("stop_")})
     plan = function.build(config)
+    # A turn's first results are not timed: they use up the replies that came in during the other side's turn.
+    untimed = 2 + config.num_workers * getattr(config, "max_in_flight", 0) if config.num_workers else 0
     planned: Any = iter(plan)
     with contextlib.closing(planned):
         next(planned)
         with contextlib.closing(LOOPS[workload](config, plan.resources)) as plain:
             for side in (plain, planned):
-                _results_per_s(side, WARM_UP_S)
+                _results_per_s(side, WARM_UP_S, untimed)
             pairs, deadline = [], time.monotonic() + seconds
             while time.monotonic() < deadline:
                 order = (planned, plain) if len(pairs) % 2 else (plain, planned)
-                speeds = {side: _results_per_s(side, slice_s) for side in order}
+                speeds = {side: _results_per_s(side, slice_s, untimed) for side in order}
                 pairs.append((speeds[planned], speeds[plain]))
     low, ratio, high = statistics.quantiles([ours / theirs for ours, theirs in pairs])
     return {
@@ -122,8 +122,8 @@ def compare(workload: str, seconds: float, slice_s: float) -> dict[str, float]:
     }
 
 
-def _results_per_s(results: Iterator[object], seconds: float) -> float:
-    for _ in itertools.islice(results, UNTIMED_RESULTS):
+def _results_per_s(results: Iterator[object], seconds: float, untimed: int) -> float:
+    for _ in itertools.islice(results, untimed):
         pass
     count, started = 0, time.perf_counter()
     while (elapsed_s := time.perf_counter() - started) < seconds:

@@ -8,6 +8,7 @@ import pytest
 import flowrl
 from flowrl import (
     Actors,
+    Aggregate,
     AsyncGather,
     BroadcastWeights,
     Chunk,
@@ -30,7 +31,6 @@ from flowrl import (
     TrainOneStep,
     WiringError,
 )
-from flowrl.dataflow.aggregate import Aggregate
 from flowrl.dataflow.bottleneck import Measured, judge
 from flowrl.dataflow.host import Host
 from flowrl.dataflow.inline import InlineExecutor
