@@ -38,6 +38,14 @@ def is_accelerator(device: Any) -> bool:
     return bool(device.platform != "cpu")
 
 
+def on_ordinary_devices(state: TrainState) -> TrainState:
+    """The state, or a copy if it is on the one-thread CPU, whose arrays JAX will not combine with any others."""
+    if state.key.devices() <= set(jax.local_devices()):
+        return state
+    copied: TrainState = jax.device_put(jax.device_get(state))
+    return copied
+
+
 class TransferredBatch(Batch):
     """A batch that also has its fields on some devices. A changed or pickled copy is an ordinary batch again."""
 

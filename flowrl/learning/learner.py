@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
+import itertools
 import logging
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
@@ -107,6 +109,10 @@ class Learner(Resource):
 
         It outlives the run. On a GPU its arrays are overwritten by the next update.
         """
+        return devices.on_ordinary_devices(self._current)
+
+    @property
+    def _current(self) -> TrainState:
         if self._state is None:
             raise ConfigError(f"{self.name} has not been started; run its plan, or use it in a with block")
         return self._state
@@ -117,25 +123,29 @@ class Learner(Resource):
         A step that did not run, because it was not due or all rows were filler, has no metrics.
 
         Raises:
-            NonFiniteError: A loss, gradient or parameter was not finite. Nothing of that update is kept.
+            NonFiniteError: A loss, gradient or parameter was not finite. On a CPU the state is then as it was.
+                A GPU has overwritten that, and keeps what the batch's finite steps made of it.
         """
         # Transitions from replay have no filler. Fragments may or may not, and would be compiled twice.
         dense = batch.length == 1 and not batch.origins and batch.valid_rows == batch.rows
+        dense &= self.prepare is None  # It may mask rows.
         layout = self._layout(batch.length, batch.columns // batch.blocks, batch.blocks, dense)
         order = layout.shuffle(self.seed, self.updates)
-        state, report = self._compiled.train(self.state, self._scales, batch, order, layout)
+        state, report = self._compiled.train(self._current, self._scales, batch, order, layout)
         if self._compiled.in_place:
-            self._state = state
+            self._state, self._weights = state, None
         return self._adopt(state, report), {name: np.asarray(value) for name, value in report.outputs.items()}
 
     def apply(self, gradients: Gradients) -> dict[str, float]:
         """Makes one update from gradients that were computed elsewhere, and returns their metrics."""
-        return self._adopt(*self._compiled.apply(self.state, gradients.values, gradients.metrics, gradients.rows > 0))
+        return self._adopt(
+            *self._compiled.apply(self._current, gradients.values, gradients.metrics, gradients.rows > 0)
+        )
 
     def weights(self) -> Weights:
         """An immutable snapshot of the current weights, with the normalizers that training will use next."""
         if self._weights is None:
-            params, variables = map(self._compiled.to_host, (self.state.params, self.state.variables))
+            params, variables = map(self._compiled.to_host, (self._current.params, self._current.variables))
             self._weights = Weights(self.updates, params, self._scales, variables)
         return self._weights
 
@@ -214,10 +224,11 @@ class Learner(Resource):
             self._initialize(derive_seed(self.seed, self.policy.name, "weights"))
 
     def handle(self) -> LearnerHandle:
-        return LearnerHandle(self.name, self.policy.name, self.weights_key, self._objective)
+        in_float32 = dataclasses.replace(self._objective, bfloat16=False)  # A CPU would only be slower.
+        return LearnerHandle(self.name, self.policy.name, self.weights_key, in_float32)
 
     def get_state(self) -> dict[str, Any]:
-        state = jax.tree.map(np.array, self.state) if self._compiled.in_place else jax.device_get(self.state)
+        state = jax.tree.map(np.array, self._current) if self._compiled.in_place else jax.device_get(self._current)
         optimizers = {name: jax.tree.leaves(optimizer) for name, optimizer in state.optimizers.items()}
         return {**state._asdict(), "optimizers": optimizers, "scales": self._scales}
 
@@ -229,9 +240,9 @@ class Learner(Resource):
     def set_state(self, state: dict[str, Any]) -> None:
         optimizers = {
             name: jax.tree.unflatten(jax.tree.structure(optimizer), state["optimizers"][name])
-            for name, optimizer in self.state.optimizers.items()
+            for name, optimizer in self._current.optimizers.items()
         }
-        variables = {name: state["variables"].get(name, own) for name, own in self.state.variables.items()}
+        variables = {name: state["variables"].get(name, own) for name, own in self._current.variables.items()}
         restored = TrainState(state["params"], state["target"], optimizers, variables, state["key"], state["updates"])
         self._take(self._compiled.place(restored), int(restored.updates))
         self._scales = state["scales"]
@@ -279,7 +290,8 @@ class Learner(Resource):
         if made and (finite or state is self._state):
             self._take(state, updates)
         if not finite:
-            bad = ", ".join(f"{name} = {value}" for name, value in metrics.items() if not np.isfinite(value))
+            named = zip(itertools.starmap(self._objective.label, report.names), means, strict=True)
+            bad = ", ".join(f"{name} = {value}" for name, value in named if not np.isfinite(value))
             raise NonFiniteError(
                 f"training after update {before} gave {bad or 'parameters that are not finite'}; "
                 "the weights do not include that. Check the loss and the batch, or lower the learning rate"

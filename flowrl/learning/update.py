@@ -168,7 +168,7 @@ class Update:
         batch = _batch(fields, layout.dense) if chosen is None else layout.select(fields, chosen)
         rows = self._total(batch.valid.sum())
         any_rows = layout.dense or rows > 0
-        sums, outputs = {}, {}
+        sums, outputs, happened = {}, {}, any_rows
         for name in self.objective.steps:
             evaluated = self.objective.evaluate(name, state.snapshot(scales), batch, self.axis_name)
             run = any_rows & self.is_due(state, name)
@@ -176,7 +176,8 @@ class Update:
             totals = {metric: jnp.where(run, mean * rows, 0) for metric, mean in evaluated.metrics.items()}
             sums[name] = totals, run * rows, left_out
             outputs.update(evaluated.outputs)
-        return self.count_update(state, any_rows), (sums, outputs)
+            happened = happened & ~left_out if self.in_place else happened
+        return self.count_update(state, happened), (sums, outputs)
 
     def _total(self, value: Any) -> Any:
         return value if self.axis_name is None else jax.lax.psum(value, self.axis_name).astype(value.dtype)

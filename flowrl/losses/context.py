@@ -44,9 +44,8 @@ class LossContext:
         """Standard normal noise, [T, B, ...]. Each column gets the same whatever the number of devices."""
         length, columns, *rest = shape
         shares = 1 if self.axis_name is None else jax.lax.axis_size(self.axis_name)
-        with jax.threefry_partitionable(
-            True
-        ):  # A number then depends on its position alone, not on how many there are.
+        # A number then depends on its position alone, not on how many there are.
+        with jax.threefry_partitionable(True):
             noise = jax.random.normal(self.key, (shares, columns, length, *rest))
         return noise[0 if self.axis_name is None else jax.lax.axis_index(self.axis_name)].swapaxes(0, 1)
 

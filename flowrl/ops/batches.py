@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from flowrl.batch import Batch
+from flowrl.dataflow.aggregate import Aggregate
 from flowrl.dataflow.context import Context
 from flowrl.dataflow.gathers import Gather, Prefetch
 from flowrl.dataflow.generic import Filter, Shuffle, Take, Tap
@@ -20,7 +21,19 @@ from flowrl.ops.rollout import ConcatBatches, ParallelRollouts
 
 DEVIATION_FLOOR = 1e-8
 
-_KEEP_THE_POLICY = (ParallelRollouts, Gather, Prefetch, Merge, Fork, ConcatBatches, Filter, Shuffle, Take, Tap)
+_KEEP_THE_POLICY = (
+    ParallelRollouts,
+    Aggregate,
+    Gather,
+    Prefetch,
+    Merge,
+    Fork,
+    ConcatBatches,
+    Filter,
+    Shuffle,
+    Take,
+    Tap,
+)
 """Stages that are known to hand on batches under the policy that acted."""
 
 

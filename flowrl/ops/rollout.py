@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from flowrl.batch import Batch
+from flowrl.dataflow.aggregate import Aggregate
 from flowrl.dataflow.gathers import Gather, Prefetch, SyncGather
 from flowrl.dataflow.operator import Operator
 from flowrl.dataflow.sources import ParallelSource
@@ -129,7 +130,7 @@ class ConcatBatches(Operator[Batch, Batch]):
         return f"rows={self.rows}, but fragments have {fragment_rows} rows; use a multiple, such as {nearest}"
 
 
-_KEEP_LENGTH = (Gather, Prefetch, TransferToDevice, ConcatBatches)
+_KEEP_LENGTH = (Aggregate, Gather, Prefetch, TransferToDevice, ConcatBatches)
 
 
 def known_shape(site: Site) -> tuple[int, int] | None:

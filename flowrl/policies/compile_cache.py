@@ -18,6 +18,7 @@ logger = logging.getLogger("flowrl")
 VARIABLE = "FLOWRL_CACHE_DIR"
 MAX_BYTES = 256 * 2**20
 MIN_COMPILE_S = 0.1
+_MIN_COMPILE_OPTION = "jax_persistent_cache_min_compile_time_secs"
 
 
 @functools.cache
@@ -27,7 +28,8 @@ def use_compile_cache() -> None:
         return
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_compilation_cache_max_size", MAX_BYTES)  # JAX locks its writes only when this is set.
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", MIN_COMPILE_S)
+    if jax.config.values[_MIN_COMPILE_OPTION] == 1:  # JAX's default.
+        jax.config.update(_MIN_COMPILE_OPTION, MIN_COMPILE_S)
     compilation_cache.reset_cache()  # It may have concluded that there is none.
 
 
@@ -52,8 +54,12 @@ def cache_folder() -> pathlib.Path | None:
 
 
 def _processor() -> str:
-    """Machines may share a home folder, and code for one processor can crash another."""
-    described = [platform.machine(), platform.node()]
+    """What compiled code depends on, and JAX's own keys leave out.
+
+    Machines may share a home folder, and code for one processor can crash another. Code for one thread stays on one.
+    """
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    described = [f"{platform.machine()} {os.environ.get('PJRT_NPROC', cores)}", platform.node()]
     if (listing := pathlib.Path("/proc/cpuinfo")).exists():
         first = listing.read_text().partition("\n\n")[0].splitlines()
         described[1:] = [line for line in first if line.startswith(("flags", "Features"))] or described[1:]

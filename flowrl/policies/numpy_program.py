@@ -73,6 +73,7 @@ class NumpyProgram:
             raise _UnsuitableError
         self._structure: Any = jax.tree.structure(shapes)
         self._dtypes = [aval.dtype for aval in traced.in_avals]
+        self._fixed_structure: Any = jax.tree.structure(fixed)
         self._fixed = len(jax.tree.leaves(fixed))
         self._values: list[Any] = [None] * len(self._dtypes)
         self._made: dict[int, tuple[Any, int, list[int]]] = {}
@@ -86,17 +87,21 @@ class NumpyProgram:
             if (value.shape, value.dtype) != (wanted.shape, wanted.dtype):
                 raise _UnsuitableError
 
-    def bind(self, fixed: Any) -> None:
-        self._run(0, fixed, self._binding)
+    def bind(self, fixed: Any) -> bool:
+        """Takes other values for `fixed`. It returns False, and does nothing, if they have another structure."""
+        leaves, structure = jax.tree_util.tree_flatten(fixed)
+        if fits := bool(self._fixed_structure == structure):
+            self._run(0, leaves, self._binding)
+        return fits
 
     def __call__(self, *arguments: Any) -> Any:
-        self._run(self._fixed, arguments, self._steps)
+        self._run(self._fixed, jax.tree_util.tree_leaves(arguments), self._steps)
         return self._structure.unflatten([self._values[slot] for slot in self._outputs])
 
     @np.errstate(all="ignore")  # As in XLA, an overflow gives infinity and no warning.
-    def _run(self, first: int, given: Any, steps: list[_Step]) -> None:
+    def _run(self, first: int, leaves: list[Any], steps: list[_Step]) -> None:
         values, read = self._values, self._values.__getitem__
-        for slot, leaf in enumerate(jax.tree_util.default_registry.flatten(given)[0], first):
+        for slot, leaf in enumerate(leaves, first):
             values[slot] = np.asarray(leaf, self._dtypes[slot])
         for function, inputs, output in steps:
             values[output] = function(*map(read, inputs))
@@ -114,6 +119,8 @@ class NumpyProgram:
             name, operands = equation.primitive.name, [slot_of(atom) for atom in equation.invars]
             if name in _CALLS:
                 slots.update(zip(equation.outvars, self._read(equation.params[_CALLS[name]], operands), strict=True))
+            elif _transposes(name, equation.params):
+                raise _UnsuitableError
             elif name in _PASS_ON and len(operands) == 1 and _alike(equation.invars[0], equation.outvars[0]):
                 slots[equation.outvars[0]] = operands[0]
             else:
@@ -158,6 +165,12 @@ class _UnsuitableError(Exception):
     pass
 
 
+def _transposes(name: str, params: Any) -> bool:
+    """`lax.reshape` and `lax.broadcast_in_dim` can also reorder axes, which no shape gives away."""
+    order = params.get("dimensions") if name == "reshape" else params.get("broadcast_dimensions")
+    return order is not None and list(order) != sorted(order)
+
+
 def _alike(one: Any, other: Any) -> bool:
     return bool(one.aval.shape == other.aval.shape and one.aval.dtype == other.aval.dtype)
 
@@ -183,7 +196,7 @@ def _in_numpy(equation: Any, which: int) -> Callable[..., Any]:
             return lambda x: x.argmax(params["axes"][0]).astype(dtype)
         case "convert_element_type" if dtype.kind in "bf" or equation.invars[0].aval.dtype.kind != "f":
             return lambda x: x.astype(dtype)
-        case "reshape" | "squeeze" if name == "squeeze" or params["dimensions"] is None:
+        case "reshape" | "squeeze":
             return lambda x: x.reshape(shape)
         case "broadcast_in_dim":
             sizes = dict(zip(params["broadcast_dimensions"], equation.invars[0].aval.shape, strict=True))

@@ -139,7 +139,7 @@ class ReplayBuffer(ActorGroup):
 
     def is_warm(self, shard: int) -> bool:
         """Whether a shard may be sampled."""
-        return max(self._stored[shard].values(), default=0) >= max(1.0, self.shard_warmup_rows)
+        return self._warm[shard]
 
     @property
     def stored_rows(self) -> list[int]:
@@ -148,7 +148,7 @@ class ReplayBuffer(ActorGroup):
 
     def rows_past_warmup(self, shard: int) -> float:
         """The rows that a shard has taken since each policy's warm-up ended."""
-        return sum(max(0.0, rows - self.shard_warmup_rows) for rows in self._stored[shard].values())
+        return self._past_warmup[shard]
 
     def homes(self) -> dict[str, int] | None:
         """If each policy has a shard of its own, which one."""
@@ -187,6 +187,7 @@ class ReplayBuffer(ActorGroup):
             self.replace(message.shard, message.restart, message.lost)
         elif (member := self.members[message.shard]).restart == message.restart:
             self._stored[message.shard][message.policy] += message.rows
+            self._recount(message.shard)
             member.fruitless = 0
 
     def get_state(self) -> dict[str, Any]:
@@ -220,13 +221,22 @@ class ReplayBuffer(ActorGroup):
             dealt = zip(shards, deal([dump["rows"] for dump in saved], len(shards)), strict=True)
             for shard, call in [(shard, self.call(shard, "load", policy, highest, rows)) for shard, rows in dealt]:
                 self._stored[shard][policy] = call.result()
+                self._recount(shard)
 
     def on_replaced(self, index: int) -> None:
         self._stored[index].clear()
+        self._recount(index)
         self.handle_version += 1
 
     def _forget_rows(self) -> None:
         self._stored = [collections.Counter[str]() for _ in range(self.count)]
+        self._warm, self._past_warmup = [False] * self.count, [0.0] * self.count
+
+    def _recount(self, shard: int) -> None:
+        """A schedule asks for these several times between two changes."""
+        stored, warmup_rows = self._stored[shard].values(), self.shard_warmup_rows
+        self._warm[shard] = max(stored, default=0) >= max(1.0, warmup_rows)
+        self._past_warmup[shard] = sum(max(0.0, rows - warmup_rows) for rows in stored)
 
 
 def _kind(sequence_length: int | None) -> str:

@@ -78,8 +78,7 @@ class Actor:
         if weights is not self._weights or not np.array_equal(levels, self._levels):
             self._weights, self._levels, self.version = weights, levels, weights.version
             self._loaded, self._on_cpu = (dict(weights.params), dict(weights.scales), levels), None
-            for program in filter(None, self._programs.values()):
-                program.bind(self._loaded)
+            self._programs = {use: one for use, one in self._programs.items() if not one or one.bind(self._loaded)}
         if self._model.recurrent and self._state is None:
             self._state = backend.to_cpu(jax.device_get(self._model.initial_state(weights.params, len(levels))))
 

@@ -23,6 +23,10 @@ class A3CConfig(A2CConfig):
 
     num_workers: int = 2
 
+    def check(self) -> None:
+        super().check()
+        self.refuse_idle("bfloat16", because="the workers compute A3C's gradients, on their CPUs")
+
 
 def a3c(
     config: A3CConfig,

@@ -50,7 +50,7 @@ def test_in_place_a_non_finite_update_is_left_out_and_raises(reward, message):
     with make(climb, optax.sgd(1e9)) as learner:
         with pytest.raises(flowrl.NonFiniteError, match=message):
             learner.train(paying([[1e-9, reward]], blocks=2))
-        assert learner.weights().params["actor"] == pytest.approx(1)
+        assert (learner.weights().params["actor"], learner.updates) == (pytest.approx(1), 1)
 
 
 def test_a_transferred_batch_is_trained_on_from_its_copies_until_it_is_changed(in_place):

@@ -234,3 +234,15 @@ def test_updates_that_are_called_one_by_one_give_what_the_scan_gives(monkeypatch
         return [run(case, 1)["values"] for case in ("blocks", "row_minibatches")]
 
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), trained(True), trained(False))
+
+
+def test_rows_that_prepare_masks_are_left_out_of_a_sample_without_filler():
+    with make(prepare=lambda model, batch, context: {"valid": batch.reward < 50}) as learner:
+        assert learner.train(paying([[1, 1, 100, 100]]))[0]["reward"] == 1
+
+
+def test_the_state_of_a_small_learner_combines_with_other_arrays():
+    with make() as learner:
+        before = jax.device_put(learner.state.params, jax.devices()[0])
+        learner.train(paying([[3]]))
+        assert jax.tree.map(jnp.subtract, learner.state.params, before)["actor"] == 3

@@ -70,6 +70,7 @@ def test_numpy_acts_as_the_compiled_policy_does(observations, actions, network, 
     "function",
     [
         lambda w, x: jnp.sort(x),
+        lambda w, x: jax.lax.reshape(x, (2, 3), dimensions=(1, 0)),
         lambda w, x: (x * 3).astype(jnp.int32),  # The two cut off what is out of range differently.
         lambda w, x: jax.lax.div(x.argmax(0), jnp.int32(2)),
         lambda w, x: jax.debug.print("{}", x) or x,
@@ -83,5 +84,6 @@ def test_what_is_unknown_unlike_or_large_is_left_to_xla(function):
 
 def test_an_unknown_operation_that_no_output_needs_does_not_count():
     program = NumpyProgram.of(lambda w, x: (jnp.sort(x), jnp.exp(w) * x)[1], np.float32(0), np.float32([1, 2]))
-    program.bind(np.float32(np.log(3)))
+    assert program.bind(np.float32(np.log(3)))
+    assert not program.bind({"other": np.float32(5)})
     assert_allclose(program(np.float32([2, 3e38])), [6, np.inf], rtol=1e-6)
