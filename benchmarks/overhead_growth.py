@@ -75,7 +75,7 @@ def priorities() -> dict[str, float]:
 
 
 def _sample_and_update(capacity: int) -> Iterator[object]:
-    rng, shard = np.random.default_rng(0), flowrl.ReplayBuffer(capacity, alpha=0.6).factory()(0, 0)
+    rng, shard = np.random.default_rng(0), flowrl.ReplayBuffer(capacity, priority_alpha=0.6).factory()(0, 0)
     length, columns = 100, 250
     batch = flowrl.Batch(
         obs=rng.random((length + 1, columns, 4), np.float32),

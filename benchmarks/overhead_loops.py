@@ -22,6 +22,7 @@ import flowrl
 from flowrl.cli.registry import find_plan
 from flowrl.rollout.worker_base import ENV_STEPS_KEY
 from flowrl.runs.config_file import read_config_file
+from flowrl.runtime.wire import pack, unpack
 
 WORKLOADS = pathlib.Path(__file__).parent / "workloads"
 WARM_UP_S = 1.0
@@ -61,8 +62,8 @@ class PlainWorker:
         self.worker = pickle.loads(factory)(index, 0)
 
     def sample(self, key: str, weights: Any, length: int) -> Any:
-        self.worker.receive(key, weights)
-        return self.worker.sample(length).batch
+        self.worker.receive(key, unpack(weights))
+        return pack(self.worker.sample(length).batch)
 
 
 def appo_loop(config: Any, resources: Mapping[str, Any]) -> Iterator[object]:
@@ -74,14 +75,14 @@ def appo_loop(config: Any, resources: Mapping[str, Any]) -> Iterator[object]:
     workers = [remote.remote(group.env_vars, factory, index) for index in range(group.count)]
 
     def ask(worker: Any) -> Any:
-        return worker.sample.remote(learner.weights_key, learner.weights(), config.fragment_length)
+        return worker.sample.remote(learner.weights_key, pack(learner.weights()), config.fragment_length)
 
     try:
         asked = {ask(worker): worker for worker in workers * config.max_in_flight}
         ray.get(list(asked))  # Until all have started.
         while True:
             [ready], _ = ray.wait(list(asked))
-            result, worker = learner.train(ray.get(ready)), asked.pop(ready)
+            result, worker = learner.train(unpack(ray.get(ready))), asked.pop(ready)
             asked[ask(worker)] = worker
             yield result
     finally:
@@ -95,6 +96,8 @@ LOOPS: dict[str, Callable[[Any, Mapping[str, Any]], Any]] = {"ppo": ppo_loop, "a
 def compare(workload: str, seconds: float, slice_s: float) -> dict[str, float]:
     """Gives the two sides short turns, and returns the medians of their speeds and of each pair's ratio."""
     settings = read_config_file(WORKLOADS / f"{workload}.yaml")
+    if workload == "ppo":  # In one process, where no wait for a worker hides the runner's share.
+        settings["envs_per_worker"] *= settings.pop("num_workers")
     function = find_plan(settings.pop("plan"))
     config = function.make_config({key: value for key, value in settings.items() if not key.startswith("stop_")})
     plan = function.build(config)

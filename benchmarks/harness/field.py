@@ -50,7 +50,7 @@ CONTESTANTS = {
     "rllib-2.7": Contestant("RLlib 2.7.2", "peer", ("peer_rllib_apex.py",), environment="rllib-2.7", stock_ray=True),
     "sample-factory": Contestant("Sample Factory", "peer", ("peer_sample_factory.py",), environment="sample-factory"),
     "sample-factory-batched": Contestant(
-        "Sample Factory, batching adapter", "reference", ("peer_sample_factory.py",), environment="sample-factory"
+        "Sample Factory with its envs batched", "peer", ("peer_sample_factory.py",), environment="sample-factory"
     ),
 }
 
@@ -133,8 +133,8 @@ _WORKLOADS = (
         {
             "flowrl": _AS_IT_IS,
             "bare-ppo": _BARE,
-            "sbx": _each({}, {"subprocesses": True}, **_SBX[0]),
-            "sb3": _each({}, {"subprocesses": True}, **_SB3[0]),
+            "sbx": _each({}, _ALL, {"subprocesses": True}, **_SBX[0]),
+            "sb3": _each({}, _ALL, {"subprocesses": True}, **_SB3[0]),
             "rllib": _RLLIB_PPO[:1],
         },
         target=1.8,
@@ -166,14 +166,14 @@ _WORKLOADS = (
         "dqn",
         "DQN, CartPole",
         "dqn",
-        {"flowrl": _AS_IT_IS, "sbx": _SBX[:2], "sb3": _SB3, "rllib": _RLLIB_REPLAY},
+        {"flowrl": _AS_IT_IS, "sbx": _SBX, "sb3": _SB3, "rllib": _RLLIB_REPLAY},
         target=2.5,
     ),
     Workload(
         "sac",
         "SAC, Pendulum",
         "sac",
-        {"flowrl": _AS_IT_IS, "sbx": _SBX[:2], "sb3": _SB3, "rllib": _RLLIB_REPLAY},
+        {"flowrl": _AS_IT_IS, "sbx": _SBX, "sb3": _SB3, "rllib": _RLLIB_REPLAY},
         target=1.3,
     ),
     Workload(

@@ -2,7 +2,8 @@
 plan: ppo
 env: Hopper-v5
 native_vector: false
-envs_per_worker: 16
+num_workers: 2
+envs_per_worker: 8
 fragment_length: 128
 epochs: 4
 minibatches: 4

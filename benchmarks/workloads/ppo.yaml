@@ -1,8 +1,10 @@
 # CartPole as ordinary Python envs: 16 envs x 128 steps, 4 epochs x 4 minibatches, separate 64x64 nets.
+# Two Ray workers share the envs, which is the faster way on two cores.
 plan: ppo
 env: CartPole-v1
 native_vector: false
-envs_per_worker: 16
+num_workers: 2
+envs_per_worker: 8
 fragment_length: 128
 epochs: 4
 minibatches: 4
