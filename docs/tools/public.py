@@ -14,24 +14,23 @@ from flowrl.runs.config import config_fields, default_of
 MODULES = ("flowrl", "flowrl.testing", "flowrl.tune", "flowrl_plans")
 """The public API is the `__all__` of these."""
 
-_ACTORS = "factory forget on_replaced replace request"
+_ACTORS = "factory on_replaced replace"
 _LEARNER = "check_batch_shape keep_target"
 _SCHEDULE = "allows check explain get_state is_open set_state setup submitted uses"
 _STEP = "advice check max_in_flight uses"
 INTERNAL = {
     "Actors": _ACTORS,
     "ActorCritic": "takes_timelines torso",
+    "Aggregate": _STEP,
     "ApplyGradients": "report",
     "AsyncGather": _STEP,
     "Batch": "unchecked",
-    "Chunk": "take_all",
     "Context": "__init__",
     "EnvFactory": "make make_single make_vector only_vector own_spaces own_spaces_behind own_spaces_of singly "
     "steps_per_round",
     "ExportedPolicy": "__init__",
     "FakeLearner": _LEARNER,
     "FakeWorkers": _ACTORS,
-    "Fork": "branches prefix with_branch",
     "Learner": f"{_LEARNER} like shared_handle state weights_key",
     "LearnerActors": f"{_LEARNER} pull push target_updates",
     "LearningStep": "paths",
@@ -39,9 +38,8 @@ INTERNAL = {
     "NStepReturns": "join join_each",
     "Operator": "check reads_only uses",
     "Outcome": "__init__",
-    "ParallelSource": "as_stream check uses",
+    "ParallelSource": "check uses",
     "ParallelStream": "__init__ stages",
-    "Placement": "needs",
     "Policy": "check_acting model moments scales weights_key",
     "PolicyStore": f"{_LEARNER} adopt exploration forget init_from kinds learners maths_of publish reach teach "
     "train_elsewhere training",
@@ -50,7 +48,7 @@ INTERNAL = {
     "QActorCritic": "takes_timelines",
     "QNetwork": "takes_timelines torso",
     "RayExecutor": "inline share spawn stash",
-    "ReplayBuffer": f"{_ACTORS} call call_all homes is_warm publish rows_past_warmup sequence_rows shard_capacity "
+    "ReplayBuffer": f"{_ACTORS} call_all homes is_warm publish rows_past_warmup sequence_rows shard_capacity "
     "shard_warmup_rows",
     "ReplayRatio": _SCHEDULE,
     "Resource": "acquire handle_version prefer_executor release wait_until_ready",
@@ -59,7 +57,6 @@ INTERNAL = {
     "RoundRobin": _SCHEDULE,
     "RunHandle": "__init__",
     "Sequences": "join join_each",
-    "Shuffle": "take_all",
     "Stream": "stages",
     "SyncGather": _STEP,
     "TrainOneStep": "report",

@@ -108,6 +108,10 @@ def _choose_plan(named: str | None, file: _Source, preset: _Source, stored: _Sou
         if name is not None:
             with _blaming(path):
                 return find_plan(name)
+    if stored.path is not None and stored.path.exists():
+        raise ConfigError(
+            f"{stored.path} names no plan; give its function, as in `flowrl train my_plans:mine --resume`"
+        )
     if stored.path is not None:
         raise ConfigError(f"there is no {stored.path} to resume from; check the folder, or name a plan to start one")
     return None

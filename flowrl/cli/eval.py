@@ -24,28 +24,31 @@ from flowrl.rollout.episodes import Episode
 from flowrl.runs.checkpoints import find_checkpoint
 from flowrl.runs.exported import ExportedPolicy, load_policy, policy_entry
 from flowrl.runs.reports import summarize
+from flowrl.runs.state import decode
 from flowrl.runs.values import coerce
 
 
 def run(arguments: Sequence[str]) -> None:
     parser = make_parser("eval", "Plays episodes with a run's policy, greedily, and prints their mean return.")
-    parser.add_argument("--episodes", metavar="N", type=int, default=10, help="How many. Default: 10.")
+    parser.add_argument("--episodes", metavar="N", default=10, help="How many. Default: 10.")
     parser.add_argument("--sample", action="store_true", help="Explore as in training.")
-    parser.add_argument("--seed", metavar="N", type=int, default=0, help="For the env and the samples. Default: 0.")
+    parser.add_argument("--seed", metavar="N", default=0, help="For the env and the samples. Default: 0.")
     parser.add_argument("--env", help="Another env with the same spaces: a Gymnasium id, or module:factory.")
     parser.add_argument("--env-kwargs", metavar="MAPPING", help="Other arguments for the env.")
-    parser.add_argument("--max-episode-steps", metavar="N", type=int, default=100_000, help="Default: 100000.")
+    parser.add_argument("--max-episode-steps", metavar="N", default=100_000, help="Default: 100000.")
     parser.add_argument("--opponent", metavar="NAME", help="With many agents: a policy to play against, or random.")
     parser.add_argument("--video", metavar="FILE", type=pathlib.Path, help="Film the episodes, as MP4, WebM or GIF.")
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
     given = parser.parse_args(arguments)
     for name, minimum in (("episodes", 1), ("max_episode_steps", 1), ("seed", 0)):
-        check_count("eval", f"--{name.replace('_', '-')}", getattr(given, name), minimum)
+        flag = f"--{name.replace('_', '-')}"
+        setattr(given, name, check_count("eval", flag, coerce(flag, getattr(given, name), int), minimum))
     checkpoint = find_checkpoint(given.run_dir, best=given.best)
     entries = list(checkpoint.summary["policies"].values())
     many_agents = bool(entries) and "agents" in entries[0]
     saved = entries[0] if many_agents else policy_entry(checkpoint, given.policy)
     file = checkpoint.path / saved["file"]
+    saved = {key: decode(saved[key], []) for key in ("env", "env_kwargs", "env_params")}
     if given.env is not None:
         saved = {"env": given.env, "env_kwargs": {}, "env_params": {}}
     if saved["env"] is None:

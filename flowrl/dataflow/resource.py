@@ -18,6 +18,9 @@ class Resource:
     several runs, or to use it outside a plan, hold it in a `with` block.
 
     A stage or another resource declares that it uses a resource by holding it in an attribute.
+
+    Attributes:
+        name: Unique within a plan. A checkpoint keeps its state under this.
     """
 
     seed: int | None = None

@@ -40,6 +40,7 @@ class League(Resource):
         name: The resource's name.
 
     Attributes:
+        store: Where its policies are.
         table: Has three dicts. `results[a][b]` is a's wins, draws and losses against b, `win_rates[a][b]` a's
             recent score against b, and `ratings[a]` its Elo rating.
     """

@@ -7,6 +7,7 @@ import datetime
 import enum
 import json
 import math
+import numbers
 import pathlib
 import re
 import tomllib
@@ -21,6 +22,12 @@ from flowrl.runs.scalars import read_float, settle
 
 FORMAT_VERSION = 1
 
+UNSTORABLE = "<an object that text cannot say>"
+"""Stands for such a setting, so that a repeat is refused and does not quietly take the default."""
+
+_TYPED = (enum.Enum, pathlib.PurePath)
+"""These come back from text only where a field declares them, which nothing inside a mapping does."""
+_JSON_TEXT_OR_UNDERSCORE = re.compile(r'("(?:[^"\\]|\\.)*+"?)|(?<=\d)_(?=\d)')
 _KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
 _DEEP_TOML_KEY = re.compile(rf"(?m)(?:^|[{{,\[])(?:{_KEY_PART}\.){{{MAX_DEPTH}}}")
 _HINTS = {
@@ -64,9 +71,9 @@ def storable(settings: Mapping[str, Any]) -> dict[str, Any]:
     stored = {}
     for name, value in settings.items():
         with contextlib.suppress(TypeError, ValueError, yaml.YAMLError):
-            data = list(map(_as_typed, value)) if type(value) in (tuple, list) else _as_typed(value)
+            data = _as_typed(list(value) if type(value) is tuple else value)
             if type(data) is dict and json.loads(json.dumps(data)) != data:
-                # JSON would turn keys that are numbers into text. A mapping is also read from YAML, as from a flag.
+                # JSON has neither tuples nor keys that are numbers. A mapping is also read from YAML, as from a flag.
                 text = yaml.dump(data, Dumper=_QuotingDumper, default_flow_style=True, sort_keys=False).strip()
                 if parse_yaml(text, name) == data:
                     stored[name] = text
@@ -76,6 +83,12 @@ def storable(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _as_typed(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_as_typed, value))
+    if type(value) is dict:
+        return {key: part if isinstance(part, _TYPED) else _as_typed(part) for key, part in value.items()}
+    if isinstance(value, numbers.Real) and hasattr(value, "item"):  # NumPy's, as searchers draw them.
+        return value.item()
     if isinstance(value, enum.Enum):
         return value.name
     return str(value) if isinstance(value, pathlib.PurePath) else value
@@ -86,6 +99,7 @@ class _QuotingDumper(yaml.SafeDumper):
 
 
 _QuotingDumper.add_representer(str, lambda dumper, text: dumper.represent_scalar("tag:yaml.org,2002:str", text, "'"))
+_QuotingDumper.add_representer(tuple, yaml.Dumper.represent_tuple)  # type: ignore[arg-type]
 
 
 def _read_text(path: pathlib.Path) -> str:
@@ -142,6 +156,7 @@ def _load_toml(text: str) -> Any:
 
 
 def _load_json(text: str) -> Any:
+    text = _JSON_TEXT_OR_UNDERSCORE.sub(r"\1", text)  # JSON itself has no 1_000.
     try:
         return json.loads(text, object_pairs_hook=_unique, parse_float=read_float) if text.strip() else None
     except json.JSONDecodeError as error:
@@ -163,7 +178,7 @@ def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _plain(name: str, value: Any, depth: int, *, typed: bool = False) -> Any:
-    """A copy that JSON can store. A `typed` value, or element of one, keeps its spelling for its field to judge."""
+    """A copy of plain values. A `typed` value, or element of one, keeps its spelling for its field to judge."""
     if depth > MAX_DEPTH:
         raise ConfigError(f"{name.partition('[')[0]}: {TOO_DEEP}")
     if isinstance(value, dict):
@@ -171,8 +186,8 @@ def _plain(name: str, value: Any, depth: int, *, typed: bool = False) -> Any:
             _plain(name, key, depth): _plain(f"{name}[{quoted(key)}]", element, depth + 1)
             for key, element in value.items()
         }
-    if isinstance(value, list):
-        return [_plain(name, element, depth + 1, typed=typed and depth == 1) for element in value]
+    if isinstance(value, list | tuple):
+        return type(value)(_plain(name, element, depth + 1, typed=typed and depth == 1) for element in value)
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
     if isinstance(value, float) and math.isnan(value):

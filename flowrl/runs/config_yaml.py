@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn
 
@@ -19,7 +20,10 @@ _PARSER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # Only the C parser tak
 _STANDARD = "tag:yaml.org,2002:"
 _NUMBER_TAGS = {f"{_STANDARD}int": int, f"{_STANDARD}float": float}
 _TEXT_TAGS = ("!", f"{_STANDARD}str")
-_OTHER_TAGS = tuple(_STANDARD + name for name in ("bool", "null", "seq", "map", "python/tuple"))
+_TUPLE_TAG = f"{_STANDARD}python/tuple"
+_OTHER_TAGS = (_TUPLE_TAG, *(_STANDARD + name for name in ("bool", "null", "seq", "map")))
+_BLANK = "write null for none, and put text that begins with # in quotes"
+_BLANK_IN_BRACES = "write {key: value, key: value}, with a space after each colon and no comma within a number"
 
 
 class TextError(ValueError):
@@ -73,6 +77,7 @@ class _Builder:
             value = _scalar(event)
         elif isinstance(event, yaml.SequenceStartEvent):
             value = [self.build(element, depth + 1) for element in self._children()]
+            value = tuple(value) if event.tag == _TUPLE_TAG else value
         else:
             value = self._mapping(depth + 1, in_braces=event.flow_style)
         if event.anchor is not None:
@@ -96,15 +101,16 @@ class _Builder:
         own: dict[Any, Any] = {}
         for event in self._children():
             key = self.build(event, depth)
-            if isinstance(key, dict | list):
+            if isinstance(key, dict | list | tuple):
                 _refuse("a key must be a name or a number, not a list or a mapping", event)
             key = str(key) if isinstance(key, Ambiguous) else key
             if key in own:
                 _refuse(f"the key {quoted(key)} is given twice", event)
             value = next(self._events)
-            if in_braces and isinstance(value, yaml.ScalarEvent) and not (value.value or value.style):
-                remedy = "write {key: value, key: value}, with a space after each colon and no comma within a number"
-                _refuse(f"{quoted(key)} has no value; {remedy}", event)
+            blank = isinstance(value, yaml.ScalarEvent) and not (value.value or value.style)
+            # A mapping whose lines are all commented out is empty. Any other blank would turn a setting off.
+            if blank and (in_braces or not re.search("(kwargs|resources)$", str(key))):
+                _refuse(f"{quoted(key)} has no value; {_BLANK_IN_BRACES if in_braces else _BLANK}", event)
             own[key] = self.build(value, depth)
             if key == "<<" and not all(isinstance(base, dict) for base in _listed(own[key])):
                 _refuse("<< merges mappings, as in `<<: *defaults`", event)

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flowrl.errors import ConfigError
+from flowrl.runs.config_file import UNSTORABLE
 from flowrl.runs.folder import CONFIG, RUN
 from flowrl.runs.metrics import METRICS, read_reports
 from flowrl.runs.options import STOP_CONDITIONS
@@ -55,7 +56,7 @@ class PastRun:
             raise ConfigError(f"{path} has no reports" + (f"; for the runs in it, give {path / '*'}" if inside else ""))
         config, record = _read_object(path / CONFIG), _read_object(path / RUN)
         settings = {key: value for key, value in config.items() if key not in (*BESIDE_THE_POINT, *STOP_CONDITIONS)}
-        if "plan" not in settings:  # Its code may differ in ways that no file shows.
+        if "plan" not in settings or UNSTORABLE in settings.values():  # It may differ in ways that no file shows.
             settings |= {"folder": _without_seed(path, record.get("seed")), "stages": record.get("stages")}
         return cls(path, settings, reports)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import logging
 import sys
 import urllib.parse
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flowrl.dataflow.resource import Resource
 from flowrl.runs.policy_file import SUFFIX, PolicyFile
+from flowrl.runs.state import UnstorableError, encode
 
 if TYPE_CHECKING:
     from flowrl.envs.factory import EnvFactory
@@ -123,14 +123,9 @@ def _describe_env(workers: RolloutWorkers) -> dict[str, Any]:
         module, attribute = (getattr(factory.maker, key, "") for key in ("__module__", "__qualname__"))
         name = f"{module}:{attribute}" if attribute.isidentifier() and module != "__main__" else None
     given = {"env_kwargs": factory.kwargs, "env_params": workers.env_params}
-    with contextlib.suppress(TypeError, ValueError):
-        stored = json.loads(json.dumps(given))
-        if _keys(stored) == _keys(given):  # JSON turns a number into text where it is a key.
+    arrays: list[Any] = []
+    with contextlib.suppress(UnstorableError):
+        stored = encode(given, arrays)  # Plain JSON would hand the env lists for its tuples.
+        if not arrays:
             return {"env": name, **stored}
     return {"env": None, "env_kwargs": {}, "env_params": {}}
-
-
-def _keys(value: Any) -> list[Any]:
-    if isinstance(value, Mapping):
-        return [*value, *_keys(list(value.values()))]
-    return [key for part in value for key in _keys(part)] if isinstance(value, list | tuple) else []

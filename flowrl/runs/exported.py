@@ -34,7 +34,7 @@ class ExportedPolicy:
         updates: How many updates had trained it.
         observation_space: Of one env.
         action_space: Of one env.
-        observes_previous: Whether it was trained with `observe_previous`, and so needs `reward=`.
+        observe_previous: Whether it was trained with `observe_previous`, and so needs `reward=`.
         needs_mask: Whether it was trained with the masks in an env's infos, and so needs `mask=`.
     """
 
@@ -42,11 +42,11 @@ class ExportedPolicy:
         self.name: str = file.name
         self.updates: int = file.updates
         self.observation_space, self.action_space = file.observation_space, file.action_space
-        self.observes_previous: bool = file.observe_previous
+        self.observe_previous: bool = file.observe_previous
         self.needs_mask: bool = file.needs_mask
         self._act = StoredProgram(file, network)
         self._initial_state = list(file.initial_state)
-        self._previous = Previous(self.observation_space, self.action_space) if self.observes_previous else None
+        self._previous = Previous(self.observation_space, self.action_space) if self.observe_previous else None
         if self._previous is not None:  # It also remembers the last action, and whether there was one.
             self._initial_state += [np.zeros(self._previous.size, np.float32), np.zeros((), bool)]
         self._choices = Choices(self.observation_space, self.action_space)
@@ -66,7 +66,7 @@ class ExportedPolicy:
             sample: Whether to explore as in training, rather than take the best action.
             mask: Which actions are allowed, as in `info["action_mask"]`: one mask, or one for each row. A mask
                 in the observation applies by itself.
-            reward: What the env paid for the last action. Only a policy that `observes_previous` reads it.
+            reward: What the env paid for the last action. Only a policy with `observe_previous` reads it.
         """
         batch, rows, single = self._as_batch(obs)
         masks = self._masks(batch, mask, rows, single)
@@ -167,7 +167,7 @@ def load_policy(
         network: Your own network, to compile the policy from in place of the file's program. It is needed only
             once JAX can no longer read that program. A built-in network is then compiled anew without it.
     """
-    file = pathlib.Path(path)
+    file = pathlib.Path(path).expanduser()
     if file.is_dir():
         checkpoint = find_checkpoint(file)
         file = checkpoint.path / policy_entry(checkpoint, policy)["file"]

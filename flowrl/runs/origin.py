@@ -13,11 +13,8 @@ import cloudpickle
 from flowrl.dataflow.resource import Resource
 from flowrl.dataflow.stream import Stream
 from flowrl.runs.config import config_fields, default_of
-from flowrl.runs.config_file import storable
+from flowrl.runs.config_file import UNSTORABLE, storable
 from flowrl.runs.options import NOT_STORED, RunOptions
-
-UNSTORABLE = "<an object that text cannot say>"
-"""Stands for such a setting, so that a repeat is refused and does not quietly take the default."""
 
 _configs: weakref.WeakKeyDictionary[Resource, Any] = weakref.WeakKeyDictionary()
 
@@ -67,6 +64,8 @@ def _stored(config: Any) -> dict[str, Any]:
 
 def _import_path(value: Any) -> str | None:
     module, name = getattr(value, "__module__", ""), getattr(value, "__qualname__", "")
+    if module == "__main__":  # In another process, that is another script.
+        return None
     return f"{module}:{name}" if getattr(sys.modules.get(module), name, None) is value else None
 
 

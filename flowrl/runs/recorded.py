@@ -66,6 +66,7 @@ class RecordedRun:
         self._settings = settings
         self._stage_names = plan.stage_names
         self._reported_s = 0.0
+        self.last_report: Report = {}
         self._exporter = PolicyExporter(self.run.resources)
         self._cleanup = contextlib.ExitStack()
 
@@ -94,7 +95,7 @@ class RecordedRun:
 
     def report(self) -> Report:
         """Makes a report, writes it to the folder, and hands it to the reporters."""
-        report = self.monitor.report()
+        report = self.last_report = self.monitor.report()
         if self.folder is not None:
             self.folder.append(report)
         self.reporters.tell(report)

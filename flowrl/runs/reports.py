@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import numbers
 import statistics
@@ -17,6 +18,8 @@ from flowrl.dataflow.step import walk
 from flowrl.ops.evaluation import Evaluate
 from flowrl.ops.results import EPISODES, EVALUATIONS, Evaluation
 from flowrl.rollout.episodes import Episode
+
+logger = logging.getLogger("flowrl")
 
 WINDOW_EPISODES = 100
 COUNTERS = ("env_steps", "trained_rows", "updates", "episodes")
@@ -36,6 +39,7 @@ class Monitor:
         self._evaluates = any(isinstance(step, Evaluate) for _, step in walk(run.stages))
         self._score: float | None = None
         self._previous = (0.0, 0)
+        self._shadowed: set[str] = set()
         self._earlier = {"elapsed_s": 0.0, "restarts": 0}
 
     @property
@@ -68,7 +72,11 @@ class Monitor:
             report |= summarize("eval", self._evaluation.episodes if self._evaluation else ())
         report["env_steps_per_s"] = round((env_steps - steps_before) / max(elapsed_s - before_s, 1e-9), 1)
         report["restarts"] = self._restarts()
-        logged = {**dict(self._run.ledger.counters), **self._run.ledger.take_metrics()}
+        metrics = self._run.ledger.take_metrics()
+        for name in sorted((metrics.keys() & report.keys()) - self._shadowed):
+            logger.warning("the logged metric %r is left out, because every report has that name; rename it", name)
+            self._shadowed.add(name)
+        logged = {**dict(self._run.ledger.counters), **metrics}
         report |= {name: value for name, value in sorted(logged.items()) if name not in report}
         return {name: None if value is None or not math.isfinite(value) else value for name, value in report.items()}
 

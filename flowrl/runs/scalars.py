@@ -18,7 +18,9 @@ _OTHER_BASE = re.compile(r"0x[0-9a-fA-F]+|0o[0-7]+")
 _OTHER_MEANINGS = {
     r"(?i:yes|on)": "true",
     r"(?i:no|off)": "false",
-    r"None": "null",
+    r"(?i:none)": "null",
+    rf"(?i:true|false|null|{NUMBER.pattern})\s*[,;]": "it without the mark at its end",
+    r"[-+]?[\d.]+[eE][\u2212\u2013]\d+": "an ordinary minus",
     r"(?i:[-+]?(inf|infinity))": ".inf",
     r"[-+]?0[\d_]+": "the number without its leading zeros",
     r"\(\s*[-+.\d].*": "a list in square brackets",

@@ -105,7 +105,7 @@ def train_recorded(recorded: RecordedRun) -> Outcome:
             try:
                 reason = reason or _train(recorded, signals, show)
             finally:
-                show(last := recorded.report())
+                show(last := recorded.last_report if reason == "reporter" else recorded.report())
         if unchanged and recorded.resumed_from is not None:
             checkpoint = recorded.resumed_from.path
         elif recorded.folder is not None:

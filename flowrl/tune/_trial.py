@@ -75,7 +75,12 @@ class Sweep:
     def build(self, parameters: Mapping[str, Any]) -> tuple[Stream[Any], dict[str, Any]]:
         """A trial's plan, and the settings to record."""
         plan, shared = cloudpickle.loads(self._packed)
-        config = dataclasses.replace(shared, **parameters)
+        merged = {
+            name: {**own, **value}  # Searching one of an env's arguments must not drop the others.
+            for name, value in parameters.items()
+            if isinstance(value, Mapping) and isinstance(own := getattr(shared, name, None), Mapping)
+        }
+        config = dataclasses.replace(shared, **{**parameters, **merged})
         return as_plan(plan(config)), settings_of(plan, config)
 
 

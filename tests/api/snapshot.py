@@ -14,12 +14,15 @@ import types
 import typing
 from unittest import mock
 
+import flowrl
+import flowrl_plans
 from docs.tools.public import field_names, is_config, is_internal, own_members, own_settings, public_api, public_bases
 from flowrl.cli.arguments import Parser
 from flowrl.cli.main import COMMANDS, EXIT_STATUSES
 from flowrl.runs.config import REQUIRED, default_of, field_types
 from flowrl.runs.config_file import read_config_file
 from flowrl.runs.values import choices_of
+from tests.runs.make_saved import config_class
 
 ROOT = pathlib.Path(__file__).parents[2]
 FILE = pathlib.Path(__file__).with_name("snapshot.txt")
@@ -28,11 +31,13 @@ HEADER = """\
 # A class also has the members and settings of its bases, and a plan's settings are also its flags.
 # Written by `python -m tests.api.snapshot`.
 """
+_ENVS = {"league": {"env": "flowrl/TwoCartPoles-v1"}}
 OPERATORS = ("call", "contains", "enter", "getitem", "iter", "len", "next", "or", "ror")
 
 
 def describe():
     blocks = [*(_describe(name, value) for name, value in public_api().items()), *map(_command, COMMANDS), _package()]
+    blocks += [_plans(), _stored_names()]
     blocks.append(f"exit status {status}: {meaning}" for status, meaning in EXIT_STATUSES.items())
     return "\n".join([HEADER, *("".join(f"{line}\n" for line in block) for block in blocks)])
 
@@ -49,7 +54,7 @@ def _describe(name, value):
 
 
 def _class(name, cls):
-    builtin = [base.__name__ for base in cls.__bases__ if base.__module__ == "builtins" and base is not object]
+    builtin = [base.__name__ for base in cls.__bases__ if base.__module__ == "builtins" and base not in (object, tuple)]
     yield f"class {name}"
     yield from (f"base {name}: {base}" for base in [*public_bases(cls), *builtin])
     if is_config(cls):
@@ -133,6 +138,19 @@ def _command(command):
             value = "" if action.nargs == 0 else f" {action.metavar or '|'.join(action.choices or ['VALUE'])}"
             shown = "" if default in (None, argparse.SUPPRESS) or action.nargs == 0 else f" = {default}"
             yield f"flag flowrl {command} {flag}{value}{shown}"
+
+
+def _plans():
+    """Users edit plans by these names, and checkpoints are restored by them."""
+    for name in filter(str.islower, flowrl_plans.__all__):
+        plan = getattr(flowrl_plans, name)(config_class(name)(eval_every_updates=1, **_ENVS.get(name, {})))
+        yield from (f"stage {name}: {stage}" for stage in plan.stage_names)
+        yield from (f"resource {name}: {resource}" for resource in sorted(plan.resources))
+
+
+def _stored_names():
+    yield from (f"batch field {name}" for name in sorted(flowrl.Batch(obs=[[0], [0]], reward=[[0]]).fields))
+    yield from (f"report key {name}" for name in flowrl.train(flowrl.Stream([]), progress=False).report)
 
 
 def _package():

@@ -13,7 +13,7 @@ import flowrl
 from flowrl.cli import registry
 from flowrl.cli.arguments import read_settings
 from flowrl.cli.main import main
-from flowrl.runs.config_file import storable
+from flowrl.runs.config_file import read_config_file, storable
 from flowrl.runs.options import RunOptions
 
 
@@ -201,3 +201,15 @@ def test_stored_settings_come_back_the_same(read):
 def test_names_cannot_steer_the_terminal(read, capsys):
     assert main(["train", "my-plan", "--config", "[red]\x1b[2J\u202e\udcff.yaml"]) == 2
     assert r"[red]\x1b[2J\u202e\udcff.yaml: No such file" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("value", ["false,", "1e-3,", "1_000;", "null,", "none", "1e\u22123", "#ff0000", ""])
+def test_an_env_argument_with_a_slip_in_it_is_not_passed_on_as_text_or_none(value, tmp_path):
+    (tmp_path / "a.yaml").write_text(f"env_kwargs:\n  colour: {value}\n", "utf-8")
+    with pytest.raises(flowrl.ConfigError, match=r"a.yaml.*colour.*(two things|no value)"):
+        read_config_file(tmp_path / "a.yaml")
+
+
+def test_json_takes_underscores_in_numbers_and_leaves_them_in_text(tmp_path):
+    (tmp_path / "a.json").write_text(r'{"capacity": 1_000_000, "run_dir": "a\"1_0"}')
+    assert read_config_file(tmp_path / "a.json") == {"capacity": 1_000_000, "run_dir": 'a"1_0'}

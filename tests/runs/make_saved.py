@@ -23,15 +23,16 @@ import flowrl_plans
 from flowrl.cli.main import main
 from flowrl.testing import fake_batches
 
-_SMALL = "--hidden-sizes [4] --envs-per-worker 2 --fragment-length 4 --capacity 64 --updates-per-sample 2"
-_PACE = "--batch-size 8 --rows-per-env-step 1 --target-every-updates 4 --checkpoint-replay --no-progress"
-_EARLY = "--warmup-rows 32 --normalize-obs --stop-updates 10"
+_SMALL = "--hidden-sizes [4] --envs-per-worker 2 --fragment-length 4 --target-every-updates 4 --no-progress"
+_REPLAY = "--capacity 64 --updates-per-sample 2 --batch-size 8 --rows-per-env-step 1 --checkpoint-replay"
+_EARLY = f"{_REPLAY} --warmup-rows 32 --normalize-obs --stop-updates 10"
 RUNS = {
+    "on-policy": "appo --executor inline --epochs 1 --stop-updates 10",
     "prioritized": f"dqn {_EARLY} --eval-every-updates 6 --eval-episodes 2",
     "sequences": f"r2d2 {_EARLY} --executor inline --eval-every-updates 0 --memory-size 2 --burn-in 2 --n-step 2",
     "continuous": f"sac {_EARLY} --eval-every-updates 0",
     "league": "league --env flowrl/TwoCartPoles-v1 --num-workers 0 --eval-every-updates 0 --snapshot-every-updates 8 "
-    "--normalize-obs --stop-updates 20",
+    f"{_REPLAY} --normalize-obs --stop-updates 20",
 }
 KEPT = ("run.json", "config.json", "metrics.jsonl", "profile.json", "checkpoints")
 
@@ -86,7 +87,7 @@ def make(folder):
     actions = {}
     for name, flags in RUNS.items():
         with tempfile.TemporaryDirectory() as scratch:
-            assert main(["train", *f"{flags} {_SMALL} {_PACE}".split(), "--run-dir", scratch]) == 0
+            assert main(["train", *f"{flags} {_SMALL}".split(), "--run-dir", scratch]) == 0
             _keep(pathlib.Path(scratch), folder / name)
         for file in sorted(folder.glob(f"{name}/checkpoints/*/policies/*"))[:2]:
             actions[file.relative_to(folder).as_posix()] = play(flowrl.load_policy(file))

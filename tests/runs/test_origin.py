@@ -2,12 +2,14 @@
 
 import json
 
+import numpy as np
 import optax
 import pytest
 from gymnasium.envs.classic_control import CartPoleEnv
 
 import flowrl
 from flowrl.cli.main import main
+from flowrl.runs.curves import PastRun, group_runs
 from flowrl.runs.metrics import read_reports
 from flowrl.runs.options import RunOptions
 from flowrl.runs.origin import UNSTORABLE, find_settings
@@ -49,3 +51,24 @@ def test_an_env_that_text_cannot_say_is_not_taken_for_the_default(tmp_path, caps
     (tmp_path / "config.json").write_text(json.dumps(stored))
     assert main(["train", "--config", str(tmp_path / "config.json")]) == 2
     assert UNSTORABLE in capsys.readouterr().err
+
+
+class Sized(CartPoleEnv):
+    def __init__(self, size, scale):
+        assert (size, scale) == ((3, 3), 2)
+        super().__init__()
+
+
+def test_an_envs_tuples_and_numpy_numbers_come_back_in_a_resume_and_an_evaluation(tmp_path):
+    plan = toys.ppo(env=Sized, env_kwargs={"size": (3, 3), "scale": np.float32(2)})
+    toys.train(plan, run_dir=tmp_path, stop_updates=0)
+    assert main(["train", "--resume", "--run-dir", str(tmp_path)]) == 0
+    assert main(["eval", str(tmp_path), "--episodes", "1e0"]) == 0
+
+
+def test_runs_whose_envs_text_cannot_say_are_not_taken_for_seeds_of_one_experiment(tmp_path):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "config.json").write_text(json.dumps({"plan": "ppo", "env": UNSTORABLE}))
+        (tmp_path / name / "metrics.jsonl").write_text('{"env_steps": 1}\n')
+    assert len(group_runs([PastRun.read(tmp_path / name) for name in "ab"])) == 2
