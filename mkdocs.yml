@@ -53,6 +53,7 @@ nav:
   - Figures:
       - Learning: learning.md
       - performance.md
+      - tuning.md
       - Scaling: scaling.md
   - API:  # docs/tools/reference.py adds a page for each topic.
       - Overview: api.md

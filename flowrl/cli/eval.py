@@ -68,6 +68,8 @@ def run(arguments: Sequence[str]) -> None:
             figures = _evaluate(load_policy(file, seed=given.seed), factory, saved["env_params"], given, film)
     figures = {"episodes": given.episodes, "updates": checkpoint.summary["updates"], **figures}
     print(json.dumps(figures) if given.json else printable(_describe(figures)))
+    if given.video is not None and not given.json:
+        print(printable(f"Wrote {given.video}"))
 
 
 def _evaluate(

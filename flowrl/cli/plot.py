@@ -159,7 +159,7 @@ def _draw(groups: Sequence[Sequence[PastRun]], labels: Sequence[str], x: str, me
 
 def _draw_group(axes: Axes, curves: Sequence[Curve], **style: Any) -> None:
     """Where only some of the runs have come, each is drawn faintly by itself: a mean would jump as they drop out."""
-    xs, ys = align(curves)
+    xs, ys = align(curves, fill=300)
     shared = ~np.isnan(ys).any(axis=0)
     beside_gap = np.convolve(~shared, [1, 1, 1])[1:-1] > 0
     for own in ys:

@@ -31,9 +31,10 @@ class FilmedEnv(EnvFactory):
     """Makes envs that render, and takes pictures of the last one that it made."""
 
     def __init__(self, env: str, kwargs: Mapping[str, Any]) -> None:
-        # pygame would greet on stdout, and complain where there is no sound card.
+        # pygame would greet on stdout, and complain where there is no sound card or screen.
         os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
         os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
         super().__init__(env, kwargs=kwargs, native_vector=False)
         self._atari = isinstance(self.maker, gym.envs.registration.EnvSpec) and is_atari(self.maker)
         self._plain_kwargs = self.kwargs

@@ -22,6 +22,9 @@ DRIVER = "driver"
 MIN_REPLIES = 100
 """With fewer replies, a gather's waiting may be mostly its actors loading their stages."""
 
+LEAST_EXPLAINED = 0.15
+"""The share of the time that all stages together must account for, before one of them is blamed."""
+
 MANY_ACTORS = 16
 """With this many, a slow gather is more likely short of the driver's time than of open requests."""
 
@@ -86,6 +89,8 @@ def judge(stages: Sequence[Measured], steady_s: float) -> tuple[str | None, str]
             f"and the rest goes to requests and replies: do more in each request (fragment_length), or "
             f"{_gather_advice(site)}."
         )
+    if explained < LEAST_EXPLAINED:
+        return None, "The run was too short to name a bottleneck: most of it went to starting and compiling."
     lanes: dict[tuple[bool, str], list[Measured]] = defaultdict(list)
     for stage in stages:
         lanes[(False, stage.thread) if stage.lockstep else stage.lane].append(stage)

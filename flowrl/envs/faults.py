@@ -105,12 +105,12 @@ def _leaf_faults(path: str, space: Any, value: Any) -> Iterator[Fault]:
     elif isinstance(space, gym.spaces.Box) and value.dtype != space.dtype:
         problem = f"{path} is {value.dtype}, but its space is {space.dtype}"
         yield advice(f"{path} dtype", problem, f"flowrl casts it; return np.asarray(..., np.{space.dtype}) yourself.")
-    low, high = _bounds(space)
+    low, high = bounds(space)
     compared = value.astype(space.dtype) if space.dtype.kind == "f" else value  # A bound may round as the value does.
     if (outside := np.asarray((compared < low) | (compared > high))).any():
         at = tuple(np.argwhere(outside)[0].tolist())
-        bounds = " to ".join(f"{np.broadcast_to(bound, value.shape)[at]:g}" for bound in (low, high))
-        problem = f"{path}{list(at) if at else ''} is {value[at]:g}, outside its space's range of {bounds}"
+        limits = " to ".join(f"{np.broadcast_to(bound, value.shape)[at]:g}" for bound in (low, high))
+        problem = f"{path}{list(at) if at else ''} is {value[at]:g}, outside its space's range of {limits}"
         yield error(f"{path} range", problem, "Widen the space, or clip the observation.")
     is_image = value.ndim >= 2 and sorted(value.shape)[-2] >= 16
     if is_image and space.dtype.kind == "f" and value.min() >= 0 and (np.all(high == 255) or 32 < value.max() <= 255):
@@ -118,7 +118,7 @@ def _leaf_faults(path: str, space: Any, value: Any) -> Iterator[Fault]:
         yield advice(f"{path} image", f"{path} looks like an image of floats from 0 to 255", remedy)
 
 
-def _bounds(space: Any) -> tuple[Any, Any]:
+def bounds(space: Any) -> tuple[Any, Any]:
     if isinstance(space, gym.spaces.Box):
         return space.low, space.high
     if isinstance(space, gym.spaces.MultiBinary):

@@ -20,7 +20,14 @@ from flowrl.runs.folder import CONFIG, RUN
 from flowrl.runs.metrics import METRICS, read_reports
 from flowrl.runs.options import STOP_CONDITIONS
 
-BESIDE_THE_POINT = ("format_version", "seed", "checkpoint_every_s", "keep_checkpoints", "checkpoint_replay")
+BESIDE_THE_POINT = (
+    "format_version",
+    "seed",
+    "checkpoint_every_s",
+    "keep_checkpoints",
+    "checkpoint_replay",
+    "report_every_s",
+)
 """Settings that, like the stop conditions, do not make a run another experiment."""
 
 MOST_POINTS = 1000
@@ -96,9 +103,13 @@ def label_groups(groups: Sequence[Sequence[PastRun]]) -> list[str]:
     ]
 
 
-def align(curves: Sequence[Curve]) -> Curve:
-    """Shared x values, and a row of y for each curve. A row is NaN before its curve begins and after it ends."""
+def align(curves: Sequence[Curve], *, fill: int = 0) -> Curve:
+    """Shared x values, and a row of y for each curve. A row is NaN before its curve begins and after it ends.
+
+    `fill` adds that many evenly spaced points, so that a band follows sparse curves where they cross or end.
+    """
     xs = np.unique(np.concatenate([x for x, _ in curves]))
+    xs = np.union1d(xs, np.linspace(xs[0], xs[-1], fill))
     if len(xs) > MOST_POINTS:
         ends = [x[index] for x, _ in curves for index in (0, -1)]
         xs = np.unique([*np.linspace(xs[0], xs[-1], MOST_POINTS), *ends])

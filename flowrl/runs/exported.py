@@ -7,9 +7,11 @@ import pathlib
 import zipfile
 from typing import TYPE_CHECKING, Any
 
+import gymnasium as gym
 import jax
 import numpy as np
 
+from flowrl.envs.faults import bounds
 from flowrl.envs.layout import Array, check_form, take_rows
 from flowrl.envs.masks import Choices, flatten_mask
 from flowrl.envs.previous import Previous
@@ -106,6 +108,11 @@ class ExportedPolicy:
         for path, leaf in named_leaves(arrays, "obs"):
             if not np.isfinite(leaf).all():
                 raise ValueError(f"{path} holds a NaN or an infinity")
+        for (path, part), leaf in zip(leaf_spaces(space, "obs"), jax.tree.leaves(arrays), strict=True):
+            if isinstance(part, gym.spaces.Discrete | gym.spaces.MultiDiscrete):  # It would be encoded as all zeros.
+                low, high = bounds(part)
+                if np.any((leaf < low) | (leaf > high)):
+                    raise ValueError(f"{path} is {leaf}, which is outside {part}")
         return (take_rows(arrays, None), 1, True) if single else (arrays, len(first), False)
 
     def _memory(self, rows: int) -> list[Any]:

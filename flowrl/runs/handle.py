@@ -45,6 +45,7 @@ def start(
     keep_checkpoints: int = 3,
     checkpoint_replay: bool = False,
     reporters: Iterable[Reporter] = (),
+    report_every_s: float = 1.0,
 ) -> RunHandle[T]:
     """Starts a plan's resources, and returns a handle that runs it one result at a time.
 
@@ -58,8 +59,9 @@ def start(
         init_from: A run's folder, or a checkpoint's, to take the first weights and normalizers from.
         keep_checkpoints: How many of the newest to keep, beside the one with the best return.
         checkpoint_replay: Whether checkpoints include replay buffers.
-        reporters: Functions that get each report. With any, the run also reports by itself, about once a second
+        reporters: Functions that get each report. With any, the run also reports by itself, at intervals
             while it works, and at its end. One that returns True or raises ends the run, saved if it has a folder.
+        report_every_s: The time between those reports.
 
     >>> from flowrl import Chunk, Map, Stream
     >>> with start(Stream(range(10)) | Map(str) | Chunk(2)) as run:

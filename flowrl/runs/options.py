@@ -26,6 +26,7 @@ class RunOptions(Config):
     checkpoint_every_s: float | None = option(300.0, "Time between checkpoints. One is also saved at the end.", above=0)
     keep_checkpoints: int = option(3, "How many of the newest checkpoints to keep, beside the best.", at_least=1)
     checkpoint_replay: bool = option(False, "Also save replay buffers, with their priorities.")
+    report_every_s: float = option(1.0, "Time between reports. One is also made at the end.", at_least=0)
     trace: str | None = option(None, "A file to write a timeline to, for Perfetto.")
     progress: bool = option(True, "Show the run's progress.")
 

@@ -23,8 +23,6 @@ from flowrl.runs.reporters import Reporter, Reporters
 from flowrl.runs.reports import Monitor, Report
 from flowrl.runs.restoring import Initializing, Resuming, capture, check_saveable
 
-REPORT_EVERY_S = 1.0
-
 DRAIN_TIMEOUT_S = 10.0
 """How long a checkpoint waits for the requests in flight. It is whole without them."""
 
@@ -91,7 +89,7 @@ class RecordedRun:
 
     @property
     def report_due(self) -> bool:
-        return self.run.elapsed_s - self._reported_s >= REPORT_EVERY_S
+        return self.run.elapsed_s - self._reported_s >= self.options.report_every_s
 
     def report(self) -> Report:
         """Makes a report, writes it to the folder, and hands it to the reporters."""

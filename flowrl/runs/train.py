@@ -58,6 +58,7 @@ def train(
     checkpoint_every_s: float | None = 300.0,
     keep_checkpoints: int = 3,
     checkpoint_replay: bool = False,
+    report_every_s: float = 1.0,
     trace: str | os.PathLike[str] | None = None,
     progress: bool = True,
     reporters: Iterable[Reporter] = (),
@@ -80,9 +81,10 @@ def train(
         checkpoint_every_s: The time between checkpoints. With None, one is saved only at the end.
         keep_checkpoints: How many of the newest to keep, beside the one with the best return.
         checkpoint_replay: Whether checkpoints include replay buffers.
+        report_every_s: The time between reports.
         trace: A file to write a timeline to, for Perfetto.
         progress: Whether to show the reports, and at the end the bottleneck.
-        reporters: Functions that get each report: one about every second, and one at the end. One that returns
+        reporters: Functions that get each report: one every `report_every_s`, and one at the end. One that returns
             True stops the run. So does one that raises; its error is raised once the run is saved and closed.
         seed: For the stages and the inline arrival order. By default, that of the plan's resources.
         executor: `"inline"` or `"ray"`, for all actors, whatever the plan's resources say.

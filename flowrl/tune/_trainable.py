@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from flowrl.dataflow.placement import Placement
 from flowrl.dataflow.stream import Stream
-from flowrl.errors import ConfigError, check_positive
+from flowrl.errors import ConfigError, check_count, check_positive
 from flowrl.runs.extras import import_extra
 
 C = TypeVar("C")
@@ -19,6 +19,7 @@ def trainable(
     config: C,
     *,
     report_every_s: float = 1.0,
+    report_every_env_steps: int | None = None,
     driver_cpus: float | None = None,
     driver_gpus: float = 0.0,
     checkpoint_replay: bool = False,
@@ -34,6 +35,8 @@ def trainable(
         plan: A function from a config to a plan, such as `flowrl_plans.ppo`.
         config: The settings that all trials share.
         report_every_s: How long one of Tune's iterations trains.
+        report_every_env_steps: Ends an iteration at each multiple of this instead, so that trials are compared and
+            stopped at equal experience.
         driver_cpus: Cores for the trial's own process, where its learner is. By default one, shared if too few.
         driver_gpus: GPUs for that process. Ray hides all others from it.
         checkpoint_replay: Whether checkpoints include replay buffers, so that a paused trial keeps its rows.
@@ -43,9 +46,18 @@ def trainable(
     if not dataclasses.is_dataclass(config) or isinstance(config, type):
         raise ConfigError(f"trainable takes the config that trials share, such as PPOConfig(), not {config!r}")
     check_positive("trainable", "report_every_s", report_every_s)
+    if report_every_env_steps is not None:
+        check_count("trainable", "report_every_env_steps", report_every_env_steps)
     driver = Placement(cpus=driver_cpus, gpus=driver_gpus)
     import_extra("ray.tune", extra="tune", purpose="flowrl.tune")
     from flowrl.tune._trial import Sweep, Trial
 
-    sweep = Sweep(plan, config, driver=driver, report_every_s=report_every_s, checkpoint_replay=checkpoint_replay)
+    sweep = Sweep(
+        plan,
+        config,
+        driver=driver,
+        report_every_s=report_every_s,
+        report_every_env_steps=report_every_env_steps,
+        checkpoint_replay=checkpoint_replay,
+    )
     return type(getattr(plan, "__name__", "plan"), (Trial,), {"sweep": sweep})

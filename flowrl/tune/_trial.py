@@ -45,6 +45,7 @@ class Sweep:
         *,
         driver: Placement,
         report_every_s: float,
+        report_every_env_steps: int | None,
         checkpoint_replay: bool,
     ) -> None:
         if not ray.is_initialized():
@@ -54,6 +55,7 @@ class Sweep:
             )
         self.driver = driver
         self.report_every_s = report_every_s
+        self.report_every_env_steps = report_every_env_steps
         self.checkpoint_replay = checkpoint_replay
         self._embedded = SESSION.embedded
         self._paths = [os.path.abspath(path) for path in (*sys.path, "")]
@@ -113,11 +115,13 @@ class Trial(tune.Trainable):
 
     def step(self) -> dict[str, Any]:
         recorded = self._recorded
-        run = recorded.run
-        until_s = run.elapsed_s + self.sweep.report_every_s
+        run, count, period = recorded.run, recorded.monitor.count, self.sweep.report_every_env_steps
+        until_s, env_steps = run.elapsed_s + self.sweep.report_every_s, count("env_steps")
         while not run.done:
             run.advance()
-            if run.elapsed_s >= until_s:
+            if period is not None and count("updates") and not count("env_steps"):
+                raise ConfigError("report_every_env_steps needs a plan that counts env steps; use report_every_s")
+            if run.elapsed_s >= until_s if period is None else count("env_steps") // period > env_steps // period:
                 break
         # Tune's schedulers and searchers compare numbers, and pass over NaN.
         result = {name: math.nan if value is None else value for name, value in recorded.report().items()}

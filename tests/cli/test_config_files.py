@@ -117,7 +117,7 @@ REFUSED = [
     ("yaml", "steps: 1,000", "steps must be a whole number, not '1,000'; write it as in"),
     ("yaml", "steps: 1:30", "steps must be a whole number"),
     ("yaml", "steps: 1.5", "steps must be a whole number"),
-    ("yaml", "steps:", "steps must be a whole number"),
+    ("yaml", "steps:", "'steps' has no value; write null"),
     ("yaml", "steps: 100.000", "steps is 100.000, which can mean two things"),
     ("toml", "steps = 100.000", "write 100_000"),
     ("json", '{"sizes": [1.000]}', "write 1_000"),

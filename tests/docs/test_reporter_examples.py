@@ -21,7 +21,7 @@ def test_optuna_prunes_the_trials_that_are_behind(monkeypatch):
     def plan(config):
         return counting.plan(returns=[config.learning_rate] * 99) | CountSteps()
 
-    monkeypatch.setattr(recorded, "REPORT_EVERY_S", 0)
+    monkeypatch.setattr(recorded.RecordedRun, "report_due", True)
     monkeypatch.setattr("flowrl_plans.ppo", plan)
     trials = example("with_optuna")(PPOConfig(), trials=6, env_steps=16).trials
     pruned = [trial for trial in trials if trial.state.name == "PRUNED"]

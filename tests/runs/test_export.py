@@ -265,3 +265,10 @@ def test_a_snapshot_of_a_masked_policy_needs_a_mask_even_right_after_a_resume(tm
         name = run.resources["policies"].snapshot("policy")
         run.save()
     assert flowrl.load_policy(tmp_path, policy=name).needs_mask
+
+
+def test_a_discrete_observation_outside_its_space_is_refused(tmp_path):
+    policy = save_untrained("FrozenLake-v1", flowrl.ActorCritic, tmp_path)
+    assert policy.act(15) in policy.action_space
+    with pytest.raises(ValueError, match=r"obs is 16, which is outside Discrete\(16\)"):
+        policy.act(16)

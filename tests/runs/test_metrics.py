@@ -15,7 +15,7 @@ from tests.runs.counting import plan, train
 
 @pytest.fixture(autouse=True)
 def report_after_each_item(monkeypatch):
-    monkeypatch.setattr(recorded, "REPORT_EVERY_S", 0)
+    monkeypatch.setattr(recorded.RecordedRun, "report_due", True)
 
 
 def table(folder):

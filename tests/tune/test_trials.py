@@ -10,7 +10,7 @@ import flowrl
 import flowrl.tune
 from flowrl.runs.checkpoints import find_checkpoint
 from flowrl.runs.metrics import read_reports
-from flowrl_plans import APPOConfig, appo
+from flowrl_plans import APPOConfig, PPOConfig, appo, ppo
 from tests.tune.toys import ToyConfig, plan
 
 
@@ -82,3 +82,13 @@ def test_four_trials_train_on_ray_workers(tmp_path):
     trainable = flowrl.tune.trainable(appo, APPOConfig(num_workers=2))
     results = sweep(trainable, tmp_path, {"seed": tune.grid_search([0, 1, 2, 3])}, {"updates": 4})
     assert [result.metrics["updates"] >= 4 for result in results] == [True] * 4
+
+
+def test_an_iteration_can_end_by_env_steps_whatever_the_clock_says():
+    config = PPOConfig(env="CartPole-v1", envs_per_worker=2, fragment_length=4, hidden_sizes=(), epochs=1)
+    trial = flowrl.tune.trainable(ppo, config, report_every_s=1e-9, report_every_env_steps=40)(config={})
+    try:
+        steps = [trial.step()["env_steps"] for _ in range(2)]
+    finally:
+        trial.cleanup()
+    assert 40 <= steps[0] < 48 < 80 <= steps[1] < 88
