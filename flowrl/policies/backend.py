@@ -18,7 +18,7 @@ jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 
 def cpu_sharding() -> Any:
-    return jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0])
+    return jax.sharding.make_single_device_sharding(jax.devices("cpu")[0])
 
 
 @functools.cache
