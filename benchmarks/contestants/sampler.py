@@ -25,10 +25,11 @@ def emulator(job: Job) -> None:
 def sampler(job: Job) -> None:
     import flowrl
     from flowrl_plans import APPOConfig
+    from flowrl_plans.on_policy import make_actor_critic
 
     fields = ("env", "envs_per_worker", "hidden_sizes", "clip_rewards", "normalize_obs", "normalize_rewards")
     config = APPOConfig(num_workers=0, seed=job.seed, **{name: getattr(job.work, name) for name in fields})
-    workers = config.make_workers(config.make_actor_critic(None))
+    workers = config.make_workers(make_actor_critic(config, None))
     plan = flowrl.ParallelRollouts(workers, fragment_length=job.work.fragment_length) | flowrl.SyncGather()
     with flowrl.start(plan) as run:
         for steps in itertools.accumulate(batch.env_steps for batch in run):

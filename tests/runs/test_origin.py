@@ -70,5 +70,5 @@ def test_runs_whose_envs_text_cannot_say_are_not_taken_for_seeds_of_one_experime
     for name in "ab":
         (tmp_path / name).mkdir()
         (tmp_path / name / "config.json").write_text(json.dumps({"plan": "ppo", "env": UNSTORABLE}))
-        (tmp_path / name / "metrics.jsonl").write_text('{"env_steps": 1}\n')
+        (tmp_path / name / "metrics.jsonl").write_text('{"elapsed_s": 1, "env_steps": 1, "updates": 1}\n')
     assert len(group_runs([PastRun.read(tmp_path / name) for name in "ab"])) == 2

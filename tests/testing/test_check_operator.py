@@ -104,7 +104,7 @@ class DropsOddOneOut(PairsWithoutFlush):
 
 class FlushesButKeeps(Chunk):
     def flush(self):
-        yield list(self.items)
+        yield list(self._items)
 
 
 class HoldsALock(Operator):
