@@ -18,6 +18,7 @@ from flowrl.errors import ConfigError
 from flowrl.runs import config_file
 from flowrl.runs.checkpoints import Checkpoints
 from flowrl.runs.files import write_atomically
+from flowrl.runs.formats import refuse_newer
 from flowrl.runs.metrics import MetricsFiles
 
 logger = logging.getLogger("flowrl")
@@ -92,10 +93,7 @@ class RunFolder:
         version = FORMAT_VERSION
         with contextlib.suppress(ValueError, KeyError, TypeError):  # Nothing else in the file is needed.
             version = int(json.loads((self.path / RUN).read_bytes())["format_version"])
-        if version > FORMAT_VERSION:
-            raise ConfigError(
-                f"{self.path} has format version {version}, and this flowrl reads {FORMAT_VERSION}; upgrade flowrl"
-            )
+        refuse_newer(self.path, version, FORMAT_VERSION)
 
     def _write_run(self, facts: Mapping[str, Any]) -> None:
         """A resume adds only its versions, and only if they have changed."""
