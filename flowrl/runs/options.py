@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from flowrl.errors import ConfigError
 from flowrl.runs.config import Config, config_fields, option
+from flowrl.runs.paths import local_path
 
 STOP_CONDITIONS = ("stop_return", "stop_env_steps", "stop_updates", "stop_seconds")
 NOT_STORED = ("run_dir", "resume", "address", "trace", "progress")
@@ -29,6 +30,11 @@ class RunOptions(Config):
     report_every_s: float = option(1.0, "Time between reports. One is also made at the end.", at_least=0)
     trace: str | None = option(None, "A file to write a timeline to, for Perfetto.")
     progress: bool = option(True, "Show the run's progress.")
+
+    def check(self) -> None:
+        for name, path in (("run_dir", self.run_dir), ("init_from", self.init_from), ("trace", self.trace)):
+            if path is not None:
+                local_path(name, path)
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> Self:
