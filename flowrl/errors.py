@@ -80,10 +80,13 @@ def suggest(name: str, valid: Iterable[str]) -> str:
     return f"the nearest is {by_folded[nearest]!r}"
 
 
-def check_count(owner: str, name: str, value: int, minimum: int = 1) -> int:
-    """Returns `value` if it is a whole number of at least `minimum`."""
+def check_count(owner: str | None, name: str, value: int, minimum: int = 1, *, maximum: int | None = None) -> int:
+    """Returns `value` if it is a whole number from `minimum` to `maximum`."""
+    where = name if owner is None else f"{owner}: {name}"
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < minimum:
-        raise ConfigError(f"{owner}: {name} must be a whole number of at least {minimum}, not {value!r}")
+        raise ConfigError(f"{where} must be a whole number of at least {minimum}, not {quoted(value)}")
+    if maximum is not None and value > maximum:
+        raise ConfigError(f"{where} must be at most {maximum:,}, not {quoted(value)}")
     return int(value)
 
 

@@ -19,10 +19,12 @@ from flowrl.learning.by_policy import LearnerByPolicy
 from flowrl.learning.kinds import Kinds
 from flowrl.learning.learner import Learner
 from flowrl.learning.store import PolicyStore
+from flowrl.limits import JAX_ACTOR_BYTES, check_processes
 from flowrl.policies.backend import WORKER_ENV_VARS
 from flowrl.policies.weights import Weights
 from flowrl.replay.buffer import ReplayBuffer, ReplayHandle, Stored
 from flowrl.replay.by_policy import PolicyShards
+from flowrl.runtime.locality import on_this_machine
 
 TARGET_KEY = "target"
 
@@ -120,6 +122,11 @@ class LearnerActors(ReplayBuffer):
     def check_batch_shape(self, length: int, columns: int) -> None:
         """Raises `ConfigError` if some kind's minibatches do not divide a batch of this shape."""
         self.store.check_batch_shape(length, columns)
+
+    def check(self) -> None:
+        if not self.executor.inline and on_this_machine(self.executor):
+            check_processes(self.name, self.count, each_bytes=JAX_ACTOR_BYTES, setting="the trainable policies")
+        super().check()
 
     def start(self) -> None:
         self._generations: collections.Counter[str] = collections.Counter()

@@ -15,12 +15,16 @@ from flowrl.errors import ConfigError
 from flowrl.learning.minibatches import Layout, split
 from flowrl.learning.objective import Evaluated, Objective
 from flowrl.learning.update import Report, TargetRule, TrainState, Update, UpdateByUpdate
+from flowrl.limits import check_memory, say_bytes
 from flowrl.policies import backend
 
 AXIS = "devices"
 
 MAX_ONE_THREAD_PRODUCTS = 2**23
 """Up to this many multiplications in an update's largest layer, sharing it among threads costs more than it saves."""
+
+SURELY_FITS_BYTES = 10**7
+"""For fewer weights, tracing the optimizers to find their size would only slow the start."""
 
 
 def find_devices(count: int | None) -> list[Any]:
@@ -36,6 +40,24 @@ def find_devices(count: int | None) -> list[Any]:
 
 def is_accelerator(device: Any) -> bool:
     return bool(device.platform != "cpu")
+
+
+def check_state_fits(objective: Objective, devices: Sequence[Any]) -> None:
+    """Raises `ConfigError` if this machine cannot hold the weights and the optimizers' state."""
+    shapes = objective.model.shapes
+    if (weights_bytes := _bytes_of(shapes)) < SURELY_FITS_BYTES:
+        return
+    state_bytes = weights_bytes + _bytes_of(jax.eval_shape(objective.initial_optimizers, shapes))
+    # The first state passes through the host. A CPU also holds an update's result beside what it started from.
+    check_memory(
+        f"{say_bytes(weights_bytes)} of weights, with their optimizers' state,",
+        state_bytes * (1 if is_accelerator(devices[0]) else 2),
+        "use a smaller network (hidden_sizes, memory_size)",
+    )
+
+
+def _bytes_of(shapes: Any) -> int:
+    return sum(math.prod(leaf.shape) * int(leaf.dtype.itemsize) for leaf in jax.tree.leaves(shapes))
 
 
 def on_ordinary_devices(state: TrainState) -> TrainState:

@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from flowrl.errors import ConfigError, check_count
+from flowrl.errors import ConfigError, check_count, quoted
+from flowrl.limits import MAX_LAYERS, MAX_UNITS, check_memory
 from flowrl.policies.timeline import Timeline
 
 RELU_GAIN = math.sqrt(2)
@@ -37,6 +38,7 @@ class MLP(nnx.Module):
         gain: float = 1.0,
         output_gain: float = 1.0,
     ) -> None:
+        _check_sizes(sizes)
         gains = [gain] * (len(sizes) - 2) + [output_gain]
         self.layers = nnx.List(
             nnx.Linear(inputs, outputs, kernel_init=_scaled_uniform(scale), rngs=rngs)
@@ -107,8 +109,9 @@ class Memory(nnx.Module):
     def __init__(self, kind: Literal["lstm", "gru"], inputs: int, size: int, rngs: nnx.Rngs) -> None:
         if kind not in ("lstm", "gru"):
             raise ConfigError(f"memory must be 'lstm', 'gru' or 'none', not {kind!r}")
-        self.kind, self.size = kind, check_count("the network", "memory_size", size)
+        self.kind, self.size = kind, check_count("the network", "memory_size", size, maximum=MAX_UNITS)
         gates = (4 if kind == "lstm" else 3) * size
+        check_memory(f"the weights for memory_size={size}", 4 * (inputs + size) * gates, "lower memory_size")
         self.from_input = nnx.Linear(inputs, gates, kernel_init=_scaled_uniform(1.0), rngs=rngs)
         self.from_state = nnx.Linear(size, gates, use_bias=False, kernel_init=_scaled_uniform(1.0), rngs=rngs)
 
@@ -137,6 +140,17 @@ class Memory(nnx.Module):
         read, keep = jnp.split(jax.nn.sigmoid(driven[:, :cut] + recalled[:, :cut]), 2, axis=-1)
         new = jnp.tanh(driven[:, cut:] + read * recalled[:, cut:])
         return {"hidden": keep * state["hidden"] + (1 - keep) * new}
+
+
+def _check_sizes(sizes: Sequence[int]) -> None:
+    if len(hidden := sizes[1:-1]) > MAX_LAYERS:
+        raise ConfigError(f"the network: hidden_sizes may have at most {MAX_LAYERS:,} layers, not {len(hidden):,}")
+    for size in hidden:
+        check_count("the network", "hidden_sizes", size, minimum=0, maximum=MAX_UNITS)
+    weights = sum(int(inputs) * int(outputs) for inputs, outputs in itertools.pairwise(sizes))
+    check_memory(
+        f"the {weights:,} weights of layers of the sizes {quoted(tuple(sizes))}", 4 * weights, "lower hidden_sizes"
+    )
 
 
 def _convolution(

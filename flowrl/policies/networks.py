@@ -12,6 +12,7 @@ from flax import nnx
 
 from flowrl.envs.games import STATE_KEY
 from flowrl.errors import check_count
+from flowrl.limits import MAX_LAYERS
 from flowrl.policies.action_head import ActionHead
 from flowrl.policies.actions import ActionDecoder, require_bounded, require_discrete
 from flowrl.policies.distributions import Categorical, Deterministic, Distribution, SquashedGaussian
@@ -131,7 +132,8 @@ class QActorCritic(nnx.Module):
         outputs = choices or (entries if deterministic else 2 * entries)
         self.actor["mlp"] = MLP((size, *hidden_sizes, outputs), rngs, output_gain=0.01)
         sizes = (size + entries, *hidden_sizes, choices or 1)
-        self.critic["mlps"] = nnx.List(MLP(sizes, rngs) for _ in range(check_count("the network", "critics", critics)))
+        critics = check_count("the network", "critics", critics, maximum=MAX_LAYERS)
+        self.critic["mlps"] = nnx.List(MLP(sizes, rngs) for _ in range(critics))
 
     def initial_state(self) -> Any:
         state = self.actor["torso"].initial_state()

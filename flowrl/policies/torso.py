@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 from flowrl.envs.spaces import leaf_spaces
-from flowrl.errors import ConfigError, suggest
+from flowrl.errors import ConfigError, check_count, suggest
+from flowrl.limits import MAX_UNITS
 from flowrl.policies.layers import MLP, ImpalaCNN, Memory, NatureCNN
 from flowrl.policies.observations import MIN_IMAGE_SIDE
 
@@ -57,6 +58,8 @@ class Torso(nnx.Module):
         if cnn != "auto" and not len(self.cnns):
             raise ConfigError("cnn would have no effect, because the observations hold no image")
         remembers = memory != "none"
+        if remembers:
+            check_count("the network", "memory_size", memory_size, maximum=MAX_UNITS)
         self.embedding = MLP((self.size, memory_size), rngs) if remembers else None
         self.memory = Memory(memory, memory_size, memory_size, rngs) if memory != "none" else None
         self.size += remembers * memory_size

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -12,7 +13,18 @@ from flowrl.dataflow.executor import Executor
 from flowrl.dataflow.placement import Placement
 from flowrl.envs.factory import EnvLike, as_factory
 from flowrl.envs.remote import RemoteEnvs
+from flowrl.envs.spaces import leaf_spaces
 from flowrl.errors import ConfigError, check_count
+from flowrl.limits import (
+    ACTOR_BYTES,
+    INLINE_WORKER_BYTES,
+    JAX_ACTOR_BYTES,
+    MAX_ACTORS,
+    MAX_ENVS,
+    MAX_ROWS,
+    check_memory,
+    check_processes,
+)
 from flowrl.policies.backend import WORKER_ENV_VARS
 from flowrl.policies.policy import Policy
 from flowrl.policies.roster import Match, Policies
@@ -20,6 +32,7 @@ from flowrl.rollout.game_worker import GameWorker
 from flowrl.rollout.worker import RolloutWorker
 from flowrl.rollout.worker_base import ENV_PARAMS_KEY, ENV_STEPS_KEY, RESUMES_KEY, WorkerSpec
 from flowrl.runtime.executor import as_executor
+from flowrl.runtime.locality import on_this_machine
 
 
 class RolloutWorkers(ActorGroup):
@@ -73,7 +86,7 @@ class RolloutWorkers(ActorGroup):
             raise ConfigError(f"RolloutWorkers(env, policy) takes a Policy or a store, not {type(policy).__name__}")
         super().__init__(
             name,
-            count=max(1, check_count(name, "num_workers", num_workers, minimum=0)),
+            count=max(1, check_count(name, "num_workers", num_workers, minimum=0, maximum=MAX_ACTORS)),
             executor=as_executor(executor if num_workers else "inline"),
             placement=placement,
             env_vars=WORKER_ENV_VARS,
@@ -82,8 +95,8 @@ class RolloutWorkers(ActorGroup):
         )
         self.env = as_factory(env)
         self.policy = policy
-        self.envs_per_worker = check_count(name, "envs_per_worker", envs_per_worker)
-        self.columns = check_count(name, "columns", envs_per_worker if columns is None else columns)
+        self.envs_per_worker = check_count(name, "envs_per_worker", envs_per_worker, maximum=MAX_ENVS)
+        self.columns = check_count(name, "columns", envs_per_worker if columns is None else columns, maximum=MAX_ROWS)
         self.match = match
         if isinstance(policy, Policy) and (match is not None or self.columns != envs_per_worker):
             raise ConfigError(f"{name}: columns and match are for envs with many agents, and need a PolicyStore")
@@ -96,6 +109,9 @@ class RolloutWorkers(ActorGroup):
                 f"{name}: min_batch={remote_envs.min_batch} envs can never be ready, with envs_per_worker="
                 f"{self.envs_per_worker}; lower the one or raise the other"
             )
+        if remote_envs is not None:
+            remote = "num_workers x envs_per_worker, with remote envs,"
+            check_count(name, remote, self.count * self.envs_per_worker, maximum=MAX_ACTORS)
         if on_env_error not in ("fail", "restart"):
             raise ConfigError(f"{name}: on_env_error must be 'fail' or 'restart', not {on_env_error!r}")
         self.clip_rewards = clip_rewards
@@ -124,6 +140,7 @@ class RolloutWorkers(ActorGroup):
             self._first_env_params.update(params)
 
     def check(self) -> None:
+        self._check_memory()
         if isinstance(self.policy, Policies):
             if self.env.agent_spaces is None:
                 raise ConfigError(f"{self.name}: {self.env!r} has one agent, so it takes a Policy, not a PolicyStore")
@@ -137,6 +154,24 @@ class RolloutWorkers(ActorGroup):
                 f"{self.name}: {self.env!r} has {self.env.spaces}, but the policy has {self.policy.spaces}"
             )
         self.policy.check_acting()
+
+    def _check_memory(self) -> None:
+        local, setting = on_this_machine(self.executor), "num_workers" if self.name == "workers" else "their number"
+        own_bytes = 0 if self.executor.inline else JAX_ACTOR_BYTES
+        if self.remote_envs is not None and not self._env_executor.inline and on_this_machine(self._env_executor):
+            check_processes(
+                f"{self.name}' remote envs", self.count * self.envs_per_worker, setting="num_workers x envs_per_worker"
+            )
+            own_bytes += self.envs_per_worker * ACTOR_BYTES
+        if local:
+            check_processes(self.name, self.count, each_bytes=own_bytes + INLINE_WORKER_BYTES, setting=setting)
+        envs = self.envs_per_worker * (self.count if local else 1)
+        check_memory(
+            f"{self.name}: {envs:,} envs",
+            envs * row_bytes(self),
+            "lower envs_per_worker or num_workers",
+            on_this_machine=local,
+        )
 
     def prefer_executor(self, executor: Executor | None) -> None:
         super().prefer_executor(executor)
@@ -193,3 +228,12 @@ class RolloutWorkers(ActorGroup):
         self.set_env_params(**state["env_params"])
         self._resumes = int(state.get("resumes", 0)) + 1  # It goes into every seed, so that none is used again.
         self.publish(RESUMES_KEY, self._resumes)
+
+
+def row_bytes(workers: RolloutWorkers) -> int:
+    """The least that a row of the workers' fragments takes: an observation, an action, a reward and three flags."""
+    policies = workers.policy.kinds.values() if isinstance(workers.policy, Policies) else [workers.policy]
+    spaces = [leaf_spaces(policy.spaces.observation_space) for policy in policies]
+    # Batches may hold 64-bit numbers in 32 bits.
+    sizes = [sum(math.prod(leaf.shape) * min(4, leaf.dtype.itemsize) for _, leaf in leaves) for leaves in spaces]
+    return int(min(sizes, default=0)) + 4 + 4 + 3

@@ -11,7 +11,7 @@ import typing
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self, TypeVar
 
-from flowrl.errors import ConfigError, suggest
+from flowrl.errors import ConfigError, quoted, suggest
 from flowrl.runs.values import coerce
 
 T = TypeVar("T")
@@ -133,4 +133,5 @@ def _check_range(name: str, field: dataclasses.Field[Any], value: Any) -> None:
     limits = field.metadata
     for key, inside in (("at_least", operator.ge), ("above", operator.gt), ("at_most", operator.le)):
         if limits.get(key) is not None and not inside(value, limits[key]):
-            raise ConfigError(f"{name} must be {key.replace('_', ' ')} {limits[key]:g}, not {value}")
+            limit = format(limits[key], "," if isinstance(limits[key], int) else "g")
+            raise ConfigError(f"{name} must be {key.replace('_', ' ')} {limit}, not {quoted(value)}")

@@ -18,6 +18,7 @@ from flowrl.envs.remote import RemoteEnvs
 from flowrl.learning.learner import Learner
 from flowrl.learning.objective import LearningStep
 from flowrl.learning.store import PolicyStore
+from flowrl.limits import MAX_UNITS
 from flowrl.losses.context import Loss
 from flowrl.ops.evaluation import Evaluate
 from flowrl.ops.results import TrainResult
@@ -238,7 +239,7 @@ class MemoryConfig(PlanConfig):
     """Settings for a plan whose built-in network can be recurrent."""
 
     memory: Literal["none", "lstm", "gru"] = option("none", "The built-in network's memory: none, lstm or gru.")
-    memory_size: int = option(64, "The memory's units.", at_least=1)
+    memory_size: int = option(64, "The memory's units.", at_least=1, at_most=MAX_UNITS)
 
     def check(self) -> None:
         super().check()

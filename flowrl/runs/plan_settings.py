@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
+from flowrl.limits import MAX_ACTORS, MAX_ENVS, MAX_ROWS, MAX_UNITS
 from flowrl.runs.config import Config, option
 
 
@@ -22,9 +23,13 @@ class PlanSettings(Config):
     policy_cache: int = option(16, "With many agents: policies that the driver and each worker hold.", at_least=1)
     seed: int = option(0, "Seeds the weights, envs, actions and samples.", at_least=0)
 
-    num_workers: int = option(0, "Rollout workers. 0 means one in this process, and no Ray.", at_least=0)
-    envs_per_worker: int = option(16, "Envs that each worker steps together.", at_least=1)
-    fragment_length: int = option(32, "Rows that a worker makes for each env in one request.", at_least=1)
+    num_workers: int = option(
+        0, "Rollout workers. 0 means one in this process, and no Ray.", at_least=0, at_most=MAX_ACTORS
+    )
+    envs_per_worker: int = option(16, "Envs that each worker steps together.", at_least=1, at_most=MAX_ENVS)
+    fragment_length: int = option(
+        32, "Rows that a worker makes for each env in one request.", at_least=1, at_most=MAX_ROWS
+    )
     executor: Literal["ray", "inline"] = option("ray", "Where actors run: on Ray, or all in this process.")
     address: str | None = option(None, "A Ray cluster to attach to. By default a private Ray is started.")
     timeout_s: float | None = option(600.0, "An actor that is silent this long over a request is replaced.", above=0)
@@ -48,7 +53,9 @@ class PlanSettings(Config):
     env_resources: Mapping[str, float] = option({}, "Custom Ray resources for each remote env.")
 
     gamma: float = option(0.99, "The discount.", at_least=0, at_most=1)
-    hidden_sizes: tuple[int, ...] = option((64, 64), "The built-in network's hidden layers.", at_least=1)
+    hidden_sizes: tuple[int, ...] = option(
+        (64, 64), "The built-in network's hidden layers.", at_least=1, at_most=MAX_UNITS
+    )
     cnn: Literal["auto", "nature", "impala"] = option("auto", "For images: nature, impala, or auto by their size.")
     normalize_obs: bool = option(False, "Standardize observations by their running mean and variance.")
     normalize_rewards: bool = option(False, "Divide rewards by the running deviation of the discounted return.")
@@ -63,7 +70,9 @@ class PlanSettings(Config):
 
     eval_every_updates: int = option(0, "Updates between greedy evaluations. 0 turns them off.", at_least=0)
     eval_episodes: int = option(10, "Episodes in each evaluation.", at_least=1)
-    eval_workers: int = option(0, "Workers that evaluate while training goes on. With 0, training waits.", at_least=0)
+    eval_workers: int = option(
+        0, "Workers that evaluate while training goes on. With 0, training waits.", at_least=0, at_most=MAX_ACTORS
+    )
 
     def check(self) -> None:
         if self.executor == "inline":

@@ -5,6 +5,7 @@ from __future__ import annotations
 from flowrl.batch import Batch
 from flowrl.dataflow.operator import Chain, Operator
 from flowrl.errors import ConfigError
+from flowrl.limits import MAX_ROWS, MAX_UPDATES
 from flowrl.ops.sequences import Sequences
 from flowrl.replay.buffer import ReplayBuffer
 from flowrl.runs.config import option
@@ -16,10 +17,12 @@ class ReplayConfig(PlanConfig):
 
     capacity: int = option(100_000, "Slots in the replay buffer, over all its shards.", at_least=2)
     warmup_rows: int = option(1_000, "Rows to store before training begins.", at_least=0)
-    batch_size: int = option(64, "Rows for each update.", at_least=1)
-    updates_per_sample: int = option(8, "Updates whose rows are drawn and trained on in one call.", at_least=1)
+    batch_size: int = option(64, "Rows for each update.", at_least=1, at_most=MAX_ROWS)
+    updates_per_sample: int = option(
+        8, "Updates whose rows are drawn and trained on in one call.", at_least=1, at_most=MAX_UPDATES
+    )
     rows_per_env_step: float = option(16.0, "Rows trained on for each env step.", above=0)
-    n_step: int = option(3, "Rewards summed before bootstrapping.", at_least=1)
+    n_step: int = option(3, "Rewards summed before bootstrapping.", at_least=1, at_most=MAX_ROWS)
     priority_alpha: float = option(0.6, "How much priorities count. 0 samples uniformly.", at_least=0, at_most=1)
     priority_beta: float = option(0.4, "How fully importance weights make up for them.", at_least=0, at_most=1)
     target_every_updates: int = option(250, "Updates between moves of the target network.", at_least=1)
@@ -63,6 +66,7 @@ class SequenceConfig(ReplayConfig, MemoryConfig):
         "Earlier rows that warm up the memory before a sequence. By default fragment_length; with no memory, "
         "single transitions are replayed unless this is set.",
         at_least=0,
+        at_most=MAX_ROWS,
     )
 
     def make_sequences(self) -> Operator[Batch, Batch]:
