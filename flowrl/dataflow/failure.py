@@ -22,6 +22,28 @@ _NOT_THE_USERS = (
 )
 
 
+def user_frames(error: BaseException) -> list[traceback.FrameSummary]:
+    """The frames of the user's code that led to an error, or else the last ones of an installed library's."""
+    frames = list(traceback.extract_tb(error.__traceback__))
+    # Libraries raise anew what their callers' code raised, as `gymnasium.make` does for a constructor's TypeError.
+    if error.__cause__ is not None and not isinstance(error, FlowrlError):
+        frames += traceback.extract_tb(error.__cause__.__traceback__)[1:]
+    own = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
+    if own or isinstance(error, FlowrlError):
+        return own
+    installed = [frame for frame in frames if not frame.filename.startswith(_FLOWRL)]  # Such as an env's.
+    return installed[-3:] or frames[-1:]
+
+
+def describe(error: BaseException) -> str:
+    """An exception and the line of the user's code that raised it, for an error message of one line."""
+    summary = f"{type(error).__name__}: {error}".removesuffix(": ")
+    if not (frames := user_frames(error)):
+        return summary
+    last = frames[-1]
+    return f"{summary}, in {last.filename}, line {last.lineno}, in {last.name}: {last.line or ''}".removesuffix(": ")
+
+
 @dataclasses.dataclass
 class Failure:
     """An exception, in a form that can be sent from an actor to the driver."""
@@ -37,11 +59,7 @@ class Failure:
     def of(cls, error: BaseException, stage: str, actor: str | None = None) -> Failure:
         if isinstance(error, RuntimeError) and isinstance(error.__cause__, StopIteration):
             error = error.__cause__  # Python wraps one that escapes a generator.
-        frames = traceback.extract_tb(error.__traceback__)
-        own = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
-        if not own and not isinstance(error, FlowrlError):
-            installed = [frame for frame in frames if not frame.filename.startswith(_FLOWRL)]  # Such as an env's.
-            own = installed[-3:] or frames[-1:]
+        own = user_frames(error)
         kind = "" if isinstance(error, FlowrlError) else f"{type(error).__name__}: "
         summary = "\n".join([f"{kind}{error}".removesuffix(": "), *getattr(error, "__notes__", ())])
         full = "".join(traceback.format_exception(error))
