@@ -83,9 +83,13 @@ class Run:
         except BaseException as error:
             self.close()
             raise _public(error)  # noqa: B904 - It brings its own cause.
-        self._opened_at = self._result_at = time.monotonic()
+        self.start_clock()
         self._quiet_s = QUIET_WARNING_S
         return self
+
+    def start_clock(self) -> None:
+        """Counts `elapsed_s` from now. A caller with start-up work of its own calls it again after that."""
+        self._opened_at = self._result_at = time.monotonic()
 
     def _begin(self, restore: Restore | None) -> None:
         if restore is not None:
