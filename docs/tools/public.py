@@ -26,8 +26,8 @@ INTERNAL = {
     "AsyncGather": _STEP,
     "Batch": "unchecked",
     "Context": "__init__",
-    "EnvFactory": "make make_single make_vector only_vector own_spaces own_spaces_behind own_spaces_of singly "
-    "steps_per_round",
+    "EnvFactory": "evaluation_params make make_single make_vector notices only_vector own_spaces own_spaces_behind "
+    "own_spaces_of reporting_to singly steps_per_round",
     "ExportedPolicy": "__init__",
     "FakeLearner": _LEARNER,
     "FakeWorkers": _ACTORS,

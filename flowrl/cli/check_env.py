@@ -12,6 +12,7 @@ from flowrl.envs.checkup import Checkup
 from flowrl.envs.factory import EnvFactory
 from flowrl.envs.game_checkup import GameCheckup
 from flowrl.envs.games import is_game
+from flowrl.envs.notices import Notices
 from flowrl.errors import FlowrlError, printable
 from flowrl.runs.config import Config, option
 
@@ -54,7 +55,7 @@ def _has_many_agents(factory: EnvFactory) -> bool:
     many = False
     with contextlib.suppress(Exception):  # The check says what is wrong with it.
         if not factory.only_vector:
-            many = is_game(env := factory.make_single(0, 0))
+            many = is_game(env := factory.reporting_to(Notices(factory.label, silent=True)).make_single(0, 0))
             env.close()
     return many
 

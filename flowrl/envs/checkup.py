@@ -6,7 +6,6 @@ import contextlib
 import copy
 import itertools
 import time
-import traceback
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -14,12 +13,16 @@ import cloudpickle
 import gymnasium as gym
 import numpy as np
 
+from flowrl.dataflow.failure import user_frames
 from flowrl.envs import faults
 from flowrl.envs.factory import EnvFactory, Spaces
 from flowrl.envs.faults import Fault, advice, error
 from flowrl.envs.gymnasium_vector import autoreset_mode, part_of_one
 from flowrl.envs.layout import Array, Layout, take_rows
+from flowrl.envs.mask_method import METHOD, add_mask, vector_method, with_method_masks
 from flowrl.envs.masks import MASK_KEY, Choices, InfoMasks
+from flowrl.envs.notices import EnvContractError, Notices
+from flowrl.envs.sharing import MAKE_ANEW, SAME_INSTANCE, core_of
 from flowrl.envs.spaces import choice_sizes, map_space
 from flowrl.trees import Tree, map_leaves, named_leaves
 
@@ -29,6 +32,17 @@ REPEATED_STEPS = 50
 
 class _UnplayableError(Exception):
     """A fault has been noted after which the env cannot be stepped."""
+
+
+class _Advice(Notices):
+    """Takes what training would warn of as advice."""
+
+    def __init__(self, label: str, note: Callable[[Iterable[Fault]], None]) -> None:
+        super().__init__(label)
+        self._note = note
+
+    def warn(self, kind: str, problem: str, remedy: str) -> None:
+        self._note([advice(kind, problem, remedy)])
 
 
 class Checkup:
@@ -52,6 +66,9 @@ class Checkup:
         self._factory = factory
         self._where = ""
         self._check_sending()
+        self._notices = _Advice(factory.label, self._note)
+        self._factory = factory.reporting_to(self._notices)
+        self._first_core: object = None
         with contextlib.suppress(_UnplayableError):
             with self._made() as env:
                 first = self._play_episodes(env, episodes, max_episode_steps, time.monotonic() + max_s)
@@ -69,11 +86,22 @@ class Checkup:
             problem = f"the env's factory cannot be sent to workers: {type(failure).__name__}: {failure}"
             self._note([error("pickle", problem, "Open files, locks and connections in the env's __init__.")])
 
+    def _make(self) -> Any:
+        """Notes if the env is the one that was made before."""
+        factory = self._factory
+        env = factory.make_vector(1, 0) if factory.only_vector else factory.make_single(0, 0)
+        core = core_of(env)
+        core = core_of(core.envs[0]) if isinstance(core, gym.vector.SyncVectorEnv) else core
+        if core is self._first_core and core is not None:
+            self._note([error("instance", SAME_INSTANCE, MAKE_ANEW)])
+        self._first_core = core
+        self._has_mask_method = hasattr(type(core), METHOD)
+        return _Alone(env, self._notices) if factory.only_vector else env
+
     @contextlib.contextmanager
     def _made(self) -> Iterator[Any]:
-        factory, self._where = self._factory, ""
-        make = (lambda: _Alone(factory.make_vector(1, 0))) if factory.only_vector else lambda: factory.make_single(0, 0)
-        env = self._call("making the env", make)
+        self._where = ""
+        env = self._call("making the env", self._make)
         try:
             self._require(faults.class_faults(env))
             self._require(faults.space_faults(env))
@@ -140,7 +168,8 @@ class Checkup:
         except ValueError as failure:
             problem, _, remedy = str(failure).partition("; ")
             self._require([error("mask", problem, f"{remedy.capitalize() or 'Give it that many'}.")])
-        sources = {"info": self._masks.current is not None, "the observation": self._choices.in_observation}
+        given = f"{METHOD}()" if self._has_mask_method else "info"
+        sources = {given: self._masks.current is not None, "the observation": self._choices.in_observation}
         self.mask_sources |= {source for source, used in sources.items() if used}
         batch = self._layout.view(self._layout.pack(obs)[None])
         if (allowed := self._choices.allowed(batch, self._masks.current, 1)) is None:
@@ -162,8 +191,11 @@ class Checkup:
         try:
             return function(*arguments)
         except Exception as failure:
-            frame = traceback.extract_tb(failure.__traceback__)[-1]
-            remedy = f"It was raised in {frame.filename}, line {frame.lineno}."
+            if isinstance(broken := self._notices.named(failure), EnvContractError):
+                problem, _, remedy = str(broken).removeprefix(f"{self._notices.label}: ").partition("; ")
+                self._note([error(doing, problem, f"{remedy.capitalize() or 'Change what the env returns'}.")])
+                raise _UnplayableError from None
+            remedy = "".join(f"It was raised in {at.filename}, line {at.lineno}." for at in user_frames(failure)[-1:])
             if doing == "reset()" and isinstance(failure, TypeError) and "keyword argument" in str(failure):
                 remedy = "That is the old Gym API. Declare reset(self, *, seed=None, options=None)."
             self._note([error(doing, f"{doing} raised {type(failure).__name__}: {failure}", remedy)])
@@ -183,12 +215,16 @@ class Checkup:
 class _Alone(gym.Env[Any, Any]):
     """A vector env of one, as an ordinary env."""
 
-    def __init__(self, env: gym.vector.VectorEnv[Any, Any, Any]) -> None:
+    def __init__(self, env: gym.vector.VectorEnv[Any, Any, Any], notices: Notices) -> None:
         self._env = env
+        self._mask_method = vector_method(env, notices)
+        if isinstance(core := env.unwrapped, gym.vector.SyncVectorEnv):
+            core.envs = [with_method_masks(one, notices) for one in core.envs]
         self.observation_space, self.action_space = env.single_observation_space, env.single_action_space
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        return part_of_one(self._env.reset(seed=seed), 0)
+        returned = part_of_one(self._env.reset(seed=seed), 0)
+        return returned if self._mask_method is None else (returned[0], self._with_mask(returned[1]))
 
     def step(self, action: Any) -> Any:
         returned = self._env.step(take_rows(map_leaves(np.asarray, action), None))
@@ -197,7 +233,10 @@ class _Alone(gym.Env[Any, Any]):
         obs, reward, terminated, truncated, info = part_of_one(returned, 0)
         if autoreset_mode(self._env) is gym.vector.AutoresetMode.SAME_STEP and (terminated or truncated):
             obs, info = info["final_obs"], info.get("final_info", {})
-        return obs, reward, terminated, truncated, info
+        return obs, reward, terminated, truncated, self._with_mask(info)
+
+    def _with_mask(self, info: dict[str, Any]) -> dict[str, Any]:
+        return info if self._mask_method is None else add_mask(info, self._mask_method()[0], self.action_space)
 
     def close(self) -> None:
         self._env.close()

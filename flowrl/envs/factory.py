@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping
@@ -12,13 +13,19 @@ from typing import Any, NamedTuple, TypeAlias
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from flowrl.envs.atari import is_atari, make_atari
+from flowrl.dataflow.failure import describe
+from flowrl.envs.atari import ServeBall, is_atari, make_atari
 from flowrl.envs.games import STATE_KEY, Agent, ManyAgentsError, TurnBased, as_game
 from flowrl.envs.gymnasium_vector import GymnasiumVector
 from flowrl.envs.lookup import look_up
+from flowrl.envs.mask_method import METHOD, with_method_masks
+from flowrl.envs.notices import Notices
+from flowrl.envs.pool import PoolTask
 from flowrl.envs.previous import OBS_KEY, ObservePrevious, Previous
 from flowrl.envs.restarts import EnvRestarts
+from flowrl.envs.sharing import own_kwargs
 from flowrl.envs.vector import EnvList, VectorEnv
+from flowrl.envs.wrappers import wrapper_faults
 from flowrl.errors import ConfigError
 
 # The vector forms of the JAX envs reset all copies' steps together.
@@ -46,7 +53,7 @@ class EnvFactory:
             Gymnasium's or PettingZoo's. One that takes
             `num_envs` must return a Gymnasium vector env, in any autoreset mode. One that takes
             `worker_index` or `env_index` is told which worker it is on, and which of that worker's envs it is.
-        kwargs: Passed to the env.
+        kwargs: Passed to the env. Each copy of the env gets a deep copy of them.
         native_vector: Whether to use an id's own vector env, where it has one.
         observe_previous: Whether observations get the keys `previous_action` and `previous_reward`. One that
             is not a Dict then goes under the key `obs`.
@@ -74,6 +81,7 @@ class EnvFactory:
         self.native_vector = native_vector
         self.observe_previous = observe_previous
         self.global_state = global_state
+        self._notices = Notices(self.label)
 
     @functools.cached_property
     def own_spaces(self) -> Spaces:
@@ -83,7 +91,7 @@ class EnvFactory:
         except ConfigError:
             raise
         except Exception as error:
-            raise ConfigError(f"could not make {self.label}: {type(error).__name__}: {error}") from error
+            raise ConfigError(f"could not make {self.label}: {describe(error)}") from error
         env.close()
         return Spaces(env.observation_space, env.action_space)
 
@@ -139,12 +147,27 @@ class EnvFactory:
             _ = self.own_spaces
             return None
         with contextlib.closing(self.make_single(0, 0)) as env:
-            game = as_game(env)
+            game = as_game(env, self._notices)
             if not getattr(env, "possible_agents", None):
                 game.reset(0)
             agents = getattr(env, "possible_agents", None) or env.agents
             spaces = {agent: Spaces(env.observation_space(agent), env.action_space(agent)) for agent in agents}
             return _Agents(spaces, getattr(env, "state_space", None), isinstance(game, TurnBased))
+
+    def notices(self, worker_index: int, env_index: int) -> Notices:
+        """Where one copy's warnings go. Only the first speaks, since the others may be in other processes."""
+        return Notices(self.label, silent=True) if worker_index or env_index else self._notices
+
+    @property
+    def evaluation_params(self) -> dict[str, Any]:
+        """The env params that evaluation sets."""
+        return {"serves_ball": True} if self._is_breakout() else {}
+
+    def reporting_to(self, notices: Notices) -> EnvFactory:
+        """The same env, with its warnings going elsewhere."""
+        other = copy.copy(self)
+        other._notices = notices
+        return other
 
     def singly(self) -> EnvFactory:
         """The factory for envs that are stepped alone, which is faster without a vector env."""
@@ -172,33 +195,64 @@ class EnvFactory:
         return _takes(self.maker, "num_envs")
 
     def make_single(self, worker_index: int, env_index: int) -> Any:
-        """One ordinary env, as its maker returns it."""
+        """One ordinary env, as its maker returns it, but with the masks of an `action_masks()` in its infos."""
         maker, indices = self.maker, {"worker_index": worker_index, "env_index": env_index}
         if isinstance(maker, EnvSpec):
-            return gym.make(maker, **{"disable_env_checker": True, **self._arguments(maker.entry_point, indices)})
-        return maker(**self._arguments(maker, indices))
+            spec = dataclasses.replace(maker, additional_wrappers=copy.deepcopy(maker.additional_wrappers))
+            env = gym.make(spec, **{"disable_env_checker": True, **self._arguments(maker.entry_point, indices)})
+        else:
+            env = maker(**self._arguments(maker, indices))
+        self._warn_of_wrappers(env, worker_index, env_index)
+        if not isinstance(env, gym.Env):
+            return env
+        self._warn_of_other_spaces(env)
+        return with_method_masks(env, self.notices(worker_index, env_index))
 
     def make_vector(self, count: int, worker_index: int) -> gym.vector.VectorEnv[Any, Any, Any]:
         """The env's own vector form."""
         maker, indices = self.maker, {"worker_index": worker_index}
         if not isinstance(maker, EnvSpec):
-            return self._as_vector(maker(num_envs=count, **self._arguments(maker, indices)), count)
-        if is_atari(maker):
-            return make_atari(maker, count, self.kwargs)
-        return gym.make_vec(maker, count, "vector_entry_point", **self._arguments(maker.vector_entry_point, indices))
+            env = maker(num_envs=count, **self._arguments(maker, indices))
+        elif is_atari(maker):
+            env = make_atari(maker, count, self.kwargs, self.notices(worker_index, 0))
+        else:
+            env = gym.make_vec(maker, count, "vector_entry_point", **self._arguments(maker.vector_entry_point, indices))
+        vector = self._as_vector(env, count)
+        self._warn_of_wrappers(vector, worker_index, 0)
+        return ServeBall(vector) if self._is_breakout() else vector
+
+    def _warn_of_wrappers(self, env: object, worker_index: int, env_index: int) -> None:
+        if not worker_index and not env_index:
+            registered = self.maker.kwargs if isinstance(self.maker, EnvSpec) else {}
+            for fault in wrapper_faults(env, {**registered, **self.kwargs}):
+                self._notices.warn(fault.kind, fault.problem, fault.remedy)
+
+    def _warn_of_other_spaces(self, env: gym.Env[Any, Any]) -> None:
+        first = vars(self).get("own_spaces")  # It is there once the first copy has been looked at.
+        if first is not None and (own := Spaces(env.observation_space, env.action_space)) != first:
+            problem = f"one copy has {own}, but the policy is made for the first copy's {first}"
+            self._notices.warn("spaces", problem, "Give every copy the same spaces.")
+
+    def _is_breakout(self) -> bool:
+        if isinstance(self.maker, EnvSpec):
+            return is_atari(self.maker) and {**self.maker.kwargs, **self.kwargs}.get("game") == "breakout"
+        return isinstance(self.maker, PoolTask) and self.maker.id.startswith("envpool/Breakout-")
 
     def _make(self, count: int, worker_index: int, first_env_index: int) -> VectorEnv:
+        notices = self.notices(worker_index, first_env_index)
         if self.only_vector or self._prefers_native_vector():
             try:
-                return GymnasiumVector(lambda: self.make_vector(count, worker_index))
+                return GymnasiumVector(lambda: self.make_vector(count, worker_index), notices)
             except TypeError:  # The ordinary env may take arguments that its vector form lacks.
                 if self.only_vector:
                     raise
-        return EnvList(lambda index: self.make_single(worker_index, first_env_index + index), count)
+        return EnvList(lambda index: self.make_single(worker_index, first_env_index + index), count, notices)
 
     def _arguments(self, maker: Any, indices: Mapping[str, int]) -> dict[str, Any]:
-        function = load_env_creator(maker) if isinstance(maker, str) else maker
-        return {**{name: index for name, index in indices.items() if _takes(function, name)}, **self.kwargs}
+        function = _load(maker)
+        place = indices["worker_index"], indices.get("env_index", 0)
+        kwargs = own_kwargs(self.kwargs, place, self.notices(*place))
+        return {**{name: index for name, index in indices.items() if _takes(function, name)}, **kwargs}
 
     def _as_vector(self, env: Any, count: int) -> gym.vector.VectorEnv[Any, Any, Any]:
         if isinstance(env, gym.vector.VectorEnv) and env.num_envs == count:
@@ -211,7 +265,16 @@ class EnvFactory:
         spec = self.maker
         if not isinstance(spec, EnvSpec) or spec.vector_entry_point is None:
             return False
-        return self.native_vector and not spec.additional_wrappers and spec.namespace not in _UNSAFE_NATIVE_NAMESPACES
+        if not self.native_vector or spec.additional_wrappers or spec.namespace in _UNSAFE_NATIVE_NAMESPACES:
+            return False
+        single, vector = _load(spec.entry_point), _load(spec.vector_entry_point)
+        if hasattr(single, METHOD) and not hasattr(vector, METHOD):
+            return False
+        if _package(vector) != "gymnasium":
+            return True
+        # A variant of one of Gymnasium's ids inherits a vector env that knows neither its class nor "no limit".
+        limit = self.kwargs.get("max_episode_steps", spec.max_episode_steps)
+        return _package(single) == "gymnasium" and limit not in (None, -1)
 
     def __repr__(self) -> str:
         return str(self.label)
@@ -222,6 +285,14 @@ EnvLike: TypeAlias = EnvFactory | str | Callable[..., Any]
 
 def as_factory(env: EnvLike) -> EnvFactory:
     return env if isinstance(env, EnvFactory) else EnvFactory(env)
+
+
+def _load(entry_point: Any) -> Any:
+    return load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
+
+
+def _package(maker: object) -> str:
+    return str(getattr(maker, "__module__", "")).partition(".")[0]
 
 
 def _takes(function: Callable[..., Any], parameter: str) -> bool:

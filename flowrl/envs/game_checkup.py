@@ -38,10 +38,10 @@ class GameCheckup(Checkup):
     @contextlib.contextmanager
     def _made(self) -> Iterator[Game]:
         self._where = ""
-        env = self._call("making the env", self._factory.make_single, 0, 0)
+        env = self._call("making the env", self._make)
         self._readers: dict[Agent, tuple[InfoMasks, Choices, Layout]] = {}
         try:
-            game = as_game(env)
+            game = as_game(env, self._notices)
             self.turn_based = isinstance(game, TurnBased)
             yield game
         finally:

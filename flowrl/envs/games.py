@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import abc
 import copy
+import math
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from flowrl.envs.mask_method import METHOD, add_mask, takes
 from flowrl.envs.masks import MASK_KEY, flatten_mask
-from flowrl.errors import ConfigError, suggest
+from flowrl.envs.notices import EnvContractError, Notices
+from flowrl.envs.returned import NUMBER_TYPES, as_flag, as_reset_pair, as_reward
+from flowrl.envs.sharing import core_of
+from flowrl.envs.spaces import mask_size
+from flowrl.errors import ConfigError, quoted, suggest
 
 Agent: TypeAlias = Hashable
 
@@ -55,15 +61,23 @@ def no_attribute(env: Any, name: str) -> ConfigError:
     return ConfigError(f"set_env_params: {type(env).__name__} has no attribute {name!r}; {suggest(name, public)}")
 
 
-def as_game(env: Any) -> Game:
-    return TurnBased(env) if hasattr(env, "last") else Parallel(env)
+def as_game(env: Any, notices: Notices) -> Game:
+    return TurnBased(env, notices) if hasattr(env, "last") else Parallel(env, notices)
+
+
+def _reward(reward: Any, agent: Agent) -> float:
+    return float(reward) if type(reward) in NUMBER_TYPES else as_reward(reward, f"the reward of {agent!r}")
 
 
 class Game(abc.ABC):
     """An env whose `reset` and `step` return the sights of the agents that must act, or have just ended."""
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: Any, notices: Notices) -> None:
         self.env = env
+        self._notices = notices
+        method = getattr(env, METHOD, None) or getattr(core_of(env), METHOD, None)
+        self._mask_method = method if callable(method) else None
+        self._masks_by_agent = callable(method) and takes(method, 1)
 
     @property
     def over(self) -> bool:
@@ -85,6 +99,21 @@ class Game(abc.ABC):
     def close(self) -> None:
         self.env.close()
 
+    def _with_method_masks(self, sights: list[Sight]) -> list[Sight]:
+        """Adds the masks of `action_masks(agent)`, or of an `action_masks()` that gives one mask or a dict."""
+        if (method := self._mask_method) is None:
+            return sights
+        for index, sight in enumerate(sights):
+            if not (sight.terminated or sight.truncated) and mask_size(space := self.env.action_space(sight.agent)):
+                mask = method(sight.agent) if self._masks_by_agent else method()
+                if isinstance(mask, Mapping) and sight.agent in mask:
+                    mask = mask[sight.agent]
+                sights[index] = sight._replace(info=add_mask(sight.info, mask, space))
+        return sights
+
+    def _flags(self, terminated: object, truncated: object) -> tuple[bool, bool]:
+        return as_flag(terminated, "terminated", self._notices), as_flag(truncated, "truncated", self._notices)
+
 
 class Parallel(Game):
     """All agents that got an observation act at once. Some envs keep those that have ended in `agents`."""
@@ -94,25 +123,30 @@ class Parallel(Game):
         return self._ended.issuperset(self.env.agents)
 
     def reset(self, seed: int | None) -> list[Sight]:
-        returned = self.env.reset(seed=seed)
-        if not isinstance(returned, tuple) or len(returned) != 2:
-            raise TypeError(f"reset() must return (observations, infos), not {type(returned).__name__}")
-        observations, infos = returned
+        observations, infos = as_reset_pair(self.env.reset(seed=seed), "observations, infos")
+        _check_by_agent("reset()", observations=observations, infos=infos)
         self._owed: dict[Agent, float] = {}
         self._ended: set[Agent] = set()
         self._seen = {agent: observations[agent] for agent in self.env.agents if agent in observations}
-        return [Sight(agent, obs, infos.get(agent) or {}) for agent, obs in self._seen.items()]
+        return self._with_method_masks([Sight(agent, obs, infos.get(agent) or {}) for agent, obs in self._seen.items()])
 
     def step(self, actions: Mapping[Agent, Any]) -> list[Sight]:
         observations, rewards, terminations, truncations, infos = self.env.step(actions)
+        _check_by_agent(
+            "step()", observations=observations, rewards=rewards, terminations=terminations, truncations=truncations
+        )
         owed, seen, alive, sights = self._owed, self._seen, set(self.env.agents), []
         for agent, reward in rewards.items():
-            owed[agent] = owed.get(agent, 0.0) + float(reward)
-        flagged = {agent for agent in alive if terminations.get(agent) or truncations.get(agent)}
+            owed[agent] = owed.get(agent, 0.0) + _reward(reward, agent)
+        flags = {
+            agent: self._flags(terminations.get(agent, False), truncations.get(agent, False))
+            for agent in {*alive, *seen}
+        }
+        flagged = {agent for agent in alive if any(flags[agent])}
         joining = alive - flagged - seen.keys()
         for agent in [*seen, *[agent for agent in observations if agent in joining]]:
-            truncated = bool(truncations.get(agent))
-            terminated = bool(terminations.get(agent)) or not (truncated or agent in alive)
+            terminated, truncated = flags[agent]
+            terminated = terminated or not (truncated or agent in alive)
             if agent in observations:
                 seen[agent] = observations[agent]
             elif not (terminated or truncated):
@@ -120,7 +154,13 @@ class Parallel(Game):
             obs = seen.pop(agent) if terminated or truncated else seen[agent]
             sights.append(Sight(agent, obs, infos.get(agent) or {}, owed.pop(agent, 0.0), terminated, truncated))
         self._ended = (self._ended & alive | flagged) - seen.keys()
-        return sights
+        return self._with_method_masks(sights)
+
+
+def _check_by_agent(source: str, **returned: object) -> None:
+    for name, value in returned.items():
+        if type(value) is not dict and not isinstance(value, Mapping):
+            raise EnvContractError(f"the {name} from {source} must be a dict by agent, but they are {quoted(value)}")
 
 
 class TurnBased(Game):
@@ -128,19 +168,53 @@ class TurnBased(Game):
 
     def reset(self, seed: int | None) -> list[Sight]:
         self.env.reset(seed=seed)
+        self._paid: dict[Agent, float] = {}  # By `env.rewards`, since each agent's last sight.
+        self._repeated: dict[Agent, float] = {}
+        self._latest: dict[Agent, float] = {}
+        self._count_rewards(after_move=True)
         return self._until_a_turn()
 
     def step(self, actions: Mapping[Agent, Any]) -> list[Sight]:
         self.env.step(actions[self.env.agent_selection])
+        self._count_rewards(after_move=True)
         return self._until_a_turn()
 
     def _until_a_turn(self) -> list[Sight]:
         env, sights = self.env, list[Sight]()
         while env.agents:
             obs, reward, terminated, truncated, info = env.last()
-            sight = Sight(env.agent_selection, obs, info or {}, float(reward), bool(terminated), bool(truncated))
-            if not (terminated or truncated):
-                return [*sights, sight]
+            agent = env.agent_selection
+            sight = Sight(agent, obs, info or {}, self._settle(agent, reward), *self._flags(terminated, truncated))
+            if not (sight.terminated or sight.truncated):
+                return self._with_method_masks([*sights, sight])
             sights.append(copy.deepcopy(sight))  # The env steps on before anyone reads it.
             env.step(None)
+            self._count_rewards(after_move=False)
         return sights
+
+    def _count_rewards(self, *, after_move: bool) -> None:
+        """The step that only removes an agent must clear `rewards`. Some envs leave them, and add them up again."""
+        rewards = {agent: _reward(reward, agent) for agent, reward in getattr(self.env, "rewards", {}).items()}
+        for agent, reward in rewards.items():
+            totals = self._paid if after_move or reward != self._latest.get(agent) else self._repeated
+            totals[agent] = totals.get(agent, 0.0) + reward
+        self._latest = rewards
+
+    def _settle(self, agent: Agent, given: object) -> float:
+        """The reward that `last()` gave, without what was paid twice."""
+        reward, paid, repeated = _reward(given, agent), self._paid.pop(agent, None), self._repeated.pop(agent, 0.0)
+        if paid is None or not math.isfinite(reward) or _close(reward, paid):
+            return reward
+        problem = f"last() gave {agent!r} the reward {reward:g}, but env.rewards paid it {paid:g} since its last turn"
+        if _close(reward, paid + repeated):
+            remedy = "flowrl counts it once. Clear rewards in the step of an agent that has ended."
+            self._notices.warn("reward repeated", f"{problem}: step(None) paid the last reward again", remedy)
+            return paid
+        remedy = "flowrl trains on last()'s. In step(), zero the mover's cumulative reward, then add the new rewards."
+        self._notices.warn("reward sum", problem, remedy)
+        return reward
+
+
+def _close(one: float, other: float) -> bool:
+    """The env may add up in float32."""
+    return math.isclose(one, other, rel_tol=1e-4, abs_tol=1e-5)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,13 @@ from gymnasium.vector import AutoresetMode
 
 from flowrl.envs.games import no_attribute
 from flowrl.envs.layout import Array, take_rows
-from flowrl.envs.masks import MASK_KEY, InfoMasks
+from flowrl.envs.mask_method import vector_method, with_method_masks
+from flowrl.envs.masks import MASK_KEY, InfoMasks, flatten_mask
+from flowrl.envs.notices import EnvContractError, Notices
+from flowrl.envs.observation_check import ObservationCheck
+from flowrl.envs.returned import NUMBER_TYPES, as_flag, as_flags, as_reset_pair, as_reward, as_rewards
+from flowrl.envs.sharing import Lease
+from flowrl.envs.spaces import is_supported, map_space
 from flowrl.envs.vector import VectorEnv
 from flowrl.errors import ConfigError
 from flowrl.trees import Tree
@@ -22,10 +29,12 @@ from flowrl.trees import Tree
 class GymnasiumVector(VectorEnv):
     """The Gymnasium vector env that `make` returns. It is restarted as a whole."""
 
-    def __init__(self, make: Callable[[], gym.vector.VectorEnv[Any, Any, Any]]) -> None:
+    def __init__(self, make: Callable[[], gym.vector.VectorEnv[Any, Any, Any]], notices: Notices) -> None:
         self._make = make
-        self._env = env = make()
-        self._open = True
+        self._notices = notices
+        self._leases: list[Lease] = []
+        self._open = False
+        env = self._start()
         self.count = env.num_envs
         self.observation_space = env.single_observation_space
         self.action_space = env.single_action_space
@@ -36,7 +45,15 @@ class GymnasiumVector(VectorEnv):
         self._final_obs: Any = None
         self._final_masks: Any = None
         self._attributes: dict[str, Any] = {}
-        self._protect_final_steps()
+
+    @functools.cached_property
+    def _check(self) -> ObservationCheck:
+        """Made late, since the policy has the better error for a space that it cannot take."""
+        return ObservationCheck(self.observation_space, self._notices, (self.count,))
+
+    @functools.cached_property
+    def _check_of_one(self) -> ObservationCheck:
+        return ObservationCheck(self.observation_space, self._notices, name="final_obs")
 
     def reset(self, seed: int, obs: Array) -> None:
         try:
@@ -48,13 +65,18 @@ class GymnasiumVector(VectorEnv):
         self._steps += 1
         self.restarted = ()
         try:
-            self.layout.writer(obs)[...], rewards, terminations, truncations, info = self._env.step(actions)
+            seen, rewards, terminations, truncations, info = self._env.step(actions)
+            rewards = as_rewards(rewards, self.count)
+            terminations = as_flags(terminations, "terminated", self.count, self._notices)
+            truncations = as_flags(truncations, "truncated", self.count, self._notices)
+            same_step = self._mode is AutoresetMode.SAME_STEP
+            self.layout.writer(obs)[...] = self._fit(seen, "step()", False if same_step else terminations)
             self._info = info
             if self.masks.current is not None or MASK_KEY in info:
-                same_step = self._mode is AutoresetMode.SAME_STEP
                 self._read_masks(info, range(self.count), None if same_step else terminations | truncations)
-            if self._mode is AutoresetMode.SAME_STEP:
-                self._final_obs, self._info = info.get("final_obs"), info.get("final_info", {})
+            if same_step:
+                self._keep_final_obs(info, terminations, truncations)
+                self._info = info.get("final_info", {})
             elif self._mode is AutoresetMode.DISABLED and (ended := terminations | truncations).any():
                 # The reset may write to the arrays that the step returned.
                 self._final_obs = obs.copy()
@@ -67,9 +89,7 @@ class GymnasiumVector(VectorEnv):
         return rewards, terminations, truncations
 
     def final_obs(self, index: int) -> Array:
-        if self._mode is AutoresetMode.DISABLED:
-            return np.array(self._final_obs[index])
-        return self.layout.pack(part_of_one(self._final_obs, index))
+        return np.array(self._final_obs[index])
 
     def final_mask(self, index: int) -> Array:
         if self._mode is AutoresetMode.DISABLED:
@@ -96,50 +116,110 @@ class GymnasiumVector(VectorEnv):
     def close(self) -> None:
         if self._open:
             self._open = False
+            while self._leases:
+                self._leases.pop().release()
             self._env.close()
 
+    def _start(self) -> gym.vector.VectorEnv[Any, Any, Any]:
+        env, label = self._make(), self._notices.label
+        self._leases = [Lease(env, label)]
+        self._env, self._open = env, True
+        try:
+            self._mask_method = vector_method(env, self._notices)
+            if isinstance(core := env.unwrapped, gym.vector.SyncVectorEnv):
+                self._leases.extend(Lease(one, label) for one in core.envs)
+                core.envs = [_Checked.around(one, self._notices) for one in core.envs]
+        except BaseException:
+            self.close()
+            raise
+        return env
+
+    def _fit(self, seen: Tree, source: str, terminated: Array | bool = False) -> Tree:
+        seen = self._check.fit(seen, source)
+        if self._check.has_choices:
+            self._check.check_ranges(seen, source, terminated)
+        return seen
+
+    def _keep_final_obs(self, info: Mapping[str, Any], terminations: Array, truncations: Array) -> None:
+        self._final_obs, check = {}, self._check_of_one
+        for index in np.flatnonzero(terminations | truncations).tolist():
+            if "final_obs" not in info:
+                raise EnvContractError("in the autoreset mode SAME_STEP, an episode's end needs info['final_obs']")
+            final = check.fit(part_of_one(info["final_obs"], index), "step()")
+            check.check_ranges(final, "step()", terminations[index])
+            self._final_obs[index] = self.layout.pack(final)
+
     def _reset(self, seed: int, obs: Array) -> None:
-        self.layout.writer(obs)[...], info = self._env.reset(seed=seed)
+        first, info = as_reset_pair(self._env.reset(seed=seed))
+        self.layout.writer(obs)[...] = self._fit(first, "reset()")
         self._read_masks(info, range(self.count))
 
     def _reset_ended(self, ended: Array, obs: Array) -> None:
         self._final_masks = copy.copy(self.masks.current)
-        first, info = self._env.reset(options={"reset_mask": ended})
-        self.layout.writer(obs)[ended] = take_rows(first, ended)
+        first, info = as_reset_pair(self._env.reset(options={"reset_mask": ended}))
+        first = take_rows(self._check.fit(first, "reset()"), ended)
+        self._check.check_ranges(first, "reset()")
+        self.layout.writer(obs)[ended] = first
         self._read_masks(info, np.flatnonzero(ended).tolist())
 
     def _read_masks(self, info: Mapping[str, Any], envs: Sequence[int], final: Array | None = None) -> None:
         masks = info.get(MASK_KEY)
         everyone = len(envs) == self.count and np.all(info.get(f"_{MASK_KEY}", True))
+        if masks is None and self._mask_method is not None:
+            self.masks.read_batch(np.asarray(self._mask_method()))
+            return
         if everyone and isinstance(masks, np.ndarray) and masks.dtype != object:
             self.masks.read_batch(masks)
-            return
-        for index in envs:
-            self.masks.read(index, _mask_of_one(info, index), final=final is not None and final[index])
-
-    def _protect_final_steps(self) -> None:
-        """`SyncVectorEnv` resets an env before it copies the final observation, which the env may overwrite."""
-        env = self._env.unwrapped
-        if self._mode is AutoresetMode.SAME_STEP and isinstance(env, gym.vector.SyncVectorEnv):
-            env.envs = [_CopyFinalStep(one) for one in env.envs]
+        else:
+            for index in envs:
+                self.masks.read(index, _mask_of_one(info, index), final=final is not None and final[index])
+        if self._mask_method is not None and self.masks.current is not None:
+            self.masks.current &= flatten_mask(np.asarray(self._mask_method()), (self.count,))
 
     def _restart(self, error: Exception, obs: Array) -> None:
         def restart(seed: int) -> None:
             with contextlib.suppress(Exception):  # A broken env may fail to close, too.
                 self.close()
-            self._env, self._open = self._make(), True
-            self._protect_final_steps()
+            self._start()
             for name, value in self._attributes.items():
                 self.set_attribute(name, value)
             self._reset(seed, obs)
 
-        self._recover("the vector env", error, restart)
+        self._recover("the vector env", self._notices.named(error), restart)
 
 
-class _CopyFinalStep(gym.Wrapper[Any, Any, Any, Any]):
+class _Checked(gym.Wrapper[Any, Any, Any, Any]):
+    """An env of a `SyncVectorEnv`, which casts what the env returns before flowrl could check it."""
+
+    def __init__(self, env: gym.Env[Any, Any], notices: Notices) -> None:
+        super().__init__(env)
+        self._notices = notices
+
+    @classmethod
+    def around(cls, env: gym.Env[Any, Any], notices: Notices) -> gym.Env[Any, Any]:
+        return env if isinstance(env, cls) else cls(with_method_masks(env, notices), notices)
+
+    @functools.cached_property
+    def _check(self) -> ObservationCheck | None:
+        """None for a space that only a wrapper of the vector env makes into one that flowrl takes."""
+        return ObservationCheck(self.observation_space, self._notices) if is_supported(self.observation_space) else None
+
+    def _fit(self, obs: Tree, source: str) -> Tree:
+        if self._check is None:
+            return obs
+        fitting = self._check.fit(obs, source)
+        return map_space(lambda space, leaf: leaf.astype(space.dtype, copy=False), self.observation_space, fitting)
+
+    def reset(self, **arguments: Any) -> tuple[Any, dict[str, Any]]:
+        obs, info = as_reset_pair(self.env.reset(**arguments))
+        return self._fit(obs, "reset()"), info
+
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         obs, reward, terminated, truncated, info = self.env.step(action)
-        if terminated or truncated:
+        obs, reward = self._fit(obs, "step()"), reward if type(reward) in NUMBER_TYPES else as_reward(reward)
+        terminated = as_flag(terminated, "terminated", self._notices)
+        truncated = as_flag(truncated, "truncated", self._notices)
+        if terminated or truncated:  # In SAME_STEP mode the env is reset before these are copied.
             obs, info = copy.deepcopy(obs), {k: v.copy() if type(v) is np.ndarray else v for k, v in info.items()}
             if MASK_KEY in info:
                 info[MASK_KEY] = copy.deepcopy(info[MASK_KEY])

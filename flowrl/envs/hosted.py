@@ -57,6 +57,7 @@ class Hosted(abc.ABC, Generic[Env, Reply]):
         self._factory, self._worker, self._index = factory, worker, index
         self._info_keys = info_keys
         self._label = f"{group}[{index}]"
+        self._notices = factory.notices(worker, index)
         self._params: Mapping[str, Any] = {}
         self._ended = False
         # A replacement's env is made by its first reset, where an error can be survived.

@@ -53,21 +53,15 @@ class Layout:
 
     def writer(self, array: Array) -> Array | _Writer:
         """What takes an env's own observation, as `writer[index] = value`, and puts it in `array`."""
-        return array if self._plain else _Writer(self._space, self.view(array))
+        return array if self._plain else _Writer(self.view(array))
 
 
 class _Writer:
-    def __init__(self, space: gym.Space[Any], fields: Tree) -> None:
-        self._space = space
+    def __init__(self, fields: Tree) -> None:
         self._fields = fields
 
     def __setitem__(self, index: Any, value: Tree) -> None:
-        try:
-            map_leaves(lambda field, leaf: field.__setitem__(index, leaf), self._fields, value)
-        except (LookupError, TypeError, ValueError):
-            if isinstance(index, int):
-                check_form(self._space, value, "the env returned an observation that does not fit")
-            raise
+        map_leaves(lambda field, leaf: field.__setitem__(index, leaf), self._fields, value)
 
 
 def misfits(space: gym.Space[Any], value: Tree, path: str = "obs", rows: tuple[int, ...] = ()) -> Iterator[str]:

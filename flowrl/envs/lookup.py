@@ -40,7 +40,12 @@ def look_up(name: str) -> Any:
     if env_id not in gym.registry and importlib.util.find_spec("ale_py") is not None:
         importlib.import_module("ale_py")  # It registers the games.
     if env_id not in gym.registry:
-        raise ConfigError(f"unknown env {env_id!r}; {suggest(env_id, [*_newest_ids(), two_cartpoles.ID])}")
+        hint = (
+            f"Importing {module} did not register it"
+            if module
+            else f"If a package registers it on import, name that module too, as in my_package:{env_id}"
+        )
+        raise ConfigError(f"unknown env {env_id!r}; {suggest(env_id, [*_newest_ids(), two_cartpoles.ID])} ({hint}.)")
     spec = gym.registry[env_id]
     for package, (needed, extra) in _EXTRAS.items():
         if str(spec.entry_point).startswith(package):

@@ -9,7 +9,9 @@ import gymnasium as gym
 import numpy as np
 
 from flowrl.envs.layout import Array
+from flowrl.envs.notices import EnvContractError
 from flowrl.envs.spaces import choice_sizes, mask_size
+from flowrl.errors import quoted
 from flowrl.trees import Tree
 
 MASK_KEY = "action_mask"
@@ -22,15 +24,23 @@ def flatten_mask(mask: Tree, rows: tuple[int, ...] = ()) -> Array:
     if isinstance(mask, tuple) or (isinstance(mask, list) and not rows and not all(map(np.isscalar, mask))):
         parts = [flatten_mask(part, rows) for part in mask if part is not None]
         return np.concatenate(parts, axis=-1) if parts else np.zeros((*rows, 0), bool)
-    return np.asarray(mask).astype(bool).reshape(*rows, -1)
+    given = np.asarray(mask)
+    allowed = given.astype(bool)
+    # Comparing the bytes is the quick way, and misses only a negative zero.
+    if given.dtype != bool and allowed.astype(given.dtype).tobytes() != given.tobytes() and np.any(allowed != given):
+        raise EnvContractError(
+            f"an action_mask must hold only 0 and 1, but it is {quoted(given.tolist())}; "
+            "give 1 for an allowed action and 0 for any other, not indices or logits"
+        )
+    return allowed.reshape(*rows, -1)
 
 
 def check_mask_size(size: int, action_space: gym.Space[Any], source: str = "info['action_mask']") -> None:
     wanted = mask_size(action_space)
     if not wanted:
-        raise ValueError(f"the env gives {source}, but {action_space} has no discrete actions to mask; remove it")
+        raise EnvContractError(f"the env gives {source}, but {action_space} has no discrete actions to mask; remove it")
     if size != wanted:
-        raise ValueError(
+        raise EnvContractError(
             f"{source} has {size} entries, but {action_space} needs {wanted}: one for each option of each choice"
         )
 
@@ -55,7 +65,7 @@ class InfoMasks:
         if self.current is not None:
             self.current[index] = self.parse(mask, final=final)
         elif mask is not None:
-            raise ValueError(
+            raise EnvContractError(
                 "the env gave info['action_mask'], but not at its first reset(); give one with every observation"
             )
 
@@ -63,6 +73,8 @@ class InfoMasks:
         """Takes an array with a mask for every env."""
         if not self._decided:
             self._decide(True)
+        if masks.shape[:1] != self._shape[:1] and masks.shape != (self._shape[0] * self._shape[1],):
+            raise EnvContractError(f"the action masks have the shape {masks.shape}, but need the shape {self._shape}")
         flat = flatten_mask(masks, self._shape[:1])
         if self.current is None or flat.shape != self._shape or not flat.size:
             self.read(0, flat[0])  # It says what is wrong.
@@ -73,7 +85,7 @@ class InfoMasks:
         """One mask as a flat array. Nothing is chosen at a final observation, so that may go without."""
         if mask is None:
             if not final:
-                raise ValueError(
+                raise EnvContractError(
                     "info['action_mask'] is missing, though the env's first reset() gave one; "
                     "give one with every observation but an episode's last"
                 )

@@ -30,6 +30,10 @@ def leaf_spaces(space: gym.Space[Any], path: str = "") -> list[tuple[str, Any]]:
     return list(named_leaves(map_space(lambda leaf: leaf, space), path))
 
 
+def is_supported(space: gym.Space[Any]) -> bool:
+    return all(isinstance(leaf, LEAF_KINDS) for _, leaf in leaf_spaces(space))
+
+
 def choice_sizes(space: gym.Space[Any]) -> tuple[int, ...]:
     """How many values each discrete entry of a space can take. A Box has none."""
     sizes: list[int] = []

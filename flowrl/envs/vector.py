@@ -13,15 +13,21 @@ import gymnasium as gym
 import numpy as np
 
 from flowrl.envs.games import ManyAgentsError, is_game, no_attribute
-from flowrl.envs.layout import Array, Layout, check_form, take_rows
+from flowrl.envs.layout import Array, Layout, take_rows
 from flowrl.envs.masks import MASK_KEY, InfoMasks
+from flowrl.envs.notices import Notices
+from flowrl.envs.observation_check import ObservationCheck
 from flowrl.envs.restarts import EnvRestarts
+from flowrl.envs.returned import NUMBER_TYPES, as_flag, as_reset_pair, as_reward
+from flowrl.envs.sharing import Lease
 from flowrl.errors import ConfigError
 from flowrl.trees import Tree
 
 
 class VectorEnv(abc.ABC):
     """Envs that step together and write into the caller's arrays, so that nothing they reuse is kept.
+
+    `reset` and `step` raise `EnvContractError` for a value that does not fit the spaces. They let NaNs through.
 
     Attributes:
         masks: The action masks from the infos of the latest observations.
@@ -91,11 +97,14 @@ class EnvList(VectorEnv):
     Args:
         make: Makes the env of an index.
         count: How many.
+        notices: Names the env in errors and warnings.
     """
 
-    def __init__(self, make: Callable[[int], Any], count: int) -> None:
+    def __init__(self, make: Callable[[int], Any], count: int, notices: Notices) -> None:
         self.count = count
         self._make = make
+        self._notices = notices
+        self._leases: dict[int, Lease] = {}
         self._envs: dict[int, gym.Env[Any, Any]] = {}
         self._ended = [False] * count
         self._infos: list[Mapping[str, Any]] = [{}] * count
@@ -109,6 +118,11 @@ class EnvList(VectorEnv):
         except BaseException:
             self.close()
             raise
+
+    @functools.cached_property
+    def _check(self) -> ObservationCheck:
+        """Made late, since the policy has the better error for a space that it cannot take."""
+        return ObservationCheck(self.observation_space, self._notices)
 
     def reset(self, seed: int, obs: Array) -> None:
         for index in range(self.count):
@@ -124,15 +138,25 @@ class EnvList(VectorEnv):
         self._steps += 1
         self.restarted = ()
         written, masked = self.layout.writer(obs), self.masks.current is not None
+        check, ndarray = self._check, np.ndarray
+        dtype, shape = self.observation_space.dtype, self.observation_space.shape
         if type(actions) is not np.ndarray and isinstance(actions, dict | tuple):
             actions = [take_rows(actions, index) for index in range(count)]
         for index, action in enumerate(actions):
             try:
                 if ended[index]:
-                    written[index], info = envs[index].reset()
+                    seen, info = as_reset_pair(envs[index].reset())
+                    written[index] = check.fit(seen, "reset()")
                     ended[index] = terminated = truncated = False
                 else:
-                    written[index], rewards[index], terminated, truncated, info = envs[index].step(action)
+                    # This runs for every env step, so the usual values are recognized without a call.
+                    seen, reward, terminated, truncated, info = envs[index].step(action)
+                    usual = type(seen) is ndarray and seen.dtype is dtype and seen.shape == shape
+                    written[index] = seen if usual else check.fit(seen, "step()")
+                    rewards[index] = reward if type(reward) in NUMBER_TYPES else as_reward(reward)
+                    if terminated is not False or truncated is not False:
+                        terminated = as_flag(terminated, "terminated", self._notices)
+                        truncated = as_flag(truncated, "truncated", self._notices)
                 if masked or (info and MASK_KEY in info):
                     self.masks.read(index, info.get(MASK_KEY), final=terminated or truncated)
             except Exception as error:
@@ -142,7 +166,12 @@ class EnvList(VectorEnv):
                 continue
             if terminated or truncated:
                 terminations[index], truncations[index] = terminated, truncated
-                ended[index], self._infos[index] = True, info
+                ended[index], self._infos[index] = True, info or {}
+        if check.has_choices:
+            try:
+                check.check_ranges(self.layout.view(obs), "step() or reset()", terminations)
+            except Exception as error:
+                raise self._notices.named(error) from None
         return rewards, terminations, truncations
 
     def final_info(self, index: int, keys: Sequence[str]) -> dict[str, Any]:
@@ -158,8 +187,12 @@ class EnvList(VectorEnv):
 
     def close(self) -> None:
         with contextlib.ExitStack() as closing:  # One that raises does not keep the others open.
-            while self._envs:
-                closing.callback(self._envs.popitem()[1].close)
+            for index in list(self._envs):
+                closing.callback(self._remove, index)
+
+    def _remove(self, index: int) -> None:
+        self._leases.pop(index).release()
+        self._envs.pop(index).close()
 
     def _add(self, index: int) -> None:
         env = self._make(index)
@@ -171,26 +204,25 @@ class EnvList(VectorEnv):
             raise ManyAgentsError("this env has many agents, so it takes a PolicyStore where one agent has a Policy")
         if not isinstance(env, gym.Env):
             raise ConfigError(f"an env factory must return a gymnasium.Env, not {type(env).__name__}")
+        self._leases[index] = Lease(env, self._notices.label)
         self._envs[index] = env
         for name, value in self._attributes.items():
             env.set_wrapper_attr(name, copy.deepcopy(value))
 
     def _reset(self, index: int, seed: int, obs: Array) -> None:
-        returned = self._envs[index].reset(seed=seed)
-        if not isinstance(returned, tuple) or len(returned) != 2:
-            raise TypeError(f"reset() must return (observation, info), not {type(returned).__name__}")
-        first, info = returned
-        check_form(self.observation_space, first, "reset() returned an observation that does not fit")
+        first, info = as_reset_pair(self._envs[index].reset(seed=seed))
+        self._check.check_ranges(first := self._check.fit(first, "reset()"), "reset()")
         self.layout.writer(obs)[index], self._ended[index] = first, False
         self.masks.read(index, info.get(MASK_KEY) if info else None)
 
     def _restart(self, index: int, error: Exception, obs: Array) -> None:
         def restart(seed: int) -> None:
             with contextlib.suppress(Exception):  # A broken env may fail to close, too.
-                self._envs.pop(index).close()
+                self._remove(index)
             self._add(index)
             self._reset(index, seed, obs)
 
+        error = self._notices.named(error)
         if self.restarts is None and self.count > 1:
             error.add_note(f"(in env {index} of this worker)")
         self._recover(f"env {index}", error, restart)

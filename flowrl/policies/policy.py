@@ -12,7 +12,8 @@ from flax import nnx
 
 from flowrl.batch import DEFAULT_POLICY
 from flowrl.dataflow.resource import Resource
-from flowrl.envs.factory import EnvLike, Spaces, as_factory
+from flowrl.envs.factory import EnvFactory, EnvLike, Spaces
+from flowrl.envs.notices import Notices
 from flowrl.errors import ConfigError, check_fraction
 from flowrl.policies.exploration import Exploration
 from flowrl.policies.model import Model
@@ -59,7 +60,10 @@ class Policy(Resource):
             )
         if normalize_rewards_gamma is not None:
             check_fraction("Policy", "normalize_rewards_gamma", normalize_rewards_gamma)
-        self._env = env if isinstance(env, Spaces) else as_factory(env)
+        if not isinstance(env, Spaces | EnvFactory):  # The workers describe it again, and give its warnings.
+            factory = EnvFactory(env)
+            env = factory.reporting_to(Notices(factory.label, silent=True))
+        self._env = env
         self.network = network
         self.exploration = exploration or Exploration()
         self.normalize_obs = normalize_obs

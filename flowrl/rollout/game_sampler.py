@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from flowrl.envs.factory import EnvFactory
 from flowrl.envs.games import Agent, Sight, allowed_actions
 from flowrl.envs.hosted_game import Turn
 from flowrl.envs.masks import MASK_KEY
+from flowrl.envs.returned import FLOAT32_MAX
 from flowrl.errors import ConfigError, NonFiniteError
 from flowrl.rollout.episodes import Episode
 from flowrl.rollout.lanes import Lanes, Step
@@ -122,7 +122,7 @@ class GameSampler:
             self._seat(index, agents)
         for sight in turn.sights:
             seat = table.seats[sight.agent]
-            if not math.isfinite(sight.reward):
+            if not abs(sight.reward) <= FLOAT32_MAX:  # A NaN is not, either.
                 raise NonFiniteError(f"{seat} of worker {self._worker} got {sight.reward} in 'reward'")
             seat.total_reward += sight.reward
             ended = sight.terminated or sight.truncated

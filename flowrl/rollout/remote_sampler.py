@@ -14,7 +14,7 @@ from flowrl.envs.layout import Array, Layout, take_rows
 from flowrl.envs.masks import Choices
 from flowrl.envs.remote import EnvActors
 from flowrl.rollout.acting import Actor
-from flowrl.rollout.episodes import EpisodeTracker
+from flowrl.rollout.episodes import Episode, EpisodeTracker
 from flowrl.rollout.rows import Rows, Sampled
 from flowrl.trees import map_leaves
 
@@ -78,6 +78,10 @@ class RemoteSampler:
         episodes = self.tracker.update(rows.reward, rows.terminated | rows.truncated, rows.valid, rows.restarted)
         self.rows_made += length
         return Sampled(rows.fields(), episodes, self._oldest_version)
+
+    def play(self, steps: int, *, greedy: bool) -> list[Episode]:
+        """The episodes that end within at most that many steps of each env."""
+        return self.sample(steps, greedy=greedy).episodes
 
     def close(self) -> None:
         if self._envs.running:

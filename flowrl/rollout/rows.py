@@ -8,6 +8,7 @@ import numpy as np
 
 from flowrl.envs.layout import Array, Layout
 from flowrl.envs.masks import MASK_KEY
+from flowrl.envs.returned import FLOAT32_MAX
 from flowrl.errors import NonFiniteError
 from flowrl.rollout.episodes import Episode
 from flowrl.trees import named_leaves
@@ -61,7 +62,10 @@ class Rows:
         # The reward comes first, because an observation may repeat it.
         fields = {"reward": self.reward, "obs": self._layout.view(self.obs), "action": self.chosen.get("action", {})}
         for order, (name, values) in enumerate(named_leaves(fields)):
-            if values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
+            if values.dtype.kind != "f":
+                continue
+            # A batch holds rewards as float32, in which a larger one is infinite.
+            if not (finite := np.abs(values) <= FLOAT32_MAX if name == "reward" else np.isfinite(values)).all():
                 row, env = np.argwhere(~finite)[0][:2].tolist()
                 step = row if name.startswith("obs") else row + 1
                 found.append((step, not name.startswith("action"), order, env, name, values[~finite][0]))

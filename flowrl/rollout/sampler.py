@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from flowrl.envs.masks import Choices
 from flowrl.envs.vector import VectorEnv
 from flowrl.errors import ConfigError
 from flowrl.rollout.acting import Actor
-from flowrl.rollout.episodes import EpisodeTracker
+from flowrl.rollout.episodes import Episode, EpisodeTracker
 from flowrl.rollout.relayout import Seen, insert_final_rows
 from flowrl.rollout.rows import Rows, Sampled
 from flowrl.trees import map_leaves
@@ -46,13 +47,19 @@ class Sampler:
         self._ended = np.zeros(self._env.count, bool)  # The next row of these columns is filler.
         self._last_row = Seen(self._obs.copy(), copy.copy(self._env.masks.current))
 
-    def sample(self, length: int, *, greedy: bool = False) -> Sampled:
-        """A fragment of `length` rows."""
+    def play(self, steps: int, *, greedy: bool) -> list[Episode]:
+        """The episodes that end within at most that many steps of each env."""
+        return self.sample(max(steps, 2) if self._env.resets_at_once else steps, greedy=greedy, most=steps).episodes
+
+    def sample(self, length: int, *, greedy: bool = False, most: float = math.inf) -> Sampled:
+        """A fragment of `length` rows, in which envs that reset at once take no more than `most` steps."""
         rows = Rows(length, self._env.layout, self._obs, self._env.masks.current, self._is_first)
         chosen: list[dict[str, Any]] = []
-        fill = self._fill_resetting_at_once if self._env.resets_at_once else self._fill
         try:
-            fill(rows, chosen, greedy)
+            if self._env.resets_at_once:
+                self._fill_resetting_at_once(rows, chosen, greedy, most)
+            else:
+                self._fill(rows, chosen, greedy)
         except Exception:
             rows.chosen = _stacked(chosen)
             rows.check_finite(self._worker, self.rows_made)  # A NaN may be why a later step raised.
@@ -81,14 +88,14 @@ class Sampler:
         for values in (rows.reward, rows.terminated, rows.truncated):
             values[rows.is_first[1:]] = 0
 
-    def _fill_resetting_at_once(self, rows: Rows, chosen: list[dict[str, Any]], greedy: bool) -> None:
+    def _fill_resetting_at_once(self, rows: Rows, chosen: list[dict[str, Any]], greedy: bool, most: float) -> None:
         """For the others: an episode's end takes two rows, so it steps until some column is full."""
         length = len(rows.reward)
         if length < 2:
             raise ConfigError("an env that resets in the step that ends an episode needs fragment_length >= 2")
         env, finals, nobody = self._env, [], np.zeros_like(self._ended)
         used, t = self._ended.astype(np.int64), 0
-        while used.max() < length:
+        while used.max() < length and t < most:
             ended = self._step(rows, t, chosen, greedy, idle=nobody)
             t += 1
             rows.is_first[t] |= ended

@@ -77,7 +77,10 @@ class KindActor:
                 obs[REWARD_KEY] = [0.0 if is_first else sight.reward]
         if is_first:
             check_form(self.kind.spaces.observation_space, obs, f"the policy {seat.policy!r} does not fit {seat}")
-        return Seen(self._layout.pack(obs), self._mask(seat, sight), is_first)
+        packed = self._layout.pack(obs)
+        if sight.truncated and not sight.terminated:  # Nothing acts on it, but its value is learned from.
+            _check_finite([seat], self._layout.view(packed[None]), "")
+        return Seen(packed, self._mask(seat, sight), is_first)
 
     def act(self, loaded: Loaded, seats: Sequence[Seat], *, greedy: bool, worker: int) -> list[Any]:
         """The env's own action for each seat, which also keeps what was chosen."""
@@ -124,13 +127,17 @@ class KindActor:
         return mask
 
     def _check(self, seats: Sequence[Seat], obs: Any, mask: Array | None, worker: int) -> None:
-        for name, leaf in named_leaves(obs, "obs"):
-            if leaf.dtype.kind == "f" and not (finite := np.isfinite(leaf)).all():
-                seat = seats[np.argwhere(~finite)[0][0]]
-                raise NonFiniteError(f"{seat} of worker {worker} got {leaf[~finite][0]} in {name!r}")
+        _check_finite(seats, obs, f" of worker {worker}")
         allowed = self._choices.allowed(obs, mask, len(seats))
         if allowed is not None and (stuck := self._choices.stuck(allowed)).any():
             raise ValueError(
                 f"the action_mask of {seats[int(stuck.argmax())]} of worker {worker} allows no action; "
                 "allow at least one option of each choice, or end the agent there"
             )
+
+
+def _check_finite(seats: Sequence[Seat], obs: Any, place: str) -> None:
+    for name, leaf in named_leaves(obs, "obs"):
+        if leaf.dtype.kind == "f" and not (finite := np.isfinite(leaf)).all():
+            seat = seats[np.argwhere(~finite)[0][0]]
+            raise NonFiniteError(f"{seat}{place} got {leaf[~finite][0]} in {name!r}")

@@ -97,7 +97,7 @@ class RolloutWorker(Worker):
 
     def _play(self, steps: int, greedy: bool) -> tuple[list[Episode], Any, Any]:
         sampler = self._sampler
-        return sampler.sample(steps, greedy=greedy).episodes, sampler.tracker.returns, sampler.tracker.lengths
+        return sampler.play(steps, greedy=greedy), sampler.tracker.returns, sampler.tracker.lengths
 
     def _reset_envs(self, seed: int) -> None:
         self._sampler.reset(seed)

@@ -63,11 +63,14 @@ class Worker(abc.ABC):
         self._resets = 0
         self._env_restarts = EnvRestarts(self._label, spec.max_restarts, lambda n: self._env_seed("restarted envs", n))
         self._reported_restarts = 0
+        self._env_params: dict[str, Any] = {}
+        self._has_cut_off = False
 
     def receive(self, key: str, value: Any) -> None:
         if key == ENV_STEPS_KEY:
             self._env_steps = value
         elif key == ENV_PARAMS_KEY:
+            self._env_params = value
             self._set_env_params(value)
         elif key == RESUMES_KEY:
             self._resumes = value
@@ -86,20 +89,25 @@ class Worker(abc.ABC):
         """Runs each env's first `quotas[env]` episodes from a reset, so that short ones are not favoured."""
         wanted = np.array(quotas)
         self._load()
+        if not (params := self._spec.env.evaluation_params).keys() <= self._env_params.keys():
+            self.receive(ENV_PARAMS_KEY, {**params, **self._env_params})
         kept = []
         while wanted.any():
             # An env that is cut off sits out until the others are through, since a reset would cut theirs too.
             self._reset()
-            playing = wanted > 0
+            playing, lengths = wanted > 0, np.zeros_like(wanted)
             while playing.any():
-                episodes, returns, lengths = self._play(EVALUATION_FRAGMENT, greedy)
+                steps = min(EVALUATION_FRAGMENT, max_episode_steps - int(lengths[playing].max()))
+                episodes, returns, lengths = self._play(steps, greedy)
                 for episode in episodes:
                     if playing[episode.env]:
                         kept.append(episode)
                         wanted[episode.env] -= 1
                         playing[episode.env] = wanted[episode.env] > 0
                 for env in np.flatnonzero(playing & (lengths >= max_episode_steps)).tolist():
-                    logger.warning("an evaluation episode was cut off after %d steps", lengths[env])
+                    if not self._has_cut_off:
+                        logger.warning("an evaluation episode was cut off after %d steps", lengths[env])
+                    self._has_cut_off = True
                     kept.append(Episode(float(returns[env]), int(lengths[env]), self._index, env))
                     wanted[env] -= 1
                     playing[env] = False

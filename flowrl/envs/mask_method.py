@@ -1,0 +1,101 @@
+"""Reads the masks of an env that gives them by an `action_masks()` method, as if they were in its infos."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from flowrl.envs.masks import MASK_KEY, check_mask_size, flatten_mask
+from flowrl.envs.notices import Notices
+from flowrl.envs.returned import as_reset_pair
+from flowrl.envs.spaces import mask_size
+from flowrl.trees import Tree
+
+METHOD = "action_masks"
+
+
+def with_method_masks(env: gym.Env[Any, Any], notices: Notices) -> gym.Env[Any, Any]:
+    """The env itself, unless it or one of its wrappers has the method."""
+    method = _find(env, lambda layer: layer.action_space, notices)
+    return env if method is None else _MasksInInfo(env, method)
+
+
+def vector_method(env: gym.vector.VectorEnv[Any, Any, Any], notices: Notices) -> Callable[[], Tree] | None:
+    """What gives a mask for each env. A `SyncVectorEnv`'s envs get `with_method_masks` instead."""
+    core = env.unwrapped
+    if isinstance(core, gym.vector.AsyncVectorEnv) and all(core.call("has_wrapper_attr", METHOD)):
+        return lambda: np.array([flatten_mask(mask) for mask in core.call(METHOD)])
+    return _find(env, lambda layer: layer.single_action_space, notices)
+
+
+def add_mask(info: Mapping[str, Any] | None, mask: Tree, space: gym.Space[Any]) -> dict[str, Any]:
+    """The info with the method's mask. If it has a mask already, an action must be allowed by both."""
+    merged = dict(info or {})
+    if mask is not None:
+        flat = flatten_mask(mask)
+        check_mask_size(len(flat), space, f"the mask from {METHOD}()")
+        if merged.get(MASK_KEY) is not None:
+            check_mask_size(len(own := flatten_mask(merged[MASK_KEY])), space)
+            flat &= own
+        merged[MASK_KEY] = flat
+    return merged
+
+
+def takes(method: Callable[..., Any], count: int) -> bool:
+    """Whether it can be called with that many arguments."""
+    try:
+        inspect.signature(method).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:  # A compiled method has no signature.
+        return count == 0
+    return True
+
+
+def _find(env: Any, space_of: Callable[[Any], gym.Space[Any]], notices: Notices) -> Callable[[], Tree] | None:
+    owner = env
+    while not hasattr(type(owner), METHOD) and METHOD not in vars(owner):
+        if not isinstance(owner, gym.Wrapper | gym.vector.VectorWrapper):
+            return None
+        owner = owner.env
+    method: Callable[[], Tree] | None = None if _is_property(owner) else getattr(owner, METHOD)
+    if not callable(method) or not takes(method, 0):
+        reason = "it is not a method without arguments"
+    elif not mask_size(space_of(env)):
+        reason = f"{space_of(env)} has no discrete actions"
+    elif mask_size(space_of(owner)) != mask_size(space_of(env)):
+        reason = f"a wrapper has changed the actions from {space_of(owner)} to {space_of(env)}"
+    else:
+        return method
+    notices.warn(METHOD, f"{METHOD} is not used, because {reason}", f"Give the outermost wrapper an {METHOD}() method.")
+    return None
+
+
+def _is_property(env: object) -> bool:
+    """Reading one may fail before the first reset."""
+    return isinstance(getattr(type(env), METHOD, None), property)
+
+
+class _MasksInInfo(gym.Wrapper[Any, Any, Any, Any]):
+    def __init__(self, env: gym.Env[Any, Any], method: Callable[[], Tree]) -> None:
+        super().__init__(env)
+        self._method = method
+
+    def reset(self, **arguments: Any) -> tuple[Any, dict[str, Any]]:
+        obs, info = as_reset_pair(self.env.reset(**arguments))
+        return obs, add_mask(info, self._method(), self.action_space)
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        if not (np.any(terminated) or np.any(truncated)):
+            info = add_mask(info, self._method(), self.action_space)
+        elif not np.any(terminated):
+            # Q-learning bootstraps from this mask. Other libraries never ask for it, so the env may have none.
+            with contextlib.suppress(Exception):
+                info = add_mask(info, self._method(), self.action_space)
+        return obs, reward, terminated, truncated, info

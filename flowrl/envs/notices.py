@@ -1,0 +1,59 @@
+"""Errors and warnings about what an env does, under the env's name."""
+
+from __future__ import annotations
+
+import dis
+import logging
+
+from flowrl.errors import FlowrlError
+
+logger = logging.getLogger("flowrl")
+
+STEP_VALUES = "(observation, reward, terminated, truncated, info)"
+
+
+class EnvContractError(FlowrlError, ValueError, TypeError):
+    """An env returned something that does not fit its spaces, or Gymnasium's or PettingZoo's interface."""
+
+
+class Notices:
+    """Gives each kind of warning once for all copies of an env, and puts the env's name on errors.
+
+    Args:
+        label: The env's name.
+        silent: Whether another copy of the env gives the warnings.
+    """
+
+    def __init__(self, label: str, *, silent: bool = False) -> None:
+        self.label = label
+        self._silent = silent
+        self._given: set[str] = set()
+
+    def warn(self, kind: str, problem: str, remedy: str) -> None:
+        if not self._silent and kind not in self._given:
+            self._given.add(kind)
+            logger.warning("%s: %s. %s", self.label, problem, remedy)
+
+    def named(self, error: Exception) -> Exception:
+        """The error to raise for one that came from stepping the env. Only a broken contract is worded anew."""
+        if isinstance(error, EnvContractError):
+            problem = str(error)
+        elif _unpacked_a_step(error):
+            problem = (
+                f"step() must return {STEP_VALUES}, but unpacking that failed: {error}; "
+                "if it returns four values, as in the old Gym API, split done into terminated and truncated"
+            )
+        else:
+            return error
+        return EnvContractError(f"{self.label}: {problem}").with_traceback(error.__traceback__)
+
+
+def _unpacked_a_step(error: Exception) -> bool:
+    """Whether a `step` failed to unpack five values. The first wrapper does, before flowrl could count them."""
+    last = error.__traceback__
+    while last is not None and last.tb_next is not None:
+        last = last.tb_next
+    if last is None or last.tb_frame.f_code.co_name != "step":
+        return False
+    operation, count = last.tb_frame.f_code.co_code[last.tb_lasti : last.tb_lasti + 2]
+    return (dis.opname[operation], count) == ("UNPACK_SEQUENCE", 5)
