@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,6 +19,8 @@ from flowrl.learning.update import Report, TargetRule, TrainState, Update, Updat
 from flowrl.limits import check_memory, say_bytes
 from flowrl.policies import backend
 
+logger = logging.getLogger("flowrl")
+
 AXIS = "devices"
 
 MAX_ONE_THREAD_PRODUCTS = 2**23
@@ -29,13 +32,24 @@ SURELY_FITS_BYTES = 10**7
 
 def find_devices(count: int | None) -> list[Any]:
     """The first `count` of this machine's GPUs, or its CPU devices if it has none. All of them by default."""
-    found = jax.local_devices()
+    try:
+        found = jax.local_devices()
+    except RuntimeError as error:
+        raise ConfigError(f"JAX could not start: {error}") from error
+    given = backend.GIVEN_PLATFORMS
+    if given != backend.with_cpu(given) == jax.config.values["jax_platforms"] and found[0] == backend.cpu_device():
+        _warn_of_missing_platform(given)
     if count is not None and count > len(found):
         raise ConfigError(
             f"num_devices is {count}, but JAX finds {len(found)} ({found[0].platform}); lower it, "
             "or install JAX's GPU build"
         )
     return list(found[:count])
+
+
+@functools.cache
+def _warn_of_missing_platform(platforms: str) -> None:
+    logger.warning("JAX_PLATFORMS is %s, but JAX finds no such device, so the learner trains on the CPU", platforms)
 
 
 def is_accelerator(device: Any) -> bool:

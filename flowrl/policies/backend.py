@@ -17,20 +17,54 @@ WORKER_ENV_VARS = {"JAX_PLATFORMS": "cpu", "PJRT_NPROC": "1", "OMP_NUM_THREADS":
 jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 
+def with_cpu(platforms: str | None) -> str | None:
+    """A value of `JAX_PLATFORMS` that has the CPU too. It comes last, so the default device stays.
+
+    >>> with_cpu("cuda"), with_cpu("cpu,cuda"), with_cpu(None)
+    ('cuda,cpu', 'cpu,cuda', None)
+    """
+    return platforms if not platforms or "cpu" in platforms.split(",") else f"{platforms},cpu"
+
+
+GIVEN_PLATFORMS: str | None = jax.config.values["jax_platforms"]
+"""`JAX_PLATFORMS` as the user set it."""
+
+# Policies act on the CPU wherever they train, and JAX starts only the platforms that are listed.
+jax.config.update("jax_platforms", with_cpu(GIVEN_PLATFORMS))
+
+
+def cpu_device() -> Any:
+    """Where policies act."""
+    try:
+        return jax.devices("cpu")[0]
+    except RuntimeError:  # JAX had started its platforms, without the CPU, before this module was loaded.
+        return _own_cpu()
+
+
 def cpu_sharding() -> Any:
-    return jax.sharding.make_single_device_sharding(jax.devices("cpu")[0])
+    return jax.sharding.make_single_device_sharding(cpu_device())
+
+
+@functools.cache
+def _own_cpu() -> Any:
+    return _new_cpu()
+
+
+def _new_cpu() -> Any:
+    """The device of a CPU client that JAX does not list."""
+    return importlib.import_module("jaxlib.xla_client").make_cpu_client(asynchronous=False).devices()[0]
 
 
 @functools.cache
 def one_thread_cpu() -> Any:
     """A CPU device with no thread pool to hand work to. Each client has one pool, so this is a second client."""
     if os.environ.get("PJRT_NPROC") is not None:  # A worker, or a user who has chosen.
-        return jax.devices("cpu")[0]
+        return cpu_device()
     os.environ["PJRT_NPROC"] = "1"
     try:
-        return importlib.import_module("jaxlib.xla_client").make_cpu_client(asynchronous=False).devices()[0]
+        return _new_cpu()
     except (ImportError, AttributeError, TypeError):  # It is not among JAX's promises, and only speed depends on it.
-        return jax.devices("cpu")[0]
+        return cpu_device()
     finally:
         del os.environ["PJRT_NPROC"]
 
