@@ -2,11 +2,13 @@
 
 Calling compiled code has a fixed cost, for moving each array in and out, that is several times the arithmetic of a
 small network. Such a network's few operations are faster one by one in NumPy, and need no compiling. Anything large,
-or with an operation that is not listed here, is left to XLA.
+or with an operation that is not listed here, is left to XLA. So is anything that fails here for any reason: JAX does
+not promise to keep the form of its traces, and an error in the function itself is raised again there.
 """
 
 from __future__ import annotations
 
+import logging
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -14,7 +16,10 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import Literal
+
+from flowrl.policies import backend
+
+logger = logging.getLogger("flowrl")
 
 MAX_STEPS = 60
 MAX_NUMBERS = 100_000
@@ -64,7 +69,8 @@ class NumpyProgram:
         """The program for arguments like these, with `fixed` bound, or None if XLA should run the function."""
         try:
             return cls(function, fixed, arguments)
-        except _UnsuitableError:
+        except Exception as error:
+            logger.debug("XLA runs the policy, because NumPy cannot: %r", error)
             return None
 
     def __init__(self, function: Callable[..., Any], fixed: Any, arguments: Any) -> None:
@@ -79,8 +85,10 @@ class NumpyProgram:
         self._made: dict[int, tuple[Any, int, list[int]]] = {}
         self._outputs = self._read(traced, list(range(len(self._dtypes))))
         self._binding, self._steps = self._needed_steps()
-        self.bind(fixed)
-        self(*arguments)
+        self._function, self._bound = function, fixed
+        self._compiled: Callable[..., Any] | None = None
+        self._run(0, jax.tree.leaves(fixed), self._binding)
+        self._call_in_numpy(arguments)
         for _, _, slot in self._binding + self._steps:  # NumPy has rules of its own for the dtype of a result.
             equation, which, _ = self._made[slot]
             wanted, value = equation.outvars[which].aval, self._values[slot]
@@ -90,13 +98,34 @@ class NumpyProgram:
     def bind(self, fixed: Any) -> bool:
         """Takes other values for `fixed`. It returns False, and does nothing, if they have another structure."""
         leaves, structure = jax.tree_util.tree_flatten(fixed)
-        if fits := bool(self._fixed_structure == structure):
+        if self._fixed_structure != structure:
+            return False
+        self._bound = fixed
+        if self._compiled is not None:
+            self._bound = backend.to_cpu(fixed)
+            return True
+        try:
             self._run(0, leaves, self._binding)
-        return fits
+        except Exception as error:
+            self._leave_to_xla(error)
+        return True
 
     def __call__(self, *arguments: Any) -> Any:
+        if self._compiled is None:
+            try:
+                return self._call_in_numpy(arguments)
+            except Exception as error:
+                self._leave_to_xla(error)
+        assert self._compiled is not None
+        return jax.device_get(self._compiled(self._bound, *arguments))
+
+    def _call_in_numpy(self, arguments: Any) -> Any:
         self._run(self._fixed, jax.tree_util.tree_leaves(arguments), self._steps)
         return self._structure.unflatten([self._values[slot] for slot in self._outputs])
+
+    def _leave_to_xla(self, error: Exception) -> None:
+        logger.debug("XLA runs the policy from now on, because NumPy failed: %r", error)
+        self._compiled, self._bound = jax.jit(self._function), backend.to_cpu(self._bound)
 
     @np.errstate(all="ignore")  # As in XLA, an overflow gives infinity and no warning.
     def _run(self, first: int, leaves: list[Any], steps: list[_Step]) -> None:
@@ -111,6 +140,8 @@ class NumpyProgram:
         jaxpr = traced.jaxpr
         slots = dict(zip(jaxpr.invars, inputs, strict=True))
         slots.update(zip(jaxpr.constvars, map(self._constant, traced.consts, jaxpr.constvars), strict=True))
+
+        from jax.extend.core import Literal  # Here, so that a JAX without it also falls back.
 
         def slot_of(atom: Any) -> int:
             return self._constant(atom.val, atom) if isinstance(atom, Literal) else slots[atom]

@@ -1,6 +1,7 @@
 """A small policy runs in NumPy. XLA is the known answer."""
 
 import functools
+import sys
 
 import gymnasium as gym
 import jax
@@ -11,6 +12,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from numpy.testing import assert_allclose
 
 import flowrl
+from flowrl.policies import numpy_program
 from flowrl.policies.numpy_program import NumpyProgram
 from flowrl.policies.weights import Weights
 from flowrl.rollout.acting import Actor
@@ -87,3 +89,37 @@ def test_an_unknown_operation_that_no_output_needs_does_not_count():
     assert program.bind(np.float32(np.log(3)))
     assert not program.bind({"other": np.float32(5)})
     assert_allclose(program(np.float32([2, 3e38])), [6, np.inf], rtol=1e-6)
+
+
+def scaled(w, x):
+    return jnp.exp(w) * x
+
+
+def fail(*arguments):
+    raise KeyError("as after a new JAX")
+
+
+@pytest.mark.parametrize("broken", ["a parameter", "a name", "an operation", "binding", "running"])
+def test_any_failure_to_read_a_trace_leaves_it_to_xla(broken, monkeypatch):
+    if broken == "a parameter":
+        monkeypatch.setitem(numpy_program._CALLS, "jit", "renamed")
+    elif broken == "a name":
+        monkeypatch.setitem(sys.modules, "jax.extend.core", None)
+    elif broken == "an operation":
+        monkeypatch.setattr(numpy_program, "_in_numpy", fail)
+    else:
+        monkeypatch.setitem(numpy_program._ELEMENT_WISE, "exp" if broken == "binding" else "mul", fail)
+    assert NumpyProgram.of(jax.jit(scaled), np.float32(0), np.float32([1, 2])) is None
+
+
+@pytest.mark.parametrize(("name", "operation"), [("exp", np.exp), ("mul", np.multiply)])
+def test_a_program_that_fails_later_goes_on_in_xla_with_the_latest_weights(name, operation, monkeypatch):
+    working = [operation]
+    monkeypatch.setitem(numpy_program._ELEMENT_WISE, name, lambda *operands: working[0](*operands))
+    program = NumpyProgram.of(scaled, np.float32(0), np.float32([1, 2]))
+    working[0] = fail
+    for factor in (3, 5):
+        assert program.bind(np.float32(np.log(factor)))
+        result = program(np.float32([1, 2]))
+        assert isinstance(result, np.ndarray)
+        assert_allclose(result, [factor, 2 * factor], rtol=1e-6)
