@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import functools
 import hashlib
 import logging
@@ -9,6 +11,7 @@ import os
 import pathlib
 import platform
 import stat
+import warnings
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
@@ -18,6 +21,7 @@ logger = logging.getLogger("flowrl")
 VARIABLE = "FLOWRL_CACHE_DIR"
 MAX_BYTES = 256 * 2**20
 MIN_COMPILE_S = 0.1
+_LIMIT_OPTION = "jax_compilation_cache_max_size"
 _MIN_COMPILE_OPTION = "jax_persistent_cache_min_compile_time_secs"
 
 
@@ -27,10 +31,36 @@ def use_compile_cache() -> None:
     if jax.config.values["jax_compilation_cache_dir"] is not None or (folder := cache_folder()) is None:
         return
     jax.config.update("jax_compilation_cache_dir", str(folder))
-    jax.config.update("jax_compilation_cache_max_size", MAX_BYTES)  # JAX locks its writes only when this is set.
+    if not _user_set_limit():
+        # Given a limit, JAX takes one lock for every read and write, for which many workers would queue.
+        trim(folder)
+        atexit.register(trim, folder)
+        # Without the lock a reader can meet a half-written entry. JAX then compiles the function itself.
+        warnings.filterwarnings("ignore", "Error reading persistent compilation cache entry", UserWarning)
     if jax.config.values[_MIN_COMPILE_OPTION] == 1:  # JAX's default.
         jax.config.update(_MIN_COMPILE_OPTION, MIN_COMPILE_S)
     compilation_cache.reset_cache()  # It may have concluded that there is none.
+
+
+def trim(folder: pathlib.Path) -> None:
+    """Deletes the entries that were used longest ago, down to `MAX_BYTES`. Other processes may do so meanwhile."""
+    entries = []
+    with contextlib.suppress(OSError):
+        for path in folder.iterdir():
+            with contextlib.suppress(OSError):
+                found = path.stat()
+                entries.append((max(found.st_atime, found.st_mtime), found.st_size, path))
+    total = 0
+    for _, size, path in sorted(entries, reverse=True):
+        total += size
+        if total > MAX_BYTES or not size:  # A full disk leaves empty entries, which JAX would never replace.
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+
+def _user_set_limit() -> bool:
+    """The value -1, for no limit, is also JAX's default, so only the variable shows that it was chosen."""
+    return jax.config.values[_LIMIT_OPTION] != -1 or _LIMIT_OPTION.upper() in os.environ
 
 
 def cache_folder() -> pathlib.Path | None:
@@ -40,7 +70,8 @@ def cache_folder() -> pathlib.Path | None:
     try:
         root = pathlib.Path(chosen or pathlib.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "flowrl"))
         root = root.expanduser().absolute()
-        folder = root / f"compiled-{_processor()}"
+        # JAX's own eviction fails on entries that were written without a limit, so the two kinds stay apart.
+        folder = root / f"compiled-{_processor()}{'' if _user_set_limit() else '-unlocked'}"
         for path in (root, folder):
             path.mkdir(mode=0o700, parents=True, exist_ok=True)
             # What is in it gets run, so nobody else may be able to put anything there.

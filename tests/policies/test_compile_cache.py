@@ -2,7 +2,12 @@ import os
 import stat
 import subprocess
 import sys
+import warnings
 
+import jax
+import pytest
+
+from flowrl.policies import compile_cache
 from flowrl.policies.compile_cache import cache_folder
 
 COMPILE_TWICE = """
@@ -47,3 +52,44 @@ def test_it_can_be_off_and_a_folder_that_cannot_be_made_stops_nothing(tmp_path, 
     monkeypatch.setenv("FLOWRL_CACHE_DIR", str(tmp_path / "file" / "cache"))
     assert cache_folder() is None
     assert "not cached" in caplog.text
+
+
+@pytest.fixture
+def turn_on(tmp_path, monkeypatch):
+    """Turns the cache on as in a new process with this limit, and returns JAX's settings, leaving the real ones."""
+
+    def turn_on(limit):
+        values = {**jax.config.values, "jax_compilation_cache_dir": None, "jax_compilation_cache_max_size": limit}
+        config = type("Config", (), {"values": values, "update": staticmethod(values.__setitem__)})
+        monkeypatch.setattr(compile_cache, "jax", type("Jax", (), {"config": config}))
+        with warnings.catch_warnings():
+            compile_cache.use_compile_cache.__wrapped__()
+        return values
+
+    monkeypatch.setenv("FLOWRL_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(compile_cache, "MAX_BYTES", 25)
+    return turn_on
+
+
+def test_without_a_lock_the_entries_used_longest_ago_are_deleted_down_to_the_limit(turn_on):
+    folder = cache_folder()
+    for name, size, read_at, written_at in [
+        ("old", 10, 2, 2),
+        ("read", 10, 9, 1),
+        ("new", 10, 3, 3),
+        ("empty", 0, 9, 9),
+    ]:
+        (folder / name).write_bytes(bytes(size))
+        os.utime(folder / name, (read_at, written_at))
+    assert turn_on(-1)["jax_compilation_cache_max_size"] == -1  # With any other, JAX locks.
+    assert {path.name for path in folder.iterdir()} == {"read", "new"}
+
+
+@pytest.mark.parametrize("limit", [10**10, 1000, 0, -1])
+def test_the_users_limit_stands_in_a_folder_of_its_own(limit, turn_on, monkeypatch):
+    unlocked = cache_folder()
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_MAX_SIZE", str(limit))
+    (entry := cache_folder() / "entry").write_bytes(bytes(100))
+    values = turn_on(limit)
+    assert (values["jax_compilation_cache_max_size"], entry.exists()) == (limit, True)
+    assert values["jax_compilation_cache_dir"] == str(entry.parent) != str(unlocked)
