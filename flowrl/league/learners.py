@@ -6,6 +6,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -15,6 +16,7 @@ from flowrl.dataflow.executor import Executor, Shared
 from flowrl.dataflow.placement import Placement
 from flowrl.dataflow.stash import Filed
 from flowrl.errors import ConfigError, check_count
+from flowrl.learning import devices
 from flowrl.learning.by_policy import LearnerByPolicy
 from flowrl.learning.kinds import Kinds
 from flowrl.learning.learner import Learner
@@ -24,7 +26,10 @@ from flowrl.policies.backend import WORKER_ENV_VARS
 from flowrl.policies.weights import Weights
 from flowrl.replay.buffer import ReplayBuffer, ReplayHandle, Stored
 from flowrl.replay.by_policy import PolicyShards
+from flowrl.runtime.executor import RayExecutor
 from flowrl.runtime.locality import on_this_machine
+
+logger = logging.getLogger("flowrl")
 
 TARGET_KEY = "target"
 
@@ -131,6 +136,7 @@ class LearnerActors(ReplayBuffer):
     def start(self) -> None:
         self._generations: collections.Counter[str] = collections.Counter()
         super().start()
+        self._warn_of_idle_gpus()
         self._entries = self.store._train_elsewhere(self)
         if set(self.store.roster.trainable) != set(self.policies):
             raise ConfigError(f"{self.name}: the store's trainable policies have changed; make this after adding them")
@@ -139,7 +145,10 @@ class LearnerActors(ReplayBuffer):
 
     def factory(self) -> Callable[[int, int], Any]:
         patterns = list(self.store.learners.values())
-        return functools.partial(_LearnerHost, super().factory(), patterns, self.policies, self.save_every_updates)
+        has_gpus = self.placement.gpus > 0 and not self.executor.inline
+        return functools.partial(
+            _LearnerHost, super().factory(), patterns, self.policies, self.save_every_updates, has_gpus
+        )
 
     def handle(self) -> ReplayHandle:
         return _Handle(**{**vars(super().handle()), "homes": self.homes()})
@@ -153,6 +162,23 @@ class LearnerActors(ReplayBuffer):
         elif message.generation == self._generations[message.policy]:  # Else the policy has been reset since.
             self.store._adopt(message.policy, message.weights, None if message.state is None else Filed(message.state))
             self._publish(message.policy, with_start=message.state is not None)
+
+    def _warn_of_idle_gpus(self) -> None:
+        if not self.placement.gpus and not self.executor.inline and self._finds_gpus():
+            logger.warning(
+                "%s: they train on one CPU core each, though there are GPUs; to use those, set learner_gpus, "
+                "or give LearnerActors a Placement(gpus=...), such as 0.25 for four learners on one GPU",
+                self.name,
+            )
+
+    def _finds_gpus(self) -> bool:
+        if devices.is_accelerator(devices.find_devices(None)[0]):
+            return True
+        if not isinstance(self.executor, RayExecutor):
+            return False
+        from flowrl.runtime.nodes import live_nodes  # It imports Ray, which must wait until the session is open.
+
+        return any(node.total.get("GPU") for node in live_nodes().values())
 
     def _push(self, name: str) -> None:
         if name not in self.policies:
@@ -195,9 +221,14 @@ class _LearnerHost:
         patterns: Sequence[Learner],
         policies: Sequence[str],
         save_every_updates: int,
+        has_gpus: bool,
         index: int,
         restart: int,
     ) -> None:
+        if has_gpus and index == restart == 0 and not devices.is_accelerator(devices.find_devices(None)[0]):
+            logger.warning(
+                "the learners have reserved GPUs, but JAX finds none, so they train on the CPU; install JAX's GPU build"
+            )
         self._shards = make_shards(index, restart)
         self._name, self._save_every_updates = policies[index], save_every_updates
         self._kinds = Kinds()

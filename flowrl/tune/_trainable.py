@@ -38,7 +38,7 @@ def trainable(
         report_every_env_steps: Ends an iteration at each multiple of this instead, so that trials are compared and
             stopped at equal experience.
         driver_cpus: Cores for the trial's own process, where its learner is. By default one, shared if too few.
-        driver_gpus: GPUs for that process. Ray hides all others from it.
+        driver_gpus: GPUs for that process. It sees no others, so with none its learner trains on the CPU.
         checkpoint_replay: Whether checkpoints include replay buffers, so that a paused trial keeps its rows.
     """
     if not callable(plan):

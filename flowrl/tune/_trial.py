@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import importlib
+import logging
 import math
 import os
 import pathlib
@@ -23,6 +24,7 @@ from flowrl.dataflow.actors import ActorGroup
 from flowrl.dataflow.placement import Placement
 from flowrl.dataflow.stream import Stream
 from flowrl.errors import ConfigError
+from flowrl.limits import check_processes
 from flowrl.runs.checkpoints import FOLDER
 from flowrl.runs.folder import CONFIG, RUN
 from flowrl.runs.making import as_plan
@@ -31,8 +33,11 @@ from flowrl.runs.options import RunOptions
 from flowrl.runs.origin import settings_of
 from flowrl.runs.recorded import RecordedRun
 from flowrl.runtime import bundles, local_modules
+from flowrl.runtime.nodes import live_nodes
 from flowrl.runtime.session import SESSION
 from flowrl.tune._groups import groups_of
+
+logger = logging.getLogger("flowrl")
 
 
 class Sweep:
@@ -53,6 +58,9 @@ class Sweep:
                 "make and run a sweep inside `with flowrl.RayExecutor():`; "
                 "the Ray that Tune would start by itself listens on every network interface"
             )
+        _take_gpu_memory_as_needed()  # Checking a trial's plan starts JAX in this process too.
+        if not driver.gpus and any(node.total.get("GPU") for node in live_nodes().values()):
+            logger.warning("Ray has GPUs, but the trials train on the CPU; to give each one, set driver_gpus=1")
         self.driver = driver
         self.report_every_s = report_every_s
         self.report_every_env_steps = report_every_env_steps
@@ -97,6 +105,21 @@ def _pack_env_ids() -> dict[str, bytes]:
     return packed
 
 
+def _keep_to_reserved_gpus() -> None:
+    """Ray shows a process only the GPUs that it has reserved, unless it has reserved none: then it shows them all."""
+    _take_gpu_memory_as_needed()
+    if any(ray.get_runtime_context().get_accelerator_ids().values()):
+        return
+    os.environ.update(CUDA_VISIBLE_DEVICES="", JAX_PLATFORMS="cpu")
+    if (jax := sys.modules.get("jax")) is not None:  # It read the variable when it loaded.
+        jax.config.update("jax_platforms", "cpu")
+
+
+def _take_gpu_memory_as_needed() -> None:
+    """Else JAX takes most of each GPU's memory at once, though trials may share one."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
 class Trial(tune.Trainable):
     """The run opens at the first step, since Tune says only after `setup` whether there is a checkpoint."""
 
@@ -106,9 +129,13 @@ class Trial(tune.Trainable):
     def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
         plan, _ = cls.sweep.build(config)
         plan.check()
-        return tune.PlacementGroupFactory(bundles.request(list(groups_of(plan, cls.sweep.driver))))
+        groups = list(groups_of(plan, cls.sweep.driver))
+        if SESSION.embedded:  # Else Tune would wait for, or start, more processes than this machine can hold.
+            check_processes("a trial", sum(group.size for group in groups), setting="its workers")
+        return tune.PlacementGroupFactory(bundles.request(groups))
 
     def setup(self, config: dict[str, Any]) -> None:
+        _keep_to_reserved_gpus()  # First, since the user's modules may start JAX.
         self.sweep.move_in()
         self._held = ray.util.get_current_placement_group()
         self._run_dir = pathlib.Path(tempfile.mkdtemp(prefix="flowrl-trial-"))
