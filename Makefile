@@ -1,9 +1,9 @@
-# Each target first sets up .venv, with the versions in constraints.txt.
+# Each target but test-gpu first sets up .venv, with the versions in constraints.txt.
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test test-slow lint docs bench install
+.PHONY: demo test test-slow test-gpu lint docs bench install
 
 demo: $(READY)  ## Train APPO on CartPole, over Ray actors, to a return of 450.
 	$(BIN)/flowrl train appo --env CartPole-v1 --stop-return 450 --stop-env-steps 2000000
@@ -13,6 +13,13 @@ test: $(READY)  ## Run the tests, the docstring examples and the manual's exampl
 
 test-slow: $(READY)  ## Run the long learning and endurance tests.
 	$(BIN)/pytest -m slow
+
+# A machine with GPUs may have no network, so this installs nothing. It uses PYTHON if given, or else .venv if made.
+GPU_PYTHON := $(if $(filter file,$(origin PYTHON)),$(or $(wildcard $(BIN)/python),$(PYTHON)),$(PYTHON))
+
+test-gpu:  ## Run the tests that only a GPU can answer, from the working tree. It needs neither Ray nor a network.
+	PYTHONPATH="$(CURDIR):$(CURDIR)/plans$${PYTHONPATH:+:$$PYTHONPATH}" $(GPU_PYTHON) -m pytest tests/gpu --gpu -m "" -rs \
+		-W "ignore:Unknown config option:pytest.PytestConfigWarning"
 
 lint: $(READY)  ## Check style, types and the direction of imports.
 	$(BIN)/ruff check .

@@ -12,8 +12,12 @@ if importlib.metadata.version("jaxlib").startswith("0.10."):  # XLA aborts on a 
     FAST_COMPILING += " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="Run tests/gpu on real GPUs only, and fail if there is none.")
+
+
 def pytest_configure(config):
-    if config.option.markexpr != "slow":  # Long runs spend their time running.
+    if config.option.markexpr != "slow" and not config.option.gpu:  # Those test the code that real runs get.
         os.environ.setdefault("XLA_FLAGS", FAST_COMPILING)
     if "FLOWRL_CACHE_DIR" not in os.environ:  # The run's processes share a cache, which starts empty.
         folder = tempfile.TemporaryDirectory(prefix="flowrl-cache-", ignore_cleanup_errors=True)
