@@ -21,6 +21,7 @@ from flowrl.dataflow.placement import Placement
 from flowrl.dataflow.publications import Publications, Updates
 from flowrl.dataflow.resource import Resource
 from flowrl.errors import ActorLostError, ConfigError, FlowrlError, check_count, check_positive
+from flowrl.limits import MAX_ACTORS
 
 __all__ = ["START_TIMEOUT_S", "ActorGroup", "Invocation", "Member", "ReplacedError", "unwrap"]
 
@@ -51,7 +52,7 @@ class ActorGroup(Resource):
         max_restarts: int = 100,
     ) -> None:
         super().__init__(name)
-        self.count = check_count(name, "count", count)
+        self.count = check_count(name, "count", count, maximum=MAX_ACTORS)
         self.executor = self._own_executor = executor
         if not isinstance(placement, Placement | None):
             raise ConfigError(f"{name}: placement must be a Placement, not {placement!r}")

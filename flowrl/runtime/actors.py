@@ -9,7 +9,9 @@ from flowrl.dataflow.actors import ActorGroup
 from flowrl.dataflow.executor import Executor
 from flowrl.dataflow.placement import Placement
 from flowrl.errors import ConfigError
+from flowrl.limits import check_processes
 from flowrl.runtime.executor import as_executor
+from flowrl.runtime.locality import on_this_machine
 
 
 class Actors(ActorGroup):
@@ -52,6 +54,10 @@ class Actors(ActorGroup):
             max_restarts=max_restarts,
         )
         self._make = make
+
+    def check(self) -> None:
+        if not self.executor.inline and on_this_machine(self.executor):
+            check_processes(self.name, self.count)
 
     def factory(self) -> Callable[[int, int], Any]:
         make = self._make

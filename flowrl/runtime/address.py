@@ -14,6 +14,11 @@ _SETTINGS_FRAME = 4
 _HINT = "give the address that `ray start --head` printed, such as head-node:6379, or auto"
 
 
+def job_address() -> str | None:
+    """The cluster of the Ray job that this process is the entrypoint of, if it is one."""
+    return (os.environ.get("RAY_ADDRESS") or "auto") if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ else None
+
+
 def split_address(address: str) -> tuple[str, int]:
     """The host and port of `host:port`."""
     if "://" in address:

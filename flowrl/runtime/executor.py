@@ -16,7 +16,7 @@ class RayExecutor(Executor):
 
     With no address it uses the Ray that this process is connected to, or else starts a private one that
     listens on loopback only, and stops it when the last run ends. To pay for that start only once, make
-    several runs inside `with RayExecutor():`. Inside an actor, it uses that actor's cluster.
+    several runs inside `with RayExecutor():`. Inside an actor or a Ray job, it uses that cluster.
 
     Args:
         address: A cluster to attach to, such as `auto` or `head-node:6379`.

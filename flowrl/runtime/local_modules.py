@@ -1,8 +1,9 @@
 """Carries the user's own modules to nodes that cannot see the driver's folders.
 
 A module is local if it is found through an entry of `sys.path` outside Python's own installation: the
-script's folder, the current directory, `PYTHONPATH` or an editable install. What travels is each local module
-or package that the driver has imported, and each that those name in an `import`, even inside a function.
+script's folder, the current directory, `PYTHONPATH` or an editable install. A library that an installer put
+in such a folder is not local. What travels is each local module or package that the driver has imported, and each
+that those name in an `import`, even inside a function.
 """
 
 from __future__ import annotations
@@ -10,10 +11,12 @@ from __future__ import annotations
 import ast
 import hashlib
 import importlib
+import importlib.metadata
 import logging
 import os
 import pathlib
 import pickle
+import re
 import shutil
 import site
 import sys
@@ -30,6 +33,7 @@ MAX_DATA_BYTES = 100_000_000
 """Limits for the files inside packages that are not source code, such as a simulator's assets."""
 
 _ON_EVERY_NODE = {"flowrl", "flowrl_plans", "ray", "__main__"}  # The script's own objects travel by value.
+_LIBRARY_FOLDERS = ("site-packages", "dist-packages")
 _MARKS_OF_OTHER_FOLDERS = ("pyvenv.cfg", "conda-meta", "metrics.jsonl")
 
 Sources: TypeAlias = dict[str, dict[str, bytes]]
@@ -39,6 +43,7 @@ Sources: TypeAlias = dict[str, dict[str, bytes]]
 def collect() -> Sources:
     """Reads the local modules that this process uses, or may."""
     roots = _local_roots()
+    libraries = {root: _libraries_in(root) for root in roots}
     sources: Sources = {str(root): {} for root in roots}
     wanted = {name.partition(".")[0] for name in list(sys.modules)}
     if (script := getattr(sys.modules.get("__main__"), "__file__", None)) and os.path.isfile(script):
@@ -46,7 +51,7 @@ def collect() -> Sources:
     seen, data_bytes, too_large = set(_ON_EVERY_NODE), 0, []
     while wanted := wanted - seen:
         seen.add(name := wanted.pop())
-        for root, path in _files_of(name, roots):
+        for root, path in _files_of(name, [root for root in roots if name not in libraries[root]]):
             if path.suffix != ".py":
                 size = path.stat().st_size
                 if size > MAX_DATA_FILE_BYTES or data_bytes + size > MAX_DATA_BYTES:
@@ -74,7 +79,20 @@ def _local_roots() -> list[pathlib.Path]:
     installed += [*site.getsitepackages(), site.getusersitepackages()]
     own = [pathlib.Path(path).resolve() for path in installed]
     roots = dict.fromkeys(pathlib.Path(entry).resolve() for entry in sys.path if isinstance(entry, str))
-    return [root for root in roots if root.is_dir() and not any(root.is_relative_to(path) for path in own)]
+    others = [root for root in roots if root.is_dir() and not any(root.is_relative_to(path) for path in own)]
+    return [root for root in others if root.name not in _LIBRARY_FOLDERS and root.suffix != ".egg"]
+
+
+def _libraries_in(root: pathlib.Path) -> set[str]:
+    """The top-level names that an installer has put in a folder, as `pip install --target` does."""
+    # An egg-info without this list lies beside a project's own sources.
+    eggs = [listing.parent for listing in root.glob("*.egg-info/installed-files.txt")]
+    names = set()
+    for record in (*root.glob("*.dist-info"), *eggs):
+        library = importlib.metadata.Distribution.at(record)
+        lines = f"{library.read_text('RECORD') or ''}\n{library.read_text('top_level.txt') or ''}".split()
+        names |= {re.split(r"[-/.,]", entry)[0] for entry in lines or [record.name]}
+    return names
 
 
 def _files_of(name: str, roots: list[pathlib.Path]) -> Iterator[tuple[pathlib.Path, pathlib.Path]]:

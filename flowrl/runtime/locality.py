@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 
 from flowrl.dataflow.executor import Executor
+from flowrl.runtime.address import job_address
 from flowrl.runtime.executor import RayExecutor
 from flowrl.runtime.session import SESSION
 
@@ -15,4 +16,4 @@ def on_this_machine(executor: Executor) -> bool:
         return executor.inline
     ray = sys.modules.get("ray")  # If it is not loaded, the user cannot have connected to a cluster.
     connected = ray is not None and ray.is_initialized()
-    return executor.address is None and (SESSION.embedded or not connected)
+    return executor.address is None and (SESSION.embedded if connected else job_address() is None)

@@ -12,8 +12,9 @@ import ray
 from flowrl.dataflow.executor import ActorRef, ActorSpec, Call, Shared
 from flowrl.dataflow.placement import PlacementError
 from flowrl.errors import ActorLostError
+from flowrl.runtime.health import RayLostError
 from flowrl.runtime.local_modules import collect
-from flowrl.runtime.placing import Crew, Search
+from flowrl.runtime.placing import POLL_S, Crew, Search
 from flowrl.runtime.ray_calls import Packed, RayCall
 from flowrl.runtime.ray_host import RayHost, Surroundings
 from flowrl.runtime.reservations import SETTLE_S, Reservation
@@ -45,6 +46,8 @@ class RayActor(ActorRef):
         self._milestones: dict[str, RayCall] = {}
         self._lock = threading.Lock()
         self._stop, tried = threading.Event(), threading.Event()
+        SESSION.raise_if_lost(ask=restart > 0)  # The actor that it replaces may have gone with Ray.
+        SESSION.add_dependent(self)
         arguments = spec, (factory, restart, self._surroundings(spec)), tried
         self._search = threading.Thread(
             target=self._find_room, args=arguments, name=f"flowrl {self.label}", daemon=True
@@ -77,7 +80,7 @@ class RayActor(ActorRef):
         return call
 
     def starting(self) -> bool:
-        if isinstance(self._error, PlacementError):
+        if isinstance(self._error, PlacementError | RayLostError):
             raise self._error
         return "build" in self._milestones and not self._milestones["build"].done()
 
@@ -85,10 +88,11 @@ class RayActor(ActorRef):
         if self._stop.is_set():
             return
         self._stop.set()
-        self._search.join()
+        while self._search.is_alive() and SESSION.lost is None:
+            self._search.join(POLL_S)
         closed = "close" in self._milestones and self._milestones["close"].succeeded()
-        self._give_up(ActorLostError(f"{self.label} was killed"))
-        if self.handle is not None and ray.is_initialized():
+        self.give_up(ActorLostError(f"{self.label} was killed"))
+        if self.handle is not None and ray.is_initialized() and SESSION.lost is None:
             ray.kill(self.handle)
             if not closed:
                 Reservation.release_those_of(self.handle._actor_id.hex())
@@ -118,7 +122,7 @@ class RayActor(ActorRef):
                     call.send(self._entry, method, args)
                 self._queued.clear()
         except Exception as error:
-            self._give_up(ActorLostError(f"{self.label} was killed") if self._stop.is_set() else error)
+            self.give_up(ActorLostError(f"{self.label} was killed") if self._stop.is_set() else error)
         finally:
             tried.set()
 
@@ -131,7 +135,7 @@ class RayActor(ActorRef):
         else:
             self.gone = True
 
-    def _give_up(self, error: BaseException) -> None:
+    def give_up(self, error: BaseException) -> None:
         """Fails the open calls now. Ray may take long to, if the actor is hung or its node is cut off."""
         with self._lock:
             self.gone, self._error = True, self._error or error

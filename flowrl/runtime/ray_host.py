@@ -12,6 +12,7 @@ from flowrl.dataflow.host import Host
 from flowrl.runtime.local_modules import install
 from flowrl.runtime.nodes import own_node
 from flowrl.runtime.session import SESSION
+from flowrl.runtime.shielding import unshield_children
 from flowrl.runtime.wire import Message, pack, unpack
 
 # Else the first actor to use JAX on a GPU would take most of its memory, though it may share it.
@@ -36,6 +37,7 @@ class RayHost(Host):
     """A host that first makes its process fit for the group's code."""
 
     def __init__(self, label: str, index: int, factory: Shared, restart: int, surroundings: Surroundings) -> None:
+        unshield_children()
         os.environ.update({**_DEFAULT_ENV_VARS, **os.environ, **surroundings.env_vars})
         if surroundings.paths is not None:
             SESSION.embedded = True

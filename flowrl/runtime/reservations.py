@@ -16,6 +16,7 @@ from ray.util import placement_group, placement_group_table, remove_placement_gr
 from ray.util.placement_group import PlacementGroup
 
 from flowrl.runtime.nodes import Amounts
+from flowrl.runtime.session import SESSION
 
 SETTLE_S = 2.0
 """How long Ray may take to see that room has been given back."""
@@ -63,7 +64,7 @@ class Reservation:
             if self in self._granted:
                 self._granted.remove(self)
                 Reservation._released_at = time.monotonic()
-        if not released and ray.is_initialized():
+        if not released and ray.is_initialized() and SESSION.lost is None:
             remove_placement_group(self.group)
 
     @classmethod

@@ -5,22 +5,32 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
-import pathlib
 import secrets
-import signal
-import tempfile
 import threading
 import warnings
-from collections.abc import Iterator
-from typing import Any
-from unittest import mock
+import weakref
+from typing import Any, Protocol
 
 from flowrl.errors import ConfigError, FlowrlError
-from flowrl.runtime.address import check_answers, is_loopback, same_address
-from flowrl.runtime.reaper import reaping
+from flowrl.runtime.address import check_answers, is_loopback, job_address, same_address
+from flowrl.runtime.cpus import usable_cpus
+from flowrl.runtime.health import RECONNECT_VARIABLE, Health, RayLostError, Server, patience_s
+from flowrl.runtime.ray_internals import (
+    QUIET,
+    environment,
+    keeping_loopback_address,
+    logging_ray_notices,
+    loopback_only,
+    marking_processes,
+    without_autoscaler,
+    without_crash_handler,
+    without_dashboard,
+)
+from flowrl.runtime.reaper import MARK, reaping
+from flowrl.runtime.shielding import shield_children
 
-_QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
-_LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # Despite its name, it works on Linux too.
+logger = logging.getLogger("flowrl")
+
 # With no dashboard nobody reads them, and every call would pay for them.
 _NO_STATISTICS = {
     "enable_metrics_collection": False,
@@ -28,19 +38,37 @@ _NO_STATISTICS = {
     "event_stats": False,
     "task_events_report_interval_ms": 0,
 }
-_MAX_TMPDIR_LENGTH = 38  # Ray's sockets lie below it, and a socket's path has at most 107 bytes.
+_TIME_TO_SAVE_S = 600
+"""How much longer than usual Ray lets a driver live that has lost the head."""
+
+_LOST_SHUTDOWN_S = 3.0
+
+
+class Dependent(Protocol):
+    """Something whose calls would wait for ever once Ray is lost."""
+
+    def give_up(self, error: BaseException) -> None: ...
 
 
 class Session:
-    """Connects for the first user and disconnects after the last. A Ray that the user started is left up."""
+    """Connects for the first user and disconnects after the last. A Ray that the user started is left up.
+
+    Attributes:
+        lost: Why Ray can no longer be used, once one of its own processes has died.
+    """
 
     def __init__(self) -> None:
         self.embedded = False
+        self.lost: str | None = None
         self._users = 0
         self._owns_connection = False
         self._address: str | None = None
+        self._health: Health | None = None
+        self._dependents: weakref.WeakSet[Dependent] = weakref.WeakSet()
+        self._warned_of_variable = False
         self._cleanup = contextlib.ExitStack()
         self._lock = threading.Lock()
+        self._dependents_lock = threading.Lock()
 
     def acquire(self, address: str | None) -> None:
         with self._lock:
@@ -48,9 +76,8 @@ class Session:
                 try:
                     self._connect(address)
                 except BaseException:
-                    self._cleanup.close()
+                    self._disconnect()
                     raise
-                self._address = address
             elif address not in (None, self._address) and self._owns_connection:
                 current = self._address or "a Ray of its own"
                 raise ConfigError(f"cannot attach to {address}: this process is already using {current}")
@@ -60,38 +87,93 @@ class Session:
         with self._lock:
             self._users -= 1
             if self._users == 0:
-                self._cleanup.close()
+                self._disconnect()
+
+    def add_dependent(self, dependent: Dependent) -> None:
+        """Has it told when Ray is lost. Raises `RayLostError` if that has happened."""
+        with self._dependents_lock:
+            self._dependents.add(dependent)
+        self.raise_if_lost()
+
+    def raise_if_lost(self, *, ask: bool = False) -> None:
+        """Raises `RayLostError` if Ray is known to be lost. With `ask`, it first asks Ray's servers."""
+        if ask and self.lost is None and (health := self._health) is not None:
+            health.check()
+        if self.lost is not None:
+            raise RayLostError(self.lost)
+
+    def _lose(self, reason: str) -> None:
+        self.lost = f"Ray is lost: {reason}, so the run cannot go on"
+        with self._dependents_lock:
+            dependents = list(self._dependents)
+        for dependent in dependents:
+            dependent.give_up(RayLostError(self.lost))
+
+    def _disconnect(self) -> None:
+        try:
+            self._cleanup.close()
+        finally:
+            self.lost = self._health = None
 
     def _connect(self, address: str | None) -> None:
-        self._cleanup.enter_context(_environment(_QUIET))
+        self._cleanup.enter_context(environment(QUIET))
         import ray
 
         self._owns_connection = not ray.is_initialized()
-        if ray.is_initialized():
+        patience = patience_s()
+        if self._owns_connection:
+            self._address = address or job_address()
+            self._start(self._address)
+        else:
             context = ray.get_runtime_context()
-            if context.worker.mode != ray.WORKER_MODE:  # An actor's host has set `embedded` as its driver has it.
-                if address is not None and address != "auto" and not same_address(address, context.gcs_address):
-                    raise ConfigError(f"cannot attach to {address}: ray.init() has connected to {context.gcs_address}")
-                self.embedded = False
-            return
+            if context.worker.mode == ray.WORKER_MODE:  # An actor's host has set `embedded` as its driver has it.
+                return
+            if address is not None and address != "auto" and not same_address(address, context.gcs_address):
+                raise ConfigError(f"cannot attach to {address}: ray.init() has connected to {context.gcs_address}")
+            self.embedded = False
+        self._health = self._cleanup.enter_context(Health(self._servers(), patience, self._lose))
+
+    def _servers(self) -> list[Server]:
+        import ray
+
+        context = ray.get_runtime_context()
+        own = next(node for node in ray.nodes() if node["NodeID"] == context.get_node_id())
+        head = "its GCS server" if self.embedded else "the cluster's head"
+        return [
+            Server(head, context.gcs_address, may_return=not self.embedded),
+            Server("the raylet of the driver's node", f"{own['NodeManagerAddress']}:{own['NodeManagerPort']}"),
+        ]
+
+    def _start(self, address: str | None) -> None:
         self.embedded = address is None
         with contextlib.ExitStack() as during_start:
             if address is None:
+                self._warn_of_variable()
                 self._cleanup.enter_context(loopback_only())
+                self._cleanup.enter_context(reaping(mark := secrets.token_hex(16)))
+                during_start.enter_context(marking_processes({MARK: mark}))
                 during_start.enter_context(without_dashboard())
                 during_start.enter_context(without_autoscaler())
             elif address != "auto":
                 check_answers(address)
                 if is_loopback(address):
-                    during_start.enter_context(_keeping_loopback_address())
+                    during_start.enter_context(keeping_loopback_address())
+            during_start.enter_context(environment({RECONNECT_VARIABLE: str(round(patience_s()) + _TIME_TO_SAVE_S)}))
             # Ray's processes are forked only to exec at once, which JAX's threads cannot disturb.
             during_start.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", r"os\.fork\(\) was called", RuntimeWarning)
-            during_start.enter_context(_keeping_sigterm_handler())
+            during_start.enter_context(without_crash_handler())
             self._init_on_own_thread(address)
-            if address is None:
-                self._cleanup.enter_context(reaping(_raylet_children()))
-        self._cleanup.enter_context(_logging_ray_notices())
+        self._cleanup.enter_context(logging_ray_notices())
+
+    def _warn_of_variable(self) -> None:
+        if (named := os.environ.get("RAY_ADDRESS")) not in (None, "", "local") and not self._warned_of_variable:
+            self._warned_of_variable = True
+            logger.warning(
+                "RAY_ADDRESS=%s is not used outside a Ray job, so this run starts a private Ray; "
+                "to join a cluster, give --address, or address= in Python",
+                named,
+            )
 
     def _init_on_own_thread(self, address: str | None) -> None:
         """Ray's processes die with the thread that started them, so that thread must outlive the caller's."""
@@ -99,11 +181,12 @@ class Session:
 
         options: dict[str, Any] = {}
         if address is None:
-            options = {"include_dashboard": False, "_system_config": dict(_NO_STATISTICS)}
+            options = {"include_dashboard": False, "num_cpus": usable_cpus(), "_system_config": dict(_NO_STATISTICS)}
         errors: list[Exception] = []
         started, stop = threading.Event(), threading.Event()
 
         def hold() -> None:
+            shield_children()
             try:
                 ray.init(address=address or "local", logging_level=logging.ERROR, **options)
             except Exception as error:
@@ -114,7 +197,12 @@ class Session:
         def shut_down() -> None:
             started.wait()
             try:
-                ray.shutdown(wait_for_processes=True)
+                if self.lost is None:
+                    ray.shutdown(wait_for_processes=True)
+                else:  # It may wait for the process that has died.
+                    leaving = threading.Thread(target=ray.shutdown, name="flowrl ray shutdown", daemon=True)
+                    leaving.start()
+                    leaving.join(_LOST_SHUTDOWN_S)
             finally:
                 stop.set()
                 thread.join()
@@ -134,63 +222,6 @@ class Session:
 SESSION = Session()
 
 
-@contextlib.contextmanager
-def loopback_only() -> Iterator[None]:
-    """Makes every Ray process that is started inside bind to loopback, and report no usage."""
-    from ray._private import ray_constants
-
-    settings = {**_QUIET, **_LOOPBACK_ONLY}
-    if len(tempfile.gettempdir()) > _MAX_TMPDIR_LENGTH and "RAY_TMPDIR" not in os.environ:
-        settings["RAY_TMPDIR"] = "/tmp"
-    _create_token()
-    # Ray's other processes read the variable; this one read it when it first imported Ray.
-    with _environment(settings), mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
-        yield
-
-
-@contextlib.contextmanager
-def without_dashboard() -> Iterator[None]:
-    """Keeps Ray from starting its dashboard process, which queries cloud metadata addresses.
-
-    It does so even with `include_dashboard=False` and usage statistics off, and no public switch stops it.
-    `patch.object` raises if a later Ray has renamed the method, so this cannot fail silently.
-    """
-    from ray._private.node import Node
-
-    with mock.patch.object(Node, "start_api_server", return_value=None):
-        yield
-
-
-@contextlib.contextmanager
-def without_autoscaler() -> Iterator[None]:
-    """Leaves out the process that reports on scaling. With fixed nodes it only costs a start and prints tips."""
-    from ray._private.node import Node
-
-    with mock.patch.object(Node, "start_monitor", return_value=None):
-        yield
-
-
-@contextlib.contextmanager
-def _keeping_loopback_address() -> Iterator[None]:
-    """Ray would swap a loopback address for this machine's outer one, where a private cluster does not listen."""
-    from ray._private import services
-
-    with mock.patch.object(services, "resolve_ip_for_localhost", lambda host: host):
-        yield
-
-
-@contextlib.contextmanager
-def _logging_ray_notices() -> Iterator[None]:
-    """Ray prints a paragraph to stdout for each lost actor. This logs it instead; what actors print still shows."""
-    from ray._private import worker
-
-    def log(notice: dict[str, Any], ignore_prefix: bool) -> None:
-        logging.getLogger("flowrl.ray").debug("%s", "\n".join(notice["lines"]))
-
-    with mock.patch.object(worker, "print_to_stdstream", log):
-        yield
-
-
 def _wait_through_interrupts(event: threading.Event) -> None:
     """Raises what a signal handler raised meanwhile, but only once the event is set."""
     interrupt = None
@@ -201,49 +232,3 @@ def _wait_through_interrupts(event: threading.Event) -> None:
             interrupt = error
     if interrupt is not None:
         raise interrupt
-
-
-def _raylet_children() -> list[int]:
-    import psutil  # Ray brings its own copy.
-    from ray._private import worker
-
-    node: Any = worker._global_node
-    return [child.pid for child in psutil.Process(node.all_processes["raylet"][0].process.pid).children()]
-
-
-def _create_token() -> None:
-    """Writes the token that Ray would write on its first start, when it would also print a log line."""
-    path = pathlib.Path.home() / ".ray" / "auth_token"
-    if path.exists() or "RAY_AUTH_TOKEN" in os.environ or "RAY_AUTH_TOKEN_PATH" in os.environ:
-        return
-    with contextlib.suppress(OSError):  # Ray then tries by itself, and says what is wrong.
-        path.parent.mkdir(mode=0o700, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:  # Readable by its owner only.
-            draft.write(secrets.token_hex(32))
-            draft.flush()
-            os.link(draft.name, path)
-
-
-@contextlib.contextmanager
-def _environment(settings: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in settings}
-    os.environ.update(settings)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
-
-
-@contextlib.contextmanager
-def _keeping_sigterm_handler() -> Iterator[None]:
-    """Ray's core installs a SIGTERM handler that prints a stack dump; this puts the earlier one back."""
-    handler = signal.getsignal(signal.SIGTERM)
-    try:
-        yield
-    finally:
-        if handler is not None and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, handler)
