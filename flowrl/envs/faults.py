@@ -11,7 +11,7 @@ import numpy as np
 
 from flowrl.envs.layout import misfits
 from flowrl.envs.masks import MASK_KEY, check_mask_size
-from flowrl.envs.spaces import LEAF_KINDS, SUPPORTED, leaf_spaces, map_space
+from flowrl.envs.spaces import LEAF_KINDS, SUPPORTED, has_bounds, leaf_spaces, map_space
 from flowrl.trees import named_leaves
 
 MIGRATE = "Move it to Gymnasium's API, or wrap it in shimmy's GymV21CompatibilityV0."
@@ -60,7 +60,11 @@ def space_faults(env: Any) -> Iterator[Fault]:
         for path, leaf in leaves or [(name, space)]:
             if not isinstance(leaf, LEAF_KINDS):
                 yield error(path, f"{path} is {leaf}, which flowrl cannot take", f"Convert it to {SUPPORTED}.")
-            elif name == "action_space" and isinstance(leaf, gym.spaces.Box) and not leaf.is_bounded():
+            elif (
+                name == "action_space"
+                and isinstance(leaf, gym.spaces.Box)
+                and not has_bounds(leaf.low, leaf.high).all()
+            ):
                 remedy = "Give it finite bounds: actions are scaled to them, and SAC, DDPG and TD3 need them."
                 yield advice(path, f"{path} is unbounded", remedy)
 

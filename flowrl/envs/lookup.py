@@ -41,11 +41,11 @@ def look_up(name: str) -> Any:
         importlib.import_module("ale_py")  # It registers the games.
     if env_id not in gym.registry:
         hint = (
-            f"Importing {module} did not register it"
+            f"importing {module} did not register it"
             if module
-            else f"If a package registers it on import, name that module too, as in my_package:{env_id}"
+            else f"if a package registers it on import, name that module too, as in my_package:{env_id}"
         )
-        raise ConfigError(f"unknown env {env_id!r}; {suggest(env_id, [*_newest_ids(), two_cartpoles.ID])} ({hint}.)")
+        raise ConfigError(f"unknown env {env_id!r}; {suggest(env_id, [*_newest_ids(), two_cartpoles.ID])} ({hint})")
     spec = gym.registry[env_id]
     for package, (needed, extra) in _EXTRAS.items():
         if str(spec.entry_point).startswith(package):

@@ -12,7 +12,7 @@ import numpy as np
 
 from flowrl.envs.masks import MASK_KEY, check_mask_size, flatten_mask
 from flowrl.envs.notices import Notices
-from flowrl.envs.returned import as_reset_pair
+from flowrl.envs.returned import as_flag, as_reset_pair
 from flowrl.envs.spaces import mask_size
 from flowrl.trees import Tree
 
@@ -22,7 +22,7 @@ METHOD = "action_masks"
 def with_method_masks(env: gym.Env[Any, Any], notices: Notices) -> gym.Env[Any, Any]:
     """The env itself, unless it or one of its wrappers has the method."""
     method = _find(env, lambda layer: layer.action_space, notices)
-    return env if method is None else _MasksInInfo(env, method)
+    return env if method is None else _MasksInInfo(env, method, notices)
 
 
 def vector_method(env: gym.vector.VectorEnv[Any, Any, Any], notices: Notices) -> Callable[[], Tree] | None:
@@ -82,9 +82,9 @@ def _is_property(env: object) -> bool:
 
 
 class _MasksInInfo(gym.Wrapper[Any, Any, Any, Any]):
-    def __init__(self, env: gym.Env[Any, Any], method: Callable[[], Tree]) -> None:
+    def __init__(self, env: gym.Env[Any, Any], method: Callable[[], Tree], notices: Notices) -> None:
         super().__init__(env)
-        self._method = method
+        self._method, self._notices = method, notices
 
     def reset(self, **arguments: Any) -> tuple[Any, dict[str, Any]]:
         obs, info = as_reset_pair(self.env.reset(**arguments))
@@ -92,9 +92,11 @@ class _MasksInInfo(gym.Wrapper[Any, Any, Any, Any]):
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         obs, reward, terminated, truncated, info = self.env.step(action)
-        if not (np.any(terminated) or np.any(truncated)):
+        terminated = as_flag(terminated, "terminated", self._notices)
+        truncated = as_flag(truncated, "truncated", self._notices)
+        if not (terminated or truncated):
             info = add_mask(info, self._method(), self.action_space)
-        elif not np.any(terminated):
+        elif not terminated:
             # Q-learning bootstraps from this mask. Other libraries never ask for it, so the env may have none.
             with contextlib.suppress(Exception):
                 info = add_mask(info, self._method(), self.action_space)

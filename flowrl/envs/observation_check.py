@@ -86,7 +86,7 @@ class ObservationCheck:
 
         return fit
 
-    def _fit_for_tuple(self, space: gym.spaces.Tuple, path: str) -> _Fit:
+    def _fit_for_tuple(self, space: gym.spaces.Tuple[Any], path: str) -> _Fit:
         parts = [self._fit_for(part, f"{path}/{index}") for index, part in enumerate(space.spaces)]
 
         def fit(value: Tree, source: str) -> Tree:
@@ -112,7 +112,7 @@ class _Leaf:
         self._largest = float(np.finfo(self._dtype).max) if self._dtype.kind == "f" else None
 
     def fit(self, value: Tree, source: str) -> Array:
-        if type(value) is np.ndarray and value.dtype is self._dtype and value.shape == self._shape:
+        if type(value) is np.ndarray and value.dtype == self._dtype and value.shape == self._shape:
             return value
         if (array := as_numbers(value)) is None:
             raise self._error(source, f"is {quoted(value)}, but its space needs numbers in the shape {self._shape}")

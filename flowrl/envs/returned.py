@@ -83,6 +83,8 @@ def as_flags(flags: object, name: str, count: int, notices: Notices) -> Array:
 
 def as_reset_pair(returned: Any, parts: str = "observation, info") -> tuple[Any, Any]:
     """What `reset()` returned. An old Gym env's observation may be a pair itself, so the info is looked at."""
+    if type(returned) is tuple and len(returned) == 2 and type(returned[1]) is dict:
+        return returned
     if not isinstance(returned, tuple | list) or len(returned) != 2 or isinstance(returned[1], numbers.Number):
         raise EnvContractError(
             f"reset() must return ({parts}), not {type(returned).__name__} {quoted(returned)}, as in the old Gym API"

@@ -14,6 +14,8 @@ from flowrl.trees import Tree, named_leaves
 
 SUPPORTED = "a Box, Discrete, MultiDiscrete or MultiBinary, or Dicts and Tuples of those"
 LEAF_KINDS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+NO_BOUND = 1e18
+"""A bound of this size or more, such as float32's largest value, stands for no bound."""
 
 
 def map_space(function: Callable[..., Any], space: gym.Space[Any], *trees: Tree) -> Tree:
@@ -52,8 +54,13 @@ def mask_size(action_space: gym.Space[Any]) -> int:
     return sum(choice_sizes(action_space))
 
 
+def has_bounds(low: NDArray[Any], high: NDArray[Any]) -> NDArray[np.bool_]:
+    """Which entries of a Box have both bounds."""
+    return (low.astype(np.float64) > -NO_BOUND) & (high.astype(np.float64) < NO_BOUND)
+
+
 def middle_and_half_range(low: NDArray[Any], high: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
     """What takes -1 and 1 to a Box's bounds. An entry that lacks a bound is left as it is: 0 and 1."""
-    bounded = np.isfinite(low) & np.isfinite(high)
+    bounded = has_bounds(low, high)
     low, high = np.where(bounded, low, -1.0), np.where(bounded, high, 1.0)
     return low / 2 + high / 2, high / 2 - low / 2

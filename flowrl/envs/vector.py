@@ -15,7 +15,7 @@ import numpy as np
 from flowrl.envs.games import ManyAgentsError, is_game, no_attribute
 from flowrl.envs.layout import Array, Layout, take_rows
 from flowrl.envs.masks import MASK_KEY, InfoMasks
-from flowrl.envs.notices import Notices
+from flowrl.envs.notices import EnvContractError, Notices
 from flowrl.envs.observation_check import ObservationCheck
 from flowrl.envs.restarts import EnvRestarts
 from flowrl.envs.returned import NUMBER_TYPES, as_flag, as_reset_pair, as_reward
@@ -115,6 +115,7 @@ class EnvList(VectorEnv):
             self.observation_space = self._envs[0].observation_space
             self.action_space = self._envs[0].action_space
             self.masks = InfoMasks(self.action_space, count)
+            self._places = _places_of_vectors(self.observation_space, count)
         except BaseException:
             self.close()
             raise
@@ -138,8 +139,9 @@ class EnvList(VectorEnv):
         self._steps += 1
         self.restarted = ()
         written, masked = self.layout.writer(obs), self.masks.current is not None
-        check, ndarray = self._check, np.ndarray
-        dtype, shape = self.observation_space.dtype, self.observation_space.shape
+        check, places = self._check, self._places
+        # A memoryview takes only a vector of its own length and dtype, and is quicker than NumPy, which takes any.
+        entries = obs.reshape(-1).data if places and obs.flags.c_contiguous else None
         if type(actions) is not np.ndarray and isinstance(actions, dict | tuple):
             actions = [take_rows(actions, index) for index in range(count)]
         for index, action in enumerate(actions):
@@ -151,8 +153,13 @@ class EnvList(VectorEnv):
                 else:
                     # This runs for every env step, so the usual values are recognized without a call.
                     seen, reward, terminated, truncated, info = envs[index].step(action)
-                    usual = type(seen) is ndarray and seen.dtype is dtype and seen.shape == shape
-                    written[index] = seen if usual else check.fit(seen, "step()")
+                    if entries is None:
+                        written[index] = check.fit(seen, "step()")
+                    else:
+                        try:
+                            entries[places[index]] = seen
+                        except (TypeError, ValueError, BufferError):
+                            written[index] = check.fit(seen, "step()")
                     rewards[index] = reward if type(reward) in NUMBER_TYPES else as_reward(reward)
                     if terminated is not False or truncated is not False:
                         terminated = as_flag(terminated, "terminated", self._notices)
@@ -170,7 +177,7 @@ class EnvList(VectorEnv):
         if check.has_choices:
             try:
                 check.check_ranges(self.layout.view(obs), "step() or reset()", terminations)
-            except Exception as error:
+            except EnvContractError as error:
                 raise self._notices.named(error) from None
         return rewards, terminations, truncations
 
@@ -226,3 +233,10 @@ class EnvList(VectorEnv):
         if self.restarts is None and self.count > 1:
             error.add_note(f"(in env {index} of this worker)")
         self._recover(f"env {index}", error, restart)
+
+
+def _places_of_vectors(space: gym.Space[Any], count: int) -> list[slice]:
+    """Where each env's observation lies among the entries of all. Empty unless an observation is one vector."""
+    if space.shape is None or len(space.shape) != 1:
+        return []
+    return [slice(index * space.shape[0], (index + 1) * space.shape[0]) for index in range(count)]

@@ -14,6 +14,9 @@ from flowrl.envs.faults import Fault, advice
 _STATISTICS = re.compile(r"(^|_)(rms|running|mean)(_|$)")
 """Names of the attributes in which wrappers keep running statistics, as Gymnasium's do in `obs_rms`."""
 
+_RESCALING = re.compile(r"(?=.*reward).*(clip|scal|norm|lambda|transform)", re.IGNORECASE)
+"""Names of wrappers that change rewards without being a `RewardWrapper`, such as SuperSuit's."""
+
 _NORMALIZE_OBS = "flowrl's normalize_obs (--normalize-obs)"
 _NORMALIZE_REWARDS = "flowrl's normalize_rewards (--normalize-rewards)"
 _CLIP_REWARDS = "flowrl's clip_rewards (--clip-rewards)"
@@ -29,7 +32,7 @@ def wrapper_faults(env: object, kwargs: Mapping[str, Any]) -> Iterator[Fault]:
         name = type(wrapper).__name__
         attributes = getattr(wrapper, "__dict__", {})
         keeps_statistics = any(_STATISTICS.search(key) for key in attributes)
-        if isinstance(wrapper, gym.RewardWrapper | gym.vector.VectorRewardWrapper) or "reward" in name.lower():
+        if isinstance(wrapper, gym.RewardWrapper | gym.vector.VectorRewardWrapper) or _RESCALING.search(name):
             own = _CLIP_REWARDS if "clip" in name.lower() else _NORMALIZE_REWARDS
             remedy = f"If it is there to scale rewards for training, use {own} instead."
             yield advice(name, f"the wrapper {name} changes rewards, {_REPORTED}", remedy)
