@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import json
+import logging
 import os
 import pathlib
 import re
@@ -19,6 +19,8 @@ from flowrl.runs.config_file import UNSTORABLE
 from flowrl.runs.folder import CONFIG, RUN
 from flowrl.runs.metrics import METRICS, read_reports
 from flowrl.runs.options import STOP_CONDITIONS
+
+logger = logging.getLogger("flowrl")
 
 BESIDE_THE_POINT = (
     "format_version",
@@ -60,7 +62,8 @@ class PastRun:
             raise ConfigError(f"cannot read {path / METRICS}: {error.strerror}") from None
         if not reports:
             inside = any(path.glob(f"*/{METRICS}"))
-            raise ConfigError(f"{path} has no reports" + (f"; for the runs in it, give {path / '*'}" if inside else ""))
+            hint = f"; for the runs in it, give {path / '*'}" if inside else f": {METRICS} is missing, empty or damaged"
+            raise ConfigError(f"{path} has no reports{hint}")
         config, record = _read_object(path / CONFIG), _read_object(path / RUN)
         settings = {key: value for key, value in config.items() if key not in (*BESIDE_THE_POINT, *STOP_CONDITIONS)}
         if "plan" not in settings or UNSTORABLE in settings.values():  # It may differ in ways that no file shows.
@@ -117,10 +120,13 @@ def align(curves: Sequence[Curve], *, fill: int = 0) -> Curve:
 
 
 def _read_object(path: pathlib.Path) -> dict[str, Any]:
-    with contextlib.suppress(OSError, ValueError):
-        if isinstance(content := json.loads(path.read_bytes()), dict):
-            return content
-    return {}
+    try:
+        return {**json.loads(path.read_bytes())}
+    except FileNotFoundError:  # Not every run from Python has its settings.
+        return {}
+    except (OSError, ValueError, TypeError, RecursionError):
+        logger.warning("%s is damaged or cannot be read, so its run may not be grouped with its other seeds", path)
+        return {}
 
 
 def _without_seed(path: pathlib.Path, seed: object) -> str:

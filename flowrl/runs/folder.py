@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import importlib.metadata
+import itertools
 import json
 import logging
+import os
 import pathlib
 import platform
 import sys
@@ -16,10 +19,11 @@ import filelock
 
 from flowrl.errors import ConfigError
 from flowrl.runs import config_file
+from flowrl.runs.checkpoint import MANIFEST
 from flowrl.runs.checkpoints import Checkpoints
 from flowrl.runs.files import write_atomically
 from flowrl.runs.formats import refuse_newer
-from flowrl.runs.metrics import MetricsFiles
+from flowrl.runs.metrics import SET_ASIDE, MetricsFiles
 
 logger = logging.getLogger("flowrl")
 
@@ -30,6 +34,8 @@ ENV_PACKAGES = ("ale_py", "Box2D", "envpool", "mujoco", "pettingzoo")
 RUN, CONFIG, LOCK = "run.json", "config.json", ".lock"
 HARMLESS = (LOCK, f".{RUN}.draft", "lost+found", "*.log", "*.out", "*.err")
 """What a new run's folder may already hold. A shell or a scheduler opens the job's log before the job starts."""
+_DAMAGE = (OSError, ValueError, LookupError, TypeError, OverflowError, RecursionError)
+"""What reading a JSON file and picking from it raises, once the file is no longer as it was written."""
 
 
 class RunFolder:
@@ -39,19 +45,20 @@ class RunFolder:
         self.path = path
         self.checkpoints = Checkpoints(path)
         self._created = not path.exists()
-        self._warned = False
+        self._unwritable: set[str] = set()
+        self._held_run = False
         self.metrics = MetricsFiles(path)
         if not self._created and not path.is_dir():
             raise ConfigError(f"the run folder {path} is a file; choose another")
-        self._check_content(resume=resume)
         self._lock = filelock.FileLock(path / LOCK, timeout=0, thread_local=False)
         try:
+            self._check_content(resume=resume)
             path.mkdir(parents=True, exist_ok=True)
             self._lock.acquire()
         except filelock.Timeout:
             raise ConfigError(f"another run is writing to {path}; stop it, or choose another folder") from None
         except OSError as error:
-            raise ConfigError(f"cannot write to the run folder {path}: {error.strerror}") from None
+            raise ConfigError(f"cannot write to the run folder {path}: {self._explain(error)}") from None
 
     def begin(
         self, facts: Mapping[str, Any], settings: Mapping[str, Any] | None, *, reports: int, elapsed_s: float
@@ -63,7 +70,10 @@ class RunFolder:
                 self._write_config({"format_version": config_file.FORMAT_VERSION, **settings})
             self.metrics.begin(reports, elapsed_s)
         except OSError as error:
-            raise ConfigError(f"cannot write to the run folder {self.path}: {error.strerror}") from None
+            raise ConfigError(f"cannot write to the run folder {self.path}: {self._explain(error)}") from None
+        if self._held_run and not self.checkpoints.paths():
+            earlier = f"; its earlier reports are in {SET_ASIDE}" if (self.path / SET_ASIDE).exists() else ""
+            logger.warning("there is no checkpoint in %s, so the run starts afresh%s", self.checkpoints.folder, earlier)
 
     def append(self, report: Mapping[str, Any]) -> None:
         with self._despite_full_disk():
@@ -77,48 +87,61 @@ class RunFolder:
         with self._despite_full_disk():
             self.metrics.flush()
         self._lock.release()
-        if not (self.path / RUN).exists():
+        if not os.path.lexists(self.path / RUN):
             with contextlib.suppress(OSError):
                 (self.path / LOCK).unlink(missing_ok=True)
                 if self._created:
                     self.path.rmdir()
 
     def _check_content(self, *, resume: bool) -> None:
-        if not (self.path / RUN).exists():
+        with contextlib.suppress(FileNotFoundError):
+            os.listdir(self.checkpoints.folder)  # One that cannot be listed must not pass for an empty one.
+        self._held_run = os.path.lexists(self.path / RUN) or any(self.checkpoints.folder.glob(f"*/{MANIFEST}"))
+        if not self._held_run:
             if not all(any(map(entry.match, HARMLESS)) for entry in self.path.glob("*")):
-                raise ConfigError(f"{self.path} is not empty, and holds no run; choose another folder")
-            return
-        if not resume:
+                raise ConfigError(
+                    f"{self.path} is not empty, and holds no run: it has neither {RUN} nor a checkpoint; "
+                    "choose another folder"
+                )
+        elif not resume:
             raise ConfigError(f"{self.path} already holds a run; resume it, or choose another folder")
-        version = FORMAT_VERSION
-        with contextlib.suppress(ValueError, KeyError, TypeError):  # Nothing else in the file is needed.
-            version = int(json.loads((self.path / RUN).read_bytes())["format_version"])
-        refuse_newer(self.path, version, FORMAT_VERSION)
+        else:
+            version = FORMAT_VERSION
+            with contextlib.suppress(*_DAMAGE):  # Nothing else in the file is needed.
+                version = int(json.loads((self.path / RUN).read_bytes())["format_version"])
+            refuse_newer(self.path / RUN, version, FORMAT_VERSION)
 
     def _write_run(self, facts: Mapping[str, Any]) -> None:
         """A resume adds only its versions, and only if they have changed."""
-        versions = _versions()
-        if not (self.path / RUN).exists():
+        path, versions = self.path / RUN, _versions()
+        if not path.exists():
             self._write(RUN, {"format_version": FORMAT_VERSION, **facts, "versions": versions})
+            if self._held_run:
+                logger.warning("%s was missing, and was written again with this start's seed and versions", path)
             return
-        with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):  # A damaged one stays as it is.
-            record = json.loads((self.path / RUN).read_bytes())
-            later = record.get("resumed_with", [])
-            if versions != [record["versions"], *later][-1]:
-                self._write(RUN, {**record, "resumed_with": [*later, versions]})
+        try:
+            record = json.loads(path.read_bytes())
+            int(record["format_version"])
+            recorded = [record["versions"], *record.get("resumed_with", [])]
+        except _DAMAGE:
+            logger.warning("%s is damaged or cannot be read; it stays as it is, and the run goes on without it", path)
+            return
+        if versions != recorded[-1]:
+            self._write(RUN, {**record, "resumed_with": [*recorded[1:], versions]})
 
     def _write_config(self, settings: Mapping[str, Any]) -> None:
         """Keeps the settings that a resume replaces, as `config.1.json` and so on."""
         current = self.path / CONFIG
         if current.exists() and (before := current.read_bytes()) != _json(settings):
-            write_atomically(self.path / f"config.{len(list(self.path.glob('config.*.json'))) + 1}.json", before)
+            names = (self.path / f"config.{number}.json" for number in itertools.count(1))
+            write_atomically(next(name for name in names if not os.path.lexists(name)), before)
             self._warn_of_another_task(before, settings)
         self._write(CONFIG, settings)
 
     def _warn_of_another_task(self, before: bytes, settings: Mapping[str, Any]) -> None:
         """It may be meant. But a job script that was copied with its folder also fits, and replaces checkpoints."""
         for key in ("plan", "env"):
-            with contextlib.suppress(ValueError, KeyError, TypeError):
+            with contextlib.suppress(*_DAMAGE):
                 if (old := json.loads(before)[key]) != (new := settings[key]):
                     logger.warning("the run in %s had the %s %s, and goes on with %s", self.path, key, old, new)
 
@@ -130,9 +153,16 @@ class RunFolder:
         try:
             yield
         except OSError as error:
-            if not self._warned:
-                logger.warning("cannot write reports to %s: %s; training goes on", self.path, error.strerror)
-            self._warned = True
+            if (problem := self._explain(error)) not in self._unwritable:
+                logger.warning("cannot write reports to %s: %s; training goes on", self.path, problem)
+            self._unwritable.add(problem)
+
+    def _explain(self, error: OSError) -> str:
+        """The cause, with the name of the file, unless the fault is the whole folder's or the disk's."""
+        file = pathlib.Path(error.filename2 or error.filename or self.path)
+        if file.parent != self.path or error.errno in (errno.ENOSPC, errno.EDQUOT):
+            return str(error.strerror)
+        return f"{file.name}: {error.strerror}"
 
 
 def _versions() -> dict[str, str]:
