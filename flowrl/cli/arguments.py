@@ -13,12 +13,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 from flowrl.cli.flags import Setting, add_flag, as_flag, settings_of
+from flowrl.cli.merging import merge_settings
 from flowrl.cli.registry import PlanFunction, find_plan, registered
 from flowrl.errors import ConfigError, quoted, suggest
+from flowrl.runs.checkpoints import Checkpoints
 from flowrl.runs.config_file import read_config_file
 from flowrl.runs.folder import CONFIG
 from flowrl.runs.options import STOP_CONDITIONS
+from flowrl.runs.paths import local_path
 from flowrl.runs.presets import find_preset
+from flowrl.runs.stored_settings import read_stored_settings
 from flowrl.runs.values import coerce
 
 logger = logging.getLogger("flowrl")
@@ -38,6 +42,14 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise ConfigError(message)
+
+
+def path_argument(text: str) -> pathlib.Path:
+    """The `type` of an argument that names a file or a folder."""
+    try:
+        return local_path("", text)
+    except ConfigError as error:  # argparse would replace the message of any other ValueError.
+        raise argparse.ArgumentTypeError(str(error).lstrip(": ")) from None
 
 
 class _WideFormatter(argparse.HelpFormatter):
@@ -69,7 +81,7 @@ def read_settings(
     arguments: Sequence[str], command: str, groups: Mapping[str, type]
 ) -> tuple[PlanFunction, dict[str, Any]]:
     """Finds the plan, and returns the settings that were given, by field name. Flags win over the file, that
-    over the settings that a resumed run has stored, and those over the preset.
+    over the settings that a resumed run has stored, and those over the preset. Mappings merge key by key.
 
     Args:
         arguments: What follows the command's name.
@@ -93,14 +105,39 @@ def read_settings(
     if plan is None:
         lack = "" if file.path is None else f"{file.path} has no key 'plan'; add that, or "
         raise ConfigError(f"{lack}name a plan or a preset first, as in `flowrl {command} ppo`")
-    from_preset, given = preset.read(plan, known), file.read(plan, known) | from_flags
-    # An edited plan may have dropped some settings since, and the old stop conditions have probably been reached.
-    dropped = set(STOP_CONDITIONS) - from_preset.keys() if given.keys() & STOP_CONDITIONS else set()
-    stored.settings = {key: value for key, value in stored.settings.items() if key in known and key not in dropped}
-    from_stored = stored.read(plan, known)
+    from_preset, from_file = preset.read(plan, known), file.read(plan, known)
+    given = from_file | from_flags
+    from_stored = _read_stored(stored, plan, known)
+    if given.keys() & STOP_CONDITIONS:  # The old stop conditions have probably been reached.
+        for key in sorted(set(STOP_CONDITIONS) - from_preset.keys()):
+            if (limit := from_stored.pop(key, None)) is not None and key not in given:
+                logger.warning("the resumed run drops its %s=%s, because another stop condition is given", key, limit)
     if kept := [key for key, value in from_preset.items() if key not in given and from_stored.get(key, value) != value]:
         logger.warning("the resumed run keeps its own %s, not the preset's; flags can change that", ", ".join(kept))
-    return dataclasses.replace(plan, config_file=file.path), from_preset | from_stored | given
+    # A run's stored settings already hold what it took from a preset.
+    settings = merge_settings([from_preset | from_stored, from_file, from_flags])
+    if reset := [
+        f"{key} from {quoted(value)} to {quoted(settings[key])}"
+        for key, value in from_stored.items()
+        if key in from_file and settings[key] not in (value, from_flags.get(key, value))
+    ]:
+        logger.warning("%s changes the resumed run's %s; flags win over the file", file.path, ", ".join(reset))
+    return dataclasses.replace(plan, config_file=file.path), settings
+
+
+def _read_stored(stored: _Source, plan: PlanFunction, known: Mapping[str, Setting]) -> dict[str, Any]:
+    """Those of a resumed run's settings that the plan still has."""
+    if stored.path is None:
+        return {}
+    if not stored.settings and Checkpoints(stored.path.parent).paths():
+        logger.warning(
+            "%s is missing or holds no settings, so the run's own are unknown; those not given now take their defaults",
+            stored.path,
+        )
+    if unknown := [key for key in stored.settings if key not in known]:
+        logger.warning("%s has %s, which %s does not take; dropped", stored.path, ", ".join(unknown), plan.name)
+    stored.settings = {key: value for key, value in stored.settings.items() if key in known}
+    return stored.read(plan, known)
 
 
 def _choose_plan(named: str | None, file: _Source, preset: _Source, stored: _Source) -> PlanFunction | None:
@@ -108,7 +145,7 @@ def _choose_plan(named: str | None, file: _Source, preset: _Source, stored: _Sou
         if name is not None:
             with _blaming(path):
                 return find_plan(name)
-    if stored.path is not None and stored.path.exists():
+    if stored.path is not None and os.path.exists(stored.path):
         raise ConfigError(
             f"{stored.path} names no plan; give its function, as in `flowrl train my_plans:mine --resume`"
         )
@@ -133,7 +170,7 @@ def _early_flags(flags: Sequence[str]) -> dict[str, Any]:
         if sum(argument.partition("=")[0] == flag for argument in flags) > 1:
             raise ConfigError(f"{flag} is given twice, but only one can be read")
     parser = Parser(add_help=False, argument_default=argparse.SUPPRESS)
-    parser.add_argument("--config", type=lambda text: pathlib.Path(os.path.expanduser(text)))
+    parser.add_argument("--config", type=path_argument)
     parser.add_argument("--preset")
     parser.add_argument("--run-dir")
     parser.add_argument("--resume", nargs="?", const=True)
@@ -179,8 +216,8 @@ def _stored_settings(given: Mapping[str, Any], file: _Source) -> _Source:
         run_dir = coerce("run_dir", given.get("run_dir"), str | None)
         if run_dir is None or not coerce("resume", given.get("resume", False), bool):
             return _Source()
-    path = pathlib.Path(os.path.expanduser(run_dir), CONFIG)
-    return _Source(path, read_config_file(path) if os.path.exists(path) else {})
+    folder = local_path("run_dir", run_dir)
+    return _Source(folder / CONFIG, read_stored_settings(folder))
 
 
 def _with_hyphens(argument: str) -> str:

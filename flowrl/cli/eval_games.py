@@ -7,35 +7,35 @@ import collections
 import contextlib
 import dataclasses
 import functools
-import logging
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from flowrl.cli.eval_env import check_finite
 from flowrl.dataflow.context import derive_seed
 from flowrl.envs.factory import EnvFactory
 from flowrl.envs.games import Agent, Sight, allowed_actions
 from flowrl.envs.hosted_game import HostedGame, LocalGames
+from flowrl.envs.masks import MASK_KEY
 from flowrl.errors import ConfigError
 from flowrl.policies.roster import Roster, match_by_name, random_script
 from flowrl.rollout.episodes import Episode
 from flowrl.runs.checkpoint import Checkpoint
 from flowrl.runs.exported import ExportedPolicy, load_policy, policy_entry
-from flowrl.runs.reports import summarize
 
 RANDOM = "random"
 
 
-def evaluate_games(
+def play_games(
     checkpoint: Checkpoint,
     factory: EnvFactory,
     params: Mapping[str, Any],
     given: argparse.Namespace,
     film: Callable[[Any], None],
-) -> dict[str, Any]:
-    """Plays the episodes, and returns their figures. Against an opponent, the policy takes each seat in turn."""
+) -> list[tuple[Episode, bool]]:
+    """Each episode, and whether it ended by itself. Against an opponent, the policy takes each seat in turn."""
     saved = checkpoint.summary["policies"]
 
     @functools.cache
@@ -70,12 +70,18 @@ def evaluate_games(
             f"choose with --policy and --opponent among {', '.join([*saved, RANDOM])}"
         )
 
-    with contextlib.closing(LocalGames(lambda index: HostedGame(factory, (), "eval", 0, index, 0), 1, None)) as games:
+    def host(index: int) -> HostedGame:
+        return HostedGame(factory, given.info_keys, "eval", 0, index, 0)
+
+    with contextlib.closing(LocalGames(host, 1, None)) as games:
         games.set_params(params)
-        table = _Table(games, factory, player, rng, given, film)
-        episodes = [table.play(number, functools.partial(seating, number)) for number in range(given.episodes)]
-    if own is None:
-        return summarize("episode", episodes)
+        table = _Table(games, factory, player, _trainable(checkpoint), rng, given, film)
+        return [table.play(number, functools.partial(seating, number)) for number in range(given.episodes)]
+
+
+def count_outcomes(episodes: Sequence[Episode], factory: EnvFactory) -> tuple[list[Episode], dict[str, int]]:
+    """Episodes against an opponent, with the return of the policy's own seat, and its wins, draws and losses."""
+    agents = list(factory.agent_spaces or ())
     outcomes, scored = collections.Counter[str](), []
     for number, episode in enumerate(episodes):
         returns = {agent: total for agent, _, total in episode.seats}
@@ -83,7 +89,14 @@ def evaluate_games(
         gap = total - statistics.fmean(returns.values() or [0.0])
         outcomes["draws" if gap == 0 else "wins" if gap > 0 else "losses"] += 1
         scored.append(episode._replace(total_reward=total))
-    return summarize("episode", scored) | {name: outcomes[name] for name in ("wins", "draws", "losses")}
+    return scored, {name: outcomes[name] for name in ("wins", "draws", "losses")}
+
+
+def _trainable(checkpoint: Checkpoint) -> set[str]:
+    stores = [
+        one["state"] for one in checkpoint.manifest["state"]["resources"].values() if one["kind"] == "PolicyStore"
+    ]
+    return {policy["name"] for store in stores for policy in store["policies"] if policy["trainable"]}
 
 
 @dataclasses.dataclass
@@ -91,13 +104,15 @@ class _Table:
     _games: LocalGames
     _factory: EnvFactory
     _player: Callable[[str, Agent], ExportedPolicy | None]
+    _trainable: set[str]
     _rng: np.random.Generator
     _given: argparse.Namespace
     _film: Callable[[Any], None]
 
-    def play(self, number: int, seating: Callable[[Agent], str]) -> Episode:
+    def play(self, number: int, seating: Callable[[Agent], str]) -> tuple[Episode, bool]:
         self._games.reset(derive_seed(self._given.seed, "eval", number) // 4)
         returns: dict[Agent, float] = {}
+        info: dict[str, Any] = {}
         length = 0
         while True:
             turn, actions = self._games.collect()[0], {}
@@ -106,14 +121,18 @@ class _Table:
                 policy = self._player(seating(sight.agent), sight.agent)
                 if sight.agent not in returns and policy is not None:
                     policy.reset()
+                check_finite(self._factory.label, "reward", sight.reward)
                 returns[sight.agent] = returns.get(sight.agent, 0.0) + sight.reward
-                if not (sight.terminated or sight.truncated):
+                if sight.terminated or sight.truncated:
+                    info |= {key: value for key, value in sight.info.items() if key != MASK_KEY}
+                else:
+                    check_finite(self._factory.label, "obs", sight.obs)
                     actions[sight.agent] = self._act(policy, sight)
             if turn.over or length == self._given.max_episode_steps:
-                if not turn.over:
-                    logging.getLogger("flowrl").warning("an episode was cut off after %d steps", length)
                 seats = tuple((str(agent), seating(agent), total) for agent, total in returns.items())
-                return Episode(sum(returns.values()), length, seats=seats)
+                # As in training, frozen opponents count only where nobody else plays.
+                counted = [total for _, name, total in seats if name in self._trainable] or list(returns.values())
+                return Episode(sum(counted), length, info=info if turn.over else {}, seats=seats), turn.over
             self._games.step(0, actions)
             length += 1
 

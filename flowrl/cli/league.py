@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import json
-import pathlib
 from collections.abc import Sequence
 
-from flowrl.cli.arguments import Parser
+from flowrl.cli.arguments import Parser, path_argument
 from flowrl.errors import ConfigError, printable
 from flowrl.league.table import WinTable
 from flowrl.runs import state as codec
@@ -15,7 +14,7 @@ from flowrl.runs.checkpoints import find_checkpoint
 
 def run(arguments: Sequence[str]) -> None:
     parser = Parser(prog="flowrl league", description="Shows the ratings and the win table of a run's league.")
-    parser.add_argument("run_dir", metavar="RUN_DIR", type=pathlib.Path, help="A run's folder, or a checkpoint's.")
+    parser.add_argument("run_dir", metavar="RUN_DIR", type=path_argument, help="A run's folder, or a checkpoint's.")
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
     given = parser.parse_args(arguments)
     checkpoint = find_checkpoint(given.run_dir)

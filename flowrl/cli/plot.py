@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from flowrl.cli.arguments import Parser
+from flowrl.cli.arguments import Parser, path_argument
 from flowrl.errors import ConfigError, printable, suggest
 from flowrl.runs.curves import Curve, PastRun, align, group_runs, label_groups
 from flowrl.runs.files import write_atomically
@@ -51,7 +51,7 @@ def run(arguments: Sequence[str]) -> None:
         description="Draws learning curves. Runs that differ only in seed make one: their mean, in a band from the "
         "lowest to the highest.",
     )
-    parser.add_argument("run_dirs", metavar="RUN_DIR", nargs="+", type=pathlib.Path, help="The runs' folders.")
+    parser.add_argument("run_dirs", metavar="RUN_DIR", nargs="+", type=path_argument, help="The runs' folders.")
     parser.add_argument(
         "--metric",
         metavar="NAME",
@@ -61,13 +61,14 @@ def run(arguments: Sequence[str]) -> None:
     )
     parser.add_argument("--x", metavar="NAME", default="env_steps", help="Such as elapsed_s. Default: env_steps.")
     parser.add_argument(
-        "--out", metavar="FILE", type=pathlib.Path, default="plot.png", help="PNG, SVG or PDF. Default: plot.png."
+        "--out", metavar="FILE", type=path_argument, default="plot.png", help="PNG, SVG or PDF. Default: plot.png."
     )
-    given = parser.parse_intermixed_args(arguments)
-    out = given.out.expanduser()
+    # Python 3.11 loses the `--` before a name such as `-a` when it reads intermixed arguments.
+    given = parser.parse_args(arguments) if "--" in arguments else parser.parse_intermixed_args(arguments)
+    out = given.out
     if out.suffix.lower() not in FORMATS:
         raise ConfigError(f"--out must end in {', '.join(FORMATS[:-1])} or {FORMATS[-1]}, unlike {out}")
-    runs = _read({path.expanduser().resolve(): path.expanduser() for path in given.run_dirs[::-1]}.values())[::-1]
+    runs = _read({path.resolve(): path for path in given.run_dirs[::-1]}.values())[::-1]
     evaluated = all(len(one.curve("elapsed_s", "eval_return_mean")[0]) for one in runs)
     metrics = list(dict.fromkeys(given.metric or ["eval_return_mean" if evaluated else "episode_return_mean"]))
     _check_names(runs, given.x, metrics)

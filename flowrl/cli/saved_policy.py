@@ -6,14 +6,14 @@ import argparse
 import pathlib
 from typing import Any
 
-from flowrl.cli.arguments import Parser
+from flowrl.cli.arguments import Parser, path_argument
 from flowrl.runs.checkpoints import find_checkpoint
 from flowrl.runs.exported import policy_entry
 
 
 def make_parser(command: str, description: str) -> Parser:
     parser = Parser(prog=f"flowrl {command}", description=description)
-    parser.add_argument("run_dir", metavar="RUN_DIR", type=pathlib.Path, help="A run's folder, or a checkpoint's.")
+    parser.add_argument("run_dir", metavar="RUN_DIR", type=path_argument, help="A run's folder, or a checkpoint's.")
     parser.add_argument(
         "--best", action="store_true", help="Take the checkpoint with the highest return, not the newest."
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import pathlib
 import subprocess
@@ -17,6 +18,8 @@ from flowrl.envs.atari import is_atari
 from flowrl.envs.factory import EnvFactory
 from flowrl.errors import ConfigError, FlowrlError
 from flowrl.runs.extras import import_extra
+
+logger = logging.getLogger("flowrl")
 
 _YUV = "-vf pad=ceil(iw/2)*2:ceil(ih/2)*2 -pix_fmt yuv420p"  # What players expect. It needs even sizes.
 ENCODINGS = {
@@ -39,6 +42,8 @@ class FilmedEnv(EnvFactory):
         self._atari = isinstance(self.maker, gym.envs.registration.EnvSpec) and is_atari(self.maker)
         self._plain_kwargs = self.kwargs
         if not self._atari:
+            if kwargs.get("render_mode") not in (None, "rgb_array"):
+                logger.warning("--video makes the env with render_mode='rgb_array', not %r", kwargs["render_mode"])
             self.kwargs = {**kwargs, "render_mode": "rgb_array"}
         self._env: Any = None
 

@@ -12,7 +12,7 @@ from flowrl.dataflow.operator import Operator
 from flowrl.dataflow.sources import ParallelSource
 from flowrl.dataflow.wiring import Site
 from flowrl.errors import ConfigError, check_count
-from flowrl.ops.results import EVALUATIONS, Evaluation, TrainResult, expect
+from flowrl.ops.results import EVALUATIONS, Evaluation, TrainResult, evaluations_of, expect
 from flowrl.ops.trainables import Trainable, as_local_learner, send_weights
 from flowrl.rollout.episodes import Episode
 
@@ -26,6 +26,9 @@ class Evaluate(Operator[TrainResult, TrainResult]):
     Each env has a fixed share of the episodes, so short ones are not favoured. Evaluation steps are not
     counted as `env_steps`, and do not change the normalizers. A finished `Evaluation` is set on the next
     result, and goes to the reports. Keeps the update count at which it last began one.
+
+    In a plan with several, each reports under its stage's name, as in `held_out/eval_return_mean`. The first in the
+    plan also gives `eval_return_mean`, which `stop_return` and the best checkpoint go by.
 
     Args:
         learner: Whose weights.
@@ -116,5 +119,6 @@ class Evaluate(Operator[TrainResult, TrainResult]):
                 except ReplacedError:
                     self._open[worker] = self._ask(worker)
         evaluation = Evaluation(tuple(episodes), self._began_at)
-        self.context.record(EVALUATIONS, [evaluation])
+        for topic in (EVALUATIONS, evaluations_of(self.context.stage)):
+            self.context.record(topic, [evaluation])
         return evaluation

@@ -16,6 +16,11 @@ EVALUATIONS = "evaluations"
 """The topic under which a run records finished evaluations."""
 
 
+def evaluations_of(stage: str) -> str:
+    """The topic that has only one stage's evaluations."""
+    return f"{EVALUATIONS}/{stage}"
+
+
 @dataclasses.dataclass(frozen=True)
 class Evaluation:
     """The episodes of one evaluation, and the learner's update count in the weights that played them."""

@@ -19,6 +19,7 @@ from flowrl.runs.config_file import UNSTORABLE
 from flowrl.runs.folder import CONFIG, RUN
 from flowrl.runs.metrics import METRICS, read_reports
 from flowrl.runs.options import STOP_CONDITIONS
+from flowrl.runs.stored_settings import read_stored_settings
 
 logger = logging.getLogger("flowrl")
 
@@ -64,7 +65,11 @@ class PastRun:
             inside = any(path.glob(f"*/{METRICS}"))
             hint = f"; for the runs in it, give {path / '*'}" if inside else f": {METRICS} is missing, empty or damaged"
             raise ConfigError(f"{path} has no reports{hint}")
-        config, record = _read_object(path / CONFIG), _read_object(path / RUN)
+        if os.path.lexists(path / CONFIG):
+            config = _read_object(path / CONFIG)
+        else:  # It is lost, or the run was started from Python with a plan that no config made.
+            config = read_stored_settings(path)
+        record = _read_object(path / RUN)
         settings = {key: value for key, value in config.items() if key not in (*BESIDE_THE_POINT, *STOP_CONDITIONS)}
         if "plan" not in settings or UNSTORABLE in settings.values():  # It may differ in ways that no file shows.
             settings |= {"folder": _without_seed(path, record.get("seed")), "stages": record.get("stages")}
@@ -122,10 +127,8 @@ def align(curves: Sequence[Curve], *, fill: int = 0) -> Curve:
 def _read_object(path: pathlib.Path) -> dict[str, Any]:
     try:
         return {**json.loads(path.read_bytes())}
-    except FileNotFoundError:  # Not every run from Python has its settings.
-        return {}
     except (OSError, ValueError, TypeError, RecursionError):
-        logger.warning("%s is damaged or cannot be read, so its run may not be grouped with its other seeds", path)
+        logger.warning("%s is missing or damaged, so its run may not be grouped with its other seeds", path)
         return {}
 
 

@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import importlib.metadata
+import logging
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import cloudpickle
 
 from flowrl.dataflow.resource import Resource
 from flowrl.dataflow.stream import Stream
+from flowrl.errors import ConfigError, quoted
 from flowrl.runs.config import config_fields, default_of
 from flowrl.runs.config_file import UNSTORABLE, storable
 from flowrl.runs.options import NOT_STORED, RunOptions
+from flowrl.runs.paths import local_path
+from flowrl.runs.stored_settings import read_stored_settings
+
+logger = logging.getLogger("flowrl")
 
 _configs: weakref.WeakKeyDictionary[Resource, Any] = weakref.WeakKeyDictionary()
 
@@ -36,6 +42,8 @@ def find_settings(plan: Stream[Any], options: RunOptions, seed: int | None, exec
     settings = _stored(config) | _stored(options)
     if isinstance(executor, str) and "executor" in settings:
         settings["executor"] = executor
+    if options.resume and options.run_dir is not None:
+        _warn_of_forgotten(options.run_dir, config, settings)
     if seed in (None, settings.get("seed")):
         for name, function in _installed():
             if function.__module__ == type(config).__module__ and _gives(function, config, plan):
@@ -47,6 +55,22 @@ def settings_of(function: Callable[..., Any], config: Any) -> dict[str, Any]:
     """What `config.json` should hold for `function(config)`."""
     name = next((name for name, other in _installed() if other is function), None) or _import_path(function)
     return ({} if name is None else {"plan": name}) | _stored(config)
+
+
+def _warn_of_forgotten(run_dir: str, config: Any, settings: Mapping[str, Any]) -> None:
+    """A script's own config always holds. Where it leaves a default that the run had changed, that may be a slip."""
+    try:
+        before = read_stored_settings(local_path("run_dir", run_dir))
+    except ConfigError as error:
+        logger.warning("%s; the run goes on with the settings of its plan", error)
+        return
+    defaults = storable({field.name: default_of(field) for field in config_fields(type(config))})
+    if forgotten := [
+        f"{name} from {quoted(before[name])} to {quoted(default)}"
+        for name, default in defaults.items()
+        if name in before and before[name] != default == settings.get(name)
+    ]:
+        logger.warning("the resumed run goes back to the plan's defaults: %s", ", ".join(forgotten))
 
 
 def _stored(config: Any) -> dict[str, Any]:

@@ -48,7 +48,7 @@ def local_path(name: str, value: str | os.PathLike[str]) -> pathlib.Path:
     except OSError as error:
         raise ConfigError(f"{name}: cannot use {path}: {error.strerror}") from None
     except ValueError:
-        raise ConfigError(f"{name} holds a character that no path can have: {quoted(text)}") from None
+        raise ConfigError(f"{name}: {quoted(text)} holds a character that no path can have") from None
     # pathlib drops the dot of `./s3:/a`, which would then look like a URL to the next check.
     return path.absolute() if _URL.match(str(path)) else path
 

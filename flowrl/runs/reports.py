@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import logging
 import math
-import numbers
-import statistics
 from collections import deque
-from collections.abc import Iterable, Mapping
-from typing import Any, TypeAlias
-
-import numpy as np
+from collections.abc import Mapping
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 from flowrl.dataflow.actors import ActorGroup
 from flowrl.dataflow.run import Run
 from flowrl.dataflow.step import walk
 from flowrl.ops.evaluation import Evaluate
-from flowrl.ops.results import EPISODES, EVALUATIONS, Evaluation
+from flowrl.ops.results import EPISODES, EVALUATIONS, Evaluation, evaluations_of
 from flowrl.rollout.episodes import Episode
+from flowrl.runs.summaries import Figures, Summarizer, mean
 
 logger = logging.getLogger("flowrl")
 
@@ -27,20 +24,46 @@ COUNTERS = ("env_steps", "trained_rows", "updates", "episodes")
 Report: TypeAlias = dict[str, Any]
 
 
+@runtime_checkable
+class _KeepsInfo(Protocol):
+    """Rollout workers. Importing their class would load JAX, which some plans do without."""
+
+    info_keys: tuple[str, ...]
+
+
 class Monitor:
-    """Follows a run's episodes and evaluations, and makes its reports. Make it before the run opens."""
+    """Follows a run's episodes and evaluations, and makes its reports. Make it before the run opens.
+
+    The plan's first `Evaluate` stage gives the run's score, and the figures whose names begin with `eval_`.
+    Where there are several, each also reports under its own name.
+    """
 
     def __init__(self, run: Run) -> None:
         self._run = run
+        self._stages = {name: step for name, step in walk(run.stages) if isinstance(step, Evaluate)}
+        self._scoring_stage = next(iter(self._stages), None)
         self._new_episodes = run.ledger.subscribe(EPISODES)
-        self._new_evaluations = run.ledger.subscribe(EVALUATIONS)
+        self._new_evaluations = {
+            name: run.ledger.subscribe(evaluations_of(name) if len(self._stages) > 1 else EVALUATIONS)
+            for name in self._stages
+        }
+        evaluating = {id(stage.workers) for stage in self._stages.values()}
+        training = [one for one in run.resources.values() if id(one) not in evaluating]
+        self._info_keys = sorted({key for one in training if isinstance(one, _KeepsInfo) for key in one.info_keys})
+        self._summarizer = Summarizer()
         self._window: deque[Episode] = deque(maxlen=WINDOW_EPISODES)
-        self._evaluation: Evaluation | None = None
-        self._evaluates = any(isinstance(step, Evaluate) for _, step in walk(run.stages))
+        self._evaluations: dict[str, Evaluation] = {}
         self._score: float | None = None
         self._previous = (0.0, 0)
         self._shadowed: set[str] = set()
         self._earlier = {"elapsed_s": 0.0, "restarts": 0}
+        if len(self._stages) > 1:
+            logger.warning(
+                "the stages %s each report as NAME/eval_return_mean; the first, %s, also gives eval_return_mean, "
+                "so it alone decides stop_return and the best checkpoint",
+                ", ".join(self._stages),
+                self._scoring_stage,
+            )
 
     @property
     def elapsed_s(self) -> float:
@@ -50,13 +73,15 @@ class Monitor:
         return self._run.ledger.counters.get(name, 0)
 
     def score(self) -> float | None:
-        """The return that the run is judged by: the last evaluation's if it has any, or else the window's."""
-        if self._new_episodes or self._new_evaluations:
+        """The return that the run is judged by: its first `Evaluate` stage's if it has one, or else the window's."""
+        if self._new_episodes or any(self._new_evaluations.values()):
+            numeric = self._summarizer.numeric
             while self._new_episodes:
-                self._window.append(_storable(self._new_episodes.popleft()))
-            while self._new_evaluations:
-                evaluation = self._new_evaluations.popleft()
-                self._evaluation = Evaluation(tuple(map(_storable, evaluation.episodes)), evaluation.updates)
+                self._window.append(numeric(self._new_episodes.popleft()))
+            for name, new in self._new_evaluations.items():
+                while new:
+                    evaluation = new.popleft()
+                    self._evaluations[name] = Evaluation(tuple(map(numeric, evaluation.episodes)), evaluation.updates)
             self._rescore()
         return self._score
 
@@ -67,9 +92,8 @@ class Monitor:
         before_s, steps_before = self._previous
         self._previous = elapsed_s, env_steps
         report: Report = {"elapsed_s": round(elapsed_s, 3), **{name: self.count(name) for name in COUNTERS}}
-        report |= summarize("episode", self._window)
-        if self._evaluates:
-            report |= summarize("eval", self._evaluation.episodes if self._evaluation else ())
+        report |= self._summarizer.summarize("episode", self._window, self._info_keys)
+        report |= self._evaluation_figures()
         report["env_steps_per_s"] = round((env_steps - steps_before) / max(elapsed_s - before_s, 1e-9), 1)
         report["restarts"] = self._restarts()
         metrics = self._run.ledger.take_metrics()
@@ -82,9 +106,13 @@ class Monitor:
 
     def get_state(self) -> dict[str, Any]:
         self.score()
+        evaluated_keys = {key for stage in self._stages.values() for key in stage.workers.info_keys}
         return {
             "window": list(self._window),
-            "evaluation": self._evaluation,
+            "evaluation": self._evaluations.get(self._scoring_stage or ""),
+            "evaluations": {name: self._evaluations.get(name) for name in self._stages},
+            "info_keys": sorted({*self._info_keys, *evaluated_keys}),  # For `flowrl eval`.
+            "info_flags": sorted(self._summarizer.flags),
             "elapsed_s": self.elapsed_s,
             "env_steps": self.count("env_steps"),
             "restarts": self._restarts(),
@@ -92,44 +120,33 @@ class Monitor:
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         self._window.extend(state["window"])
-        self._evaluation = state["evaluation"]
+        self._summarizer = Summarizer(state.get("info_flags", ()))
+        # Earlier releases kept only the latest evaluation, without saying which stage's it was.
+        saved = state.get("evaluations", {})
+        if len(self._stages) == 1 and len(saved) <= 1:
+            saved = dict.fromkeys(self._stages, state["evaluation"])
+        self._evaluations = {name: saved[name] for name in self._stages if saved.get(name) is not None}
         self._earlier = {"elapsed_s": state["elapsed_s"], "restarts": state["restarts"]}
         self._previous = state["elapsed_s"], state["env_steps"]
         self._rescore()
 
+    def _evaluation_figures(self) -> Figures:
+        figures: Figures = {}
+        for name, stage in self._stages.items():
+            own = self._summarizer.summarize("eval", self._evaluated(name), stage.workers.info_keys)
+            if name == self._scoring_stage:
+                figures |= own
+            if len(self._stages) > 1:
+                figures |= {f"{name}/{key}": value for key, value in own.items()}
+        return figures
+
+    def _evaluated(self, stage: str) -> tuple[Episode, ...]:
+        return self._evaluations[stage].episodes if stage in self._evaluations else ()
+
     def _rescore(self) -> None:
-        evaluated = self._evaluation.episodes if self._evaluation else ()
-        self._score = _mean(episode.total_reward for episode in (evaluated if self._evaluates else self._window))
+        episodes = self._window if self._scoring_stage is None else self._evaluated(self._scoring_stage)
+        self._score = mean(episode.total_reward for episode in episodes)
 
     def _restarts(self) -> int:
         groups = [resource for resource in self._run.resources.values() if isinstance(resource, ActorGroup)]
         return int(self._earlier["restarts"]) + sum(group.restarts for group in groups)
-
-
-def _storable(episode: Episode) -> Episode:
-    """An env may put anything in its info, and reports need only the numbers."""
-    info = {key: float(value) for key, value in episode.info.items() if isinstance(value, numbers.Real | np.bool_)}
-    return episode._replace(total_reward=float(episode.total_reward), length=int(episode.length), info=info)
-
-
-def summarize(prefix: str, episodes: Iterable[Episode]) -> Report:
-    """The returns, lengths and info of some episodes, under names that begin with `prefix`."""
-    episodes = list(episodes)
-    returns = [episode.total_reward for episode in episodes]
-    summary = {
-        f"{prefix}_return_mean": _mean(returns),
-        f"{prefix}_return_min": min(returns, default=None),
-        f"{prefix}_return_max": max(returns, default=None),
-        f"{prefix}_length_mean": _mean(episode.length for episode in episodes),
-    }
-    for key in sorted({key for episode in episodes for key in episode.info}):
-        summary[f"{prefix}_info/{key}"] = _mean(episode.info[key] for episode in episodes if key in episode.info)
-    by_policy: dict[str, list[float]] = {}
-    for _, policy, total_reward in (seat for episode in episodes for seat in episode.seats):
-        by_policy.setdefault(policy, []).append(total_reward)
-    return summary | {f"{policy}/{prefix}_return_mean": _mean(own) for policy, own in sorted(by_policy.items())}
-
-
-def _mean(values: Iterable[float]) -> float | None:
-    values = list(values)
-    return statistics.fmean(values) if values else None
