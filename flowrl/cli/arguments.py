@@ -13,13 +13,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 from flowrl.cli.flags import Setting, add_flag, as_flag, settings_of
-from flowrl.cli.merging import merge_settings
+from flowrl.cli.merging import merge_on_resume, merge_settings
 from flowrl.cli.registry import PlanFunction, find_plan, registered
 from flowrl.errors import ConfigError, quoted, suggest
 from flowrl.runs.checkpoints import Checkpoints
 from flowrl.runs.config_file import read_config_file
 from flowrl.runs.folder import CONFIG
-from flowrl.runs.options import STOP_CONDITIONS
 from flowrl.runs.paths import local_path
 from flowrl.runs.presets import find_preset
 from flowrl.runs.stored_settings import read_stored_settings
@@ -38,7 +37,7 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, formatter_class=_WideFormatter, **options)
-        self._negative_number_matcher = re.compile(r"-\.?\d")  # So that -2.5e2 is a value too.
+        self._negative_number_matcher = re.compile(r"-[^-]")  # So that -2.5e2, and a folder -a, are values too.
 
     def error(self, message: str) -> NoReturn:
         raise ConfigError(message)
@@ -49,7 +48,7 @@ def path_argument(text: str) -> pathlib.Path:
     try:
         return local_path("", text)
     except ConfigError as error:  # argparse would replace the message of any other ValueError.
-        raise argparse.ArgumentTypeError(str(error).lstrip(": ")) from None
+        raise argparse.ArgumentTypeError(str(error).removeprefix(": ")) from None
 
 
 class _WideFormatter(argparse.HelpFormatter):
@@ -106,36 +105,24 @@ def read_settings(
         lack = "" if file.path is None else f"{file.path} has no key 'plan'; add that, or "
         raise ConfigError(f"{lack}name a plan or a preset first, as in `flowrl {command} ppo`")
     from_preset, from_file = preset.read(plan, known), file.read(plan, known)
-    given = from_file | from_flags
-    from_stored = _read_stored(stored, plan, known)
-    if given.keys() & STOP_CONDITIONS:  # The old stop conditions have probably been reached.
-        for key in sorted(set(STOP_CONDITIONS) - from_preset.keys()):
-            if (limit := from_stored.pop(key, None)) is not None and key not in given:
-                logger.warning("the resumed run drops its %s=%s, because another stop condition is given", key, limit)
-    if kept := [key for key, value in from_preset.items() if key not in given and from_stored.get(key, value) != value]:
-        logger.warning("the resumed run keeps its own %s, not the preset's; flags can change that", ", ".join(kept))
-    # A run's stored settings already hold what it took from a preset.
-    settings = merge_settings([from_preset | from_stored, from_file, from_flags])
-    if reset := [
-        f"{key} from {quoted(value)} to {quoted(settings[key])}"
-        for key, value in from_stored.items()
-        if key in from_file and settings[key] not in (value, from_flags.get(key, value))
-    ]:
-        logger.warning("%s changes the resumed run's %s; flags win over the file", file.path, ", ".join(reset))
+    if stored.path is None:
+        settings = merge_settings([from_preset, from_file, from_flags])
+    else:
+        settings = merge_on_resume(from_preset, _read_stored(stored, stored.path, plan, known), from_file, from_flags)
     return dataclasses.replace(plan, config_file=file.path), settings
 
 
-def _read_stored(stored: _Source, plan: PlanFunction, known: Mapping[str, Setting]) -> dict[str, Any]:
+def _read_stored(
+    stored: _Source, path: pathlib.Path, plan: PlanFunction, known: Mapping[str, Setting]
+) -> dict[str, Any]:
     """Those of a resumed run's settings that the plan still has."""
-    if stored.path is None:
-        return {}
-    if not stored.settings and Checkpoints(stored.path.parent).paths():
+    if not stored.settings and Checkpoints(path.parent).paths():
         logger.warning(
             "%s is missing or holds no settings, so the run's own are unknown; those not given now take their defaults",
-            stored.path,
+            path,
         )
     if unknown := [key for key in stored.settings if key not in known]:
-        logger.warning("%s has %s, which %s does not take; dropped", stored.path, ", ".join(unknown), plan.name)
+        logger.warning("%s has %s, which %s does not take; dropped", path, ", ".join(unknown), plan.name)
     stored.settings = {key: value for key, value in stored.settings.items() if key in known}
     return stored.read(plan, known)
 

@@ -114,7 +114,7 @@ def _play_all(
     if factory.spaces != (policy.observation_space, policy.action_space):
         raise ConfigError(f"{factory!r} has {factory.spaces}, which {policy!r} does not fit")
     with contextlib.closing(factory.make(1)) as env:
-        for name, value in params.items():
+        for name, value in {**factory.evaluation_params, **params}.items():
             env.set_attribute(name, value)
         seeds = [derive_seed(given.seed, "eval", episode) // 4 for episode in range(given.episodes)]
         return [_play(env, factory.label, policy, seed, given, film) for seed in seeds]

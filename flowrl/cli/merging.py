@@ -6,6 +6,9 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from flowrl.errors import quoted
+from flowrl.runs.options import STOP_CONDITIONS
+
 logger = logging.getLogger("flowrl")
 
 
@@ -15,13 +18,38 @@ def merge_settings(sources: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     Two things replace a mapping, with a warning that names the keys that go: an empty mapping, and the `env_kwargs`
     of a source that also names another env.
     """
+    merged = _merge_all(sources)
+    if lost := dict.fromkeys(key for source in sources for key in _lost_keys(source, merged)):
+        logger.warning("dropped %s: a later setting replaces the whole mapping", ", ".join(lost))
+    return merged
+
+
+def merge_on_resume(
+    preset: Mapping[str, Any], stored: Mapping[str, Any], file: Mapping[str, Any], flags: Mapping[str, Any]
+) -> dict[str, Any]:
+    """`merge_settings` for a resumed run. Whatever gives way, other than to a flag, is named in a warning."""
+    given, stored = {*file, *flags}, dict(stored)
+    if given.intersection(STOP_CONDITIONS):  # The old stop conditions have probably been reached.
+        for key in sorted(set(STOP_CONDITIONS) - preset.keys()):
+            if (limit := stored.pop(key, None)) is not None and key not in given:
+                logger.warning("the resumed run drops its %s=%s, because another stop condition is given", key, limit)
+    base = {**preset, **stored}  # The stored settings already hold what the run took from a preset.
+    settings = merge_settings([base, file, flags])
+    without_stored, without_file = _merge_all([preset, file, flags]), _merge_all([base, flags])
+    if kept := [key for key in preset if settings[key] != without_stored[key]]:
+        logger.warning("the resumed run keeps its own %s, not the preset's; flags can change that", ", ".join(kept))
+    if reset := [key for key in stored if settings[key] not in (stored[key], without_file[key])]:
+        changes = ", ".join(f"{key} from {quoted(stored[key])} to {quoted(settings[key])}" for key in reset)
+        logger.warning("the config file changes the resumed run's %s; flags win over the file", changes)
+    return settings
+
+
+def _merge_all(sources: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     merged: dict[str, Any] = {}
     for source in sources:
         if "env_kwargs" in source and "env" in merged and source.get("env", merged["env"]) != merged["env"]:
             merged.pop("env_kwargs", None)
         merged = _merge(merged, source)
-    if lost := dict.fromkeys(key for source in sources for key in _lost_keys(source, merged)):
-        logger.warning("dropped %s: a later setting replaces the whole mapping", ", ".join(lost))
     return merged
 
 

@@ -14,6 +14,7 @@ import gymnasium as gym
 import numpy as np
 from numpy.typing import NDArray
 
+from flowrl.dataflow.failure import describe
 from flowrl.envs.atari import is_atari
 from flowrl.envs.factory import EnvFactory
 from flowrl.errors import ConfigError, FlowrlError
@@ -66,7 +67,7 @@ class FilmedEnv(EnvFactory):
         try:
             picture = self._env.render()
         except Exception as error:
-            raise self._cannot(f"its render() raised {error!r}") from error
+            raise self._cannot(f"its render() raised {describe(error)}") from error
         if isinstance(self._env, gym.vector.VectorEnv) and picture is not None:
             picture = picture[0]
         array = np.asarray(picture)

@@ -65,10 +65,7 @@ class PastRun:
             inside = any(path.glob(f"*/{METRICS}"))
             hint = f"; for the runs in it, give {path / '*'}" if inside else f": {METRICS} is missing, empty or damaged"
             raise ConfigError(f"{path} has no reports{hint}")
-        if os.path.lexists(path / CONFIG):
-            config = _read_object(path / CONFIG)
-        else:  # It is lost, or the run was started from Python with a plan that no config made.
-            config = read_stored_settings(path)
+        config = _read_object(path / CONFIG) if os.path.lexists(path / CONFIG) else read_stored_settings(path)
         record = _read_object(path / RUN)
         settings = {key: value for key, value in config.items() if key not in (*BESIDE_THE_POINT, *STOP_CONDITIONS)}
         if "plan" not in settings or UNSTORABLE in settings.values():  # It may differ in ways that no file shows.

@@ -10,6 +10,7 @@ import pathlib
 from collections.abc import Iterator
 from typing import Any
 
+from flowrl.dataflow.failure import describe
 from flowrl.errors import ConfigError, suggest
 from flowrl.runs.config import field_types
 from flowrl.runs.config_file import read_config_file
@@ -79,6 +80,6 @@ def _folders() -> Iterator[pathlib.Path]:
         try:
             folders = list(importlib.import_module(point.module).__path__)
         except Exception as error:  # One broken package must not hide the others' presets.
-            logger.warning("the presets in %s cannot be loaded: %s", point.value, error)
+            logger.warning("the presets in %s cannot be loaded: %s", point.value, describe(error))
         else:
             yield from map(pathlib.Path, folders)

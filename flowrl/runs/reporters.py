@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
 import numpy as np
 
+from flowrl.dataflow.failure import describe
 from flowrl.errors import ConfigError
 from flowrl.runs.reports import Report
+
+logger = logging.getLogger("flowrl")
 
 Reporter: TypeAlias = Callable[[Report], object]
 """Gets a copy of each report. It may return True, to stop the run."""
@@ -40,6 +44,8 @@ class Reporters:
                 answer = reporter(dict(report))
             except Exception as error:
                 self._reporters.remove(reporter)
+                if self._error is not None:  # Only the first is raised.
+                    logger.warning("another reporter raised %s", describe(error))
                 self._error, answer = self._error or error, True
             # Not just any true value: `lambda report: file.write(...)` returns a count.
             self.stop |= answer is True or answer is np.True_
