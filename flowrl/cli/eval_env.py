@@ -59,7 +59,7 @@ def _takes(name: str, kwargs: Mapping[str, Any]) -> bool:
     """Whether `--env` can stand for a run's env that has no name, such as a class in the user's script."""
     factory = EnvFactory(name, kwargs=kwargs, native_vector=False)
     try:
-        _ = factory.agent_spaces
+        _ = factory.agent_spaces or factory.spaces
     except Exception:  # A fault that is not the arguments' comes up again when the env is made without them.
         return False
     return True

@@ -54,11 +54,14 @@ class RunFolder:
         try:
             self._check_content(resume=resume)
             path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise ConfigError(f"cannot write to the run folder {path}: {self._explain(error)}") from None
+        try:
             self._lock.acquire()
         except filelock.Timeout:
             raise ConfigError(f"another run is writing to {path}; stop it, or choose another folder") from None
         except OSError as error:
-            raise ConfigError(f"cannot write to the run folder {path}: {self._explain(error)}") from None
+            raise ConfigError(f"cannot write to the run folder {path}: {LOCK}: {error.strerror}") from None
 
     def begin(
         self, facts: Mapping[str, Any], settings: Mapping[str, Any] | None, *, reports: int, elapsed_s: float

@@ -118,8 +118,8 @@ class _Table:
 
     def begin(self, blocks: Sequence[ReportBlock]) -> bytes:
         """Writes the table of these reports, and returns it."""
-        self._names = dict.fromkeys(name for block in blocks for name in block.names)
         (self._folder / CSV).unlink(missing_ok=True)
+        self._names = dict.fromkeys(name for block in blocks for name in block.names)
         return self._write(blocks) if blocks else b""
 
     def append(self, block: ReportBlock) -> None:

@@ -141,7 +141,7 @@ def test_a_url_is_refused_from_python(url):
 
 
 def test_a_name_that_is_too_long_is_refused():
-    with pytest.raises(flowrl.ConfigError, match="run_dir: cannot use a+: File name too long"):
+    with pytest.raises(flowrl.ConfigError, match=r"run_dir: cannot use a+: File name too long"):
         local_path("run_dir", "a" * 300)
 
 

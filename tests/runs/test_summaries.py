@@ -68,7 +68,10 @@ class Scores(flowrl.Evaluate):
 
 
 def evaluating(**amounts):
-    return plan() | flowrl.Chain(*(Scores(amount).named(name) for name, amount in amounts.items()))
+    stream = plan()
+    for name, amount in amounts.items():
+        stream |= Scores(amount).named(name)
+    return stream
 
 
 def returns(report):
