@@ -22,13 +22,18 @@ _NOT_THE_USERS = (
 )
 
 
+def is_users(filename: str) -> bool:
+    """Whether a source file is neither flowrl's nor an installed library's."""
+    return not filename.startswith(_NOT_THE_USERS)
+
+
 def user_frames(error: BaseException) -> list[traceback.FrameSummary]:
     """The frames of the user's code that led to an error, or else the last ones of an installed library's."""
     frames = list(traceback.extract_tb(error.__traceback__))
     # Libraries raise anew what their callers' code raised, as `gymnasium.make` does for a constructor's TypeError.
     if error.__cause__ is not None and not isinstance(error, FlowrlError):
         frames += traceback.extract_tb(error.__cause__.__traceback__)[1:]
-    own = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
+    own = [frame for frame in frames if is_users(frame.filename)]
     if own or isinstance(error, FlowrlError):
         return own
     installed = [frame for frame in frames if not frame.filename.startswith(_FLOWRL)]  # Such as an env's.

@@ -97,7 +97,7 @@ def test_cutting_off_an_endless_episode_spares_the_other_envs_episodes(caplog):
     with RolloutWorkers(lambda: Counter(lengths.pop()), make_policy(), envs_per_worker=2) as workers:
         episodes = workers.call(0, "evaluate", [2, 3], True, 48).result()
     assert sorted((episode.env, episode.length) for episode in episodes) == [(0, 48)] * 2 + [(1, 30)] * 3
-    assert caplog.text.count("cut off after 48 steps") == 2
+    assert caplog.text.count("cut off after 48 steps") == 1
 
 
 def test_each_finished_episode_is_on_one_result():
