@@ -6,7 +6,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from flowrl.batch import DEFAULT_POLICY
@@ -15,8 +15,10 @@ from flowrl.dataflow.executor import ActorRef, Executor
 from flowrl.dataflow.placement import Placement
 from flowrl.errors import ConfigError, check_count, check_fraction
 from flowrl.replay.by_policy import PolicyShards
-from flowrl.replay.rows import deal
+from flowrl.replay.dumps import open_dumps
+from flowrl.replay.rows import deal, pieces
 from flowrl.replay.shard import MAX_SHARDS, ShardSpec
+from flowrl.replay.streamed import StreamedArray, map_streamed
 from flowrl.runtime.executor import as_executor
 
 
@@ -123,6 +125,7 @@ class ReplayBuffer(ActorGroup):
         self.priority_eta = check_fraction(name, "priority_eta", priority_eta)
         self.seed: int = check_count(name, "seed", seed, minimum=0)
         self.in_driver = num_shards == 0
+        self._given_up: dict[int, str] | None = None
         self._forget_rows()
         if warmup_rows > capacity:
             raise ConfigError(f"{name}: a warm-up of {warmup_rows} rows is more than its capacity of {capacity}")
@@ -191,11 +194,35 @@ class ReplayBuffer(ActorGroup):
             member.fruitless = 0
 
     def get_state(self) -> dict[str, Any]:
-        dumps: list[dict[str, Any]] = []
-        for call in [self.call(shard, "dump") for shard in range(self.count)]:
-            with contextlib.suppress(ReplacedError):  # Its rows are gone, but the rest are still worth saving.
-                dumps += call.result()
-        return {"shards": dumps}
+        while True:
+            # A shard that is lost half-way has no rows any more, but the rest are still worth saving.
+            with contextlib.suppress(ReplacedError), self.streamed_state() as state:
+                return dict(map_streamed(StreamedArray.whole, state))
+
+    @contextlib.contextmanager
+    def streamed_state(self) -> Iterator[dict[str, Any]]:
+        """The state with its large arrays left on the shards, which take no new rows until the block ends.
+
+        Reading an array raises `ReplacedError` if its shard has been lost since.
+        """
+        with open_dumps(self, [index for index in range(self.count) if self._answers(index)]) as dumps:
+            yield {"shards": dumps}
+
+    @contextlib.contextmanager
+    def giving_up(self, timeout_s: float) -> Iterator[dict[int, str]]:
+        """Inside, a shard that is lost, or silent for `timeout_s`, is not replaced. Yields why, for each such one."""
+        before, self.timeout_s = self.timeout_s, timeout_s
+        self._given_up = {}
+        try:
+            yield self._given_up
+        finally:
+            self.timeout_s, self._given_up = before, None
+
+    def replace(self, index: int, restart: int, reason: str) -> None:
+        if self._given_up is None:
+            super().replace(index, restart, reason)
+        else:
+            self._given_up.setdefault(index, reason)
 
     def check_state(self, state: dict[str, Any]) -> None:
         remedy = "resume with the settings that it was saved with, or rename the buffer so that it starts empty"
@@ -218,15 +245,20 @@ class ReplayBuffer(ActorGroup):
             saved = [dump for dump in state["shards"] if dump["policy"] == policy]
             highest = max(dump["max_priority"] for dump in saved)
             shards = range(self.count) if homes is None else [homes[policy]]
-            dealt = zip(shards, deal([dump["rows"] for dump in saved], len(shards)), strict=True)
-            for shard, call in [(shard, self.call(shard, "load", policy, highest, rows)) for shard, rows in dealt]:
-                self._stored[shard][policy] = call.result()
+            for shard, spans in zip(shards, deal([dump["rows"] for dump in saved], len(shards)), strict=True):
+                for number, piece in enumerate(pieces(spans, self.shard_capacity // (self.sequence_length or 1))):
+                    self._stored[shard][policy] = self.call(shard, "load", policy, highest, piece, not number).result()
                 self._recount(shard)
 
     def on_replaced(self, index: int) -> None:
         self._stored[index].clear()
         self._recount(index)
         self.handle_version += 1
+
+    def _answers(self, shard: int) -> bool:
+        """Whether a shard is worth asking for its rows. A replacement that is still starting has none."""
+        member = self.members[shard]
+        return shard not in (self._given_up or ()) and (not member.restart or member.built.done())
 
     def _forget_rows(self) -> None:
         self._stored = [collections.Counter[str]() for _ in range(self.count)]

@@ -3,15 +3,27 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import functools
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from flowrl.batch import DEFAULT_POLICY, Batch
 from flowrl.replay.ring import Ids
 from flowrl.replay.rows import Rows
 from flowrl.replay.shard import ReplayShard, ShardSpec
+from flowrl.replay.streamed import MIN_STREAMED_BYTES, StreamedArray, map_streamed
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """Stands in a dump for a large array, which `read_part` gives by its number."""
+
+    number: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
 
 
 class PolicyShards:
@@ -25,6 +37,8 @@ class PolicyShards:
         self._stored: collections.Counter[str] = collections.Counter()
         self._restored: collections.Counter[str] = collections.Counter()
         self._sampled: collections.Counter[str] = collections.Counter()
+        self._dumps: dict[int, list[StreamedArray]] = {}
+        self._waiting: list[Batch] = []
 
     def rows(self) -> int:
         return sum(shard.rows() for shard in self._shards.values())
@@ -33,6 +47,9 @@ class PolicyShards:
         return sum(shard.nbytes() for shard in (*self._shards.values(), self._unused) if shard is not None)
 
     def add(self, batch: Batch) -> None:
+        if self._dumps:  # Requests in flight still store rows, which would overwrite those that are being read.
+            self._waiting.append(batch)
+            return
         self._shard(batch.policy).add(batch)
         self._stored[batch.policy] += batch.valid_rows
 
@@ -47,11 +64,33 @@ class PolicyShards:
             return len(replay_ids)
         return self._shards[policy].update_priorities(replay_ids, priorities)
 
-    def dump(self) -> list[dict[str, Any]]:
-        return [dump for shard in self._shards.values() if (dump := shard.dump()) is not None]
+    def begin_dump(self, key: int) -> list[dict[str, Any]]:
+        """Each policy's dump, with a `Part` for each large array. New rows wait until `end_dump(key)`."""
+        parts = self._dumps[key] = []
 
-    def load(self, policy: str, max_priority: float, rows: Rows) -> int:
-        self._stored[policy] = self._restored[policy] = self._shard(policy).load(policy, max_priority, rows)
+        def describe(array: StreamedArray) -> NDArray[Any] | Part:
+            if array.nbytes < MIN_STREAMED_BYTES:
+                return array.whole()
+            parts.append(array)
+            return Part(len(parts) - 1, array.shape, array.dtype)
+
+        return [map_streamed(describe, dump) for shard in self._shards.values() if (dump := shard.streamed_dump())]
+
+    def read_part(self, key: int, number: int, start: int, stop: int) -> NDArray[Any]:
+        return self._dumps[key][number][start:stop]
+
+    def end_dump(self, key: int) -> None:
+        self._dumps.pop(key, None)
+        waiting, self._waiting = self._waiting, []
+        for batch in waiting:
+            self.add(batch)
+
+    def load(self, policy: str, max_priority: float, piece: Rows, first: bool) -> int:
+        """Takes one of `pieces()`. The first replaces the policy's rows. Returns how many valid rows it then has."""
+        if first:
+            self._shards.pop(policy, None)
+        self._shard(policy).load_piece(policy, max_priority, piece)
+        self._stored[policy] = self._restored[policy] = self._shards[policy].rows()
         return self._stored[policy]
 
     def _shard(self, policy: str) -> ReplayShard:

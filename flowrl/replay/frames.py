@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from flowrl.replay.streamed import StreamedArray
 from flowrl.trees import Tree, named_leaves
 
 Refs: TypeAlias = NDArray[np.int32]
@@ -57,6 +58,7 @@ class FramePool:
         self._refs = {blank: 0}
         self._counts = np.zeros(1, np.int64)
         self._free: list[int] = []
+        self._loaded = np.zeros(0, np.int32)
 
     def add(self, images: NDArray[Any]) -> Refs:
         """Takes [..., *shape], and returns [..., depth]. Each reference needs a `release`."""
@@ -64,7 +66,7 @@ class FramePool:
         if self.planes.last:
             images = np.moveaxis(images, -1, len(lead))
         planes = np.ascontiguousarray(images, self.dtype).reshape(-1).view(np.uint8).reshape(-1, self.planes.size)
-        return self.load(planes, np.arange(len(planes), dtype=np.int32).reshape(*lead, self.planes.depth))
+        return self._retained(self._interned(planes).reshape(*lead, self.planes.depth))
 
     def release(self, refs: Refs) -> None:
         refs = refs[refs > 0]
@@ -83,23 +85,32 @@ class FramePool:
             values = np.stack(list(planes.swapaxes(0, 1)), axis=-1)
         return values.reshape(*refs.shape[:-1], *self.shape)
 
-    def dump(self, refs: Refs) -> tuple[NDArray[np.uint8], Refs]:
-        """The bytes of the planes that these refer to, each once, and the references as indices into those."""
-        used, indices = distinct(refs)
-        return np.frombuffer(self._joined(used), np.uint8).reshape(len(used), self.planes.size), indices
+    def dump(self, refs: Refs) -> StreamedArray:
+        """The bytes of the planes that these refer to, as [len(refs), size]."""
+
+        def read(start: int, stop: int) -> NDArray[np.uint8]:
+            return np.frombuffer(self._joined(refs[start:stop]), np.uint8).reshape(-1, self.planes.size)
+
+        return StreamedArray((len(refs), self.planes.size), np.dtype(np.uint8), read)
 
     def load(self, planes: NDArray[np.uint8], indices: Refs) -> Refs:
-        """The inverse of `dump`. Planes that no index names are left out."""
-        used, indices = distinct(indices)
-        refs = np.array([self._intern(planes[index].tobytes()) for index in used.tolist()], np.int32)[indices]
+        """Takes more dumped planes, and returns references for indices into all that it has been given so."""
+        if len(planes):
+            self._loaded = np.concatenate([self._loaded, self._interned(planes)])
+        return self._retained(self._loaded[indices])
+
+    def nbytes(self) -> int:
+        objects = len(self._refs) * sys.getsizeof(self._data[0]) + len(self._data) * sys.getsizeof(len(self._data))
+        return objects + sum(map(sys.getsizeof, (self._data, self._refs, self._free))) + self._counts.nbytes
+
+    def _retained(self, refs: Refs) -> Refs:
         if len(self._counts) < len(self._data):
             self._counts = np.pad(self._counts, (0, len(self._data) * 5 // 4 - len(self._counts)))
         np.add.at(self._counts, refs, 1)
         return refs
 
-    def nbytes(self) -> int:
-        objects = len(self._refs) * sys.getsizeof(self._data[0]) + len(self._data) * sys.getsizeof(len(self._data))
-        return objects + sum(map(sys.getsizeof, (self._data, self._refs, self._free))) + self._counts.nbytes
+    def _interned(self, planes: NDArray[np.uint8]) -> Refs:
+        return np.array([self._intern(plane.tobytes()) for plane in planes], np.int32)
 
     def _intern(self, plane: bytes) -> int:
         if (ref := self._refs.get(plane)) is None:
@@ -112,9 +123,3 @@ class FramePool:
 
     def _joined(self, refs: Refs) -> bytes:
         return b"".join(map(self._data.__getitem__, refs.ravel().tolist()))
-
-
-def distinct(refs: Refs) -> tuple[Refs, Refs]:
-    """The distinct references, and `refs` as indices into those."""
-    used, indices = np.unique(refs, return_inverse=True)
-    return used, indices.reshape(refs.shape).astype(np.int32)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import abc
-from typing import ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from flowrl.batch import Batch
 from flowrl.replay.rows import Rows
+from flowrl.replay.streamed import StreamedArray
 from flowrl.replay.table import Fields
 
 Ids = NDArray[np.int64]
@@ -46,11 +48,11 @@ class Ring(abc.ABC):
 
     @abc.abstractmethod
     def dump(self) -> Rows:
-        """A copy of the contents, without priorities."""
+        """The contents, without priorities, as streamed arrays. Nothing may be added until those have been read."""
 
     @abc.abstractmethod
-    def load(self, rows: Rows) -> None:
-        """Fills an empty ring from slot 0 on."""
+    def load(self, piece: Rows) -> Ids:
+        """Appends one of `pieces()` to a ring that has only been loaded so far. Returns the slots that it took."""
 
     @abc.abstractmethod
     def nbytes(self) -> int:
@@ -68,6 +70,11 @@ class Ring(abc.ABC):
         """Which of these entries have not been overwritten."""
         return (ids >= self.next_id - self.slots) & (ids < self.next_id)
 
-    def slots_by_age(self) -> Ids:
-        """The slots in use, oldest first."""
-        return np.arange(max(0, self.next_id - self.slots), self.next_id) % self.slots
+    def by_age(self, take: Callable[[Ids], NDArray[Any]]) -> StreamedArray:
+        """What `take` gives for the slots in use, oldest first."""
+        oldest, example = max(0, self.next_id - self.slots), take(np.zeros(0, np.int64))
+        return StreamedArray(
+            (self.next_id - oldest, *example.shape[1:]),
+            example.dtype,
+            lambda start, stop: take(np.arange(oldest + start, oldest + stop) % self.slots),
+        )

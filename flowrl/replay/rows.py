@@ -1,19 +1,21 @@
-"""A shard's contents as plain arrays, which can be saved, and dealt out to another number of shards."""
+"""A shard's contents as arrays, which can be saved, and dealt out to another number of shards."""
 
 from __future__ import annotations
 
+import collections
 import itertools
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
-from flowrl.replay.frames import Refs, distinct
+from flowrl.replay.streamed import blocks, bytes_per_row
 from flowrl.replay.table import map_named
-from flowrl.trees import map_leaves
+from flowrl.trees import map_leaves, named_leaves
 
 Rows: TypeAlias = dict[str, Any]
-"""One entry for each slot, oldest first, under `fields`, `valid` and `priority`.
+"""One entry for each slot, oldest first, under `fields`, `valid` and `priority`. Any leaf may be a `StreamedArray`.
 
 Transitions also have `frames`, the fields with a successor, and `ahead`: how many slots later a valid row's
 successor lies. Only `stacks` does not go by slot. It holds the planes of each image in `obs`, and the entries
@@ -21,62 +23,76 @@ hold indices into those.
 """
 
 
-def newest(rows: Rows, slots: int) -> Rows:
-    """The last `slots` slots. Successors lie later than their rows, so none is cut off."""
-    return {**map_leaves(lambda leaf: leaf[-slots:], _entries(rows)), "stacks": rows.get("stacks", {})}
+class Span(NamedTuple):
+    """The slots of some rows from `start` to `stop`. Those from there to `end` count only as successors."""
+
+    rows: Rows
+    start: int
+    stop: int
+    end: int
 
 
-def deal(shards: Sequence[Rows], count: int) -> list[Rows]:
+def deal(shards: Sequence[Rows], count: int) -> list[list[Span]]:
     """Splits the slots of some shards evenly over `count` others. Each valid row goes to exactly one."""
-    if len(shards) == count:
-        return list(shards)
-    stacks = [rows.get("stacks", {}) for rows in shards]
-    # The planes are numbered through all shards, but not joined: they may fill most of the memory.
-    starts = {path: np.cumsum([0, *(len(one[path]["planes"]) for one in stacks)]) for path in stacks[0]}
-    shifted = [
-        _shifted(_entries(rows), {path: int(start[index]) for path, start in starts.items()})
-        for index, rows in enumerate(shards)
+    firsts = [0, *itertools.accumulate(len(rows["valid"]) for rows in shards)]
+    cuts = firsts if len(shards) == count else np.linspace(0, firsts[-1], count + 1).astype(int).tolist()
+    return [
+        [
+            _span(rows, max(start, first) - first, min(stop, last) - first)
+            for rows, (first, last) in zip(shards, itertools.pairwise(firsts), strict=True)
+            if max(start, first) < min(stop, last)
+        ]
+        for start, stop in itertools.pairwise(cuts)
     ]
-    joined: Rows = map_leaves(lambda *parts: np.concatenate(parts), *shifted)
-    cuts = np.linspace(0, len(joined["valid"]), count + 1).astype(int).tolist()
-    return [_with_planes(_piece(joined, start, stop), stacks, starts) for start, stop in itertools.pairwise(cuts)]
 
 
-def _entries(rows: Rows) -> Rows:
-    return {key: part for key, part in rows.items() if key != "stacks"}
+def pieces(spans: Sequence[Span], slots: int) -> Iterator[Rows]:
+    """The newest `slots` slots of some spans, as small `Rows` to be loaded one after another.
+
+    A piece brings either planes or entries. The entries' indices count through all the planes before them.
+    Successors lie later than their rows, so leaving out the oldest slots cuts none off.
+    """
+    excess = sum(span.end - span.start for span in spans) - slots
+    sent = collections.Counter[str]()
+    for span in spans:
+        if (start := span.start + max(0, excess)) < span.end:
+            yield from _pieces(span._replace(start=start), sent)
+        excess -= span.end - span.start
 
 
-def _obs_key(rows: Rows) -> str:
-    return "frames" if "frames" in rows else "fields"
+def _span(rows: Rows, start: int, stop: int) -> Span:
+    end = stop
+    if "ahead" in rows and stop < len(rows["valid"]):
+        for block in blocks(start, stop, bytes_per_row(rows["ahead"])):
+            successors = np.arange(block.start, block.stop) + rows["ahead"][block]
+            end = int(successors[rows["valid"][block]].max(initial=end - 1)) + 1
+    return Span(rows, start, stop, end)
 
 
-def _shifted(rows: Rows, offsets: dict[str, int]) -> Rows:
-    key = _obs_key(rows)
-    return {**rows, key: map_named(lambda path, leaf: leaf + offsets[path] if path in offsets else leaf, rows[key])}
+def _pieces(span: Span, sent: collections.Counter[str]) -> Iterator[Rows]:
+    entries = {key: part for key, part in span.rows.items() if key != "stacks"}
+    stacks = span.rows.get("stacks", {})
+    obs_key = "frames" if "frames" in entries else "fields"
+    no_planes = {path: {**stack, "planes": stack["planes"][:0]} for path, stack in stacks.items()}
+    no_entries = _taken(entries, slice(0))
+    numbers: dict[str, NDArray[np.int64]] = {}
+    for path, stack in stacks.items():
+        planes, indices = stack["planes"], dict(named_leaves(entries[obs_key]))[path]
+        used = np.zeros(len(planes), bool)
+        for block in blocks(span.start, span.end, bytes_per_row(indices)):
+            used[indices[block]] = True
+        numbers[path] = sent[path] + np.cumsum(used) - 1
+        sent[path] += int(np.count_nonzero(used))
+        for block in blocks(0, len(planes), bytes_per_row(planes)):
+            if used[block].any():
+                yield {**no_entries, "stacks": {**no_planes, path: {**stack, "planes": planes[block][used[block]]}}}
+    for block in blocks(span.start, span.end, sum(bytes_per_row(leaf) for _, leaf in named_leaves(entries))):
+        piece = _taken(entries, block)
+        piece[obs_key] = map_named(lambda path, leaf: numbers[path][leaf] if path in numbers else leaf, piece[obs_key])
+        if block.stop > span.stop:
+            piece["valid"] = piece["valid"] & (np.arange(block.start, block.stop) < span.stop)
+        yield {**piece, "stacks": no_planes}
 
 
-def _piece(rows: Rows, start: int, stop: int) -> Rows:
-    """Some slots, and after transitions those that hold their successors, as mere observations."""
-    if "ahead" not in rows:
-        return dict(map_leaves(lambda leaf: leaf[start:stop], rows))
-    own = start + np.flatnonzero(rows["valid"][start:stop])
-    end = int((own + rows["ahead"][own]).max(initial=stop - 1)) + 1
-    piece: Rows = map_leaves(lambda leaf: leaf[start:end], rows)
-    return {**piece, "valid": piece["valid"] & (np.arange(start, end) < stop)}
-
-
-def _with_planes(piece: Rows, stacks: Sequence[dict[str, Any]], starts: dict[str, Any]) -> Rows:
-    """Gives a piece just the planes that it uses."""
-    own: dict[str, Any] = {}
-
-    def gather(path: str, leaf: Refs) -> Refs:
-        if path not in starts:
-            return leaf
-        used, indices = distinct(leaf)
-        by_shard = np.split(used, np.searchsorted(used, starts[path][1:-1]))
-        parts = [stacks[index][path]["planes"][part - starts[path][index]] for index, part in enumerate(by_shard)]
-        own[path] = {**stacks[0][path], "planes": np.concatenate(parts)}
-        return indices
-
-    key = _obs_key(piece)
-    return {**piece, key: map_named(gather, piece[key]), "stacks": own}
+def _taken(entries: Rows, block: slice) -> Rows:
+    return dict(map_leaves(lambda leaf: leaf[block], entries))

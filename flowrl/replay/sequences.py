@@ -51,13 +51,16 @@ class SequenceRing(Ring):
 
     def dump(self) -> Rows:
         assert self._table is not None
-        fields, stacks = self._table.dump(self.slots_by_age())
+        fields, stacks = self._table.dump(self.by_age)
         return {"valid": fields.pop("valid"), "fields": fields, "stacks": stacks}
 
-    def load(self, rows: Rows) -> None:
-        fields = {**rows["fields"], "valid": rows["valid"]}
-        self._table = Table.loaded(self.slots, fields, rows["stacks"], sequences=True)
-        self._took(np.arange(len(rows["valid"])), np.count_nonzero(rows["valid"], axis=1))
+    def load(self, piece: Rows) -> Ids:
+        fields = {**piece["fields"], "valid": piece["valid"]}
+        self._table = self._table or Table.for_saved(self.slots, fields, piece["stacks"], sequences=True)
+        slots = self.next_id + np.arange(len(piece["valid"]))
+        self._table.load(slots, fields, piece["stacks"])
+        self._took(slots, np.count_nonzero(piece["valid"], axis=1))
+        return slots
 
     def nbytes(self) -> int:
         return self.drawable.nbytes + self._valid_rows.nbytes + (self._table.nbytes() if self._table else 0)

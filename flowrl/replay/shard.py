@@ -14,8 +14,9 @@ from flowrl.errors import ConfigError, NonFiniteError, StageError
 from flowrl.replay.memory import check_fits
 from flowrl.replay.priorities import PriorityTree, mix_by_slot
 from flowrl.replay.ring import Ids, Ring
-from flowrl.replay.rows import Rows, newest
+from flowrl.replay.rows import Rows, deal, pieces
 from flowrl.replay.sequences import SequenceRing
+from flowrl.replay.streamed import StreamedArray, map_streamed
 from flowrl.replay.transitions import TransitionRing
 
 MIN_PRIORITY = 1e-6
@@ -80,6 +81,11 @@ class ReplayShard:
         """Stores the valid rows, at the batch's `priority`, or else at the highest so far."""
         if self._ring.next_id and batch.policy != self._policy:
             raise ValueError(f"this buffer holds rows of {self._policy!r}, and cannot take {batch.policy!r}")
+        if "importance_weight" in batch and "replay_id" not in batch:
+            raise ValueError(
+                "replay writes the field 'importance_weight' itself, so this batch's would be lost; "
+                "give your own field another name"
+            )
         self._policy = batch.policy
         if not self._fits:
             self._check_fits(self._ring.stored_fields(batch))
@@ -119,11 +125,18 @@ class ReplayShard:
         return len(ids) - int(np.count_nonzero(current))
 
     def dump(self) -> dict[str, Any] | None:
-        """Its slots with their priorities, or None while it is empty."""
+        """A copy of its slots with their priorities, or None while it is empty."""
+        dump: dict[str, Any] | None = map_streamed(StreamedArray.whole, self.streamed_dump())
+        return dump
+
+    def streamed_dump(self) -> dict[str, Any] | None:
+        """The same with streamed arrays. Nothing may be added until those have been read."""
         if not self._ring.next_id:
             return None
-        slots = self._ring.slots_by_age()
-        priority = np.ones(len(slots)) if self._tree is None else self._tree.get(slots) ** (1 / self._spec.alpha)
+        tree, alpha = self._tree, self._spec.alpha
+        priority = self._ring.by_age(
+            lambda slots: np.ones(len(slots)) if tree is None else tree.get(slots) ** (1 / alpha)
+        )
         return {
             "policy": self._policy,
             "max_priority": self._max_priority,
@@ -133,13 +146,16 @@ class ReplayShard:
 
     def load(self, policy: str, max_priority: float, rows: Rows) -> int:
         """Fills an empty shard with as many of the newest slots as fit. Returns how many valid rows that is."""
-        rows = newest(rows, self._ring.slots)
-        self._ring.load(rows)
-        self._policy, self._max_priority = policy, max_priority
-        if self._tree is not None:
-            slots = np.flatnonzero(self._ring.drawable)
-            self._tree.set(*self._priorities(slots, _magnitudes(rows["priority"][slots])))
+        for piece in pieces(deal([rows], 1)[0], self._ring.slots):
+            self.load_piece(policy, max_priority, piece)
         return self._ring.rows
+
+    def load_piece(self, policy: str, max_priority: float, piece: Rows) -> None:
+        """Appends one of `pieces()` to a shard that has only been loaded so far."""
+        slots = self._ring.load(piece)
+        self._policy, self._max_priority = policy, max(max_priority, self._max_priority)
+        if self._tree is not None and (drawable := self._ring.drawable[slots]).any():
+            self._tree.set(*self._priorities(slots[drawable], _magnitudes(piece["priority"][drawable])))
 
     def _priorities(self, slots: Ids, errors: NDArray[np.float64]) -> tuple[Ids, NDArray[np.float64]]:
         """What the tree is to hold, given each row's slot and error."""

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from flowrl.replay.frames import FramePool, Planes, Refs, planes_of
+from flowrl.replay.frames import FramePool, Planes, planes_of
+from flowrl.replay.streamed import StreamedArray
 from flowrl.trees import Tree, map_leaves, named_leaves
 
 Fields = dict[str, Tree]
+ByAge = Callable[[Callable[[NDArray[np.int64]], NDArray[Any]]], StreamedArray]
+"""Makes an array of the slots in use, oldest first, from a function that gives the values of some slots."""
 
 
 class Table:
     """Holds fields whose leaves are [slot, ...]. Of images in `obs` it holds references into a pool.
+
+    A leaf keeps the dtype of the example until that would change a value, and is then widened.
 
     Args:
         slots: How many entries it has.
@@ -39,35 +44,41 @@ class Table:
         self._by_path = dict(named_leaves(self._arrays))
 
     @classmethod
-    def loaded(cls, slots: int, saved: Fields, stacks: dict[str, Any], *, sequences: bool = False) -> Table:
-        """A table with what `dump` returned, from slot 0 on."""
+    def for_saved(cls, slots: int, saved: Fields, stacks: dict[str, Any], *, sequences: bool = False) -> Table:
+        """An empty table that can `load` these entries."""
 
         def as_added(path: str, leaf: NDArray[Any]) -> NDArray[Any]:
             if path not in stacks:
                 return leaf
             return np.empty((0, *leaf.shape[1:-1], *stacks[path]["shape"]), stacks[path]["dtype"])
 
-        table = cls(slots, map_named(as_added, saved), sequences=sequences)
+        return cls(slots, map_named(as_added, saved), sequences=sequences)
+
+    def load(self, slots: NDArray[np.int64], saved: Fields, stacks: dict[str, Any]) -> None:
+        """Fills unused slots with a piece of what `dump` returned."""
         for path, leaf in named_leaves(saved):
-            if (pool := table._pools.get(path)) is not None:
-                leaf = pool.load(stacks[path]["planes"], leaf) if path in stacks else pool.add(leaf)
-            table._by_path[path][: len(leaf)] = leaf
-        return table
+            if path in stacks:
+                self._by_path[path][slots] = self._pools[path].load(stacks[path]["planes"], leaf)
+            else:
+                self._write(slots, path, leaf)
 
     def check(self, example: Fields) -> None:
         """Raises unless these entries are like its own."""
-        if (layout := _layout(example)) != self._layout:
-            differing = sorted({path for path, _ in layout.items() ^ self._layout.items()})
-            raise ValueError(f"this batch differs from those in the replay buffer in {', '.join(differing)}")
+        layout, own = _layout(example), self._layout
+        differing = [path for path in sorted(layout | own) if _form(layout.get(path)) != _form(own.get(path))]
+        if differing:
+            changes = "; ".join(
+                f"{path} was {own.get(path, 'absent')}, and is {layout.get(path, 'absent')}" for path in differing
+            )
+            raise ValueError(
+                f"this batch differs from those in the replay buffer in {', '.join(differing)} ({changes}); "
+                "give every batch the same fields, with the same shapes and dtypes"
+            )
 
     def write(self, slots: NDArray[np.int64], entries: Fields) -> None:
         """Overwrites some distinct slots."""
         for path, leaf in named_leaves(entries):
-            kept = self._by_path[path]
-            if (pool := self._pools.get(path)) is not None:
-                leaf = pool.add(leaf)
-                pool.release(kept[slots])
-            kept[slots] = leaf
+            self._write(slots, path, leaf)
 
     def read(self, slots: NDArray[np.int64]) -> Fields:
         """The entries in these slots. Sequences come as a batch has them: [row, slot, ...]."""
@@ -78,22 +89,41 @@ class Table:
             return taken
         return map_named(lambda path, leaf: self._pools[path].read(leaf) if path in self._pools else leaf, taken)
 
-    def dump(self, slots: NDArray[np.int64]) -> tuple[Fields, dict[str, Any]]:
-        """Copies of these entries, with indices in place of images, and by path the planes that those index."""
+    def dump(self, by_age: ByAge) -> tuple[Fields, dict[str, Any]]:
+        """The entries, with indices in place of images, and by path the planes that those index.
+
+        Nothing is copied yet, so the table must not be written to until they have been read.
+        """
         stacks: dict[str, Any] = {}
 
-        def copy(path: str, kept: NDArray[Any]) -> NDArray[Any] | Refs:
+        def streamed(path: str, kept: NDArray[Any]) -> StreamedArray:
+            entries = by_age(kept.__getitem__)
             if (pool := self._pools.get(path)) is None:
-                return kept[slots]
-            planes, indices = pool.dump(kept[slots])
-            stacks[path] = {"planes": planes, "shape": pool.shape, "dtype": pool.dtype.name}
-            return indices
+                return entries
+            used = np.unique(kept[: len(entries)])
+            stacks[path] = {"planes": pool.dump(used), "shape": pool.shape, "dtype": pool.dtype.name}
+            return by_age(lambda slots: np.searchsorted(used, kept[slots]).astype(np.int32))
 
-        return map_named(copy, self._arrays), stacks
+        return map_named(streamed, self._arrays), stacks
 
     def nbytes(self) -> int:
         arrays: int = sum(kept.nbytes for kept in self._by_path.values())
         return arrays + sum(pool.nbytes() for pool in self._pools.values())
+
+    def _write(self, slots: NDArray[np.int64], path: str, leaf: NDArray[Any]) -> None:
+        kept = self._by_path[path]
+        if (pool := self._pools.get(path)) is not None:
+            if leaf.dtype != pool.dtype and not _survives(leaf, pool.dtype):
+                raise ValueError(
+                    f"the replay buffer holds {path} as {pool.dtype}, which would change this batch's {leaf.dtype} "
+                    "values; give it one dtype in every batch"
+                )
+            leaf = pool.add(leaf)
+            pool.release(kept[slots])
+        elif leaf.dtype != kept.dtype and not _survives(leaf, kept.dtype):
+            kept = self._by_path[path] = kept.astype(np.promote_types(kept.dtype, leaf.dtype))
+            self._arrays = map_named(lambda name, _: self._by_path[name], self._arrays)
+        kept[slots] = leaf
 
 
 def planes_at(path: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Planes | None:
@@ -108,5 +138,28 @@ def map_named(function: Callable[[str, Any], Any], fields: Fields) -> Fields:
     return mapped
 
 
-def _layout(fields: Fields) -> dict[str, Any]:
-    return {path: (leaf.shape[1:], leaf.dtype.kind) for path, leaf in named_leaves(fields)}
+class _Leaf(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+def _form(leaf: _Leaf | None) -> tuple[tuple[int, ...], str] | None:
+    return None if leaf is None else (leaf.shape, leaf.dtype.kind)
+
+
+def _layout(fields: Fields) -> dict[str, _Leaf]:
+    layout: dict[str, _Leaf] = {}
+    for path, leaf in named_leaves(fields):
+        if path in layout:
+            raise ValueError(f"two parts of this batch have the name {path}, so replay would mix them up; rename one")
+        layout[path] = _Leaf(leaf.shape[1:], leaf.dtype)
+    return layout
+
+
+def _survives(values: NDArray[Any], dtype: np.dtype[Any]) -> bool:
+    """Whether a cast leaves every value as it is."""
+    with np.errstate(all="ignore"):
+        return np.array_equal(values.astype(dtype), values, equal_nan=values.dtype.kind in "fc")

@@ -39,11 +39,14 @@ class TransitionRing(Ring):
         self._tails: dict[int, _Tail] = {}
         self._checked_form: list[Any] = []
         self._frame_names: list[str] = []
+        self._loading = False
 
     def add(self, batch: Batch) -> tuple[Ids, Ids]:
         length, columns = batch.length, batch.columns
         frames, rows = self._fitted(batch)
-        reused = self._overlap(batch)
+        if "steps" in batch:
+            _check_steps(batch)
+        reused = self._overlap(batch, frames)
         fresh = self.next_id + np.arange((length + 1 - len(reused)) * columns).reshape(-1, columns)
         self.next_id += fresh.size
         ids = np.concatenate([reused, fresh])
@@ -76,23 +79,27 @@ class TransitionRing(Ring):
         return found if len(found) == count else np.concatenate([found, self.draw(rng, count - len(found))])
 
     def dump(self) -> Rows:
-        slots = self.slots_by_age()
-        frames, stacks = self._frames.dump(slots)
+        frames, stacks = self._frames.dump(self.by_age)
         return {
             "frames": frames,
             "stacks": stacks,
-            "fields": self._rows.dump(slots)[0],
-            "valid": self.drawable[slots],
-            "ahead": (self._successor[slots] - slots) % self.slots,
+            "fields": self._rows.dump(self.by_age)[0],
+            "valid": self.by_age(self.drawable.take),
+            "ahead": self.by_age(lambda slots: (self._successor[slots] - slots) % self.slots),
         }
 
-    def load(self, rows: Rows) -> None:
-        count = len(rows["valid"])
-        self._frames = Table.loaded(self.slots, rows["frames"], rows["stacks"])
-        self._rows = Table.loaded(self.slots, rows["fields"], {})
-        self.drawable[:count] = rows["valid"]
-        self._successor[:count] = (np.arange(count) + rows["ahead"]) % self.slots
-        self.rows, self.next_id = int(np.count_nonzero(rows["valid"])), count
+    def load(self, piece: Rows) -> Ids:
+        if not self._loading:
+            self._frames = Table.for_saved(self.slots, piece["frames"], piece["stacks"])
+            self._rows = Table.for_saved(self.slots, piece["fields"], {})
+            self._loading = True
+        slots = self.next_id + np.arange(len(piece["valid"]))
+        self._frames.load(slots, piece["frames"], piece["stacks"])
+        self._rows.load(slots, piece["fields"], {})
+        self.drawable[slots], self._successor[slots] = piece["valid"], (slots + piece["ahead"]) % self.slots
+        self.rows += int(np.count_nonzero(piece["valid"]))
+        self.next_id += len(slots)
+        return slots
 
     def nbytes(self) -> int:
         return self.drawable.nbytes + self._successor.nbytes + self._frames.nbytes() + self._rows.nbytes()
@@ -114,6 +121,12 @@ class TransitionRing(Ring):
         rows: Fields = {}
         for name, tree in fields.items():
             (frames if any(len(leaf) > length for _, leaf in named_leaves(tree)) else rows)[name] = tree
+        for path, leaf in named_leaves(frames):
+            if len(leaf) <= length:
+                raise ValueError(
+                    f"{path} has {len(leaf)} rows and other parts of its field have {length + 1}, "
+                    "which replay cannot keep together; make it a field of its own"
+                )
         first_frames, first_rows = map_leaves(lambda leaf: leaf[0], (frames, rows))
         if not self.next_id:
             self._frames, self._rows = Table(self.slots, first_frames), Table(self.slots, first_rows)
@@ -121,8 +134,8 @@ class TransitionRing(Ring):
         self._rows.check(first_rows)
         self._frame_names = list(frames)
 
-    def _overlap(self, batch: Batch) -> Ids:
-        """The ids of the batch's first rows, where an earlier fragment has already stored their observations."""
+    def _overlap(self, batch: Batch, frames: Fields) -> Ids:
+        """The ids of the batch's first rows, where an earlier fragment has already stored the same `frames`."""
         none = np.zeros((0, batch.columns), np.int64)
         origin = batch.origins[0] if len(batch.origins) == 1 else None
         tail = None if origin is None else self._tails.get(origin.worker)
@@ -134,6 +147,17 @@ class TransitionRing(Ring):
         if offset <= 0 or not 0 < len(ids) <= batch.length or ids[0, 0] < oldest_kept:
             return none
         slots = ids % self.slots
-        stored = self._frames.read(slots)["obs"]
-        same = map_leaves(lambda kept, new: (kept == new[: len(ids)]).all(), stored, batch.obs)
+        # Not only `obs`: a stage's own field, such as a value, may differ between the two fragments.
+        stored = self._frames.read(slots)
+        same = map_leaves(lambda kept, new: (kept == new[: len(ids)]).all(), stored, frames)
         return ids if all(equal for _, equal in named_leaves(same)) and not self.drawable[slots].any() else none
+
+
+def _check_steps(batch: Batch) -> None:
+    steps, left = batch["steps"], np.arange(batch.length, 0, -1)[:, None]
+    counts = isinstance(steps, np.ndarray) and steps.dtype.kind in "iu" and steps.ndim == 2 and len(steps) <= len(left)
+    if not counts or (batch.valid & ((steps < 1) | (steps > left))).any():
+        raise ValueError(
+            "replay reads the field 'steps' as how many rows later each row's successor lies, as NStep writes it, "
+            "and this batch's cannot mean that; give your own field another name"
+        )
