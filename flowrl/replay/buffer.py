@@ -14,12 +14,14 @@ from flowrl.dataflow.actors import ActorGroup, ReplacedError
 from flowrl.dataflow.executor import ActorRef, Executor
 from flowrl.dataflow.placement import Placement
 from flowrl.errors import ConfigError, check_count, check_fraction
+from flowrl.limits import check_processes
 from flowrl.replay.by_policy import PolicyShards
 from flowrl.replay.dumps import open_dumps
 from flowrl.replay.rows import deal, pieces
 from flowrl.replay.shard import MAX_SHARDS, ShardSpec
 from flowrl.replay.streamed import StreamedArray, map_streamed
 from flowrl.runtime.executor import as_executor
+from flowrl.runtime.locality import on_this_machine
 
 
 class ShardRef(NamedTuple):
@@ -163,6 +165,10 @@ class ReplayBuffer(ActorGroup):
 
     def prefer_executor(self, executor: Executor | None) -> None:
         super().prefer_executor(None if self.in_driver else executor)
+
+    def check(self) -> None:
+        if not self.executor.inline and on_this_machine(self.executor):
+            check_processes(self.name, self.count, setting="num_shards")
 
     def start(self) -> None:
         self._forget_rows()

@@ -1,15 +1,11 @@
-"""How much memory a full replay buffer needs, and how much there is."""
+"""How much memory a full replay buffer needs."""
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
-
-import psutil
 
 from flowrl.errors import ConfigError
+from flowrl.limits import machine_bytes, say_bytes
 from flowrl.replay.frames import PLANE_OVERHEAD_BYTES
 from flowrl.replay.table import Fields, planes_at
 from flowrl.trees import named_leaves
@@ -40,9 +36,9 @@ def check_fits(
     unit = 10 ** max(0, len(str(fitting)) - 2)
     where = "" if parts == 1 else f" on each of its {parts} shards"
     raise ConfigError(
-        f"a replay buffer with capacity={capacity} needs at least {_size(needed)}{where} ({each:,.0f} bytes a row), "
-        f"but this machine has {_size(there)} of memory; capacity={fitting // unit * unit} would fit, "
-        "or spread more shards over a cluster"
+        f"a replay buffer with capacity={capacity} needs at least {say_bytes(needed)}{where} "
+        f"({each:,.0f} bytes a row), but this machine has {say_bytes(there)} of memory; "
+        f"capacity={fitting // unit * unit} would fit, or spread more shards over a cluster"
     )
 
 
@@ -57,32 +53,3 @@ def row_bytes(fields: Fields, sequence_length: int | None, *, prioritized: bool)
             slot += rows * planes.depth * _REFERENCE_BYTES
             planes_bytes += (3 if planes.depth == 3 and planes.last else 1) * (planes.size + PLANE_OVERHEAD_BYTES)
     return slot / (sequence_length or 1) + planes_bytes
-
-
-def machine_bytes(root: Path = Path("/")) -> int:
-    """The physical memory, or the limit of this process's control group where that is lower."""
-    limits = [int(psutil.virtual_memory().total)]
-    for file in _limit_files(root):
-        with contextlib.suppress(OSError, ValueError):  # Most do not exist, and "max" means that there is none.
-            limits.append(int(file.read_text()))
-    return min(limits)
-
-
-def _limit_files(root: Path) -> Iterator[Path]:
-    """Where either version of cgroups may hold a limit: for the process's own group, and each one above it."""
-    try:
-        lines = (root / "proc/self/cgroup").read_text().splitlines()
-    except OSError:
-        return
-    for line in lines:
-        _, controllers, group = line.split(":", 2)
-        own = PurePosixPath(group.lstrip("/"))
-        for folder in (own, *own.parents):
-            if not controllers:
-                yield root / "sys/fs/cgroup" / folder / "memory.max"
-            elif "memory" in controllers.split(","):
-                yield root / "sys/fs/cgroup/memory" / folder / "memory.limit_in_bytes"
-
-
-def _size(count: float) -> str:
-    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

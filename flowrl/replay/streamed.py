@@ -56,9 +56,9 @@ def block_rows(row_bytes: int) -> int:
     return max(1, BLOCK_BYTES // max(1, row_bytes))
 
 
-def blocks(start: int, stop: int, row_bytes: int) -> Iterator[slice]:
-    """Splits a range of rows into blocks."""
-    step = block_rows(row_bytes)
+def blocks(start: int, stop: int, row_bytes: int, *, multiple: int = 1) -> Iterator[slice]:
+    """Splits a range of rows into blocks, whose length is a `multiple`."""
+    step = block_rows(row_bytes) // multiple * multiple
     return (slice(first, min(first + step, stop)) for first in range(start, stop, step))
 
 

@@ -12,6 +12,8 @@ from flowrl.replay.frames import FramePool, Planes, planes_of
 from flowrl.replay.streamed import StreamedArray
 from flowrl.trees import Tree, map_leaves, named_leaves
 
+MASK = "action_mask"
+
 Fields = dict[str, Tree]
 ByAge = Callable[[Callable[[NDArray[np.int64]], NDArray[Any]]], StreamedArray]
 """Makes an array of the slots in use, oldest first, from a function that gives the values of some slots."""
@@ -29,7 +31,8 @@ class Table:
     """
 
     def __init__(self, slots: int, example: Fields, *, sequences: bool = False) -> None:
-        self._sequences = sequences
+        self._slots, self._sequences = slots, sequences
+        self._loaded = False
         self._layout = _layout(example)
         self._pools: dict[str, FramePool] = {}
         lead = 2 if sequences else 1
@@ -56,6 +59,10 @@ class Table:
 
     def load(self, slots: NDArray[np.int64], saved: Fields, stacks: dict[str, Any]) -> None:
         """Fills unused slots with a piece of what `dump` returned."""
+        self._loaded = True
+        self._gain_mask(saved)
+        if MASK in self._by_path and MASK not in saved:
+            self._by_path[MASK][slots] = True
         for path, leaf in named_leaves(saved):
             if path in stacks:
                 self._by_path[path][slots] = self._pools[path].load(stacks[path]["planes"], leaf)
@@ -64,6 +71,7 @@ class Table:
 
     def check(self, example: Fields) -> None:
         """Raises unless these entries are like its own."""
+        self._gain_mask(example)
         layout, own = _layout(example), self._layout
         differing = [path for path in sorted(layout | own) if _form(layout.get(path)) != _form(own.get(path))]
         if differing:
@@ -109,6 +117,12 @@ class Table:
     def nbytes(self) -> int:
         arrays: int = sum(kept.nbytes for kept in self._by_path.values())
         return arrays + sum(pool.nbytes() for pool in self._pools.values())
+
+    def _gain_mask(self, example: Fields) -> None:
+        """Rows that were saved before their env's masks were read allowed every action."""
+        if self._loaded and MASK not in self._arrays and isinstance(mask := example.get(MASK), np.ndarray):
+            self._arrays[MASK] = self._by_path[MASK] = np.ones((self._slots, *mask.shape[1:]), mask.dtype)
+            self._layout |= _layout({MASK: mask})
 
     def _write(self, slots: NDArray[np.int64], path: str, leaf: NDArray[Any]) -> None:
         kept = self._by_path[path]

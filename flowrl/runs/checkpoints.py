@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
+import os
 import pathlib
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from flowrl.errors import ConfigError
-from flowrl.runs.checkpoint import DRAFT_PREFIX, MANIFEST, Checkpoint, DamagedCheckpointError
+from flowrl.runs.checkpoint import DRAFT_PREFIX, MANIFEST, Checkpoint, DamagedCheckpointError, LeftOut, SaveError
+from flowrl.runs.paths import local_path
 
 logger = logging.getLogger("flowrl")
 
@@ -24,78 +27,126 @@ class Checkpoints:
 
     def paths(self) -> list[pathlib.Path]:
         """Oldest first."""
-        found = (path for path in self.folder.glob("*") if path.name.isdecimal())
+        try:
+            found = [path for path in self.folder.iterdir() if path.name.isdecimal()]
+        except OSError as error:
+            if isinstance(error, FileNotFoundError) and not self.folder.is_symlink():
+                return []
+            raise ConfigError(f"cannot list the checkpoints in {self.folder}: {error.strerror}") from None
         return sorted(found, key=lambda path: int(path.name))
 
     def next_path(self) -> pathlib.Path:
-        paths = self.paths()
+        try:
+            paths = self.paths()
+        except ConfigError as error:
+            raise SaveError(str(error)) from None
         return self.folder / f"{int(paths[-1].name) + 1 if paths else 1:06}"
 
-    def find(self, *, best: bool = False) -> Checkpoint | None:
-        """The newest whole checkpoint, or the one with the highest score. None if there is none at all."""
-        paths = self.paths()[::-1]
-        if best and paths:
-            if not (scored := self._by_score()):
-                raise ConfigError(f"no checkpoint in {self.folder} has a return, so none is the best")
-            paths = scored
-        problems = []
-        for path in paths:
-            try:
-                checkpoint = Checkpoint.open(path)
-                checkpoint.verify()
-            except DamagedCheckpointError as error:
-                problems.append(str(error))
-                continue
-            for problem in problems:
-                logger.warning("%s; falling back to %s", problem, path.name)
-            return checkpoint
+    def find(self, *, best: bool = False, exported: bool = False) -> Checkpoint | None:
+        """The newest whole checkpoint, or the one with the highest score. None if there is none at all.
+
+        One that lacks weights, or with `exported` its policies' files, is taken only if there is no other.
+        """
+        problems: list[str] = []
+        candidates = self._opened(problems.append)
+        if best and self.paths():
+            candidates = iter(scored := _by_score(list(candidates)))
+            if not scored:
+                damage = "".join(f"; {problem}" for problem in problems[:1])
+                raise ConfigError(f"no checkpoint in {self.folder} has a return, so none is the best{damage}")
+        partial = None
+        for checkpoint in _verified(candidates, problems.append):
+            lacking = [one.name for one in checkpoint.left_out if one.weights or (exported and one.group == "policies")]
+            if not lacking:
+                return _fall_back(problems, checkpoint)
+            partial = partial or (list(problems), checkpoint)
+            problems.append(f"{checkpoint.path} was saved without {', '.join(lacking)}")
+        if partial is not None:
+            return _fall_back(*partial)
         if problems:
             raise ConfigError(f"every checkpoint is damaged, and nothing was changed: {problems[0]}")
         return None
 
+    def holding(self, part: LeftOut) -> Checkpoint | None:
+        """The newest whole checkpoint with a state that a later one left out."""
+        holders = (checkpoint for checkpoint in self._opened(lambda problem: None) if checkpoint.holds(part))
+        return next(_verified(holders, lambda problem: logger.warning("%s", problem)), None)
+
     def set_aside_after(self, checkpoint: Checkpoint | None) -> None:
-        """Clears half-written checkpoints, and renames the damaged ones that a resume has passed over."""
+        """Clears half-written checkpoints, and renames those that a resume has passed over."""
         for draft in self.folder.glob(f"{DRAFT_PREFIX}*"):
-            shutil.rmtree(draft, ignore_errors=True)
+            _remove(draft)
         for path in self.paths():
             if checkpoint is not None and int(path.name) > int(checkpoint.path.name):
-                earlier = len(list(self.folder.glob(f"{path.name}.damaged*")))
-                path.rename(path.with_name(f"{path.name}.damaged{earlier or ''}"))
+                names = (path.with_name(f"{path.name}.damaged{number or ''}") for number in itertools.count())
+                try:
+                    path.rename(next(name for name in names if not os.path.lexists(name)))
+                except OSError as error:
+                    raise ConfigError(f"cannot set the checkpoint {path} aside: {error.strerror}") from None
 
     def prune(self, keep: int) -> None:
-        """Deletes all but the newest `keep` and the best."""
-        best = self._by_score()[:1]
-        for path in self.paths()[:-keep]:
-            if path not in best:
+        """Deletes all but the newest `keep`, the best, and those that hold what the newest left out."""
+        opened = list(self._opened(lambda problem: None))
+        kept = _by_score(opened)[:1]
+        for part in opened[0].left_out if opened else ():
+            kept += [checkpoint for checkpoint in opened if checkpoint.holds(part)][:1]
+        for path in sorted(set(self.paths()[:-keep]) - {checkpoint.path for checkpoint in kept}):
+            try:
                 # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
-                shutil.rmtree(path.rename(path.with_name(DRAFT_PREFIX + path.name)), ignore_errors=True)
+                _remove(path.rename(path.with_name(DRAFT_PREFIX + path.name)))
+            except OSError as error:
+                logger.warning("cannot delete the old checkpoint %s: %s", path, error.strerror)
 
-    def _by_score(self) -> list[pathlib.Path]:
-        """Those with a score, highest first, and among equals the newest."""
-        scored = [checkpoint for checkpoint in self._readable() if checkpoint.summary["score"] is not None]
-        return [checkpoint.path for checkpoint in sorted(scored, key=lambda one: one.summary["score"])][::-1]
-
-    def _readable(self) -> Iterator[Checkpoint]:
-        for path in self.paths():
-            with contextlib.suppress(DamagedCheckpointError):
+    def _opened(self, note: Callable[[str], None]) -> Iterator[Checkpoint]:
+        """Those whose manifest is whole, newest first."""
+        for path in self.paths()[::-1]:
+            try:
                 yield Checkpoint.open(path)
+            except DamagedCheckpointError as error:
+                note(str(error))
 
 
 def find_checkpoint(path: pathlib.Path, *, best: bool = False) -> Checkpoint:
     """Takes a run's folder, or one checkpoint's."""
-    path = path.expanduser()
-    if (path / MANIFEST).exists():
-        try:
-            checkpoint = Checkpoint.open(path)
-            checkpoint.verify()
-        except DamagedCheckpointError as error:
-            raise ConfigError(str(error)) from None
-        return checkpoint
+    path = local_path("the run folder", path)
     if path.is_file():
         raise ConfigError(f"{path} is a file; give a run's folder, or a checkpoint's")
     if not path.is_dir():
         raise ConfigError(f"there is no run folder {path}")
-    if (found := Checkpoints(path).find(best=best)) is None:
-        hint = f"; give the run's folder, {path.parent}" if path.name == FOLDER else ""
+    is_run = os.path.lexists(path / FOLDER)
+    if os.path.isfile(path / MANIFEST) or (not is_run and any(os.path.lexists(path / n) for n in (MANIFEST, "arrays"))):
+        checkpoint = Checkpoint.open(path)
+        checkpoint.verify()
+        return checkpoint
+    if (found := Checkpoints(path).find(best=best, exported=True)) is None:
+        hint = f"; give the run's folder, {path.parent}" if path.name == FOLDER else f" in {path / FOLDER}"
         raise ConfigError(f"{path} has no checkpoint{hint}")
     return found
+
+
+def _verified(checkpoints: Iterator[Checkpoint], note: Callable[[str], None]) -> Iterator[Checkpoint]:
+    for checkpoint in checkpoints:
+        try:
+            checkpoint.verify()
+        except DamagedCheckpointError as error:
+            note(str(error))
+        else:
+            yield checkpoint
+
+
+def _by_score(newest_first: list[Checkpoint]) -> list[Checkpoint]:
+    """Those with a score, highest first, and among equals the newest."""
+    scored = [checkpoint for checkpoint in newest_first if checkpoint.summary["score"] is not None]
+    return sorted(scored, key=lambda checkpoint: -checkpoint.summary["score"])
+
+
+def _fall_back(problems: list[str], checkpoint: Checkpoint) -> Checkpoint:
+    for problem in problems:
+        logger.warning("%s; falling back to %s", problem, checkpoint.path.name)
+    return checkpoint
+
+
+def _remove(path: pathlib.Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    with contextlib.suppress(OSError):  # It may be a file or a link.
+        path.unlink()

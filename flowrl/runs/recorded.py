@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import pathlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Self
 
 from flowrl.dataflow.executor import Executor
@@ -12,19 +12,18 @@ from flowrl.dataflow.profile import profile_of
 from flowrl.dataflow.stream import Stream
 from flowrl.dataflow.trace import TraceFile
 from flowrl.errors import ConfigError
-from flowrl.runs.checkpoint import Checkpoint, write_checkpoint
+from flowrl.runs.checkpoint import Checkpoint
 from flowrl.runs.checkpoints import find_checkpoint
-from flowrl.runs.export import PolicyExporter
 from flowrl.runs.folder import RunFolder
+from flowrl.runs.holders import check_saveable
 from flowrl.runs.making import as_plan, make_run
 from flowrl.runs.options import RunOptions
 from flowrl.runs.origin import find_settings
+from flowrl.runs.paths import local_path, trace_path
 from flowrl.runs.reporters import Reporter, Reporters
 from flowrl.runs.reports import Monitor, Report
-from flowrl.runs.restoring import Initializing, Resuming, capture, check_saveable
-
-DRAIN_TIMEOUT_S = 10.0
-"""How long a checkpoint waits for the requests in flight. It is whole without them."""
+from flowrl.runs.restoring import Initializing, Resuming, naming_edits, state_to_resume
+from flowrl.runs.saving import Saver
 
 
 class RecordedRun:
@@ -56,7 +55,7 @@ class RecordedRun:
         plan = as_plan(plan)
         if settings is None and options.run_dir is not None:
             settings = find_settings(plan, options, seed, executor)
-        self._trace = None if options.trace is None else TraceFile(pathlib.Path(options.trace).expanduser())
+        self._trace = None if options.trace is None else TraceFile(trace_path(options.trace))
         self.run = make_run(plan, seed=seed, executor=executor, trace=self._trace)
         self.monitor = Monitor(self.run)
         self.folder: RunFolder | None = None
@@ -65,7 +64,7 @@ class RecordedRun:
         self._stage_names = plan.stage_names
         self._reported_s = 0.0
         self.last_report: Report = {}
-        self._exporter = PolicyExporter(self.run.resources)
+        self.saving = Saver(self.run, self.monitor, options, settings)
         self._cleanup = contextlib.ExitStack()
 
     def open(self) -> Self:
@@ -74,50 +73,46 @@ class RecordedRun:
             resource.check()
         with contextlib.ExitStack() as cleanup:
             if options.run_dir is not None:
-                self.folder = RunFolder(pathlib.Path(options.run_dir).expanduser(), resume=options.resume)
+                self.folder = RunFolder(local_path("run_dir", options.run_dir), resume=options.resume)
                 cleanup.callback(self.folder.release)
                 self.resumed_from = self.folder.checkpoints.find()
-            restore = self._restore()
-            if self._trace is not None:
-                cleanup.enter_context(self._trace)
-            cleanup.callback(self.run.open(restore).close)
+            with contextlib.ExitStack() as loading:
+                restore = self._restore(loading)
+                if self._trace is not None:
+                    cleanup.enter_context(self._trace)
+                cleanup.callback(self.run.open(restore).close)
             if self.folder is not None:
                 check_saveable(self.run)
                 self._begin_in(self.folder)
             self._cleanup = cleanup.pop_all()
+        self.run.start_clock()
         return self
 
     @property
     def report_due(self) -> bool:
         return self.run.elapsed_s - self._reported_s >= self.options.report_every_s
 
-    def report(self) -> Report:
-        """Makes a report, writes it to the folder, and hands it to the reporters."""
+    def report(self, *, tell: bool = True) -> Report:
+        """Makes a report, writes it to the folder, and with `tell`, hands it to the reporters."""
         report = self.last_report = self.monitor.report()
         if self.folder is not None:
             self.folder.append(report)
-        self.reporters.tell(report)
+        if tell:
+            self.reporters.tell(report)
         self._reported_s = self.run.elapsed_s  # After them, so that slow ones leave time to train.
         return report
 
     def save(self, *, drain: bool = True) -> pathlib.Path:
         """Writes a checkpoint. Without `drain`, no item beyond the current one is trained on first."""
-        if self.folder is None:
-            raise ConfigError("this run has no folder to save to; start it with run_dir=")
-        threads = len(self.run.assembly.dispatcher.loops) > 1  # Only draining brings those to rest.
-        with self.run.drained(DRAIN_TIMEOUT_S if drain or threads else 0.0):
-            state = capture(self.run, replay=self.options.checkpoint_replay) | {"monitor": self.monitor.get_state()}
-            policies, files = self._exporter.export()
-        summary = {
-            **{name: self.monitor.count(name) for name in ("env_steps", "updates")},
-            "elapsed_s": self.monitor.elapsed_s,
-            "score": self.monitor.score(),
-            "reports": self.folder.metrics.count,
-            "policies": policies,
-        }
-        checkpoint = write_checkpoint(self.folder.checkpoints.next_path(), state, summary, files)
-        self.folder.checkpoints.prune(self.options.keep_checkpoints)
-        return checkpoint.path
+        return self.saving.save(self._folder_to_save_to(), drain=drain)
+
+    def save_last(self, *, finish_item: bool = True, leave_out: Collection[str] = ()) -> pathlib.Path:
+        """Writes a checkpoint of a run that was stopped or has failed. What is dead, hangs or raises is left out.
+
+        Any thread may call it. Without `finish_item` it runs no stage, and no wait in it is without a limit.
+        `leave_out` names stages and resources that were cut off in a call, so that their state may be half changed.
+        """
+        return self.saving.save_last(self._folder_to_save_to(), finish_item=finish_item, cut_off=leave_out)
 
     def close(self, *, write_profile: bool = True) -> None:
         if write_profile and self.folder is not None and not self.run.closed:
@@ -130,17 +125,27 @@ class RecordedRun:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def _restore(self) -> Resuming | Initializing | None:
+    def _folder_to_save_to(self) -> RunFolder:
+        if self.folder is None:
+            raise ConfigError("this run has no folder to save to; start it with run_dir=")
+        return self.folder
+
+    def _restore(self, loading: contextlib.ExitStack) -> Resuming | Initializing | None:
+        """The saved state can be read until `loading` closes."""
         restore: Resuming | Initializing
-        if self.resumed_from is not None:
-            state = self.resumed_from.load()
-            self.monitor.set_state(state["monitor"])
-            restore = Resuming(state)
+        if self.folder is not None and (checkpoint := self.resumed_from) is not None:
+            state = loading.enter_context(state_to_resume(checkpoint, self.folder.checkpoints))
+            with naming_edits(checkpoint):
+                self.monitor.set_state(state["monitor"])
+            restore = Resuming(checkpoint, state)
         elif self.options.init_from is not None:
-            restore = Initializing(find_checkpoint(pathlib.Path(self.options.init_from)).load())
+            checkpoint = find_checkpoint(local_path("init_from", self.options.init_from))
+            with naming_edits(checkpoint):
+                restore = Initializing(loading.enter_context(checkpoint.streamed()))
         else:
             return None
-        restore.check(self.run)
+        with naming_edits(checkpoint):
+            restore.check(self.run)
         return restore
 
     def _begin_in(self, folder: RunFolder) -> None:

@@ -1,42 +1,63 @@
-"""Reads a run's state, and puts it back into a plan that may have been edited since."""
+"""Puts a saved state back into a plan that may have been edited since."""
 
 from __future__ import annotations
 
+import contextlib
 import logging
-from collections.abc import Mapping
+import traceback
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from flowrl.dataflow.pipeline import PassOn
-from flowrl.dataflow.resource import Resource, held_resources
+from flowrl.dataflow.resource import Resource
 from flowrl.dataflow.run import Run
 from flowrl.errors import ConfigError, FlowrlError
 from flowrl.replay.buffer import ReplayBuffer
-from flowrl.runs.state import UnstorableError, check_storable
+from flowrl.runs.checkpoint import MANIFEST, Checkpoint
+from flowrl.runs.checkpoints import Checkpoints
+from flowrl.runs.holders import kind_of, stages_of
 
 logger = logging.getLogger("flowrl")
 
 
-def capture(run: Run, *, replay: bool) -> dict[str, Any]:
-    """The state of a drained run: its resources, and its stages on the driver, by name."""
-    resources = {name: r for name, r in run.resources.items() if replay or not isinstance(r, ReplayBuffer)}
-    return {"resources": _states(resources), "stages": _states(_stages(run)), "counters": dict(run.ledger.counters)}
+@contextlib.contextmanager
+def state_to_resume(checkpoint: Checkpoint, others: Checkpoints) -> Iterator[dict[str, Any]]:
+    """The checkpoint's state, with what it left out taken from the newest other one that has it."""
+    with contextlib.ExitStack() as stack:
+        state = stack.enter_context(checkpoint.streamed())
+        earlier: dict[str, Any] = {}
+        for part in checkpoint.left_out:
+            lacks = f"the checkpoint {checkpoint.path.name} was saved without {part.name}"
+            if part.group == "actors":
+                logger.warning("%s", lacks)
+            elif part.group != "policies" and (holder := others.holding(part)) is not None:
+                if (name := holder.path.name) not in earlier:
+                    earlier[name] = stack.enter_context(holder.streamed())
+                state[part.group][part.name] = earlier[name][part.group][part.name]
+                logger.warning("%s, so that is taken from the earlier checkpoint %s", lacks, name)
+            elif part.group != "policies":
+                logger.warning("%s, and no earlier one has that, so it starts fresh", lacks)
+        yield state
 
 
-def check_saveable(run: Run) -> None:
-    """Finds a state that cannot be stored at the start, rather than at the first checkpoint."""
-    holders: dict[str, Any] = {**run.resources, **_stages(run)}
-    for name, holder in holders.items():
-        if not type(holder).__module__.startswith("flowrl."):
-            _state(name, holder)
-        elif _kind(holder) == "PolicyStore":
-            _check_storable(name, holder.match_data, "match_data")
+@contextlib.contextmanager
+def naming_edits(checkpoint: Checkpoint) -> Iterator[None]:
+    """Names the manifest when flowrl's own code trips over a state of the wrong form. Users' errors pass."""
+    try:
+        yield
+    except (LookupError, TypeError, AttributeError) as error:
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        if isinstance(error, FlowrlError) or not frame.f_globals.get("__name__", "").startswith("flowrl."):
+            raise
+        raise ConfigError(
+            f"{checkpoint.path / MANIFEST} holds a state of another form than flowrl saves ({error!r})"
+        ) from error
 
 
 class Resuming:
     """Restores everything that the plan and the checkpoint both have. The rest starts fresh."""
 
-    def __init__(self, state: Mapping[str, Any]) -> None:
-        self._state = state
+    def __init__(self, checkpoint: Checkpoint, state: Mapping[str, Any]) -> None:
+        self._checkpoint, self._state = checkpoint, state
 
     def check(self, run: Run) -> None:
         """Refuses a checkpoint that does not fit, before anything starts."""
@@ -52,7 +73,10 @@ class Resuming:
         saved = self._state["resources"]
         for name, resource in run.resources.items():
             if _same_kind(saved.get(name), resource):
-                resource.set_state(saved[name]["state"])
+                with naming_edits(self._checkpoint):
+                    resource.set_state(saved[name]["state"])
+            elif any((part.group, part.name) == ("resources", name) for part in self._checkpoint.left_out):
+                continue  # It has had its notice.
             elif isinstance(resource, ReplayBuffer):
                 logger.warning("%s was not saved, so it warms up again; checkpoint_replay saves it", name)
             elif type(resource).get_state is not Resource.get_state:
@@ -60,10 +84,11 @@ class Resuming:
 
     def stages(self, run: Run) -> None:
         saved = self._state["stages"]
-        for name, stage in _stages(run).items():
+        for name, stage in stages_of(run).items():
             if _same_kind(saved.get(name), stage):
-                stage.set_state(saved[name]["state"])
-        unused = _unused(self._state["resources"], run.resources) + _unused(saved, _stages(run))
+                with naming_edits(self._checkpoint):
+                    stage.set_state(saved[name]["state"])
+        unused = _unused(self._state["resources"], run.resources) + _unused(saved, stages_of(run))
         if unused:
             logger.warning("this plan has nothing to take the saved state of %s, so that is dropped", ", ".join(unused))
 
@@ -83,7 +108,7 @@ class Initializing:
         for store in stores:
             _check_fit(store, {"policies": self._shared_policies(store)})
         if not learners and not stores:
-            if bool(self._stores) != any(_kind(one) == "PolicyStore" for one in run.resources.values()):
+            if bool(self._stores) != any(kind_of(one) == "PolicyStore" for one in run.resources.values()):
                 raise ConfigError("init_from: only one of the two runs has a PolicyStore, for an env with many agents")
             names = [*self._weights, *[own["name"] for saved in self._stores.values() for own in saved["policies"]]]
             raise ConfigError(f"init_from: this plan trains none of the saved policies ({', '.join(names) or 'none'})")
@@ -103,7 +128,7 @@ class Initializing:
         pass
 
     def _stores_in(self, run: Run) -> list[Any]:
-        stores = [one for one in run.resources.values() if _kind(one) == "PolicyStore" and one.name in self._stores]
+        stores = [one for one in run.resources.values() if kind_of(one) == "PolicyStore" and one.name in self._stores]
         return [store for store in stores if self._shared_policies(store)]
 
     def _shared_policies(self, store: Any) -> list[dict[str, Any]]:
@@ -112,46 +137,11 @@ class Initializing:
 
     def _learners(self, run: Run) -> list[Any]:
         resources: list[Any] = list(run.resources.values())
-        return [one for one in resources if _kind(one) == "Learner" and one.policy.name in self._weights]
-
-
-def _stages(run: Run) -> dict[str, Any]:
-    operators = {name: node.operator for name, node in run.assembly.nodes.items()}
-    return {name: op for name, op in operators.items() if not isinstance(op, PassOn)} | run.assembly.schedules
-
-
-def _states(holders: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        name: {"kind": _kind(holder), "uses": [used.name for used in held_resources(holder)], "state": state}
-        for name, holder in holders.items()
-        if (state := _state(name, holder)) is not None
-    }
-
-
-def _state(name: str, holder: Any) -> Any:
-    state = holder.get_state()
-    _check_storable(name, state, "state")
-    return state
-
-
-def _check_storable(name: str, value: Any, path: str) -> None:
-    try:
-        check_storable(value, path)
-    except UnstorableError as error:
-        raise FlowrlError(f"{name}: its {error}") from None
-
-
-def _kind(holder: object) -> str:
-    """The name of the user's class that defines the state's form, or else of the nearest class of flowrl's.
-
-    That one is public, so its name is kept for good, whichever private base its `get_state` moves to.
-    """
-    kinds = type(holder).__mro__
-    return next(kind for kind in kinds if "get_state" in vars(kind) or kind.__module__.startswith("flowrl.")).__name__
+        return [one for one in resources if kind_of(one) == "Learner" and one.policy.name in self._weights]
 
 
 def _same_kind(saved: Mapping[str, Any] | None, holder: object) -> bool:
-    return saved is not None and saved["kind"] == _kind(holder)
+    return saved is not None and saved["kind"] == kind_of(holder)
 
 
 def _unused(saved: Mapping[str, Any], holders: Mapping[str, Any]) -> list[str]:
@@ -162,4 +152,4 @@ def _check_fit(resource: Resource, state: Any) -> None:
     try:
         resource.check_state(state)
     except ConfigError as error:
-        raise ConfigError(f"the checkpoint does not fit {resource.name}: {error}") from None
+        raise ConfigError(f"the checkpoint does not fit {resource.name}: {error}") from error

@@ -5,16 +5,19 @@ from __future__ import annotations
 import dataclasses
 import importlib
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from flowrl.batch import Batch
 from flowrl.errors import FlowrlError
+from flowrl.replay.streamed import StreamedArray
 
 TAG = "$"
+
+Stored: TypeAlias = NDArray[Any] | StreamedArray
 
 _RECORDS = {
     "Episode": "flowrl.rollout.episodes",
@@ -38,7 +41,7 @@ def check_storable(state: Any, path: str = "state") -> None:
     encode(state, [], path)
 
 
-def encode(value: Any, arrays: list[NDArray[Any]], path: str = "state") -> Any:
+def encode(value: Any, arrays: list[Stored], path: str = "state") -> Any:
     """Returns JSON data for `value`, and appends its arrays to `arrays`."""
     kind = type(value)
     if value is None or kind in (bool, int, str):
@@ -62,6 +65,9 @@ def encode(value: Any, arrays: list[NDArray[Any]], path: str = "state") -> Any:
             [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else value._fields
         )
         return {TAG: kind.__name__, "value": encode({name: getattr(value, name) for name in names}, arrays, path)}
+    if kind is StreamedArray and value.dtype.kind not in "OSUMm":
+        arrays.append(value)
+        return {TAG: "array", "value": len(arrays) - 1}
     if hasattr(value, "__array__") and (array := np.asarray(value)).dtype.kind not in "OSUMm":
         if isinstance(value, np.generic) or array.size == 0:  # Orbax refuses empty arrays.
             return {
@@ -72,13 +78,14 @@ def encode(value: Any, arrays: list[NDArray[Any]], path: str = "state") -> Any:
             }
         arrays.append(array)
         return {TAG: "array", "value": len(arrays) - 1}
+    what = f"an array of {value.dtype}" if kind is StreamedArray else f"a {kind.__name__}"
     raise UnstorableError(
-        f"{path} is a {kind.__name__}, which a checkpoint cannot hold; "
+        f"{path} is {what}, which a checkpoint cannot hold; "
         "get_state() must return numbers, text, arrays and batches, in dicts, lists and tuples"
     )
 
 
-def decode(data: Any, arrays: list[NDArray[Any]]) -> Any:
+def decode(data: Any, arrays: Sequence[Stored]) -> Any:
     """The inverse of `encode`."""
     if isinstance(data, list):
         return [decode(part, arrays) for part in data]

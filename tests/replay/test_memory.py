@@ -3,6 +3,7 @@ import types
 
 import gymnasium as gym
 import numpy as np
+import psutil
 import pytest
 
 import flowrl
@@ -71,7 +72,7 @@ def test_the_command_line_exits_with_2(tmp_path, capsys):
     ],
 )
 def test_memory_is_the_lowest_of_the_physical_and_the_cgroups_limits(groups, limits, expected, tmp_path, monkeypatch):
-    monkeypatch.setattr(memory.psutil, "virtual_memory", lambda: types.SimpleNamespace(total=5000))
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: types.SimpleNamespace(total=5000))
     files = {f"sys/fs/cgroup/{name}": limit for name, limit in limits.items()}
     for name, text in (files | ({"proc/self/cgroup": groups} if groups else {})).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
