@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from flowrl.errors import suggest
 from flowrl.trees import Tree, map_leaves, named_leaves
@@ -116,7 +117,7 @@ class Batch:
         for other in batches:
             if (other.policy, other.length, other._fields.keys()) != (first.policy, first.length, first._fields.keys()):
                 raise ValueError(f"batches must agree in policy, length and fields to be joined: {first!r}, {other!r}")
-        fields = map_leaves(lambda *parts: np.concatenate(parts, axis=1), *[batch._fields for batch in batches])
+        fields = map_leaves(lambda *parts: _side_by_side(parts, first.length), *[batch._fields for batch in batches])
         known = all(batch.origins for batch in batches)
         origins = tuple(origin for batch in batches for origin in batch.origins) if known else ()
         blocks = first.blocks if all(batch.blocks == first.blocks for batch in batches) else 1
@@ -205,6 +206,12 @@ class Batch:
 
 _ROWS_BEYOND_T = {"obs": 1, "is_first": 1, "reward": 0, "terminated": 0, "truncated": 0, "valid": 0, "stepped": 0}
 _FLAGS = ("is_first", "terminated", "truncated", "valid", "stepped")
+
+
+def _side_by_side(parts: Sequence[NDArray[Any]], length: int) -> NDArray[Any]:
+    if len({len(part) for part in parts}) > 1:  # Some have a value for each column, and others for each row.
+        parts = [part.repeat(length, axis=0) if len(part) == 1 else part for part in parts]
+    return np.concatenate(parts, axis=1)
 
 
 def _freeze(fields: dict[str, Tree]) -> None:

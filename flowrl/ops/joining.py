@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from flowrl.batch import Batch
 from flowrl.dataflow.operator import Operator
-from flowrl.trees import map_leaves
+from flowrl.trees import map_leaves, named_leaves
 
 
 class Joining(Operator[Batch, Batch]):
@@ -19,6 +19,7 @@ class Joining(Operator[Batch, Batch]):
 
     def __init__(self) -> None:
         self._last: dict[tuple[str, int, int], Batch] = {}
+        self._before_sequences = False
 
     def join_each(self, item: Batch) -> Iterator[Batch]:
         """Calls `join` on a fragment, or on each column of one whose columns each have an origin of their own."""
@@ -50,21 +51,41 @@ def source_of(batch: Batch) -> tuple[str, int, int]:
     )
 
 
+def links_up(last: Batch, item: Batch, row: int = 0) -> bool:
+    """Whether `item` has, at `row`, the observations that `last` ends with, and in the same episodes."""
+    if last.columns != item.columns or not (last.fields.keys() ^ item.fields.keys()) <= {"stepped"}:
+        return False
+    unfinished = last.fields.get("stepped", last.valid)[-1] & ~(last.terminated[-1] | last.truncated[-1])
+    if (unfinished & item.is_first[row] & ~last.is_first[-1]).any():
+        return False
+    before, now = dict(named_leaves(last.obs)), dict(named_leaves(item.obs))
+    return before.keys() == now.keys() and all(np.array_equal(before[path][-1], now[path][row]) for path in now)
+
+
 def with_stepped(batch: Batch) -> Batch:
     """The batch with `stepped` spelled out, so that `valid` can change without it."""
     return batch if "stepped" in batch else batch.replace(stepped=batch.valid)
 
 
-def prefixed(item: Batch, count: int, earlier: Batch | None, overlap: int = 0) -> Batch:
-    """Puts `count` rows in front of `item`: those of `earlier` before its last `overlap`, or else zeros."""
+def prefixed(item: Batch, count: int, earlier: Batch | None, overlap: int = 0, *, spread: bool = False) -> Batch:
+    """Puts `count` rows in front of `item`: those of `earlier` before its last `overlap`, or else zeros.
+
+    A field with a value for each column keeps the item's. With `spread`, one whose earlier rows had other values
+    gets a value for each row instead.
+    """
     if not count:
         return item
     end = 0 if earlier is None else earlier.length - overlap
 
     def prepend(new: NDArray[Any], old: NDArray[Any] | None = None) -> NDArray[Any]:
+        if old is None:
+            before = np.zeros((count, *new.shape[1:]), new.dtype)
+        else:
+            before = old.repeat(count, axis=0) if len(old) == 1 else old[end - count : end]
         if len(new) < item.length:  # A value for each column.
-            return new
-        before = np.zeros((count, *new.shape[1:]), new.dtype) if old is None else old[end - count : end]
+            if old is None or not spread or (before == new).all():
+                return new
+            new = new.repeat(item.length, axis=0)
         return np.concatenate([before, new])
 
     fields = map_leaves(prepend, item.fields, *([] if earlier is None else [earlier.fields]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,12 +12,14 @@ from numpy.typing import NDArray
 from flowrl.batch import Batch
 from flowrl.dataflow.wiring import Site
 from flowrl.errors import check_count, check_fraction
-from flowrl.ops.joining import Joining, prefixed, source_of, with_stepped
+from flowrl.ops.joining import Joining, links_up, prefixed, source_of, with_stepped
 from flowrl.ops.results import expect
 from flowrl.ops.rollout import ParallelRollouts
 from flowrl.ops.sequences import Sequences
 from flowrl.replay.buffer import ReplayBuffer
-from flowrl.trees import map_leaves
+from flowrl.trees import map_leaves, named_leaves
+
+logger = logging.getLogger("flowrl")
 
 
 class NStepReturns(Joining):
@@ -30,6 +33,9 @@ class NStepReturns(Joining):
     A sum also stops at filler that pads a column, and bootstraps from there with a smaller `steps`.
     A recurrent network has to run through the kept rows too, so a batch with a `state` also gets `stepped`.
 
+    No sum reaches into a fragment that does not go on from the last, by its origin and its first observations.
+    A field with a value for each column gets one for each row where the kept rows had other values.
+
     >>> episode = Batch(obs=np.zeros((5, 1)), reward=[[1], [2], [4], [8]], terminated=[[0], [0], [0], [1]])
     >>> [batch.reward[batch.valid].tolist() for batch in NStepReturns(n=3, gamma=0.5)([episode])]
     [[3.0, 6.0], [8.0, 8.0]]
@@ -39,8 +45,13 @@ class NStepReturns(Joining):
         super().__init__()
         self.n = check_count("NStepReturns", "n", n)
         self.gamma = check_fraction("NStepReturns", "gamma", gamma)
+        self._one_group = False
+        self._warned = False
 
     def check(self, site: Site) -> None:
+        sources = [earlier.step for earlier in site.upstream() if not earlier.inputs]
+        self._one_group = len(sources) == 1 and isinstance(sources[0], ParallelRollouts)
+        self._before_sequences = False  # Until a later Sequences says otherwise.
         for earlier in site.upstream():
             if isinstance(earlier.step, Sequences):
                 raise site.error(f"it needs the fragments as the workers made them; move it before {earlier.name}")
@@ -69,7 +80,10 @@ class NStepReturns(Joining):
         if last is not None and not self._continues(last, item):
             yield from self._finish(last)
             last = None
-        joined = prefixed(with_stepped(item) if "state" in item else item, self.n - 1, last)
+        if last is not None and self._before_sequences and not self._warned:
+            self._warn_of_column_values(last, item)
+        whole = with_stepped(item) if "state" in item else item
+        joined = prefixed(whole, self.n - 1, last, spread=not self._before_sequences)
         if self.n > 1:
             self._last[source_of(item)] = joined
         yield self._with_returns(joined)
@@ -83,10 +97,25 @@ class NStepReturns(Joining):
 
     def _continues(self, last: Batch, item: Batch) -> bool:
         """False after a worker's restart, or when a stage has dropped a fragment in between."""
-        if not item.origins:
-            return last.columns == item.columns
-        before, now = last.origins[0], item.origins[0]
-        return (before.restart, before.envs, before.first_row + last.length) == (now.restart, now.envs, now.first_row)
+        if item.origins:
+            before, now = last.origins[0], item.origins[0]
+            if (before.restart, before.envs, before.first_row + last.length) != (now.restart, now.envs, now.first_row):
+                return False
+        # Workers of different groups have the same numbers, so origins settle it only within one group.
+        return (self._one_group and bool(item.origins)) or links_up(last, item)
+
+    def _warn_of_column_values(self, last: Batch, item: Batch) -> None:
+        """All sequences in a buffer have one shape, so such a field cannot be spread over the rows."""
+        before = dict(named_leaves(last.fields))
+        for path, leaf in named_leaves(item.fields):
+            if len(leaf) < item.length and not np.array_equal(leaf, before[path]):
+                self._warned = True
+                logger.warning(
+                    "the field %r has one value for each column, which changes between fragments, so the %d rows "
+                    "that NStepReturns carries over get the next fragment's; give it a value for each row",
+                    path,
+                    self.n - 1,
+                )
 
     def _finish(self, last: Batch) -> Iterator[Batch]:
         """Yields the kept rows with the rewards that there are, padded with filler to the usual shape."""

@@ -9,7 +9,7 @@ import numpy as np
 from flowrl.batch import Batch
 from flowrl.dataflow.wiring import Site
 from flowrl.errors import check_count
-from flowrl.ops.joining import Joining, prefixed, source_of, with_stepped
+from flowrl.ops.joining import Joining, links_up, prefixed, source_of, with_stepped
 from flowrl.ops.results import expect
 from flowrl.trees import map_leaves, named_leaves
 
@@ -19,7 +19,8 @@ class Sequences(Joining):
 
     It puts the worker's `burn_in` previous rows in front, as `stepped` but not `valid`: they warm the
     recurrent state up and add no loss. So every row is valid in exactly one sequence. Rows from before a
-    worker's start or a dropped fragment are zeros, and not `stepped`. Of `state` it leaves one row: that of
+    worker's start or a fragment that does not link up are zeros, and not `stepped`.
+    Of `state` it leaves one row: that of
     each column's first stepped row. It keeps each worker's last fragment.
 
     >>> fragments = [Batch(obs=np.zeros((3, 1)), reward=[[n], [n + 1]], state=[[n], [n + 1]]) for n in (1, 3)]
@@ -37,6 +38,8 @@ class Sequences(Joining):
         for earlier in site.upstream():
             if isinstance(earlier.step, Sequences):
                 raise site.error(f"{earlier.name} has already made sequences; remove one of the two")
+            if isinstance(earlier.step, Joining):
+                earlier.step._before_sequences = True
 
     def process(self, item: Batch) -> Iterator[Batch]:
         expect(item, Batch, "put it after the rollouts and NStepReturns")
@@ -69,7 +72,7 @@ class Sequences(Joining):
         if not item.origins:
             if "steps" in item:
                 raise ValueError("fragments from NStepReturns overlap, so they need origins to say where they begin")
-            return 0
+            return 0 if links_up(last, item) else None
         before, now = last.origins[0], item.origins[0]
         overlap = before.first_row + last.length - now.first_row
         if (before.restart, before.envs) != (now.restart, now.envs):
@@ -77,5 +80,4 @@ class Sequences(Joining):
         if not 0 <= overlap < min(item.length, last.length - self.burn_in):
             return None
         # NStepReturns pads over a dropped fragment, so that the row numbers alone would look unbroken.
-        same = map_leaves(lambda old, new: np.array_equal(old[-1], new[overlap]), last.obs, item.obs)
-        return overlap if all(equal for _, equal in named_leaves(same)) else None
+        return overlap if links_up(last, item, overlap) else None
