@@ -145,7 +145,7 @@ class Catalogue(Policies):
                 if saved["learner"] is not None and kind.name in self._kinds.learners:
                     self._kinds.learners[kind.name].check_state(saved["learner"])
             except ConfigError as error:
-                raise ConfigError(f"the policy {saved['name']!r}: {error}") from None
+                raise ConfigError(f"the policy {saved['name']!r}: {error}") from error
 
     def set_state(self, state: dict[str, Any]) -> None:
         """The saved policies come first, and then any that the plan has gained since."""

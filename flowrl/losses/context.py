@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from flowrl.batch import Batch
-from flowrl.errors import WiringError
+from flowrl.losses.no_target import NoTargetError
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -37,7 +37,7 @@ class LossContext:
     def target(self) -> Any:
         """The target network."""
         if self.target_model is None:
-            raise WiringError("the loss reads a target network; add UpdateTargetNetwork(learner, ...) to the plan")
+            raise NoTargetError("the loss reads a target network; add UpdateTargetNetwork(learner, ...) to the plan")
         return self.target_model
 
     def normal(self, shape: tuple[int, ...]) -> jax.Array:

@@ -13,6 +13,7 @@ from flowrl.dataflow.operator import Operator
 from flowrl.dataflow.wiring import Site
 from flowrl.errors import ConfigError, WiringError, check_count
 from flowrl.learning.gradients import Gradients
+from flowrl.losses.no_target import NoTargetError
 from flowrl.ops.results import TrainResult, expect
 from flowrl.ops.train import Trains, UpdateTargetNetwork, require_training
 from flowrl.ops.trainables import Trainable, as_local_learner, maths_of, training
@@ -58,10 +59,9 @@ class ComputeGradients(Operator[Batch, Gradients]):
         self._batches += 1
         try:
             gradients = maths.gradients(weights, item, seed)
-        except WiringError as error:
-            if "target network" not in str(error):
-                raise
-            raise WiringError(f"the loss reads context.target, but {_NO_TARGET}") from None
+        except NoTargetError as error:
+            refusal = WiringError(f"the loss reads context.target, but {_NO_TARGET}")
+            raise refusal.with_traceback(error.__traceback__) from error
         yield gradients if maths is self.learner else gradients._replace(policy=item.policy)
 
     def get_state(self) -> dict[str, int]:

@@ -55,7 +55,7 @@ def check_storing(site: Site, replay: ReplayBuffer) -> None:
         try:
             check_fits(fields, capacity=replay.capacity, sequence_length=length, prioritized=replay.priority_alpha > 0)
         except ConfigError as error:
-            raise site.error(str(error)) from None
+            raise site.error(str(error)) from error
 
 
 def _nearest(site: Site, kind: type[Kind]) -> Kind | None:

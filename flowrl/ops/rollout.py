@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from flowrl.batch import Batch
 from flowrl.dataflow.aggregate import Aggregate
@@ -17,6 +17,13 @@ from flowrl.ops.transfer import TransferToDevice
 
 if TYPE_CHECKING:
     from flowrl.rollout.workers import RolloutWorkers
+
+
+@runtime_checkable
+class _WithEnv(Protocol):
+    """Real workers. Fake ones have no env."""
+
+    env: object
 
 
 class ParallelRollouts(ParallelSource[Batch]):
@@ -42,6 +49,12 @@ class ParallelRollouts(ParallelSource[Batch]):
         self.policy = workers.policy
         self.fragment_length = check_count("ParallelRollouts", "fragment_length", fragment_length)
         self.columns = workers.columns
+
+    def check(self, site: Site) -> None:
+        if isinstance(self.actors, _WithEnv):
+            from flowrl.ops.size_checks import check_sizes  # It loads JAX, which a plan on fakes does without.
+
+            check_sizes(site)
 
     def produce(self, actor: Any) -> Iterator[Batch]:
         fragment, context = actor.sample(self.fragment_length), self.context

@@ -87,7 +87,7 @@ class TrainOneStep(Trains[Batch]):
             try:
                 self.learner.check_batch_shape(*shape)
             except ConfigError as error:
-                raise site.error(str(error)) from None
+                raise site.error(str(error)) from error
 
     def process(self, item: Batch) -> Iterator[TrainResult]:
         expect(item, Batch, "to train again on a result's batch, put Map(lambda result: result.batch) before it")

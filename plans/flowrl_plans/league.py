@@ -46,9 +46,9 @@ class LeagueConfig(OnPolicyConfig):
     entropy_weight: float = 0.01
     eval_every_updates: int = 500
     eval_episodes: int = 200
-    main_agents: int = option(1, "Policies that play themselves and the whole league.", at_least=1)
-    main_exploiters: int = option(1, "Policies that play only the main agents.", at_least=0)
-    league_exploiters: int = option(0, "Policies that play only the snapshots.", at_least=0)
+    main_agents: int = option(1, "Policies that play themselves and the whole league.", at_least=1, at_most=4096)
+    main_exploiters: int = option(1, "Policies that play only the main agents.", at_least=0, at_most=4096)
+    league_exploiters: int = option(0, "Policies that play only the snapshots.", at_least=0, at_most=4096)
     snapshot_win_rate: float = option(0.7, "The score at which a policy is snapshotted.", at_least=0, at_most=1)
     snapshot_games: int = option(1000, "The games that the score is taken over.", at_least=1)
     snapshot_every_updates: int | None = option(None, "Also snapshot after this many updates.", at_least=1)
