@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -12,6 +12,25 @@ Tree: TypeAlias = Any
 
 _SEQUENCES = (tuple, list)
 _BRANCHES = (dict, *_SEQUENCES)
+
+
+class Withheld:
+    """Stands in a tree for an array that cannot be handed on. It is no leaf, and computing with it raises `reason`."""
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+
+    def _refuse(self, *arguments: object, **options: object) -> NoReturn:
+        raise ValueError(self.reason)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(name) if name.startswith("_") or name == "aval" else ValueError(self.reason)
+
+    __array__ = __jax_array__ = __getitem__ = __len__ = __neg__ = __abs__ = __invert__ = _refuse
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __and__ = __or__ = __xor__ = __rshift__ = __lshift__ = _refuse
+    __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = __matmul__ = _refuse
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __rpow__ = __rand__ = _refuse
+    __hash__ = object.__hash__
 
 
 def map_leaves(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
@@ -25,7 +44,15 @@ def map_leaves(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     if isinstance(tree, _SEQUENCES):
         parts = [map_leaves(function, *group) for group in zip(tree, *others, strict=True)]
         return type(tree)(*parts) if hasattr(tree, "_fields") else type(tree)(parts)
-    return function(tree, *others)
+    return tree if isinstance(tree, Withheld) else function(tree, *others)
+
+
+def map_named_leaves(function: Callable[[str, Any], Any], tree: Tree, path: str = "") -> Tree:
+    """Applies `function` to each leaf's path and value."""
+    if type(tree) is np.ndarray:
+        return function(path, tree)
+    paths = (name for name, _ in named_leaves(tree, path))
+    return map_leaves(lambda leaf: function(next(paths), leaf), tree)
 
 
 def named_leaves(tree: Tree, path: str = "") -> Iterator[tuple[str, Any]]:

@@ -16,11 +16,11 @@ from flowrl.policies.model import Model
 def check_params(model: Model, saved: Mapping[str, Any]) -> None:
     """Raises `ConfigError`, naming the first array that differs."""
     shapes = model.shapes
-    if unmatched := shapes.keys() ^ saved.keys():
+    if unmatched := (shapes.keys() ^ saved.keys()) - model.plain_constants:
         path = min(unmatched)
         raise ConfigError(f"{path} is only in the {'new' if path in shapes else 'saved'} network")
     for path, wanted in sorted(shapes.items()):
-        if np.shape(saved[path]) != wanted.shape:
+        if path in saved and np.shape(saved[path]) != wanted.shape:
             raise ConfigError(f"{path} was saved with the shape {np.shape(saved[path])}, and now has {wanted.shape}")
 
 

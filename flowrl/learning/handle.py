@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +12,8 @@ import numpy as np
 
 from flowrl.batch import Batch
 from flowrl.learning.gradients import Gradients
-from flowrl.learning.objective import Objective, Snapshot
+from flowrl.learning.objective import Evaluated, Objective, Snapshot
+from flowrl.learning.transitions import outputs_for
 from flowrl.policies import backend
 from flowrl.policies.weights import Weights
 
@@ -24,6 +26,7 @@ class LearnerHandle:
         self.policy_name = policy_name
         self.weights_key = weights_key
         self._objective = objective
+        self._guards_filler = False
 
     def compile(self, function: Callable[[Any, Batch], Any]) -> Callable[[Weights, Batch], Any]:
         """See `Learner.compile`."""
@@ -31,33 +34,34 @@ class LearnerHandle:
 
     def outputs(self, weights: Weights, batch: Batch) -> dict[str, Any]:
         """See `Learner.outputs`."""
-        outputs: dict[str, Any] = jax.tree.map(np.asarray, self._outputs(*_arguments(weights, batch, 0)))
-        return outputs
+        given = self._objective.for_loss(batch)
+        return outputs_for(batch, given, self._outputs(*_arguments(weights, given, 0)))
 
     def gradients(self, weights: Weights, batch: Batch, seed: int = 0) -> Gradients:
         """See `Learner.gradients`."""
-        values, metrics = jax.tree.map(np.asarray, self._gradients(*_arguments(weights, batch, seed)))
+        arguments = _arguments(weights, self._objective.for_loss(batch), seed)
+        values, metrics = jax.tree.map(np.asarray, self._gradients(self._guards_filler, *arguments))
+        if not (self._guards_filler or all(np.isfinite(own["gradient_norm"]) for own in metrics.values())):
+            self._guards_filler = True
+            values, metrics = jax.tree.map(np.asarray, self._gradients(True, *arguments))
         return Gradients(self.policy_name, values, metrics, batch.valid_rows, weights.version)
 
     @functools.cached_property
     def _outputs(self) -> Any:
         def outputs(at: Snapshot, fields: Any) -> dict[str, Any]:
-            evaluated = self._evaluate(at._replace(target=at.params), fields)
+            evaluated = _evaluate(self._objective, at._replace(target=at.params), fields)
             return {name: value for step in evaluated.values() for name, value in step.outputs.items()}
 
         return jax.jit(outputs)
 
     @functools.cached_property
     def _gradients(self) -> Any:
-        def gradients(at: Snapshot, fields: Any) -> Any:
-            evaluated = self._evaluate(at, fields).items()
+        def gradients(guards_filler: bool, at: Snapshot, fields: Any) -> Any:
+            objective = dataclasses.replace(self._objective, guards_filler=guards_filler)
+            evaluated = _evaluate(objective, at, fields).items()
             return {name: step.gradients for name, step in evaluated}, {name: step.metrics for name, step in evaluated}
 
-        return jax.jit(gradients)
-
-    def _evaluate(self, at: Snapshot, fields: Any) -> dict[str, Any]:
-        batch = self._objective.prepared(at, Batch.unchecked(fields))
-        return {name: self._objective.evaluate(name, at, batch) for name in self._objective.steps}
+        return jax.jit(gradients, static_argnums=0)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LearnerHandle, (self.name, self.policy_name, self.weights_key, self._objective)
@@ -67,6 +71,11 @@ class LearnerHandle:
 
     def __repr__(self) -> str:
         return self.name
+
+
+def _evaluate(objective: Objective, at: Snapshot, fields: Any) -> dict[str, Evaluated]:
+    batch = objective.prepared(at, Batch.unchecked(fields))
+    return {name: objective.evaluate(name, at, batch) for name in objective.steps}
 
 
 def _arguments(weights: Weights, batch: Batch, seed: int) -> tuple[Snapshot, Any]:

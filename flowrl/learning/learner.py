@@ -21,12 +21,16 @@ from flowrl.dataflow.resource import Resource
 from flowrl.errors import ConfigError, NonFiniteError, check_count
 from flowrl.learning import devices, fitting
 from flowrl.learning.gradients import Gradients
+from flowrl.learning.guarding import GuardedUpdate
 from flowrl.learning.handle import LearnerHandle
 from flowrl.learning.minibatches import Layout, checked_layout
 from flowrl.learning.objective import LearningStep, Objective
 from flowrl.learning.precision import require_wide_layers
+from flowrl.learning.transitions import outputs_for
 from flowrl.learning.update import Report, TargetRule, TrainState
+from flowrl.limits import MAX_UPDATES
 from flowrl.losses.context import Loss, Prepare
+from flowrl.policies.actions import warn_of_bounds
 from flowrl.policies.policy import Policy
 from flowrl.policies.weights import Weights
 
@@ -87,8 +91,8 @@ class Learner(Resource):
         self.policy = policy
         self.steps = dict(steps or {}) if loss is None else {"main": LearningStep(loss, optimizer)}
         self.prepare = prepare
-        self.epochs = check_count(self.name, "epochs", epochs)
-        self.minibatches = check_count(self.name, "minibatches", minibatches)
+        self.epochs = check_count(self.name, "epochs", epochs, maximum=MAX_UPDATES)
+        self.minibatches = check_count(self.name, "minibatches", minibatches, maximum=MAX_UPDATES)
         self.shuffle = shuffle
         self.schedules = dict(schedules or {})
         self.num_devices = None if num_devices is None else check_count(self.name, "num_devices", num_devices)
@@ -126,15 +130,16 @@ class Learner(Resource):
             NonFiniteError: A loss, gradient or parameter was not finite. On a CPU the state is then as it was.
                 A GPU has overwritten that, and keeps what the batch's finite steps made of it.
         """
+        given = self._objective.for_loss(batch)
         # Transitions from replay have no filler. Fragments may or may not, and would be compiled twice.
         dense = batch.length == 1 and not batch.origins and batch.valid_rows == batch.rows
         dense &= self.prepare is None  # It may mask rows.
-        layout = self._layout(batch.length, batch.columns // batch.blocks, batch.blocks, dense)
+        layout = self._layout(given.length, given.columns // given.blocks, given.blocks, dense)
         order = layout.shuffle(self.seed, self.updates)
-        state, report = self._compiled.train(self._current, self._scales, batch, order, layout)
+        state, report = self._update.train(self._current, self._scales, given, order, layout)
         if self._compiled.in_place:
             self._state, self._weights = state, None
-        return self._adopt(state, report), {name: np.asarray(value) for name, value in report.outputs.items()}
+        return self._adopt(state, report), outputs_for(batch, given, report.outputs)
 
     def apply(self, gradients: Gradients) -> dict[str, float]:
         """Makes one update from gradients that were computed elsewhere, and returns their metrics."""
@@ -202,13 +207,14 @@ class Learner(Resource):
             step.paths(self.policy.model)
         if self.bfloat16:
             require_wide_layers(self.policy.model)
-        _ = self._devices
+        devices.check_state_fits(self._objective, self._devices)
 
     def start(self) -> None:
         self._state = None
         self._initial_optimizers = jax.jit(self._objective.initial_optimizers)
         self._compile(None)
         model = self.policy.model
+        warn_of_bounds(self.policy.name, model.decoder.space)
         trained = {path for step in self.steps.values() for path in step.paths(model)}
         if left_out := sorted({path.split("/")[0] for path in model.trainable if path not in trained}):
             logger.warning(
@@ -276,7 +282,11 @@ class Learner(Resource):
 
     def _compile(self, target_rule: TargetRule | None) -> None:
         self._target_rule = target_rule
-        self._compiled = devices.CompiledUpdate(self._objective, target_rule, self._devices)
+        self._update = GuardedUpdate(self._objective, target_rule, self._devices)
+
+    @property
+    def _compiled(self) -> devices.CompiledUpdate:
+        return self._update.compiled
 
     def _adopt(self, state: TrainState, report: Report) -> dict[str, float]:
         made, finite, *means = np.asarray(report.numbers).tolist()

@@ -73,11 +73,14 @@ class Layout(NamedTuple):
         if self.by_rows:
             fields = dict(fields)
             steps = fields.pop("steps").reshape(-1)[chosen] if "steps" in fields else 1
-            with_successors = jnp.stack([chosen, chosen + steps * self.columns])
+            index_by_length = {
+                1: chosen[None] % self.columns,
+                self.length: chosen[None],
+                self.length + 1: jnp.stack([chosen, chosen + steps * self.columns]),
+            }
 
             def take(leaf: jax.Array) -> jax.Array:
-                index = chosen[None] if len(leaf) == self.length else with_successors
-                return leaf.reshape(-1, *leaf.shape[2:]).at[index].get(mode="clip")
+                return leaf.reshape(-1, *leaf.shape[2:]).at[index_by_length[len(leaf)]].get(mode="clip")
 
             selected = jax.tree.map(take, fields)
         else:

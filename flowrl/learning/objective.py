@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,9 +14,13 @@ import optax
 
 from flowrl.batch import Batch
 from flowrl.errors import ConfigError, check_count, suggest
+from flowrl.learning.masked_gradient import masked_gradient
 from flowrl.learning.precision import in_bfloat16
+from flowrl.learning.transitions import as_transitions
 from flowrl.losses.context import Loss, LossContext, Prepare
 from flowrl.policies.model import Model, Params
+
+logger = logging.getLogger("flowrl")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,13 +78,18 @@ class Evaluated(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """The pure part of a learner, which can be sent to workers."""
+    """The pure part of a learner, which can be sent to workers.
+
+    Attributes:
+        guards_filler: Whether gradients are taken so that a NaN in filler cannot reach them, which is slower.
+    """
 
     model: Model
     steps: Mapping[str, LearningStep]
     prepare: Prepare | None
     schedules: Mapping[str, Callable[[Any], Any]]
     bfloat16: bool = False
+    guards_filler: bool = False
 
     def module(self, params: Params) -> Any:
         module = self.model.module(params)
@@ -107,9 +118,44 @@ class Objective:
             axis_name=axis_name,
         )
 
+    def for_loss(self, batch: Batch) -> Batch:
+        """The batch as a compiled call must get it. It runs on the host, and may return `as_transitions(batch)`.
+
+        A loss that bootstraps with `discount` and never reads `steps` takes the next row for the successor, as
+        in a sample from replay. In a fragment of n-step returns that is the wrong row.
+        """
+        batch = self.model.narrowing.batch(batch)
+        if "steps" not in batch or "discount" not in batch or batch.length == 1 or batch.steps.max() <= 1:
+            return batch
+        if (names := tuple(batch.fields)) not in self._ignores_steps:
+            self._ignores_steps[names] = self._reads_only_discount(batch)
+            if self._ignores_steps[names] and self.model.recurrent:
+                logger.warning(
+                    "the loss reads batch.discount but not batch.steps; in a sequence of n-step returns, row t "
+                    "must bootstrap from obs[t + steps], not from obs[t + 1]. Use steps, or set n_step to 1"
+                )
+        return as_transitions(batch) if self._ignores_steps[names] and not self.model.recurrent else batch
+
+    @functools.cached_property
+    def _ignores_steps(self) -> dict[tuple[str, ...], bool]:
+        return {}
+
+    def _reads_only_discount(self, batch: Batch) -> bool:
+        def losses(discount: jax.Array, steps: jax.Array, params: Params, fields: dict[str, Any]) -> Any:
+            at = Snapshot(params, params, {}, self.initial_variables(), jnp.zeros(2, jnp.uint32), jnp.int32(0))
+            prepared = self._with_added(at, Batch.unchecked({**fields, "discount": discount, "steps": steps}), None)
+            observed, context = self.model.with_observations(prepared, {}), self.context(at, 0, None)
+            return [step.loss(self.module(params), observed, context) for step in self.steps.values()]
+
+        jaxpr = jax.make_jaxpr(losses)(batch.discount, batch.steps, self.model.shapes, batch.fields).jaxpr
+        read = {id(operand) for equation in jaxpr.eqns for operand in equation.invars}
+        return id(jaxpr.invars[0]) in read and id(jaxpr.invars[1]) not in read
+
     def prepared(self, at: Snapshot, batch: Batch, axis_name: str | None = None) -> Batch:
         """The batch with clean filler, scaled rewards and the fields of `prepare`. Observations stay raw."""
-        batch = self.model.with_rewards(_without_filler_values(batch), at.scales)
+        return self._with_added(at, self.model.with_rewards(batch, at.scales), axis_name)
+
+    def _with_added(self, at: Snapshot, batch: Batch, axis_name: str | None) -> Batch:
         if self.prepare is None:
             return batch
         observed = self.model.with_observations(batch, at.scales)
@@ -129,7 +175,10 @@ class Objective:
             return jnp.where(valid, per_row, 0).sum(), ({"loss": per_row, **metrics}, outputs)
 
         trained = {path: at.params[path] for path in step.paths(self.model)}
-        gradients, (metrics, outputs) = jax.grad(summed_loss, has_aux=True)(trained)
+        if self.guards_filler:
+            gradients, (metrics, outputs) = masked_gradient(summed_loss, trained)
+        else:
+            gradients, (metrics, outputs) = jax.grad(summed_loss, has_aux=True)(trained)
         sums = {key: jnp.where(valid, jnp.asarray(value, jnp.float32), 0).sum() for key, value in metrics.items()}
         # Sums over counts, because a mean of the devices' means would overweight those with more filler.
         gradients, sums, count = context.total((gradients, sums, valid.sum()))
@@ -140,21 +189,6 @@ class Objective:
 
 def _within(path: str, part: str) -> bool:
     return path == part or path.startswith(f"{part}/")
-
-
-def _without_filler_values(batch: Batch) -> Batch:
-    """Zeroes non-finite numbers in filler. Masking the loss is not enough: 0 * NaN is NaN in its gradient."""
-    valid = batch.valid
-    edge = jnp.zeros_like(valid[:1])
-    with_successors = jnp.concatenate([valid, edge]) | jnp.concatenate([edge, valid])
-    read = {1: valid.any(axis=0, keepdims=True), batch.length: valid, batch.length + 1: with_successors}
-
-    def clean(leaf: jax.Array) -> jax.Array:
-        if not jnp.issubdtype(leaf.dtype, jnp.floating):
-            return leaf
-        return jnp.where(jnp.expand_dims(read[len(leaf)], range(2, leaf.ndim)) | jnp.isfinite(leaf), leaf, 0)
-
-    return Batch.unchecked(jax.tree.map(clean, batch.fields))
 
 
 def _checked(result: Any, shape: tuple[int, ...]) -> Any:

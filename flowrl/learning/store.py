@@ -16,6 +16,7 @@ from flowrl.learning.handle import LearnerHandle
 from flowrl.learning.kinds import Kinds, StoreHandle
 from flowrl.learning.learner import Learner
 from flowrl.learning.shelf import Entry
+from flowrl.policies.moments import to_start_from
 from flowrl.policies.policy import Policy
 from flowrl.policies.roster import Listing, Match, Roster, Script, match_by_name
 from flowrl.policies.weights import Weights
@@ -207,7 +208,7 @@ class PolicyStore(Catalogue, LearnerByPolicy, LossByPolicy):
             name, weights = saved["name"], Weights(0, saved["weights"]["params"], saved["weights"]["scales"])
             if (entry := self._entries[name]).policy is None:
                 continue
-            entry.policy.set_state(saved["moments"])
+            entry.policy.set_state(to_start_from(name, saved["moments"], saved["updates"]))
             self._list(name, weights)
             if entry.listing.trainable and entry.listing.kind in self._kinds.learners:
                 fresh = self._make_learner(entry, None).get_state()

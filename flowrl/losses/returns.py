@@ -20,7 +20,7 @@ def gae(batch: Batch, values: jax.Array, *, gamma: float, gae_lambda: float) -> 
         gamma: The discount.
         gae_lambda: 0 gives one-step targets, and 1 whole returns.
     """
-    return vtrace(batch, values, jnp.zeros(batch.reward.shape), gamma=gamma, gae_lambda=gae_lambda)
+    return vtrace(batch, values, jnp.zeros(batch.reward.shape, jnp.float32), gamma=gamma, gae_lambda=gae_lambda)
 
 
 def vtrace(
@@ -66,6 +66,7 @@ def vtrace(
         weighted_error, carried = row
         return weighted_error + carried * later, later
 
-    _, later = jax.lax.scan(back, jnp.zeros(batch.columns, errors.dtype), (rho * errors, decay * c), reverse=True)
+    last = jnp.zeros(batch.columns, jnp.result_type(errors, ratios))
+    _, later = jax.lax.scan(back, last, (rho * errors, decay * c), reverse=True)
     targets = values[:-1] + rho * errors + decay * c * later
     return jax.lax.stop_gradient(targets), jax.lax.stop_gradient(rho * (errors + decay * later))

@@ -16,6 +16,7 @@ from flowrl.dataflow.operator import Operator
 from flowrl.dataflow.sources import ParallelSource
 from flowrl.dataflow.wiring import Site
 from flowrl.errors import ActorLostError, ConfigError, check_count
+from flowrl.learning.transitions import as_transitions, outputs_for
 from flowrl.ops.replay_checks import check_storing
 from flowrl.ops.results import TrainResult, expect
 from flowrl.ops.trainables import Trainable, maths_of
@@ -35,7 +36,8 @@ class InitialPriorities(Operator[Batch, Batch]):
     """Adds `priority`: each row's absolute `td_error` under the learner's loss. Keeps nothing.
 
     Before a gather it runs on the workers, as in Ape-X, with each request's weights as both the online and
-    the target network.
+    the target network. The loss gets the rows as `Replay` will lay them out, with an `importance_weight` of 1.
+    Filler gets the priority 0.
     """
 
     reads_only = True
@@ -43,12 +45,22 @@ class InitialPriorities(Operator[Batch, Batch]):
 
     def __init__(self, learner: Trainable) -> None:
         self.learner = learner
+        self._for_transitions = False
+
+    def check(self, site: Site) -> None:
+        stores = [one.step for one in site.plan if isinstance(one.step, StoreToReplay) and site in one.upstream()]
+        self._for_transitions = bool(stores) and all(store.replay.sequence_length is None for store in stores)
 
     def process(self, item: Batch) -> Iterator[Batch]:
         expect(item, Batch, "put it before StoreToReplay")
         if (found := maths_of(self.learner, item.policy, self.context)) is not None:
             maths, weights = found
-            yield item.replace(priority=np.abs(_td_errors(maths.outputs(weights, item))))
+            sample = as_transitions(item) if self._for_transitions else item
+            if "importance_weight" not in sample:
+                sample = sample.replace(importance_weight=np.ones(sample.valid.shape, np.float32))
+            priority = np.abs(_td_errors(outputs_for(item, sample, maths.outputs(weights, sample))))
+            priority[~item.valid] = 0
+            yield item.replace(priority=priority)
 
 
 class StoreToReplay(Operator[Batch, Never]):

@@ -2,14 +2,28 @@
 
 from __future__ import annotations
 
+import logging
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from numpy.typing import NDArray
 
-from flowrl.envs.spaces import LEAF_KINDS, SUPPORTED, choice_sizes, leaf_spaces, map_space, middle_and_half_range
+from flowrl.envs.spaces import (
+    LEAF_KINDS,
+    NO_BOUND,
+    SUPPORTED,
+    choice_sizes,
+    leaf_spaces,
+    map_space,
+    middle_and_half_range,
+)
 from flowrl.errors import ConfigError
+
+logger = logging.getLogger("flowrl")
+
+WIDE_HALF_RANGE = 1e6
+"""A Box that reaches this far from its middle was hardly meant to be explored from end to end."""
 
 
 class ActionDecoder:
@@ -92,6 +106,26 @@ class _Range(_Part):
             scaled = np.rint(scaled)
         clipped: NDArray[Any] = np.minimum(np.maximum(scaled, self._low), self._high)
         return clipped
+
+
+def warn_of_bounds(policy: str, space: gym.Space[Any]) -> None:
+    """Names the Boxes whose bounds give actions of another size than the env is likely to want."""
+    for path, box in leaf_spaces(space, "action_space"):
+        if not isinstance(box, gym.spaces.Box):
+            continue
+        low, high = box.low.ravel().astype(np.float64), box.high.ravel().astype(np.float64)
+        unscaled = (low <= -NO_BOUND) | (high >= NO_BOUND)
+        if (unscaled & np.isfinite(low) & np.isfinite(high)).any():
+            problem = "are so large that they count as none, so actions are not scaled to them, and are of about size 1"
+        elif (unscaled & ((low >= 1) | (high <= -1))).any():
+            problem = "are open on one side, so actions are not scaled to them, and most will be clipped to the other"
+        elif (middle_and_half_range(low, high)[1] >= WIDE_HALF_RANGE).any():
+            problem = "are very wide, and actions are scaled to them, so the env will get very large actions"
+        else:
+            continue
+        logger.warning(
+            "%s: the bounds of %s, %s, %s; give it the range that the env expects", policy, path, box, problem
+        )
 
 
 def require_discrete(space: gym.Space[Any]) -> None:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import functools
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -17,9 +19,10 @@ from flowrl.envs.factory import Spaces
 from flowrl.envs.masks import MASK_KEY
 from flowrl.envs.spaces import leaf_spaces
 from flowrl.errors import ConfigError
-from flowrl.policies import backend
+from flowrl.policies import backend, constants
 from flowrl.policies.actions import ActionDecoder
 from flowrl.policies.compile_cache import use_compile_cache
+from flowrl.policies.narrowing import Narrowing, fits_32_bits
 from flowrl.policies.network import Network, Outputs, is_recurrent, step
 from flowrl.policies.observations import NORMALIZED_LIMIT, ObservationEncoder
 from flowrl.policies.weights import Weights
@@ -33,11 +36,13 @@ class Model:
     Attributes:
         shapes: Each array's shape and dtype, by path.
         trainable: The paths of the arrays that are `nnx.Param`. The others are constants.
+        plain_constants: The paths of the `jnp` arrays that are in no `nnx.Variable`. Saved weights may lack them.
     """
 
     def __init__(self, network: Network, spaces: Spaces) -> None:
         use_compile_cache()
         self.encoder = ObservationEncoder(spaces.observation_space)
+        self.narrowing = Narrowing(spaces.observation_space)
         self.decoder = ActionDecoder(spaces.action_space)
         self._observes_mask = _observes_mask(spaces, self.decoder.mask_size)
         self._network = network
@@ -45,6 +50,7 @@ class Model:
         # It runs once, and optimizing its random numbers takes seconds.
         self._compiled_build = jax.jit(self._build, compiler_options={"xla_backend_optimization_level": 0})
         self.shapes: dict[str, jax.ShapeDtypeStruct] = jax.eval_shape(self._build, 0)
+        self._refuse_hidden_arrays()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Model, (self._network, self._spaces)
@@ -56,6 +62,8 @@ class Model:
 
     def module(self, params: Params) -> Any:
         """The NNX module with these values."""
+        if not self.plain_constants <= params.keys():
+            params = {**self._first_constants(), **params}
         return nnx.merge(self._graph, *jax.tree.unflatten(self._layout, [params[path] for path in self._paths]))
 
     def observe(self, obs: Any, scales: Params) -> Any:
@@ -76,7 +84,8 @@ class Model:
         return batch.replace(obs=self.observe(batch.obs, scales), action_mask=mask)
 
     def with_rewards(self, batch: Batch, scales: Params) -> Batch:
-        """The batch with the rewards that the loss takes."""
+        """The batch with the rewards that the loss takes, and with only finite numbers in its filler."""
+        batch = _without_filler_values(batch)
         if "reward_scale" not in scales:
             return batch
         scaled = batch.reward * scales["reward_scale"]
@@ -111,7 +120,29 @@ class Model:
         def on_cpu(weights: Weights) -> Any:
             return backend.to_cpu((dict(weights.params), dict(weights.scales)))
 
-        return lambda weights, batch: jax.tree.map(np.asarray, compiled(*on_cpu(weights), batch.fields))
+        return lambda weights, batch: jax.tree.map(
+            np.asarray, compiled(*on_cpu(weights), self.narrowing.batch(batch).fields)
+        )
+
+    @functools.cached_property
+    def _first_constants(self) -> Callable[[], Params]:
+        return jax.jit(lambda: {path: array for path, array in self._build(0).items() if path in self.plain_constants})
+
+    def _refuse_hidden_arrays(self) -> None:
+        """Only if the network computes with one, since a layer may keep an initializer that it is done with."""
+        if not self._hidden:
+            return
+        try:
+            used = jax.make_jaxpr(lambda params: self.blank_outputs(params, 1))(self.shapes).consts
+        except jax.errors.UnexpectedTracerError:
+            pass
+        else:
+            if not any(isinstance(constant, jax.core.Tracer) for constant in used):
+                return
+        raise ConfigError(
+            f"the network keeps a jnp array inside {' or '.join(map(repr, self._hidden))}, where it cannot be saved "
+            "or sent to workers; make the array an attribute of a module, or a NumPy array"
+        )
 
     def _build(self, seed: Any) -> dict[str, Any]:
         module = self._network(self.encoder.encoded_space, self._spaces.action_space, nnx.Rngs(jax.random.key(seed)))
@@ -123,9 +154,16 @@ class Model:
                 "acting and learning; use LayerNorm, and keep no rngs in the module"
             )
         self.recurrent = is_recurrent(module)
+        in_variables = _paths(jax.tree.leaves_with_path([nnx.state(module)]))
+        constants.adopt_arrays(module)
+        self._hidden = constants.hidden_arrays(module)
         self._graph, *states = nnx.split(module, nnx.Param, ...)
         leaves, self._layout = jax.tree.flatten_with_path(states)
-        self._paths = [_path(keys[1:]) for keys, _ in leaves]
+        self._paths = _paths(leaves)
+        self.plain_constants = frozenset(self._paths).difference(in_variables)
+        for path, (_, leaf) in zip(self._paths, leaves, strict=True):
+            if isinstance(leaf, np.ndarray) and not fits_32_bits(leaf):
+                raise ConfigError(f"the network's {path!r} has {leaf.dtype} values that do not fit JAX's 32 bits")
         self.trainable = tuple(self._paths[: len(jax.tree.leaves(states[0]))])
         return {path: leaf for path, (_, leaf) in zip(self._paths, leaves, strict=True)}
 
@@ -145,5 +183,23 @@ def _observes_mask(spaces: Spaces, size: int) -> bool:
     return True
 
 
-def _path(keys: Any) -> str:
-    return "/".join(str(key.key) for key in keys if isinstance(key, jax.tree_util.DictKey))
+def _paths(leaves: Sequence[tuple[jax.tree_util.KeyPath, object]]) -> list[str]:
+    """Each leaf's attributes and keys. The leaves of a variable that holds a list or a tuple are also numbered."""
+    names = ["/".join(str(key.key) for key in keys if isinstance(key, jax.tree_util.DictKey)) for keys, _ in leaves]
+    numbers = {name: itertools.count() for name, count in collections.Counter(names).items() if count > 1}
+    return [f"{name}/{next(numbers[name])}" if name in numbers else name for name in names]
+
+
+def _without_filler_values(batch: Batch) -> Batch:
+    """Zeroes non-finite numbers in filler. Masking the loss is not enough: 0 * NaN is NaN in its gradient."""
+    valid = batch.valid
+    edge = jnp.zeros_like(valid[:1])
+    with_successors = jnp.concatenate([valid, edge]) | jnp.concatenate([edge, valid])
+    read = {1: valid.any(axis=0, keepdims=True), batch.length: valid, batch.length + 1: with_successors}
+
+    def clean(leaf: jax.Array) -> jax.Array:
+        if not jnp.issubdtype(leaf.dtype, jnp.floating):
+            return leaf
+        return jnp.where(jnp.expand_dims(read[len(leaf)], range(2, leaf.ndim)) | jnp.isfinite(leaf), leaf, 0)
+
+    return Batch.unchecked(jax.tree.map(clean, batch.fields))

@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
+import logging
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+logger = logging.getLogger("flowrl")
+
+FIXED = 2**62
+"""Moments of this many samples never change. It is saved as any count is, so they stay fixed after a resume."""
 
 
 class Moments(NamedTuple):
@@ -28,10 +35,33 @@ class Moments(NamedTuple):
 
     def merge(self, other: Moments) -> Moments:
         """The moments of both sets of values together (Chan et al., 1979)."""
-        if other.samples == 0:
+        if other.samples == 0 or self.samples >= FIXED:
             return self
         total = self.samples + other.samples
         share = other.samples / total
         gap = other.mean - self.mean
         variance = (1 - share) * self.variance + share * other.variance + share * (1 - share) * gap**2
         return Moments(total, self.mean + share * gap, variance)
+
+
+def to_start_from(policy: str, saved: Mapping[str, Mapping[str, Any]], updates: int) -> dict[str, Mapping[str, Any]]:
+    """The normalizers' state for a run that begins with a saved policy, which `updates` updates have trained.
+
+    Only workers take statistics, so a policy that was trained without any, as from logged data, has learned
+    from unscaled observations. Statistics from the new run would change all its inputs, so none are taken.
+    """
+    empty = [name for name, moments in saved.items() if updates and not moments["samples"]]
+    if fixed := [name for name in empty if name != "return"]:
+        logger.warning(
+            "init_from: %r was trained while its normalizer of %s had no statistics, so this run takes none either, "
+            "and the policy acts as it did",
+            policy,
+            ", ".join(fixed),
+        )
+    if "return" in empty:
+        logger.warning(
+            "init_from: %r was trained while its normalizer of rewards had no statistics; this run takes them, "
+            "so any values that it has learned have to adapt to the new scale",
+            policy,
+        )
+    return {name: {**moments, "samples": FIXED} if name in fixed else moments for name, moments in saved.items()}

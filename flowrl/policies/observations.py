@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import ArrayLike, NDArray
 
 from flowrl.envs.spaces import LEAF_KINDS, SUPPORTED, choice_sizes, leaf_spaces, map_space
 from flowrl.errors import ConfigError
@@ -107,13 +108,18 @@ def _encode_choices(space: Any, leaf: Any) -> jax.Array:
     if isinstance(space, spaces.MultiBinary):
         return jnp.asarray(leaf, jnp.float32)
     if isinstance(space, spaces.Discrete):
-        return jax.nn.one_hot(jnp.asarray(leaf, jnp.int32) - int(space.start), int(space.n))
+        return jax.nn.one_hot(jnp.asarray(leaf, jnp.int32) - _wrapped(space.start), int(space.n))
     sizes = choice_sizes(space)
     leading = jnp.shape(leaf)[: jnp.ndim(leaf) - len(space.shape)]
     values = jnp.asarray(leaf, jnp.int32).reshape(*leading, len(sizes))
-    starts = zip(space.start.ravel().tolist(), sizes, strict=True)
-    wanted = np.concatenate([start + np.arange(size) for start, size in starts])
+    starts = zip(_wrapped(space.start).ravel().tolist(), sizes, strict=True)
+    wanted = _wrapped(np.concatenate([start + np.arange(size) for start, size in starts]))
     return jnp.asarray(values[..., np.repeat(np.arange(len(sizes)), sizes)] == wanted, jnp.float32)
+
+
+def _wrapped(values: ArrayLike) -> NDArray[np.int32]:
+    """The low 32 bits, as a large choice arrives. Its distance from the space's start stays exact."""
+    return np.asarray(values).astype(np.int32)
 
 
 def _encode_image(space: spaces.Box | spaces.MultiBinary, leaf: Any, shape: tuple[int, int, int]) -> jax.Array:

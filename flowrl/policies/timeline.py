@@ -48,9 +48,15 @@ class Timeline:
             inputs, is_first, stepped, valid = row
             state = where_rows(is_first, initial, state)
             after, result = advance(state, inputs)
-            return where_rows(valid, after, where_rows(stepped, jax.lax.stop_gradient(after), state)), result
+            after = where_rows(valid, after, where_rows(stepped, jax.lax.stop_gradient(after), state))
+            return jax.tree.map(_at_precision_of, after, self.start), result
 
         return jax.lax.scan(one_row, self.start, (rows, self.is_first, self.stepped, self.valid))[1]
+
+
+def _at_precision_of(new: jax.Array, old: jax.Array) -> jax.Array:
+    """In JAX's 64-bit mode a step can widen a state, which a loop must keep in one dtype."""
+    return new.astype(old.dtype) if new.dtype == jnp.float64 and old.dtype == jnp.float32 else new
 
 
 def where_rows(mask: Any, chosen: Any, other: Any) -> Any:

@@ -32,6 +32,7 @@ class Actor:
     def __init__(self, policy: Policy, count: int, seed: int) -> None:
         self._model = model = policy.model
         self.decode = model.decoder.decode
+        self._narrowed = model.narrowing.observations
         self.version = 0
         self._weights: Weights | None = None
         self._policy = policy
@@ -88,7 +89,7 @@ class Actor:
         With the mask `ready`, the recurrent state of the other envs stays as it is. `mask` says which actions
         are allowed, besides any mask in the observations.
         """
-        noise = None if greedy else next(self._noise)
+        obs, noise = self._narrowed(obs), None if greedy else next(self._noise)
         if self._state is None and (program := self._program(obs, mask, noise)) is not None:
             fields: dict[str, Any] = program(obs, mask, noise, None, None, None)[0]
             return fields
@@ -100,7 +101,8 @@ class Actor:
         self, loaded: Any, obs: Any, mask: Any, state: Any, is_first: Any, *, greedy: bool, ready: Any = None
     ) -> tuple[dict[str, Any], Any]:
         """`act` with the given (params, scales, levels) and recurrent state. It also returns the next state."""
-        return self._compiled(loaded, obs, mask, None if greedy else next(self._noise), state, is_first, ready)
+        noise = None if greedy else next(self._noise)
+        return self._compiled(loaded, self._narrowed(obs), mask, noise, state, is_first, ready)
 
     def _program(self, obs: Any, mask: Any, noise: Any) -> NumpyProgram | None:
         """The policy in NumPy, if it is small enough to be faster there."""

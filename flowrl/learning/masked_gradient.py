@@ -1,0 +1,89 @@
+"""A gradient in which a term that is masked out adds nothing, even if it is NaN or infinite.
+
+Masking a loss makes the cotangents of filler rows 0, but the backward pass multiplies them by what the forward pass
+computed in those rows, and 0 * NaN is NaN. This runs JAX's own backward pass with the rule that a cotangent of 0
+stays 0. A cotangent that is itself not finite still comes through, so a fault in a valid row is still found.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+
+from flowrl.trees import Tree
+
+_BILINEAR = ("dot_general", "conv_general_dilated")
+_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+
+
+class _Source(enum.IntEnum):
+    """What a value in the backward pass depends on. An operation's result has the highest of its operands'."""
+
+    CONSTANT = 0
+    FORWARD = 1
+    COTANGENT = 2
+
+
+def masked_gradient(function: Callable[[Tree], tuple[jax.Array, Tree]], params: Tree) -> tuple[Tree, Tree]:
+    """What `jax.grad(function, has_aux=True)(params)` gives, wherever that is finite."""
+    total, backward, extra = jax.vjp(function, params, has_aux=True)
+    one = jnp.ones_like(total)
+    gradients = _run(jax.make_jaxpr(backward)(one), [one], [_Source.COTANGENT])
+    return jax.tree.unflatten(jax.tree.structure(params), gradients), extra
+
+
+def _run(traced: ClosedJaxpr, arguments: Sequence[Any], sources: Sequence[_Source]) -> list[Any]:
+    jaxpr = traced.jaxpr
+    known = {name: (value, _Source.FORWARD) for name, value in zip(jaxpr.constvars, traced.consts, strict=True)}
+    known.update(zip(jaxpr.invars, zip(arguments, sources, strict=True), strict=True))
+
+    def read(atom: Any) -> tuple[Any, _Source]:
+        return (atom.val, _Source.CONSTANT) if isinstance(atom, Literal) else known[atom]
+
+    for equation in jaxpr.eqns:
+        operands = [read(atom) for atom in equation.invars]
+        own = [source for _, source in operands]
+        results = _apply(equation, [value for value, _ in operands], own)
+        source = max(own, default=_Source.CONSTANT)
+        known.update((name, (result, source)) for name, result in zip(equation.outvars, results, strict=True))
+    return [read(atom)[0] for atom in jaxpr.outvars]
+
+
+def _apply(equation: JaxprEqn, operands: list[Any], sources: list[_Source]) -> list[Any]:
+    name = equation.primitive.name
+    if name in _CALLS:
+        return _run(equation.params[_CALLS[name]], operands, sources)
+    if name in ("checkpoint", "remat2"):
+        return _run(ClosedJaxpr(equation.params["jaxpr"], ()), operands, sources)
+    cotangents = [value for value, source in zip(operands, sources, strict=True) if source == _Source.COTANGENT]
+    if cotangents and name in _BILINEAR:
+        # If an input that is not finite had counted, the loss itself would show it.
+        operands = [
+            value if source == _Source.COTANGENT else jnp.where(jnp.isfinite(value), value, jnp.zeros_like(value))
+            for value, source in zip(operands, sources, strict=True)
+        ]
+    params = {key: _with_the_rule(value, sources) for key, value in equation.params.items()}
+    result = equation.primitive.bind(*operands, **params)
+    if equation.primitive.multiple_results:
+        return list(result)
+    if name == "mul" or (name == "div" and sources[0] == _Source.COTANGENT):
+        for cotangent in cotangents if name == "mul" else operands[:1]:
+            result = jnp.where(cotangent == 0, jnp.zeros_like(result), result)
+    return [result]
+
+
+def _with_the_rule(parameter: Any, sources: Sequence[_Source]) -> Any:
+    """Rewrites the body of a loop, or the branches of a condition. Any other parameter stays as it is."""
+    if type(parameter) is tuple:
+        return tuple(_with_the_rule(part, sources) for part in parameter)
+    if not isinstance(parameter, ClosedJaxpr) or len(parameter.in_avals) > len(sources):
+        return parameter
+    # A loop's carried cotangents begin as constant zeros. A condition's first operand chooses the branch.
+    own = sources[len(sources) - len(parameter.in_avals) :]
+    inner = [_Source.COTANGENT if source == _Source.CONSTANT else source for source in own]
+    return jax.make_jaxpr(lambda *arguments: _run(parameter, arguments, inner))(*parameter.in_avals)

@@ -1,0 +1,109 @@
+"""Keeps 64-bit values from wrapping around or overflowing where JAX takes them as 32 bits. It runs on the host."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import gymnasium as gym
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from flowrl.batch import Batch
+from flowrl.envs.spaces import leaf_spaces
+from flowrl.trees import Tree, Withheld, map_named_leaves
+
+jax.tree_util.register_pytree_node(Withheld, lambda held: ((), held.reason), lambda reason, _: Withheld(reason))
+
+_NARROW: dict[np.dtype[Any], Any] = {
+    np.dtype(np.int64): np.int32,
+    np.dtype(np.uint64): np.uint32,
+    np.dtype(np.float64): np.float32,
+}
+
+
+def fits_32_bits(array: NDArray[Any]) -> bool:
+    """Whether JAX keeps the values: integers exactly, and floats to float32's precision."""
+    if (narrow := _NARROW.get(array.dtype)) is None or jax.config.jax_enable_x64:
+        return True
+    if array.dtype.kind == "f":
+        return _as_float32(array) is not None
+    return bool((array.astype(narrow) == array).all())
+
+
+def input_dtype(space: gym.Space[Any]) -> np.dtype[Any]:
+    """The dtype in which a compiled policy takes one leaf of an observation, with or without JAX's 64-bit mode.
+
+    A choice may wrap around, because the encoder subtracts a start that has wrapped around alike.
+    """
+    dtype = np.dtype(space.dtype)
+    if dtype not in _NARROW:
+        return dtype
+    return np.dtype(np.float32 if isinstance(space, gym.spaces.Box) else np.int32)
+
+
+class Narrowing:
+    """Prepares the observations of one space, and batches that hold them, for a compiled call."""
+
+    def __init__(self, space: gym.Space[Any]) -> None:
+        leaves = leaf_spaces(space, "obs")
+        self._boxes = {path for path, leaf in leaves if isinstance(leaf, gym.spaces.Box)}
+        self._has_wide_boxes = any(path in self._boxes and leaf.dtype in _NARROW for path, leaf in leaves)
+
+    def observations(self, obs: Tree) -> Tree:
+        """The observations with their 64-bit Boxes as float32, which the network takes in any case."""
+        return map_named_leaves(self._observation, obs, "obs") if self._has_wide_boxes else obs
+
+    def batch(self, batch: Batch) -> Batch:
+        """The same batch if all its values fit. Any other array than an observation that does not is `Withheld`."""
+        fields, changed = batch.fields, {}
+        for name, tree in fields.items():
+            # A replay_id has its shard in the high bits, and is not for the loss.
+            if (type(tree) is np.ndarray and tree.itemsize < 8) or name == "replay_id":
+                continue
+
+            def narrow(path: str, leaf: NDArray[Any], name: str = name) -> Any:
+                if fits_32_bits(leaf) or (name == "obs" and path not in self._boxes):
+                    return leaf
+                changed[name] = True
+                return self._observation(path, leaf) if name == "obs" else _field(path, leaf, batch)
+
+            fields = {**fields, name: map_named_leaves(narrow, tree, name)}
+        if not changed:
+            return batch
+        return Batch.unchecked(dict(fields), batch.policy, batch.origins, batch.blocks, batch.env_steps)
+
+    def _observation(self, path: str, leaf: NDArray[Any]) -> NDArray[Any]:
+        if path not in self._boxes or leaf.dtype not in _NARROW:
+            return leaf
+        if (narrowed := _as_float32(leaf)) is None:
+            raise ValueError(
+                f"{path} holds the float64 value {_largest(leaf)}, which is too large for the float32 that networks "
+                "take; scale it down in the env"
+            )
+        return narrowed
+
+
+def _field(path: str, leaf: NDArray[Any], batch: Batch) -> NDArray[Any] | Withheld:
+    if len(leaf) == batch.length:
+        in_use = batch.valid | batch.fields.get("stepped", False)
+        leaf = np.where(np.expand_dims(in_use, tuple(range(2, leaf.ndim))), leaf, 0)
+        if fits_32_bits(leaf):
+            return leaf
+    return Withheld(
+        f"the batch's field {path!r} has {leaf.dtype} values that do not fit the {np.dtype(_NARROW[leaf.dtype])} that "
+        "JAX computes with; scale or split them in the stage that adds the field, or set JAX_ENABLE_X64=1"
+    )
+
+
+def _as_float32(array: NDArray[Any]) -> NDArray[np.float32] | None:
+    try:
+        with np.errstate(all="ignore", over="raise"):
+            return array.astype(np.float32)
+    except FloatingPointError:
+        return None
+
+
+def _largest(array: NDArray[Any]) -> Any:
+    finite = array[np.isfinite(array)]
+    return finite[np.abs(finite).argmax()]
