@@ -8,6 +8,7 @@ import io
 import logging
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 
 from flowrl.errors import ConfigError, FlowrlError, printable, suggest
@@ -23,7 +24,7 @@ COMMANDS = {
     "plans": "List the plans and presets that are installed: flowrl plans",
 }
 
-EXIT_STATUSES = {0: "done", 1: "failed", 2: "usage or config error", 130: "SIGINT", 143: "SIGTERM"}
+EXIT_STATUSES = {0: "done", 1: "failed", 2: "usage or config error", 129: "SIGHUP", 130: "SIGINT", 143: "SIGTERM"}
 
 USAGE = """\
 usage: flowrl COMMAND ...
@@ -39,7 +40,7 @@ Exit status: {statuses}.
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Returns one of `EXIT_STATUSES`. On SIGTERM, a run raises `SystemExit` itself."""
+    """Returns one of `EXIT_STATUSES`. On SIGTERM or SIGHUP it raises `SystemExit`."""
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or [""]
     if name in ("", "-h", "--help", "help"):
         commands = "\n".join(f"  {command:11}{summary}" for command, summary in COMMANDS.items())
@@ -58,13 +59,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if name not in COMMANDS:
             raise ConfigError(f"unknown command {name!r}; {suggest(name, COMMANDS)}")
-        # Imported only now, because plans load JAX.
-        importlib.import_module(f"flowrl.cli.{name.replace('-', '_')}").run(rest)
+        _run(name, rest, owns_process=arguments is None)
     except FlowrlError as error:
         if os.environ.get("FLOWRL_TRACEBACK"):
             raise
         usage_error = isinstance(error, ConfigError)
-        _tell(f"error: {' '.join(str(error).split()) if usage_error else error}")
+        _tell(f"error: {' '.join(str(error).split()) if usage_error else error}{_users_frames(error)}")
         return 2 if usage_error else 1
     except KeyboardInterrupt:
         _tell("interrupted")
@@ -72,6 +72,30 @@ def main(arguments: Sequence[str] | None = None) -> int:
     finally:
         logger.removeHandler(handler)
     return 0
+
+
+def _run(name: str, arguments: Sequence[str], *, owns_process: bool) -> None:
+    # Imported only now, so that the help is quick. Plans load JAX.
+    from flowrl.runs.stopping import stopping
+
+    def command() -> None:
+        importlib.import_module(f"flowrl.cli.{name.replace('-', '_')}").run(arguments)
+
+    with stopping(owns_process=owns_process) as stop:
+        stop.attempt(command, limit_s=0.0)  # A run lifts this limit while it has something to save.
+
+
+def _users_frames(error: FlowrlError) -> str:
+    """The lines of the user's code behind an error, unless its message points to them."""
+    from flowrl.dataflow.failure import is_users, user_frames
+
+    cause = error.__cause__
+    while isinstance(cause, FlowrlError):
+        cause = cause.__cause__
+    frames = [] if cause is None else [frame for frame in user_frames(cause) if is_users(frame.filename)]
+    if not frames or frames[-1].filename in str(error):
+        return ""
+    return "\n" + "".join(traceback.format_list(frames)).rstrip()
 
 
 class _Warnings(logging.Handler):

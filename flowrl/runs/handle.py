@@ -22,6 +22,8 @@ from flowrl.dataflow.profile import Profile, profile_of
 from flowrl.dataflow.stream import Stream
 from flowrl.dataflow.wiring import locate
 from flowrl.errors import ConfigError, FlowrlError
+from flowrl.runs.checkpoint import SaveError
+from flowrl.runs.cut_off import half_changed, spares_driver, stack_of
 from flowrl.runs.options import RunOptions
 from flowrl.runs.recorded import RecordedRun
 from flowrl.runs.reporters import Reporter
@@ -88,7 +90,8 @@ class RunHandle(Generic[T]):
     lost or repeated. A second Ctrl-C does not wait, and closes the run.
 
     The run also closes when it ends or fails, at the end of a `with` block, when the handle is
-    garbage-collected, and at exit. A closed run can still be inspected.
+    garbage-collected, and at exit. A closed run can still be inspected. One that has a folder saves before it
+    raises for the loss of Ray, or of actors that cannot be replaced.
     """
 
     def __init__(self, recorded: RecordedRun, /) -> None:
@@ -136,7 +139,13 @@ class RunHandle(Generic[T]):
             finally:
                 self._worked_s += time.monotonic() - started
         except BaseException as error:  # An item was cut off inside a stage, so going on would lose it.
-            self._close(f"closed after {type(error).__name__}")
+            try:
+                if isinstance(error, Exception) and self._recorded.folder is not None and spares_driver(error):
+                    self._recorded.save_last(finish_item=False, leave_out=half_changed(run, stack_of(error)))
+            except SaveError as unsaved:
+                logger.warning("%s", unsaved)
+            finally:
+                self._close(f"closed after {type(error).__name__}")
             raise
         self._obey_reporters()
         if run.done:

@@ -1,17 +1,16 @@
-"""Holds SIGINT and SIGTERM back until a run is between two items."""
+"""Holds a signal back until a run that its caller steps through is between two items."""
 
 from __future__ import annotations
 
-import contextlib
-import os
 import signal
-import sys
 import threading
 import types
-from collections.abc import Iterator
 from typing import Any, Self
 
-CLOSE_DEADLINE_S = 10.0
+
+def exception_for(number: signal.Signals) -> BaseException:
+    """What ends a Python program as that signal would, with the status that a shell expects."""
+    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
 
 
 class DeferredSignals:
@@ -35,27 +34,8 @@ class DeferredSignals:
 
     def raise_received(self) -> None:
         """Does what the signal would have done to a Python program, if one came."""
-        if self.received == signal.SIGINT:
-            raise KeyboardInterrupt
         if self.received is not None:
-            raise SystemExit(128 + self.received)
-
-    @contextlib.contextmanager
-    def exit_deadline(self) -> Iterator[None]:
-        """After SIGTERM, ends the process if the block takes too long.
-
-        A scheduler signals all of a job's processes at once. Closing actors would then wait a minute for a Ray
-        that is gone, and Ray would end this process with status 1.
-        """
-        timer = threading.Timer(CLOSE_DEADLINE_S, os._exit, (128 + signal.SIGTERM,))
-        if self.received == signal.SIGTERM:
-            with contextlib.suppress(OSError):
-                sys.stdout.flush()
-            timer.start()
-        try:
-            yield
-        finally:
-            timer.cancel()
+            raise exception_for(self.received)
 
     def _note(self, number: int, frame: types.FrameType | None) -> None:
         if self.received is not None and number == signal.SIGINT:

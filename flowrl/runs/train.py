@@ -2,27 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import logging
 import os
 import pathlib
-import signal
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from flowrl.dataflow.executor import Executor
-from flowrl.dataflow.profile import Profile, profile_of
+from flowrl.dataflow.profile import Profile
 from flowrl.dataflow.stream import Stream
-from flowrl.runs.checkpoint import SaveError
 from flowrl.runs.options import RunOptions
-from flowrl.runs.progress import announce_start, say, show_progress
 from flowrl.runs.recorded import RecordedRun
 from flowrl.runs.reporters import Reporter
 from flowrl.runs.reports import Report
-from flowrl.runs.signals import DeferredSignals
-
-logger = logging.getLogger("flowrl")
+from flowrl.runs.stopping import stopping
+from flowrl.runs.training import CLOSE_S, Training
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -67,7 +61,9 @@ def train(
 ) -> Outcome:
     """Runs a plan until the first of the stop conditions, or until it ends. The conditions span resumes.
 
-    On SIGINT or SIGTERM it saves and closes the run, and then raises `KeyboardInterrupt` or `SystemExit`.
+    On SIGINT, SIGTERM or SIGHUP it saves and closes the run, and then raises `KeyboardInterrupt` or `SystemExit`.
+    If code hangs where it cannot be interrupted, it saves and ends the process. It also saves before it raises
+    for the loss of Ray, or of actors that cannot be replaced.
 
     Args:
         plan: What to run.
@@ -95,71 +91,20 @@ def train(
 
 def train_recorded(recorded: RecordedRun) -> Outcome:
     """Opens the run, trains it to its options' stop conditions, and closes it."""
-    options, checkpoint = recorded.options, None
-    if options.progress:
-        announce_start()
-    with recorded, DeferredSignals(signal.SIGINT, signal.SIGTERM) as signals:
-        if options.progress and recorded.resumed_from is not None:
-            say(f"Resuming from {recorded.resumed_from.path}")
-        with show_progress() if options.progress else contextlib.nullcontext(lambda report: None) as show:
-            reason = _stop_reason(recorded)
-            unchanged = reason is not None and recorded.resumed_from is not None
+    with stopping() as stop:
+        training = Training(recorded, stop)
+        # Until it has started there is nothing to save, so a signal does not wait.
+        if stop.attempt(training.open, limit_s=0.0, unwind_s=CLOSE_S) is None:
             try:
-                reason = reason or _train(recorded, signals, show)
+                training.run()
             finally:
-                show(last := recorded.last_report if reason == "reporter" else recorded.report())
-        if unchanged and recorded.resumed_from is not None:
-            checkpoint = recorded.resumed_from.path
-        elif recorded.folder is not None:
-            checkpoint = recorded.save(drain=False)
-        profile = profile_of(recorded.run)
-        if options.progress and not unchanged:
-            say(profile.verdict if reason or checkpoint is None else f"Saved {checkpoint}")
-        with signals.exit_deadline():  # Signals are still held back, so that Ray is not left half stopped.
-            recorded.close(write_profile=not unchanged)
-    signals.raise_received()
+                stop.attempt(training.close, limit_s=CLOSE_S)
     recorded.reporters.raise_held()
-    assert reason is not None
-    run_dir = None if recorded.folder is None else recorded.folder.path
-    return Outcome(stopped_by=reason, report=last, profile=profile, run_dir=run_dir, checkpoint=checkpoint)
-
-
-def _train(recorded: RecordedRun, signals: DeferredSignals, show: Callable[[Report], None]) -> str | None:
-    """Returns the stop condition that was reached, or None after a signal."""
-    run, every_s = recorded.run, recorded.options.checkpoint_every_s if recorded.folder else None
-    saved_s = 0.0
-    while (reason := _stop_reason(recorded)) is None and signals.received is None:
-        if recorded.report_due:
-            show(recorded.report())
-            if recorded.reporters.stop:
-                return "reporter"
-        try:
-            if every_s is not None and run.elapsed_s - saved_s >= every_s:
-                _try_to_save(recorded)
-                saved_s = run.elapsed_s
-            run.advance()
-        except Exception:
-            if signals.received is None:
-                raise
-            # A scheduler signals every process of a job at once. The actors' end must not cost the checkpoint.
-    return reason
-
-
-def _try_to_save(recorded: RecordedRun) -> None:
-    try:
-        recorded.save()
-    except SaveError as error:
-        logger.warning("%s; training goes on, and will try again", error)
-
-
-def _stop_reason(recorded: RecordedRun) -> str | None:
-    options, monitor = recorded.options, recorded.monitor
-    for name, limit, value in (
-        ("stop_return", options.stop_return, monitor.score()),
-        ("stop_env_steps", options.stop_env_steps, monitor.count("env_steps")),
-        ("stop_updates", options.stop_updates, monitor.count("updates")),
-        ("stop_seconds", options.stop_seconds, monitor.elapsed_s),
-    ):
-        if limit is not None and value is not None and value >= limit:
-            return name
-    return "end" if recorded.run.done else None
+    assert training.reason is not None
+    return Outcome(
+        stopped_by=training.reason,
+        report=recorded.last_report,
+        profile=training.profile,
+        run_dir=None if recorded.folder is None else recorded.folder.path,
+        checkpoint=training.checkpoint,
+    )
