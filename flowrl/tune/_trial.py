@@ -35,6 +35,7 @@ from flowrl.runs.recorded import RecordedRun
 from flowrl.runtime import bundles, local_modules
 from flowrl.runtime.nodes import live_nodes
 from flowrl.runtime.session import SESSION
+from flowrl.runtime.shielding import unshield_children
 from flowrl.tune._groups import groups_of
 
 logger = logging.getLogger("flowrl")
@@ -136,6 +137,7 @@ class Trial(tune.Trainable):
 
     def setup(self, config: dict[str, Any]) -> None:
         _keep_to_reserved_gpus()  # First, since the user's modules may start JAX.
+        unshield_children()
         self.sweep.move_in()
         self._held = ray.util.get_current_placement_group()
         self._run_dir = pathlib.Path(tempfile.mkdtemp(prefix="flowrl-trial-"))
