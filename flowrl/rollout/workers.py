@@ -8,12 +8,15 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
+import gymnasium as gym
+import numpy as np
+
 from flowrl.dataflow.actors import ActorGroup
 from flowrl.dataflow.executor import Executor
 from flowrl.dataflow.placement import Placement
 from flowrl.envs.factory import EnvLike, as_factory
 from flowrl.envs.remote import RemoteEnvs
-from flowrl.envs.spaces import leaf_spaces
+from flowrl.envs.spaces import LEAF_KINDS, leaf_spaces
 from flowrl.errors import ConfigError, check_count
 from flowrl.limits import (
     ACTOR_BYTES,
@@ -233,7 +236,10 @@ class RolloutWorkers(ActorGroup):
 def row_bytes(workers: RolloutWorkers) -> int:
     """The least that a row of the workers' fragments takes: an observation, an action, a reward and three flags."""
     policies = workers.policy.kinds.values() if isinstance(workers.policy, Policies) else [workers.policy]
-    spaces = [leaf_spaces(policy.spaces.observation_space) for policy in policies]
-    # Batches may hold 64-bit numbers in 32 bits.
-    sizes = [sum(math.prod(leaf.shape) * min(4, leaf.dtype.itemsize) for _, leaf in leaves) for leaves in spaces]
-    return int(min(sizes, default=0)) + 4 + 4 + 3
+    return min((_least_bytes(policy.spaces.observation_space) for policy in policies), default=0) + 4 + 4 + 3
+
+
+def _least_bytes(space: gym.Space[Any]) -> int:
+    """Batches may hold 64-bit numbers in 32 bits. Spaces of other kinds are refused elsewhere, by name."""
+    leaves = [leaf for _, leaf in leaf_spaces(space) if isinstance(leaf, LEAF_KINDS)]
+    return sum(math.prod(leaf.shape or ()) * min(4, np.dtype(leaf.dtype).itemsize) for leaf in leaves)
