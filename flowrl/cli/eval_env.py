@@ -47,6 +47,9 @@ def choose_env(entry: Mapping[str, Any], name: str | None, kwargs: Mapping[str, 
             "the run's env had %s, which no checkpoint can hold; this one is made without", ", ".join(unstored)
         )
     if name == own_name or (own_name is None and _takes(name, {**own_kwargs, **(kwargs or {})})):
+        if replaced := [key for key in params if key in (kwargs or {})]:  # Set later, they would undo the flag.
+            logger.warning("--env-kwargs takes the place of the run's env parameter %s", ", ".join(replaced))
+        params = {key: value for key, value in params.items() if key not in replaced}
         return EvalEnv(name, merge_settings([{"env_kwargs": own_kwargs}, *overrides])["env_kwargs"], params)
     dropped = [f"env_kwargs[{key!r}]" for key in own_kwargs if key not in (kwargs or {})]
     if dropped := dropped + [f"the env parameter {key!r}" for key in params]:

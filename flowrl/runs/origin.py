@@ -22,6 +22,9 @@ from flowrl.runs.stored_settings import read_stored_settings
 
 logger = logging.getLogger("flowrl")
 
+_WHAT_IS_KEPT = ("keep_checkpoints", "checkpoint_replay")
+"""The run's options whose defaults would lose what a resumed run has been saving."""
+
 _configs: weakref.WeakKeyDictionary[Resource, Any] = weakref.WeakKeyDictionary()
 
 
@@ -64,13 +67,20 @@ def _warn_of_forgotten(run_dir: str, config: Any, settings: Mapping[str, Any]) -
     except ConfigError as error:
         logger.warning("%s; the run goes on with the settings of its plan", error)
         return
-    defaults = storable({field.name: default_of(field) for field in config_fields(type(config))})
+    fields = [*config_fields(type(config)), *(one for one in config_fields(RunOptions) if one.name in _WHAT_IS_KEPT)]
+    defaults = storable({field.name: default_of(field) for field in fields})
     if forgotten := [
-        f"{name} from {quoted(before[name])} to {quoted(default)}"
+        f"{name} from {quoted(before[name])} to {quoted(settings[name])}"
         for name, default in defaults.items()
-        if name in before and before[name] != default == settings.get(name)
+        if name in before and name in settings and _forgets(before[name], settings[name], default)
     ]:
-        logger.warning("the resumed run goes back to the plan's defaults: %s", ", ".join(forgotten))
+        logger.warning("the resumed run had settings that are not given now; it changes %s", ", ".join(forgotten))
+
+
+def _forgets(before: object, now: object, default: object) -> bool:
+    if isinstance(before, dict) and isinstance(now, dict) and before.keys() - now.keys():
+        return True
+    return before != now == default
 
 
 def _stored(config: Any) -> dict[str, Any]:

@@ -89,7 +89,19 @@ def test_a_script_that_resumes_without_a_stored_setting_is_told(tmp_path, caplog
     options = RunOptions(run_dir=tmp_path, resume=True)
     (tmp_path / "config.json").write_text(json.dumps(find_settings(toys.ppo(gamma=0.9, seed=1), options, None, None)))
     find_settings(toys.ppo(seed=2), options, None, None)
-    assert caplog.messages == ["the resumed run goes back to the plan's defaults: gamma from 0.9 to 0.99"]
+    assert [message.partition("; ")[2] for message in caplog.messages] == ["it changes gamma from 0.9 to 0.99"]
+
+
+def test_a_script_that_resumes_with_fewer_env_arguments_or_checkpoints_is_told(tmp_path, caplog):
+    (tmp_path / "config.json").write_text(json.dumps({"env_kwargs": {"a": 5, "b": 6}, "keep_checkpoints": 9}))
+    find_settings(toys.ppo(env=Product, env_kwargs={"a": 5}), RunOptions(run_dir=tmp_path, resume=True), None, None)
+    assert "env_kwargs from {'a': 5, 'b': 6} to {'a': 5}, keep_checkpoints from 9 to 3" in caplog.text
+
+
+def test_an_env_parameter_of_the_run_does_not_undo_a_flag(caplog):
+    env = choose_env({"env": "Pendulum-v1", "env_kwargs": {}, "env_params": {"g": 1, "m": 2}}, None, {"g": 5})
+    assert (env.kwargs, env.params) == ({"g": 5}, {"m": 2})
+    assert "takes the place of the run's env parameter g" in caplog.text
 
 
 @pytest.mark.parametrize(
