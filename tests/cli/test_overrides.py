@@ -14,6 +14,7 @@ from flowrl.cli.main import main
 from flowrl.cli.merging import merge_on_resume, merge_settings
 from flowrl.runs.options import RunOptions
 from flowrl.runs.origin import find_settings
+from tests.agents import games
 from tests.runs import toys
 
 HERE = "tests.cli.test_overrides"
@@ -142,3 +143,22 @@ def test_eval_gives_the_figures_of_training_also_from_a_checkpoint_without_a_lis
 
     monkeypatch.setattr(flowrl.cli.eval_env, "decode", as_earlier)
     assert figures().items() >= expected.items()
+
+
+class Tells(games.Staggered):
+    def step(self, actions):
+        *results, _ = super().step(actions)
+        return *results, {agent: {"steps": self.steps} for agent in actions}
+
+
+def test_eval_with_many_agents_gives_the_figures_of_training(tmp_path, capsys):
+    store = games.make_store()
+    store.add("agent_1", trainable=False)
+    trained = games.training(Tells, store, info_keys=["steps"], length=8) | flowrl.Take(2)
+    report = toys.train(trained, run_dir=tmp_path).report
+    expected = {name: value for name, value in report.items() if "episode_" in name}
+    assert (expected["episode_return_mean"], expected["episode_info/steps"]) == (3 + 21, 6)
+    assert main(["eval", str(tmp_path), "--json", "--episodes", "1"]) == 0
+    assert json.loads(capsys.readouterr().out).items() >= expected.items()
+    assert main(["eval", str(tmp_path), "--episodes", "2", "--max-episode-steps", "3"]) == 0
+    assert "2 of 2 episodes were cut off after 3 steps" in capsys.readouterr().err
