@@ -56,7 +56,10 @@ def _read_whole(path: pathlib.Path, keys: Sequence[str]) -> dict[str, NDArray[An
 
         as_numpy = dict.fromkeys(keys, RestoreArgs(restore_type=np.ndarray))
         wanted = args.PyTreeRestore(dict.fromkeys(keys, 0), restore_args=as_numpy, partial_restore=True)
-        return dict(orbax.restore(path, args=wanted))
+        restored = dict(orbax.restore(path, args=wanted))
+    if missing := [key for key in keys if type(restored[key]) is int]:  # It hands the stand-in back.
+        raise ValueError(f"there is no array {missing[0]}")
+    return restored
 
 
 def _write_streamed(path: pathlib.Path, index: int, array: StreamedArray) -> None:

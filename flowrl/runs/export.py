@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import sys
 import urllib.parse
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from flowrl.dataflow.failure import describe as describe_error
 from flowrl.dataflow.resource import Resource
 from flowrl.runs.policy_file import SUFFIX, PolicyFile
 from flowrl.runs.state import UnstorableError, encode
@@ -78,7 +78,9 @@ class PolicyExporter:
                 )
                 self._programs[kind.name] = _Compiled(bytes(exported.serialize()), takes_mask, describe(kind))
             except Exception as error:  # A checkpoint without it still resumes, which matters more.
-                logger.warning("%s cannot be exported, so eval and export will not have it: %r", kind.name, error)
+                logger.warning(
+                    "%s cannot be exported, so eval and export will not have it: %s", kind.name, describe_error(error)
+                )
                 self._programs[kind.name] = None
         return self._programs[kind.name]
 
@@ -122,10 +124,19 @@ def _describe_env(workers: RolloutWorkers) -> dict[str, Any]:
     if not hasattr(factory.maker, "id") and ":" not in factory.label:
         module, attribute = (getattr(factory.maker, key, "") for key in ("__module__", "__qualname__"))
         name = f"{module}:{attribute}" if attribute.isidentifier() and module != "__main__" else None
-    given = {"env_kwargs": factory.kwargs, "env_params": workers.env_params}
+    given: dict[str, Mapping[str, Any]] = {"env_kwargs": factory.kwargs, "env_params": workers.env_params}
+    kept = {group: {key: value for key, value in given[group].items() if _is_plain(value)} for group in given}
+    stored = encode(kept, [])  # Plain JSON would hand the env lists for its tuples.
+    if unstored := [key for group in given for key in given[group] if key not in kept[group]]:
+        return {"env": None, **stored, "env_unstored": unstored}
+    return {"env": name, **stored}
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether a manifest can hold it by itself."""
     arrays: list[Any] = []
-    with contextlib.suppress(UnstorableError):
-        stored = encode(given, arrays)  # Plain JSON would hand the env lists for its tuples.
-        if not arrays:
-            return {"env": name, **stored}
-    return {"env": None, "env_kwargs": {}, "env_params": {}}
+    try:
+        encode(value, arrays)
+    except UnstorableError:
+        return False
+    return not arrays

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import os
-import pathlib
-import zipfile
 from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
@@ -20,6 +18,7 @@ from flowrl.errors import ConfigError, suggest
 from flowrl.policies.actions import ActionDecoder
 from flowrl.runs.checkpoint import Checkpoint
 from flowrl.runs.checkpoints import find_checkpoint
+from flowrl.runs.paths import local_path
 from flowrl.runs.policy_file import PolicyFile
 from flowrl.runs.stored_program import StoredProgram
 from flowrl.trees import Tree, named_leaves
@@ -174,26 +173,23 @@ def load_policy(
         network: Your own network, to compile the policy from in place of the file's program. It is needed only
             once JAX can no longer read that program. A built-in network is then compiled anew without it.
     """
-    file = pathlib.Path(path).expanduser()
+    file = local_path("load_policy", path)
     if file.is_dir():
         checkpoint = find_checkpoint(file)
         file = checkpoint.path / policy_entry(checkpoint, policy)["file"]
     elif policy is not None:
         raise ConfigError(f"policy={policy!r} chooses among a folder's policies, but {file} is one file")
-    try:
-        stored = PolicyFile.read(file)
-    except ConfigError:
-        raise
-    except OSError as error:
-        raise ConfigError(f"cannot read the policy {file}: {error.strerror}") from None
-    except (zipfile.BadZipFile, KeyError, TypeError, ValueError) as error:
-        raise ConfigError(f"{file} is damaged, or is not an exported policy ({error})") from None
-    return ExportedPolicy(stored, network=network, seed=seed)
+    return ExportedPolicy(PolicyFile.read(file), network=network, seed=seed)
 
 
 def policy_entry(checkpoint: Checkpoint, name: str | None) -> dict[str, Any]:
     """A checkpoint's file name and env for the named policy, or for its only one."""
     policies: dict[str, dict[str, Any]] = checkpoint.summary["policies"]
+    if any(part.group == "policies" for part in checkpoint.left_out):
+        raise ConfigError(
+            f"{checkpoint.path} was saved without its exported policies; a run with "
+            "--init-from RUN_DIR --stop-updates 0 exports its weights anew"
+        )
     if not policies:
         raise ConfigError(f"{checkpoint.path} holds no policy that rollout workers acted with")
     if name is None and len(policies) > 1:

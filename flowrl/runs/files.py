@@ -8,7 +8,7 @@ import pathlib
 
 def write_atomically(path: pathlib.Path, data: bytes, *, durable: bool = True) -> None:
     """Replaces the file's content, all at once. Unless it is `durable`, a power cut may leave it empty."""
-    draft = path.with_name(f".{path.name}.draft")
+    draft = path.with_name(f".{path.name[:60]}.draft")  # A name has at most 255 bytes, and a character up to 4.
     try:
         draft.write_bytes(data)
         if durable:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from flowrl.errors import ConfigError
 from flowrl.runs.formats import refuse_newer
 
 if TYPE_CHECKING:
@@ -23,7 +24,15 @@ SUFFIX = ".flowrl"
 DESCRIPTION = "policy.json"
 PROGRAM = "act.jaxexport"
 
-_PLAIN = ("name", "updates", "takes_mask", "needs_mask", "observe_previous", "global_state", "recipe")
+_PLAIN = {
+    "name": str,
+    "updates": int,
+    "takes_mask": bool,
+    "needs_mask": bool,
+    "observe_previous": bool,
+    "global_state": bool,
+    "recipe": dict,
+}
 _SPACES = ("observation_space", "action_space", "network_observation_space")
 
 
@@ -42,6 +51,7 @@ class PolicyFile:
         level: How much it explores, such as its epsilon.
         initial_state: The leaves of one row's recurrent state.
         program: As `jax.export` serializes it.
+        source: Where it was read from, for messages. It is not stored.
     """
 
     name: str
@@ -59,6 +69,7 @@ class PolicyFile:
     level: NDArray[np.float32]
     initial_state: Sequence[Any]
     program: bytes
+    source: str = "memory"
 
     def to_bytes(self) -> bytes:
         packed = io.BytesIO()
@@ -79,10 +90,24 @@ class PolicyFile:
 
     @classmethod
     def read(cls, path: pathlib.Path) -> PolicyFile:
+        """Raises `ConfigError`, naming the file, unless it is a whole one."""
+        try:
+            return cls._read(path)
+        except ConfigError:
+            raise
+        except OSError as error:
+            raise ConfigError(f"cannot read the policy {path}: {error.strerror or error}") from None
+        except Exception as error:  # zipfile, its decompressors and Gymnasium's spaces each have errors of their own.
+            raise ConfigError(f"{path} is damaged, or is not an exported policy ({error})") from None
+
+    @classmethod
+    def _read(cls, path: pathlib.Path) -> PolicyFile:
         with zipfile.ZipFile(path) as archive:
             description, reader = json.loads(archive.read(DESCRIPTION)), _Reader(archive)
             refuse_newer(path, description["format_version"], FORMAT_VERSION)
             fields: dict[str, Any] = {key: description[key] for key in _PLAIN}
+            if wrong := [key for key, kind in _PLAIN.items() if not isinstance(fields[key], kind)]:
+                raise ValueError(f"its {wrong[0]} is {fields[wrong[0]]!r}")
             fields |= {key: reader.space(description[key]) for key in _SPACES}
             return cls(
                 **fields,
@@ -91,6 +116,7 @@ class PolicyFile:
                 level=reader.array(description["level"]),
                 initial_state=[reader.array(entry) for entry in description["initial_state"]],
                 program=archive.read(PROGRAM),
+                source=str(path),
             )
 
 

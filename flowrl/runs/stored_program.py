@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -42,18 +43,31 @@ class StoredProgram:
             if self._trusted:
                 raise
             self._fall_back(error)
-            result = self._act(self._constants, *arguments)
+            with self._naming_damage():
+                result = self._act(self._constants, *arguments)
         self._trusted = True
         return result
 
     def _fall_back(self, error: Exception) -> None:
         reason = str(error).partition("\n")[0]
-        problem = (
-            f"the policy {self._file.name!r} was exported with JAX {self._file.recipe['jax']}, "
-            f"and JAX {jax.__version__} cannot run its program ({reason})"
-        )
-        self._compile_anew(None, problem)
+        with self._naming_damage():
+            problem = (
+                f"the policy {self._file.name!r} in {self._file.source} was exported with JAX "
+                f"{self._file.recipe['jax']}, and JAX {jax.__version__} cannot run its program ({reason})"
+            )
+            self._compile_anew(None, problem)
         logger.warning("%s; it was compiled anew from its weights", problem)
+
+    @contextlib.contextmanager
+    def _naming_damage(self) -> Iterator[None]:
+        """Around work that runs no code of the user's, so that only the file can be at fault."""
+        try:
+            yield
+        except ConfigError:
+            raise
+        except Exception as error:
+            reason = f"{type(error).__name__}: {error}".partition("\n")[0]
+            raise ConfigError(f"{self._file.source} is damaged: its parts do not fit together ({reason})") from error
 
     def _compile_anew(self, network: Callable[..., Any] | None, problem: str) -> None:
         # These load Flax, which a stored program does without.
@@ -64,7 +78,7 @@ class StoredProgram:
         try:
             policy = rebuild(file, network)
         except ConfigError as error:
-            raise ConfigError(f"{problem}: {error}") from None
+            raise ConfigError(f"{problem}: {error}") from error
         program = compile_program(policy, file.params, file.scales, global_state=file.global_state)
         self._act, self._trusted = jax.jit(program.exported.call), True
 
