@@ -15,7 +15,7 @@ from flowrl.envs.masks import Choices, flatten_mask
 from flowrl.envs.previous import Previous
 from flowrl.envs.spaces import leaf_spaces, map_space
 from flowrl.errors import ConfigError, suggest
-from flowrl.policies.actions import ActionDecoder
+from flowrl.policies.actions import ActionDecoder, warn_of_bounds
 from flowrl.runs.checkpoint import Checkpoint
 from flowrl.runs.checkpoints import find_checkpoint
 from flowrl.runs.paths import local_path
@@ -53,6 +53,7 @@ class ExportedPolicy:
         self._choices = Choices(self.observation_space, self.action_space)
         self._takes_mask = file.takes_mask
         self._decoder = ActionDecoder(self.action_space)
+        warn_of_bounds(self.name, self.action_space)
         self._rng = np.random.default_rng(seed)
         self._state: list[Any] | None = None
 
@@ -92,12 +93,10 @@ class ExportedPolicy:
             current[rows] = initial
 
     def _as_batch(self, obs: Any) -> tuple[Tree, int, bool]:
-        """Observations with a batch axis and the program's dtypes, their number, and whether they had no such axis."""
+        """Observations with a batch axis and the space's dtypes, their number, and whether they had no such axis."""
         space, problem = self.observation_space, "obs must be one observation, or a batch of them"
         try:
-            arrays = map_space(
-                lambda leaf, given: np.asarray(given, jax.dtypes.canonicalize_dtype(leaf.dtype)), space, obs
-            )
+            arrays = map_space(lambda leaf, given: np.asarray(given, leaf.dtype), space, obs)
         except (LookupError, TypeError, ValueError):
             check_form(space, obs, problem)
             raise
@@ -107,6 +106,8 @@ class ExportedPolicy:
         for path, leaf in named_leaves(arrays, "obs"):
             if not np.isfinite(leaf).all():
                 raise ValueError(f"{path} holds a NaN or an infinity")
+            if leaf.dtype == np.float64 and (np.abs(leaf) > np.finfo(np.float32).max).any():
+                raise ValueError(f"{path} holds a float64 value that is too large for the float32 that networks take")
         for (path, part), leaf in zip(leaf_spaces(space, "obs"), jax.tree.leaves(arrays), strict=True):
             if isinstance(part, gym.spaces.Discrete | gym.spaces.MultiDiscrete):  # It would be encoded as all zeros.
                 low, high = bounds(part)

@@ -16,6 +16,7 @@ from flowrl.envs.games import STATE_KEY
 from flowrl.envs.spaces import map_space
 from flowrl.policies import network
 from flowrl.policies.model import Params
+from flowrl.policies.narrowing import input_dtype
 from flowrl.policies.policy import Policy
 
 logger = logging.getLogger("flowrl")
@@ -75,7 +76,7 @@ def compile_program(policy: Policy, params: Params, scales: Params, *, global_st
         )
 
     if left_out:
-        blank = [np.zeros(leaf.shape, leaf.dtype) for leaf in leaves]
+        blank = [np.zeros(leaf.shape, input_dtype(leaf)) for leaf in leaves]
         others: Any = constants, blank, [leaf[0] for leaf in states], [], np.zeros(2, np.uint32)
         act_on_state = functools.partial(act_on_one, *jax.tree.map(jnp.asarray, others))
         if jax.export.export(jax.jit(act_on_state))(no_state).module_kept_var_idx:
@@ -93,7 +94,7 @@ def compile_program(policy: Policy, params: Params, scales: Params, *, global_st
     def export(masks: list[jax.ShapeDtypeStruct]) -> Any:
         # Mapped over single rows, so that the user's network never meets a batch size that is only a symbol.
         act = jax.jit(jax.vmap(act_on_one, in_axes=(None, 0, 0, 0, 0)))
-        obs = [each_row(leaf.shape, leaf.dtype) for leaf in leaves]
+        obs = [each_row(leaf.shape, input_dtype(leaf)) for leaf in leaves]
         state = [each_row(leaf.shape[1:], leaf.dtype) for leaf in states]
         return jax.export.export(act, platforms=["cpu"])(constants, obs, state, masks, each_row((2,), np.uint32))
 

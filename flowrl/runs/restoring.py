@@ -11,6 +11,7 @@ from typing import Any
 from flowrl.dataflow.resource import Resource
 from flowrl.dataflow.run import Run
 from flowrl.errors import ConfigError, FlowrlError
+from flowrl.policies.moments import to_start_from
 from flowrl.replay.buffer import ReplayBuffer
 from flowrl.runs.checkpoint import MANIFEST, Checkpoint
 from flowrl.runs.checkpoints import Checkpoints
@@ -120,8 +121,9 @@ class Initializing:
         for store in self._stores_in(run):
             store.init_from(self._shared_policies(store))
         for learner in self._learners(run):
-            learner.policy.set_state(self._normalizers[learner.policy.name])
-            saved = self._weights[learner.policy.name]
+            name = learner.policy.name
+            saved = self._weights[name]
+            learner.policy.set_state(to_start_from(name, self._normalizers[name], int(saved["updates"])))
             learner.set_state({**learner.get_state(), "params": saved["params"], "scales": saved["scales"]})
 
     def stages(self, run: Run) -> None:

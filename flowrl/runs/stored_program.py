@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import numpy as np
 
 from flowrl.errors import ConfigError
 from flowrl.policies import backend
@@ -80,8 +81,23 @@ class StoredProgram:
         except ConfigError as error:
             raise ConfigError(f"{problem}: {error}") from error
         program = compile_program(policy, file.params, file.scales, global_state=file.global_state)
-        self._act, self._trusted = jax.jit(program.exported.call), True
+        self._act, self._trusted = _callable(program.exported), True
 
 
 def _load(program: bytes) -> Any:
-    return jax.jit(jax.export.deserialize(bytearray(program)).call)
+    with jax.enable_x64(True):  # Or the dtypes of a program from JAX's 64-bit mode would be misread.
+        return _callable(jax.export.deserialize(bytearray(program)))
+
+
+def _callable(exported: jax.export.Exported) -> Callable[..., Any]:
+    """Runs a program with the dtypes that it was made for, whether or not this process is in 64-bit mode."""
+    call, dtypes = jax.jit(exported.call), [aval.dtype for aval in exported.in_avals]
+    has_64_bits = any(aval.dtype.itemsize == 8 for aval in (*exported.in_avals, *exported.out_avals))
+
+    def run(*arguments: Any) -> Any:
+        leaves, structure = jax.tree.flatten(arguments)
+        with jax.enable_x64(has_64_bits):
+            cast = [one if one.dtype == dtype else one.astype(dtype) for one, dtype in zip(leaves, dtypes, strict=True)]
+            return jax.tree.map(np.asarray, call(*jax.tree.unflatten(structure, cast)))
+
+    return run
