@@ -164,7 +164,12 @@ class Saver:
             "counters": dict(run.ledger.counters),
             "monitor": self._monitor.get_state(),
         }
-        policies, files = reader.get(LeftOut("policies", "the exported policies"), self._exporter.export) or ({}, {})
+        exported, part = None, LeftOut("policies", "the exported policies")
+        if any(one.weights for one in reader.left_out):  # The export would only wait for them again.
+            reader.leave_out(part, "their weights were not saved")
+        else:
+            exported = reader.get(part, self._exporter.export)
+        policies, files = exported or ({}, {})
         with self._turn_to_write():
             while True:  # Each round that is cut off has one shard or buffer less to read.
                 with contextlib.suppress(ReplacedError, _CutOffError), contextlib.ExitStack() as stack:
@@ -200,7 +205,7 @@ class Saver:
 
     def _summary(self, folder: RunFolder, left_out: list[LeftOut]) -> dict[str, Any]:
         monitor = self._monitor
-        unusable = any(part.weights or part.group == "policies" for part in left_out)
+        unusable = any(part.group == "policies" for part in left_out)
         return {
             **{name: monitor.count(name) for name in ("env_steps", "updates")},
             "elapsed_s": monitor.elapsed_s,

@@ -148,7 +148,10 @@ def test_a_program_that_jax_cannot_read_is_compiled_anew_from_the_users_own_netw
 
 
 def test_a_program_that_fails_only_when_it_is_first_run_is_compiled_anew_too(dial, monkeypatch, caplog):
-    monkeypatch.setattr(jax.export, "deserialize", lambda data: types.SimpleNamespace(call=toys.too_old))
+    def readable_only(data, read=jax.export.deserialize):
+        return types.SimpleNamespace(**vars(read(data)), call=toys.too_old)
+
+    monkeypatch.setattr(jax.export, "deserialize", readable_only)
     np.testing.assert_allclose(flowrl.load_policy(dial[2]).act(OBS), expected_actions(dial[0]), rtol=1e-5)
     assert "compiled anew from its weights" in caplog.text
 

@@ -1,5 +1,6 @@
 """The save of a run that was stopped or has failed, whatever state its parts are in."""
 
+import shutil
 import sqlite3
 import threading
 
@@ -14,6 +15,7 @@ from flowrl.runs.checkpoints import find_checkpoint
 from flowrl.runs.options import RunOptions
 from flowrl.runs.recorded import RecordedRun
 from tests.runs.counting import Total, plan
+from tests.runs.test_formats import V1, stored_plan
 
 
 def opened(made, run_dir, **options):
@@ -185,3 +187,20 @@ def test_a_stopped_and_a_dead_process_are_given_up_and_not_replaced(tmp_path, ca
         assert replay.restarts == 0
     assert "did not answer" in caplog.text
     assert resumed_rows(tmp_path) == 400
+
+
+@pytest.mark.slow
+def test_a_league_is_saved_without_a_learner_actor_that_is_lost(tmp_path, caplog):
+    run_dir = shutil.copytree(V1 / "league", tmp_path / "league")
+    with opened(stored_plan(run_dir), run_dir, checkpoint_replay=True) as recorded:
+        learners = recorded.run.resources["learners"]
+        rows = learners.stored_rows
+        learners.members[1].ref.kill()
+        recorded.save_last(finish_item=False)
+        assert learners.restarts == 0
+    assert caplog.messages == ["could not save what only learners[1] held: learners[1] was killed"]
+    with opened(stored_plan(run_dir), run_dir) as recorded:
+        assert recorded.resumed_from.path.name == "000002"
+        assert recorded.run.resources["learners"].stored_rows == [rows[0], 0]
+        assert recorded.run.resources["policies"].updates_of("main_exploiter") == 4
+        advance(recorded, 22)
