@@ -12,6 +12,7 @@ from flowrl.dataflow.placement import PlacementError
 from flowrl.dataflow.resource import Resource
 from flowrl.dataflow.run import Run
 from flowrl.errors import ActorLostError, StageError
+from flowrl.runs.holders import Holder
 from flowrl.runs.stopping import CutOff
 from flowrl.runtime.health import RayLostError
 from flowrl.runtime.session import SESSION
@@ -52,7 +53,7 @@ def spares_driver(error: Exception) -> bool:
 
 
 def in_update(stack: Stack) -> bool:
-    """Whether flowrl's own code is changing or writing a state. It is not while it waits for an actor or for users' code."""
+    """Whether flowrl's own code is changing or writing a state, and not waiting for an actor or for users' code."""
     for frame, _ in stack:
         if (module := frame.f_globals.get("__name__", "")).startswith("flowrl."):
             return not module.startswith(_WAITING)
@@ -74,7 +75,7 @@ def half_changed(run: Run, stack: Stack) -> list[str]:
     """The names of the user's stages and resources that have a state, and a method under way on this stack."""
     users = (frame for frame, _ in stack if not _is_flowrls(frame))
     under_way = {id(frame.f_locals.get("self")) for frame in users}
-    holders = {**run.resources, **{name: node.operator for name, node in run.assembly.nodes.items()}}
+    holders: dict[str, Holder] = {**run.resources, **{name: node.operator for name, node in run.assembly.nodes.items()}}
     stateless = (Operator.get_state, Resource.get_state)
     return [name for name, one in holders.items() if id(one) in under_way and type(one).get_state not in stateless]
 

@@ -37,7 +37,6 @@ UNWIND_S = 3.0
 _RESCUE_S = 5.0
 _TICK_S, _IDLE_TICK_S = 0.05, 0.5
 _NUDGE = signal.SIGIO  # Only a real signal interrupts a blocking call, and nothing else uses this one.
-_SHOW_CURSOR = "\x1b[?25h"
 
 
 class CutOff(BaseException):
@@ -171,6 +170,8 @@ class Stop:
         try:
             yield
         finally:
+            if outer is not None:  # So that the block's own error has time to get out.
+                outer.began_at, outer.overdue_at = time.monotonic() + UNWIND_S, None
             self._attempt = outer
 
     def _request(self, number: int | None) -> None:
@@ -262,16 +263,7 @@ class Stop:
             self._exit()
 
     def _exit(self) -> NoReturn:
-        """Ends this process and those that it has started, with no clean-up that could hang."""
-        try:
-            flushing = threading.Thread(target=_leave_terminal, daemon=True)  # A full pipe would block it.
-            flushing.start()
-            flushing.join(0.2)
-        finally:
-            try:
-                reaper.kill_descendants(os.getpid(), self._since)
-            finally:
-                os._exit(1 if self.received is None else 128 + self.received)
+        reaper.exit_now(1 if self.received is None else 128 + self.received, self._since)
 
 
 @contextlib.contextmanager
@@ -290,13 +282,9 @@ def stopping(*, owns_process: bool = False) -> Iterator[Stop]:
             cleanup.enter_context((stop := Stop.active).without_limit())
         else:
             cleanup.enter_context((stop := Stop(owns_process=owns_process)).watching())
-        yield stop
+        with contextlib.suppress(CutOff):  # It can strike just as an attempt returns.
+            yield stop
     stop.raise_requested()
-
-
-def _leave_terminal() -> None:
-    with contextlib.suppress(OSError, ValueError):
-        print(_SHOW_CURSOR if sys.stdout.isatty() else "", end="", flush=True)  # The live display hides it.
 
 
 def _tell_guard(channel: socket.socket, byte: int) -> None:
@@ -304,4 +292,9 @@ def _tell_guard(channel: socket.socket, byte: int) -> None:
         channel.send(bytes([byte]))
 
 
-os.register_at_fork(after_in_child=lambda: Stop.active and Stop.active.give_back_signals())
+def _after_fork() -> None:
+    if Stop.active is not None:
+        Stop.active.give_back_signals()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -12,8 +12,10 @@ import select
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Collection, Iterator
+from typing import NoReturn
 
 MARK = "FLOWRL_PRIVATE_RAY"
 """A variable that each process of a private Ray inherits, so that it can be found after its parent has died."""
@@ -30,6 +32,7 @@ SILENCE_S, SILENCE_AFTER_SECOND_S = 15.0, 1.0
 """How long a guard lets a driver that was told to stop go without running any Python."""
 
 _POLL_S = 0.2
+_SHOW_CURSOR = "\x1b[?25h"
 
 
 def is_second(number: int, since_first_s: float) -> bool:
@@ -57,7 +60,25 @@ def guarding(channel: int, numbers: Collection[int]) -> contextlib.AbstractConte
     return _watcher("guard", str(time.time()), *(str(int(number)) for number in numbers), stdin=channel)
 
 
-def kill_descendants(pid: int, since: float) -> None:
+def exit_now(status: int, since: float) -> NoReturn:
+    """Ends this process, and those that it has started since a time of day, with no clean-up that could hang."""
+    try:
+        flushing = threading.Thread(target=_leave_terminal, daemon=True)  # A full pipe would block it.
+        flushing.start()
+        flushing.join(0.2)
+    finally:
+        try:
+            _kill_descendants(os.getpid(), since)
+        finally:
+            os._exit(status)
+
+
+def _leave_terminal() -> None:
+    with contextlib.suppress(OSError, ValueError):
+        print(_SHOW_CURSOR if sys.stdout.isatty() else "", end="", flush=True)  # The live display hides it.
+
+
+def _kill_descendants(pid: int, since: float) -> None:
     """Kills what a process has started since a time of day, such as an inline env's simulator."""
     import psutil
 
@@ -131,7 +152,7 @@ def _guard(driver: int, since: float, numbers: Collection[int]) -> None:
         elif first_at is not None and time.monotonic() - heard_at > limit_s:
             with contextlib.suppress(OSError):
                 os.write(2, b"flowrl: error: compiled code hangs and holds Python's lock, so nothing more is saved\n")
-            kill_descendants(driver, since)
+            _kill_descendants(driver, since)
             os.kill(driver, signal.SIGKILL)
             return
 
