@@ -34,7 +34,7 @@ class LearnerHandle:
 
     def outputs(self, weights: Weights, batch: Batch) -> dict[str, Any]:
         """See `Learner.outputs`."""
-        given = self._objective.for_loss(batch)
+        given = self._objective.for_loss(batch, warns=False)  # The learner does, once for all workers.
         return outputs_for(batch, given, self._outputs(*_arguments(weights, given, 0)))
 
     def gradients(self, weights: Weights, batch: Batch, seed: int = 0) -> Gradients:

@@ -118,7 +118,7 @@ class Objective:
             axis_name=axis_name,
         )
 
-    def for_loss(self, batch: Batch) -> Batch:
+    def for_loss(self, batch: Batch, *, warns: bool = True) -> Batch:
         """The batch as a compiled call must get it. It runs on the host, and may return `as_transitions(batch)`.
 
         A loss that bootstraps with `discount` and never reads `steps` takes the next row for the successor, as
@@ -129,7 +129,7 @@ class Objective:
             return batch
         if (names := tuple(batch.fields)) not in self._ignores_steps:
             self._ignores_steps[names] = self._reads_only_discount(batch)
-            if self._ignores_steps[names] and self.model.recurrent:
+            if warns and self._ignores_steps[names] and self.model.recurrent:
                 logger.warning(
                     "the loss reads batch.discount but not batch.steps; in a sequence of n-step returns, row t "
                     "must bootstrap from obs[t + steps], not from obs[t + 1]. Use steps, or set n_step to 1"

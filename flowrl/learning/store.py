@@ -208,7 +208,9 @@ class PolicyStore(Catalogue, LearnerByPolicy, LossByPolicy):
             name, weights = saved["name"], Weights(0, saved["weights"]["params"], saved["weights"]["scales"])
             if (entry := self._entries[name]).policy is None:
                 continue
-            entry.policy.set_state(to_start_from(name, saved["moments"], saved["updates"]))
+            # A frozen policy acts with the scales in its weights, and has no statistics of its own.
+            updates = saved["updates"] if saved["trainable"] and entry.listing.trainable else 0
+            entry.policy.set_state(to_start_from(name, saved["moments"], updates))
             self._list(name, weights)
             if entry.listing.trainable and entry.listing.kind in self._kinds.learners:
                 fresh = self._make_learner(entry, None).get_state()

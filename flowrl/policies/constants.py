@@ -6,12 +6,15 @@ A network is built under tracing, where Flax takes a `jnp` array for a static at
 from __future__ import annotations
 
 import functools
-import inspect
+import gc
+import types
+from collections.abc import Iterator
 
 import jax
 from flax import nnx
 
 SEARCH_DEPTH = 4
+"""How far into closures and plain objects the search goes. It only serves to name an attribute in an error."""
 
 
 def adopt_arrays(module: nnx.Module) -> None:
@@ -28,7 +31,7 @@ def hidden_arrays(module: nnx.Module) -> list[str]:
         "/".join(map(str, (*path, name)))
         for path, node in _nodes(module)
         for name, value in vars(node).items()
-        if any(_holds_tracer(part, SEARCH_DEPTH) for leaf in _leaves(value) for part in _parts(leaf))
+        if any(map(_hides_tracer, _leaves(value)))
     ]
 
 
@@ -42,18 +45,24 @@ def _leaves(value: object) -> list[object]:
     return [leaf for leaf in leaves if not isinstance(leaf, nnx.Pytree | nnx.Variable)]
 
 
-def _holds_tracer(value: object, depth: int) -> bool:
-    return any(
-        isinstance(leaf, jax.core.Tracer) or (depth > 0 and any(_holds_tracer(p, depth - 1) for p in _parts(leaf)))
-        for leaf in _leaves(value)
-    )
+def _hides_tracer(value: object) -> bool:
+    level, seen = [value], set[int]()
+    for _ in range(SEARCH_DEPTH):
+        found = {id(part): part for whole in level for part in _parts(whole) if id(part) not in seen}
+        level = list(found.values())
+        if any(isinstance(part, jax.core.Tracer) for part in level):
+            return True
+        seen.update(found)
+    return False
 
 
-def _parts(value: object) -> list[object]:
-    if isinstance(value, functools.partial):
-        return [value.func, value.args, value.keywords]
-    if inspect.isfunction(value):
-        return [value.__defaults__, *inspect.getclosurevars(value).nonlocals.values()]
-    if isinstance(value, type | jax.core.Tracer) or inspect.ismodule(value):
-        return []
-    return list(getattr(value, "__dict__", {}).values())
+def _parts(value: object) -> Iterator[object]:
+    if isinstance(value, dict | list | tuple):
+        yield from value.values() if isinstance(value, dict) else value
+    elif isinstance(value, functools.partial):
+        yield from (value.func, *value.args, *value.keywords.values())
+    elif isinstance(value, types.FunctionType):
+        yield from value.__defaults__ or ()
+        yield from gc.get_referents(*value.__closure__ or ())  # Unlike cell_contents, it skips empty cells.
+    elif not isinstance(value, type | types.ModuleType | jax.core.Tracer | nnx.Pytree | nnx.Variable):
+        yield from getattr(value, "__dict__", {}).values()

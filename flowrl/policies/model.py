@@ -183,7 +183,7 @@ def _observes_mask(spaces: Spaces, size: int) -> bool:
     return True
 
 
-def _paths(leaves: Sequence[tuple[jax.tree_util.KeyPath, object]]) -> list[str]:
+def _paths(leaves: Sequence[tuple[Sequence[object], object]]) -> list[str]:
     """Each leaf's attributes and keys. The leaves of a variable that holds a list or a tuple are also numbered."""
     names = ["/".join(str(key.key) for key in keys if isinstance(key, jax.tree_util.DictKey)) for keys, _ in leaves]
     numbers = {name: itertools.count() for name, count in collections.Counter(names).items() if count > 1}

@@ -24,7 +24,7 @@ _NARROW: dict[np.dtype[Any], Any] = {
 
 def fits_32_bits(array: NDArray[Any]) -> bool:
     """Whether JAX keeps the values: integers exactly, and floats to float32's precision."""
-    if (narrow := _NARROW.get(array.dtype)) is None or jax.config.jax_enable_x64:
+    if (narrow := _NARROW.get(array.dtype)) is None or jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype:
         return True
     if array.dtype.kind == "f":
         return _as_float32(array) is not None

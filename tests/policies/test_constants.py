@@ -24,6 +24,10 @@ class Inner(nnx.Module):
         self.table = jnp.array([3.0, 5.0])
 
 
+class Unflattened(Inner, pytree=False):
+    pass
+
+
 def model_with(make, read):
     class Network(nnx.Module):
         def __init__(self, observation_space, action_space, rngs):
@@ -46,6 +50,7 @@ KEPT = {
     "nested": (lambda: {"parts": [(table(), "a name", 2)]}, lambda kept: kept["parts"][0][0]),
     "nnx.List": (lambda: nnx.List([table()]), lambda kept: kept[0]),
     "nnx.Dict": (lambda: nnx.Dict(a=table()), lambda kept: kept["a"]),
+    "graph node": (Unflattened, lambda kept: kept.table),
     "submodule": (Inner, lambda kept: kept.table),
     "variable of a list": (lambda: Table([table(), jnp.zeros(2)]), lambda kept: sum(kept.get_value())),
 }
