@@ -135,7 +135,7 @@ class EnvList(VectorEnv):
     def step(self, actions: Tree, obs: Array) -> tuple[Any, Any, Any]:
         count, envs, ended = self.count, self._envs, self._ended
         rewards: list[Any] = [0.0] * count
-        terminations, truncations = [False] * count, [False] * count
+        terminations, truncations = np.zeros(count, bool), np.zeros(count, bool)  # A fragment copies lists slowly.
         self._steps += 1
         self.restarted = ()
         written, masked = self.layout.writer(obs), self.masks.current is not None

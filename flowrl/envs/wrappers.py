@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 
@@ -23,20 +22,23 @@ _CLIP_REWARDS = "flowrl's clip_rewards (--clip-rewards)"
 _REPORTED = "so the returns in reports, evaluations and stop_return are not the env's own"
 
 
+class _Wrapper(NamedTuple):
+    name: str
+    changes_rewards: bool
+    keeps_statistics: bool
+
+
 def wrapper_faults(env: object, kwargs: Mapping[str, Any]) -> Iterator[Fault]:
     """Advice on an env, a vector env or a PettingZoo env that was made with `kwargs`."""
     for setting in ("reward_clipping", "reward_clip"):  # ale-py's name and EnvPool's.
         if kwargs.get(setting) and isinstance(env, gym.vector.VectorEnv):
             yield advice(setting, f"{setting} changes rewards, {_REPORTED}", f"Use {_CLIP_REWARDS} instead.")
-    for wrapper in _wrappers(env):
-        name = type(wrapper).__name__
-        attributes = getattr(wrapper, "__dict__", {})
-        keeps_statistics = any(_STATISTICS.search(key) for key in attributes)
-        if isinstance(wrapper, gym.RewardWrapper | gym.vector.VectorRewardWrapper) or _RESCALING.search(name):
+    for name, changes_rewards, keeps_statistics in _wrappers(env):
+        if changes_rewards or _RESCALING.search(name):
             own = _CLIP_REWARDS if "clip" in name.lower() else _NORMALIZE_REWARDS
             remedy = f"If it is there to scale rewards for training, use {own} instead."
             yield advice(name, f"the wrapper {name} changes rewards, {_REPORTED}", remedy)
-        elif keeps_statistics and getattr(wrapper, "update_running_mean", True):
+        elif keeps_statistics:
             problem = (
                 f"the wrapper {name} keeps running statistics, which differ for each copy of the env, and which "
                 "evaluation, a resumed run and an exported policy do not get"
@@ -44,22 +46,21 @@ def wrapper_faults(env: object, kwargs: Mapping[str, Any]) -> Iterator[Fault]:
             yield advice(name, problem, f"Remove it, and use {_NORMALIZE_OBS}, or for rewards {_NORMALIZE_REWARDS}.")
 
 
-def _wrappers(env: Any) -> Iterator[object]:
+def _wrappers(env: Any) -> Iterator[_Wrapper]:
     """From the outside in, and on into the first env of a vector env."""
     while (inner := _wrapped_by(env)) is not None:
-        yield env
+        attributes = getattr(env, "__dict__", {})
+        yield _Wrapper(
+            type(env).__name__,
+            isinstance(env, gym.RewardWrapper | gym.vector.VectorRewardWrapper),
+            any(map(_STATISTICS.search, attributes)) and getattr(env, "update_running_mean", True),
+        )
         env = inner
     if isinstance(env, gym.vector.SyncVectorEnv):
         yield from _wrappers(env.envs[0])
-    elif isinstance(env, gym.vector.AsyncVectorEnv):  # Its envs are in other processes.
-        yield from _wrappers_in_another(env)
-
-
-def _wrappers_in_another(env: gym.vector.AsyncVectorEnv) -> list[object]:
-    # A second env may be refused what the first holds, such as a port. That must not fail the run.
-    with contextlib.suppress(Exception), contextlib.closing(env.env_fns[0]()) as one:
-        return list(_wrappers(one))
-    return []
+    elif isinstance(env, gym.vector.AsyncVectorEnv):  # Its envs are in other processes, which can tell their names.
+        for name in re.findall(r"<(\w+)(?=<)", env.call("__str__")[0]):
+            yield _Wrapper(name, False, name == gym.wrappers.NormalizeObservation.__name__)
 
 
 def _wrapped_by(env: object) -> object | None:

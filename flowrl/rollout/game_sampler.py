@@ -89,6 +89,11 @@ class GameSampler:
         tables = self._tables
         return np.array([table.total_reward() for table in tables]), np.array([table.length for table in tables])
 
+    def seats(self, index: int) -> tuple[tuple[str, str, float], ...]:
+        """Each agent's name, policy and return so far, in one env's running episode."""
+        table = self._tables[index]
+        return tuple((str(seat.agent), seat.policy, seat.total_reward) for seat in [*table.left, *table.seats.values()])
+
     def _act(self, greedy: bool) -> None:
         actions: dict[int, dict[Agent, Any]] = {index: {} for index in self._ready}
         by_policy: dict[str, list[Seat]] = {}
@@ -175,10 +180,10 @@ class GameSampler:
         seat.seen = seat.chosen = seat.lane = None
 
     def _finish(self, index: int) -> Episode:
+        seats = self.seats(index)
         table, self._tables[index] = self._tables[index], _Table()
         for seat in list(table.seats.values()):
             self._leave(table, seat)
-        seats = tuple((str(seat.agent), seat.policy, seat.total_reward) for seat in table.left)
         return Episode(table.total_reward(), table.length, self._worker, index, table.info, seats)
 
     def _actor(self, seat: Seat) -> KindActor:

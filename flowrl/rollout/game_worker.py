@@ -130,5 +130,8 @@ class GameWorker(Worker):
     def _reset_envs(self, seed: int) -> None:
         self._sampler.reset(seed)
 
+    def _seats(self, env: int) -> tuple[tuple[str, str, float], ...]:
+        return self._sampler.seats(env)
+
     def _play(self, steps: int, greedy: bool) -> tuple[list[Episode], Any, Any]:
         return self._sampler.play(steps, greedy=greedy, record=False), *self._sampler.running()

@@ -108,10 +108,14 @@ class Worker(abc.ABC):
                     if not self._has_cut_off:
                         logger.warning("an evaluation episode was cut off after %d steps", lengths[env])
                     self._has_cut_off = True
-                    kept.append(Episode(float(returns[env]), int(lengths[env]), self._index, env))
+                    kept.append(Episode(float(returns[env]), int(lengths[env]), self._index, env, {}, self._seats(env)))
                     wanted[env] -= 1
                     playing[env] = False
         return kept
+
+    def _seats(self, env: int) -> tuple[tuple[str, str, float], ...]:
+        """`Episode.seats` for the episode that an env is playing."""
+        return ()
 
     @abc.abstractmethod
     def _load(self) -> None:

@@ -143,3 +143,14 @@ def test_an_action_masks_method_for_other_actions_is_named_and_not_used(caplog):
         env.reset(0, env.layout.zeros(2))
     assert env.masks.current is None
     assert ["action_masks is not used" in text for text in caplog.messages] == [True]
+
+
+@pytest.mark.slow
+def test_masks_and_wrappers_are_found_in_the_processes_of_an_async_vector_env(caplog):
+    def make(num_envs):
+        return gym.vector.AsyncVectorEnv([lambda: wrappers.NormalizeObservation(Alternating())] * num_envs)
+
+    with contextlib.closing(EnvFactory(make).make(2)) as env:
+        env.reset(0, env.layout.zeros(2))
+    assert env.masks.current.tolist() == [[True, False]] * 2
+    assert ["normalize_obs" in text for text in caplog.messages] == [True]
