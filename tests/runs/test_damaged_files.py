@@ -154,7 +154,7 @@ def test_checkpoints_that_cannot_be_listed_are_no_fresh_start(run_dir, replace):
     shutil.rmtree(run_dir / "checkpoints")
     replace(run_dir / "checkpoints")
     for use in (resumed_total, find_checkpoint):
-        with pytest.raises(flowrl.ConfigError, match="run(/|: )checkpoints"):
+        with pytest.raises(flowrl.ConfigError, match=r"run(/|: )checkpoints"):
             use(run_dir)
 
 
