@@ -259,7 +259,8 @@ class Stop:
         except Exception as error:
             logger.error("%s", error)
         finally:
-            logger.error("%s", self._lost or "the program still hangs, so it is ended without closing")
+            where = "" if frame is None else f" at {frame.f_code.co_filename}, line {frame.f_lineno}"
+            logger.error("%s", self._lost or f"the program still hangs{where}, so it is ended without closing")
             self._exit()
 
     def _exit(self) -> NoReturn:
