@@ -22,12 +22,15 @@ _KEYS = itertools.count()
 def open_dumps(group: ActorGroup, shards: Sequence[int]) -> Iterator[list[dict[str, Any]]]:
     """A dump for each policy on each of these shards that answers. They take no new rows until the block ends."""
     key, dumps = next(_KEYS), []
+    answered: set[int] = set()  # Those that have answered their latest call. Any other may hang.
     restarts = {shard: group.members[shard].restart for shard in shards}
 
     def read(shard: int, number: int, start: int, stop: int) -> NDArray[Any]:
         if (member := group.members[shard]).restart != restarts[shard]:
             raise ReplacedError(f"{member.label} was replaced while its rows were read")
+        answered.discard(shard)
         block: NDArray[Any] = group.call(shard, "read_part", key, number, start, stop).result()
+        answered.add(shard)
         return block
 
     def streamed(shard: int, leaf: Tree) -> Tree:
@@ -35,12 +38,11 @@ def open_dumps(group: ActorGroup, shards: Sequence[int]) -> Iterator[list[dict[s
             return leaf
         return StreamedArray(leaf.shape, leaf.dtype, functools.partial(read, shard, leaf.number))
 
-    answered = []
     try:
         for shard, call in [(shard, group.call(shard, "begin_dump", key)) for shard in shards]:
             with contextlib.suppress(ReplacedError):  # Its rows are gone, but the rest are still worth saving.
                 dumps += map_leaves(functools.partial(streamed, shard), call.result())
-                answered.append(shard)
+                answered.add(shard)
         yield dumps
     finally:
         for shard, call in [(shard, group.call(shard, "end_dump", key)) for shard in shards]:

@@ -192,14 +192,14 @@ def test_a_stopped_and_a_dead_process_are_given_up_and_not_replaced(tmp_path, ca
 @pytest.mark.slow
 def test_a_league_is_saved_without_a_learner_actor_that_is_lost(tmp_path, caplog):
     run_dir = shutil.copytree(V1 / "league", tmp_path / "league")
-    with opened(stored_plan(run_dir), run_dir, checkpoint_replay=True) as recorded:
+    with opened(stored_plan(V1 / "league"), run_dir, checkpoint_replay=True) as recorded:
         learners = recorded.run.resources["learners"]
         rows = learners.stored_rows
         learners.members[1].ref.kill()
         recorded.save_last(finish_item=False)
         assert learners.restarts == 0
     assert caplog.messages == ["could not save what only learners[1] held: learners[1] was killed"]
-    with opened(stored_plan(run_dir), run_dir) as recorded:
+    with opened(stored_plan(V1 / "league"), run_dir) as recorded:
         assert recorded.resumed_from.path.name == "000002"
         assert recorded.run.resources["learners"].stored_rows == [rows[0], 0]
         assert recorded.run.resources["policies"].updates_of("main_exploiter") == 4
