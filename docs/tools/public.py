@@ -49,7 +49,7 @@ INTERNAL = {
     "QNetwork": "takes_timelines torso",
     "RayExecutor": "inline share spawn stash",
     "ReplayBuffer": f"{_ACTORS} call_all homes is_warm publish rows_past_warmup sequence_rows shard_capacity "
-    "shard_warmup_rows",
+    "giving_up shard_warmup_rows streamed_state",
     "ReplayRatio": _SCHEDULE,
     "Resource": "acquire handle_version prefer_executor release wait_until_ready",
     "RolloutWorkers": _ACTORS,

@@ -50,7 +50,7 @@ def _naming(site: Site) -> Iterator[None]:
     try:
         yield
     except ConfigError as error:
-        raise site.error(str(error)) from None
+        raise site.error(str(error)) from error
 
 
 def _check_fragments(site: Site, source: Site, rollouts: ParallelRollouts, each_bytes: int) -> None:
