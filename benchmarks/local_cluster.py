@@ -14,8 +14,8 @@ import psutil
 import ray
 from ray.cluster_utils import Cluster
 
-from flowrl.dataflow.actors import ActorGroup
-from flowrl.runtime.ray_internals import loopback_only, without_autoscaler, without_dashboard
+from flowrl.dataflow.actors.group import ActorGroup
+from flowrl.runtime.ray_compat import loopback_only, without_autoscaler, without_dashboard
 
 # Ray's own settings take 16 s to find a node dead.
 QUICK_HEALTH_CHECKS = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 300}

@@ -19,7 +19,7 @@ import numpy as np
 
 import flowrl
 from flowrl.envs.factory import EnvFactory
-from flowrl.envs.remote import RemoteEnvs
+from flowrl.envs.remote.actors import RemoteEnvs
 
 FASTEST_S, SLOWEST_S = 0.005, 0.050
 REQUIRED_RATIO = 1.5

@@ -11,7 +11,7 @@ import flowrl
 import flowrl_plans
 from flowrl import limits
 from flowrl.cli.main import main
-from flowrl.ops import size_checks
+from flowrl.ops.checks import sizes as size_checks
 
 CLUSTER = "head-node:6379"  # Nothing connects to it: the plans are only checked.
 SPACES = flowrl.Spaces(Box(-1, 1, (4,)), Discrete(2))

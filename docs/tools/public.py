@@ -9,7 +9,7 @@ import inspect
 from typing import Any
 
 import flowrl
-from flowrl.runs.config import config_fields, default_of
+from flowrl.runs.config.base import config_fields, default_of
 
 MODULES = ("flowrl", "flowrl.testing", "flowrl.tune", "flowrl_plans")
 """The public API is the `__all__` of these."""

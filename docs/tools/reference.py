@@ -15,7 +15,7 @@ from typing import Any
 import griffe
 from mkdocs.structure.files import File
 
-from flowrl.runs.config import REQUIRED, default_of
+from flowrl.runs.config.base import REQUIRED, default_of
 
 sys.path.append(str(pathlib.Path(__file__).parents[2]))  # MkDocs loads this file by its path.
 
@@ -23,7 +23,7 @@ from docs.tools.public import is_config, is_internal, own_members, own_settings,
 
 TOPICS = {
     "Running a plan": ("flowrl.runs", "flowrl.tune"),
-    "Configs": ("flowrl.runs.presets", "flowrl.runs.config"),
+    "Configs": ("flowrl.runs.config",),
     "Built-in plans": ("flowrl_plans",),
     "Streams and operators": ("flowrl.dataflow",),
     "RL operators": ("flowrl.ops", "flowrl.batch"),
@@ -31,8 +31,13 @@ TOPICS = {
     "Policies and networks": ("flowrl.policies",),
     "Losses": ("flowrl.losses",),
     "Learners and replay": ("flowrl.learning", "flowrl.replay"),
-    "Many agents": ("flowrl.league", "flowrl.learning.store", "flowrl.policies.roster", "flowrl.runs.agents"),
-    "Actors and placement": ("flowrl.runtime", "flowrl.dataflow.placement"),
+    "Many agents": (
+        "flowrl.league",
+        "flowrl.learning.store",
+        "flowrl.policies.roster",
+        "flowrl.runs.config.agents",
+    ),
+    "Actors and placement": ("flowrl.runtime", "flowrl.dataflow.actors.placement"),
     "Testing": ("flowrl.testing",),
     "Errors": ("flowrl.errors",),
 }

@@ -16,13 +16,13 @@ from flowrl.cli.flags import Setting, add_flag, as_flag, settings_of
 from flowrl.cli.merging import merge_on_resume, merge_settings
 from flowrl.cli.registry import PlanFunction, find_plan, registered
 from flowrl.errors import ConfigError, quoted, suggest
-from flowrl.runs.checkpoints import Checkpoints
-from flowrl.runs.config_file import read_config_file
-from flowrl.runs.folder import CONFIG
+from flowrl.runs.config.file import read_config_file
+from flowrl.runs.config.presets import find_preset
+from flowrl.runs.config.values import coerce
 from flowrl.runs.paths import local_path
-from flowrl.runs.presets import find_preset
-from flowrl.runs.stored_settings import read_stored_settings
-from flowrl.runs.values import coerce
+from flowrl.runs.saving.checkpoints import Checkpoints
+from flowrl.runs.saving.folder import CONFIG
+from flowrl.runs.saving.stored_settings import read_stored_settings
 
 logger = logging.getLogger("flowrl")
 

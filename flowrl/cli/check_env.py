@@ -8,13 +8,13 @@ from typing import Any
 
 from flowrl.cli.arguments import Parser
 from flowrl.cli.flags import add_flag, as_flag, settings_of
-from flowrl.envs.checkup import Checkup
+from flowrl.envs.check.multi_agent import GameCheckup
+from flowrl.envs.check.single_agent import Checkup
 from flowrl.envs.factory import EnvFactory
-from flowrl.envs.game_checkup import GameCheckup
-from flowrl.envs.games import is_game
+from flowrl.envs.multi_agent import is_game
 from flowrl.envs.notices import Notices
 from flowrl.errors import FlowrlError, printable
-from flowrl.runs.config import Config, option
+from flowrl.runs.config.base import Config, option
 
 
 class CheckOptions(Config):

@@ -12,20 +12,20 @@ from typing import Any
 import numpy as np
 
 from flowrl.cli.arguments import path_argument
-from flowrl.cli.eval_env import check_finite, choose_env, info_keys_of
-from flowrl.cli.eval_games import count_outcomes, play_games
+from flowrl.cli.evaluation.env import check_finite, choose_env, info_keys_of
+from flowrl.cli.evaluation.multi_agent import count_outcomes, play_games
+from flowrl.cli.evaluation.video import FilmedEnv, filming
 from flowrl.cli.saved_policy import make_parser
-from flowrl.cli.video import FilmedEnv, filming
 from flowrl.dataflow.context import derive_seed
 from flowrl.envs.factory import EnvFactory
 from flowrl.envs.layout import take_rows
 from flowrl.envs.vector import VectorEnv
 from flowrl.errors import ConfigError, check_count, printable
 from flowrl.rollout.episodes import Episode
-from flowrl.runs.checkpoints import find_checkpoint
-from flowrl.runs.exported import ExportedPolicy, load_policy, policy_entry
-from flowrl.runs.summaries import Summarizer
-from flowrl.runs.values import coerce
+from flowrl.runs.config.values import coerce
+from flowrl.runs.export.exported import ExportedPolicy, load_policy, policy_entry
+from flowrl.runs.reporting.summaries import Summarizer
+from flowrl.runs.saving.checkpoints import find_checkpoint
 
 logger = logging.getLogger("flowrl")
 

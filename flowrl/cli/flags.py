@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from flowrl.errors import ConfigError
-from flowrl.runs.config import REQUIRED, config_fields, default_of, field_types, read_setting
-from flowrl.runs.values import choices_of, is_flag, is_sequence, main_type
+from flowrl.runs.config.base import REQUIRED, config_fields, default_of, field_types, read_setting
+from flowrl.runs.config.values import choices_of, is_flag, is_sequence, main_type
 
 _METAVARS: dict[Any, str] = {int: "N", float: "X", dict: "MAPPING", Mapping: "MAPPING"}
 

@@ -7,10 +7,10 @@ from typing import Any, Literal
 
 from flowrl.cli.arguments import read_settings
 from flowrl.cli.train import Overrides
-from flowrl.dataflow import drawing
+from flowrl.dataflow.inspect import drawing
 from flowrl.errors import ConfigError, printable
-from flowrl.runs.config import Config, field_types, option
-from flowrl.runs.options import RunOptions
+from flowrl.runs.config.base import Config, field_types, option
+from flowrl.runs.config.options import RunOptions
 from flowrl.runtime.executor import as_executor
 
 FORMATS = {"text": drawing.to_text, "mermaid": drawing.to_mermaid, "html": drawing.to_html}

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from flowrl.cli.arguments import Parser, path_argument
 from flowrl.errors import ConfigError, printable
 from flowrl.league.table import WinTable
-from flowrl.runs import state as codec
-from flowrl.runs.checkpoints import find_checkpoint
+from flowrl.runs.saving import state as codec
+from flowrl.runs.saving.checkpoints import find_checkpoint
 
 
 def run(arguments: Sequence[str]) -> None:

@@ -76,7 +76,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _run(name: str, arguments: Sequence[str], *, owns_process: bool) -> None:
     # Imported only now, so that the help is quick. Plans load JAX.
-    from flowrl.runs.stopping import stopping
+    from flowrl.runs.stopping.watchdog import stopping
 
     def command() -> None:
         importlib.import_module(f"flowrl.cli.{name.replace('-', '_')}").run(arguments)

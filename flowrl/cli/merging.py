@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from flowrl.errors import quoted
-from flowrl.runs.options import STOP_CONDITIONS
+from flowrl.runs.config.options import STOP_CONDITIONS
 
 logger = logging.getLogger("flowrl")
 

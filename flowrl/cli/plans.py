@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from flowrl.cli.arguments import Parser
 from flowrl.cli.registry import find_plan, registered
 from flowrl.errors import printable
-from flowrl.runs.presets import installed_presets
+from flowrl.runs.config.presets import installed_presets
 
 
 def run(arguments: Sequence[str]) -> None:

@@ -10,13 +10,13 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from flowrl.dataflow.stream import Stream
+from flowrl.dataflow.plan.stream import Stream
 from flowrl.envs.importing import import_object
 from flowrl.errors import ConfigError, suggest
-from flowrl.runs.config import Config, check_names, field_types
+from flowrl.runs.config.base import Config, check_names, field_types
+from flowrl.runs.config.presets import normal_name
+from flowrl.runs.config.values import coerce
 from flowrl.runs.making import as_plan
-from flowrl.runs.presets import normal_name
-from flowrl.runs.values import coerce
 
 ENTRY_POINT_GROUP = "flowrl.plans"
 

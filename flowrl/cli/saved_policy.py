@@ -7,8 +7,8 @@ import pathlib
 from typing import Any
 
 from flowrl.cli.arguments import Parser, path_argument
-from flowrl.runs.checkpoints import find_checkpoint
-from flowrl.runs.exported import policy_entry
+from flowrl.runs.export.exported import policy_entry
+from flowrl.runs.saving.checkpoints import find_checkpoint
 
 
 def make_parser(command: str, description: str) -> Parser:

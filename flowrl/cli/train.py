@@ -11,13 +11,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from flowrl.cli.arguments import read_settings
-from flowrl.dataflow.executor import Executor
+from flowrl.dataflow.actors.executor import Executor
 from flowrl.errors import ConfigError, printable
-from flowrl.runs.config import Config, field_types, option
-from flowrl.runs.config_file import storable
-from flowrl.runs.options import NOT_STORED, RunOptions
-from flowrl.runs.progress import say
+from flowrl.runs.config.base import Config, field_types, option
+from flowrl.runs.config.file import storable
+from flowrl.runs.config.options import NOT_STORED, RunOptions
 from flowrl.runs.recorded import RecordedRun
+from flowrl.runs.reporting.progress import say
 from flowrl.runs.train import train_recorded
 from flowrl.runtime.executor import RayExecutor
 

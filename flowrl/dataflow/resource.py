@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 from flowrl.errors import ConfigError, WiringError
 
 if TYPE_CHECKING:
-    from flowrl.dataflow.executor import Executor
+    from flowrl.dataflow.actors.executor import Executor
 
 
 class Resource:

@@ -14,18 +14,18 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from flowrl.dataflow.failure import describe
-from flowrl.envs.atari import ServeBall, is_atari, make_atari
-from flowrl.envs.games import STATE_KEY, Agent, ManyAgentsError, TurnBased, as_game
 from flowrl.envs.gymnasium_vector import GymnasiumVector
 from flowrl.envs.lookup import look_up
 from flowrl.envs.mask_method import METHOD, with_method_masks
+from flowrl.envs.multi_agent import STATE_KEY, Agent, ManyAgentsError, TurnBased, as_game
 from flowrl.envs.notices import Notices
-from flowrl.envs.pool import PoolTask
 from flowrl.envs.previous import OBS_KEY, ObservePrevious, Previous
 from flowrl.envs.restarts import EnvRestarts
-from flowrl.envs.sharing import own_kwargs
+from flowrl.envs.suites.atari import ServeBall, is_atari, make_atari
+from flowrl.envs.suites.envpool import PoolTask
+from flowrl.envs.validation.sharing import own_kwargs
+from flowrl.envs.validation.wrappers import wrapper_faults
 from flowrl.envs.vector import EnvList, VectorEnv
-from flowrl.envs.wrappers import wrapper_faults
 from flowrl.errors import ConfigError
 
 # The vector forms of the JAX envs reset all copies' steps together.

@@ -12,15 +12,15 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from flowrl.envs.games import no_attribute
 from flowrl.envs.layout import Array, take_rows
 from flowrl.envs.mask_method import vector_method, with_method_masks
 from flowrl.envs.masks import MASK_KEY, InfoMasks, flatten_mask
+from flowrl.envs.multi_agent import no_attribute
 from flowrl.envs.notices import EnvContractError, Notices
-from flowrl.envs.observation_check import ObservationCheck
-from flowrl.envs.returned import NUMBER_TYPES, as_flag, as_flags, as_reset_pair, as_reward, as_rewards
-from flowrl.envs.sharing import Lease
 from flowrl.envs.spaces import is_supported, map_space
+from flowrl.envs.validation.observations import ObservationCheck
+from flowrl.envs.validation.returned import NUMBER_TYPES, as_flag, as_flags, as_reset_pair, as_reward, as_rewards
+from flowrl.envs.validation.sharing import Lease
 from flowrl.envs.vector import VectorEnv
 from flowrl.errors import ConfigError
 from flowrl.trees import Tree

@@ -9,10 +9,11 @@ from typing import Any
 
 import gymnasium as gym
 
-from flowrl.envs import no_velocity, two_cartpoles, zoo
-from flowrl.envs.atari import is_atari
 from flowrl.envs.importing import import_module, import_object
-from flowrl.envs.pool import PREFIX, PoolTask
+from flowrl.envs.suites import no_velocity, two_cartpoles
+from flowrl.envs.suites import pettingzoo as zoo
+from flowrl.envs.suites.atari import is_atari
+from flowrl.envs.suites.envpool import PREFIX, PoolTask
 from flowrl.errors import ConfigError, suggest
 
 _EXTRAS = {"gymnasium.envs.box2d": ("Box2D", "box2d"), "gymnasium.envs.mujoco": ("mujoco", "mujoco")}

@@ -12,8 +12,8 @@ import numpy as np
 
 from flowrl.envs.masks import MASK_KEY, check_mask_size, flatten_mask
 from flowrl.envs.notices import Notices
-from flowrl.envs.returned import as_flag, as_reset_pair
 from flowrl.envs.spaces import mask_size
+from flowrl.envs.validation.returned import as_flag, as_reset_pair
 from flowrl.trees import Tree
 
 METHOD = "action_masks"

@@ -12,14 +12,14 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from flowrl.envs.games import ManyAgentsError, is_game, no_attribute
 from flowrl.envs.layout import Array, Layout, take_rows
 from flowrl.envs.masks import MASK_KEY, InfoMasks
+from flowrl.envs.multi_agent import ManyAgentsError, is_game, no_attribute
 from flowrl.envs.notices import EnvContractError, Notices
-from flowrl.envs.observation_check import ObservationCheck
 from flowrl.envs.restarts import EnvRestarts
-from flowrl.envs.returned import NUMBER_TYPES, as_flag, as_reset_pair, as_reward
-from flowrl.envs.sharing import Lease
+from flowrl.envs.validation.observations import ObservationCheck
+from flowrl.envs.validation.returned import NUMBER_TYPES, as_flag, as_reset_pair, as_reward
+from flowrl.envs.validation.sharing import Lease
 from flowrl.errors import ConfigError
 from flowrl.trees import Tree
 

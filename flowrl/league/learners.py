@@ -10,17 +10,17 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
-from flowrl.dataflow.actors import ReplacedError
+from flowrl.dataflow.actors.executor import Executor, Shared
+from flowrl.dataflow.actors.group import ReplacedError
+from flowrl.dataflow.actors.placement import Placement
+from flowrl.dataflow.actors.stash import Filed
 from flowrl.dataflow.context import Context
-from flowrl.dataflow.executor import Executor, Shared
-from flowrl.dataflow.placement import Placement
-from flowrl.dataflow.stash import Filed
 from flowrl.errors import ConfigError, check_count
 from flowrl.learning import devices
 from flowrl.learning.by_policy import LearnerByPolicy
-from flowrl.learning.kinds import Kinds
 from flowrl.learning.learner import Learner
-from flowrl.learning.store import PolicyStore
+from flowrl.learning.store.kinds import Kinds
+from flowrl.learning.store.policy_store import PolicyStore
 from flowrl.limits import JAX_ACTOR_BYTES, check_processes
 from flowrl.policies.backend import WORKER_ENV_VARS
 from flowrl.policies.weights import Weights
@@ -176,7 +176,9 @@ class LearnerActors(ReplayBuffer):
             return True
         if not isinstance(self.executor, RayExecutor):
             return False
-        from flowrl.runtime.nodes import live_nodes  # It imports Ray, which must wait until the session is open.
+        from flowrl.runtime.placement.nodes import (
+            live_nodes,  # It imports Ray, which must wait until the session is open.
+        )
 
         return any(node.total.get("GPU") for node in live_nodes().values())
 

@@ -30,7 +30,7 @@ from flowrl.learning.transitions import outputs_for
 from flowrl.learning.update import Report, TargetRule, TrainState
 from flowrl.limits import MAX_UPDATES
 from flowrl.losses.context import Loss, Prepare
-from flowrl.policies.actions import warn_of_bounds
+from flowrl.policies.encoding.actions import warn_of_bounds
 from flowrl.policies.policy import Policy
 from flowrl.policies.weights import Weights
 

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from flowrl.batch import Batch
-from flowrl.dataflow.aggregate import Aggregate
 from flowrl.dataflow.context import Context
-from flowrl.dataflow.gathers import Gather, Prefetch
-from flowrl.dataflow.generic import Filter, Shuffle, Take, Tap
-from flowrl.dataflow.merge import Merge
-from flowrl.dataflow.operator import Fork, Operator
-from flowrl.dataflow.wiring import Site
+from flowrl.dataflow.plan.aggregate import Aggregate
+from flowrl.dataflow.plan.gathers import Gather, Prefetch
+from flowrl.dataflow.plan.generic import Filter, Shuffle, Take, Tap
+from flowrl.dataflow.plan.merge import Merge
+from flowrl.dataflow.plan.operator import Fork, Operator
+from flowrl.dataflow.plan.wiring import Site
 from flowrl.errors import ConfigError, check_count, check_positive, suggest
 from flowrl.ops.results import expect
 from flowrl.ops.rollout import ConcatBatches, ParallelRollouts

@@ -6,11 +6,11 @@ import dataclasses
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from flowrl.dataflow.actors import Invocation, ReplacedError
+from flowrl.dataflow.actors.group import Invocation, ReplacedError
 from flowrl.dataflow.context import Context
-from flowrl.dataflow.operator import Operator
-from flowrl.dataflow.sources import ParallelSource
-from flowrl.dataflow.wiring import Site
+from flowrl.dataflow.plan.operator import Operator
+from flowrl.dataflow.plan.sources import ParallelSource
+from flowrl.dataflow.plan.wiring import Site
 from flowrl.errors import ConfigError, check_count
 from flowrl.ops.results import EVALUATIONS, Evaluation, TrainResult, evaluations_of, expect
 from flowrl.ops.trainables import Trainable, as_local_learner, send_weights

@@ -9,8 +9,8 @@ import numpy as np
 
 from flowrl.batch import Batch
 from flowrl.dataflow.context import derive_seed
-from flowrl.dataflow.operator import Operator
-from flowrl.dataflow.wiring import Site
+from flowrl.dataflow.plan.operator import Operator
+from flowrl.dataflow.plan.wiring import Site
 from flowrl.errors import ConfigError, WiringError, check_count
 from flowrl.learning.gradients import Gradients
 from flowrl.losses.no_target import NoTargetError

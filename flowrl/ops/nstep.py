@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flowrl.batch import Batch
-from flowrl.dataflow.wiring import Site
+from flowrl.dataflow.plan.wiring import Site
 from flowrl.errors import check_count, check_fraction
 from flowrl.ops.joining import Joining, links_up, prefixed, source_of, with_stepped
 from flowrl.ops.results import expect

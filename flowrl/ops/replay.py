@@ -9,15 +9,15 @@ from typing import Any, Never
 import numpy as np
 
 from flowrl.batch import Batch
-from flowrl.dataflow.actors import START_TIMEOUT_S, Invocation, ReplacedError, unwrap
+from flowrl.dataflow.actors.executor import Call
+from flowrl.dataflow.actors.group import START_TIMEOUT_S, Invocation, ReplacedError, unwrap
 from flowrl.dataflow.context import Context
-from flowrl.dataflow.executor import Call
-from flowrl.dataflow.operator import Operator
-from flowrl.dataflow.sources import ParallelSource
-from flowrl.dataflow.wiring import Site
+from flowrl.dataflow.plan.operator import Operator
+from flowrl.dataflow.plan.sources import ParallelSource
+from flowrl.dataflow.plan.wiring import Site
 from flowrl.errors import ActorLostError, ConfigError, check_count
 from flowrl.learning.transitions import as_transitions, outputs_for
-from flowrl.ops.replay_checks import check_storing
+from flowrl.ops.checks.replay import check_storing
 from flowrl.ops.results import TrainResult, expect
 from flowrl.ops.trainables import Trainable, maths_of
 from flowrl.replay.buffer import ReplayBuffer, ShardRef, Stored

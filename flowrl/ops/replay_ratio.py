@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from flowrl.dataflow.schedules import Schedule, Scheduled
-from flowrl.dataflow.step import Stages, walk
+from flowrl.dataflow.plan.schedules import Schedule, Scheduled
+from flowrl.dataflow.plan.step import Stages, walk
 from flowrl.errors import WiringError, check_positive
 from flowrl.ops.replay import Replay, StoreToReplay
 from flowrl.replay.buffer import ReplayBuffer

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from flowrl.batch import Batch
-from flowrl.dataflow.aggregate import Aggregate
-from flowrl.dataflow.gathers import Gather, Prefetch, SyncGather
-from flowrl.dataflow.operator import Operator
-from flowrl.dataflow.sources import ParallelSource
-from flowrl.dataflow.wiring import Site
+from flowrl.dataflow.plan.aggregate import Aggregate
+from flowrl.dataflow.plan.gathers import Gather, Prefetch, SyncGather
+from flowrl.dataflow.plan.operator import Operator
+from flowrl.dataflow.plan.sources import ParallelSource
+from flowrl.dataflow.plan.wiring import Site
 from flowrl.errors import ConfigError, check_count
 from flowrl.ops.results import EPISODES, expect
 from flowrl.ops.transfer import TransferToDevice
@@ -52,7 +52,7 @@ class ParallelRollouts(ParallelSource[Batch]):
 
     def check(self, site: Site) -> None:
         if isinstance(self.actors, _WithEnv):
-            from flowrl.ops.size_checks import check_sizes  # It loads JAX, which a plan on fakes does without.
+            from flowrl.ops.checks.sizes import check_sizes  # It loads JAX, which a plan on fakes does without.
 
             check_sizes(site)
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from flowrl.batch import DEFAULT_POLICY, Batch
-from flowrl.dataflow.actors import ActorGroup
+from flowrl.dataflow.actors.group import ActorGroup
 from flowrl.dataflow.context import Context
-from flowrl.dataflow.operator import In, Operator
-from flowrl.dataflow.wiring import Site
+from flowrl.dataflow.plan.operator import In, Operator
+from flowrl.dataflow.plan.wiring import Site
 from flowrl.errors import ConfigError, check_count, check_fraction, check_positive
 from flowrl.ops.results import EPISODES, TrainResult, expect
 from flowrl.ops.rollout import known_shape

@@ -8,14 +8,14 @@ from __future__ import annotations
 import contextlib
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
-from flowrl.dataflow.actors import ActorGroup
+from flowrl.dataflow.actors.group import ActorGroup
 from flowrl.dataflow.context import Context
 from flowrl.errors import ConfigError
 from flowrl.learning.by_policy import LearnerByPolicy, LossByPolicy
 
 if TYPE_CHECKING:
     from flowrl.learning.learner import Learner
-    from flowrl.learning.store import PolicyStore
+    from flowrl.learning.store.policy_store import PolicyStore
 
 Trainable: TypeAlias = "Learner | PolicyStore"
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
-from flowrl.dataflow.actors import ActorGroup
+from flowrl.dataflow.actors.group import ActorGroup
 from flowrl.dataflow.context import Context
-from flowrl.dataflow.operator import Operator
-from flowrl.dataflow.wiring import Site
+from flowrl.dataflow.plan.operator import Operator
+from flowrl.dataflow.plan.wiring import Site
 from flowrl.errors import ConfigError, check_count
 from flowrl.ops.train import require_training
 from flowrl.ops.trainables import Trainable, as_local_learner, send_weights

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flowrl.errors import ConfigError, check_count, check_fraction
-from flowrl.policies.actions import require_bounded, require_discrete
 from flowrl.policies.distributions import MASKED_LOGIT, Categorical
+from flowrl.policies.encoding.actions import require_bounded, require_discrete
 from flowrl.policies.network import Outputs
 
 MIN_WORKERS_FOR_OWN_EPSILON = 8

@@ -20,11 +20,11 @@ from flowrl.envs.masks import MASK_KEY
 from flowrl.envs.spaces import leaf_spaces
 from flowrl.errors import ConfigError
 from flowrl.policies import backend, constants
-from flowrl.policies.actions import ActionDecoder
 from flowrl.policies.compile_cache import use_compile_cache
-from flowrl.policies.narrowing import Narrowing, fits_32_bits
+from flowrl.policies.encoding.actions import ActionDecoder
+from flowrl.policies.encoding.narrowing import Narrowing, fits_32_bits
+from flowrl.policies.encoding.observations import NORMALIZED_LIMIT, ObservationEncoder
 from flowrl.policies.network import Network, Outputs, is_recurrent, step
-from flowrl.policies.observations import NORMALIZED_LIMIT, ObservationEncoder
 from flowrl.policies.weights import Weights
 
 Params = Mapping[str, Any]

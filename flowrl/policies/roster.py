@@ -10,10 +10,10 @@ from typing import Any, Protocol, Self, TypeAlias
 import gymnasium as gym
 import numpy as np
 
-from flowrl.dataflow.actors import ActorGroup
-from flowrl.dataflow.executor import Shared
+from flowrl.dataflow.actors.executor import Shared
+from flowrl.dataflow.actors.group import ActorGroup
 from flowrl.dataflow.resource import Resource
-from flowrl.envs.games import Agent
+from flowrl.envs.multi_agent import Agent
 from flowrl.errors import ConfigError
 from flowrl.policies.exploration import Exploration
 from flowrl.policies.policy import Policy

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from flowrl.batch import DEFAULT_POLICY
-from flowrl.dataflow.actors import ActorGroup, ReplacedError
-from flowrl.dataflow.executor import ActorRef, Executor
-from flowrl.dataflow.placement import Placement
+from flowrl.dataflow.actors.executor import ActorRef, Executor
+from flowrl.dataflow.actors.group import ActorGroup, ReplacedError
+from flowrl.dataflow.actors.placement import Placement
 from flowrl.errors import ConfigError, check_count, check_fraction
 from flowrl.limits import check_processes
 from flowrl.replay.by_policy import PolicyShards

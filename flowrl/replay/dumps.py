@@ -10,7 +10,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from flowrl.dataflow.actors import ActorGroup, ReplacedError
+from flowrl.dataflow.actors.group import ActorGroup, ReplacedError
 from flowrl.replay.by_policy import Part
 from flowrl.replay.streamed import StreamedArray
 from flowrl.trees import Tree, map_leaves

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flowrl.policies import backend, network
+from flowrl.policies.inference.numpy_program import NumpyProgram
 from flowrl.policies.model import Model
-from flowrl.policies.numpy_program import NumpyProgram
 from flowrl.policies.policy import Policy
 from flowrl.policies.timeline import where_rows
 from flowrl.policies.weights import Weights

@@ -9,14 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flowrl.batch import Batch
-from flowrl.envs.hosted_game import HostedGame, LocalGames
+from flowrl.envs.remote.multi_agent_host import HostedGame, LocalGames
 from flowrl.policies.moments import Moments
 from flowrl.policies.roster import LISTING_PREFIX, MATCH_DATA_KEY, Cast
 from flowrl.rollout.episodes import Episode
-from flowrl.rollout.game_sampler import GameSampler
-from flowrl.rollout.lanes import Lanes
-from flowrl.rollout.players import Players
-from flowrl.rollout.seats import KindActor
+from flowrl.rollout.samplers.agents import KindActor
+from flowrl.rollout.samplers.columns import Lanes
+from flowrl.rollout.samplers.multi_agent import GameSampler
+from flowrl.rollout.samplers.policy_cache import Players
 from flowrl.rollout.worker_base import Worker, WorkerSpec
 
 

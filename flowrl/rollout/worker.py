@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flowrl.batch import Batch, Origin
-from flowrl.envs.hosted import HostedEnv
+from flowrl.envs.remote.host import HostedEnv
 from flowrl.policies.moments import Moments
 from flowrl.policies.weights import Weights
 from flowrl.rollout.acting import Actor
 from flowrl.rollout.episodes import Episode
-from flowrl.rollout.remote_sampler import RemoteSampler
-from flowrl.rollout.sampler import Sampler
+from flowrl.rollout.samplers.remote import RemoteSampler
+from flowrl.rollout.samplers.vector import Sampler
 from flowrl.rollout.worker_base import Worker, WorkerSpec
 from flowrl.trees import named_leaves
 

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from flowrl.dataflow.actors.executor import Executor
 from flowrl.dataflow.context import derive_seed
-from flowrl.dataflow.executor import Executor
 from flowrl.envs.factory import EnvFactory
-from flowrl.envs.remote import EnvActors, RemoteEnvs
+from flowrl.envs.remote.actors import EnvActors, RemoteEnvs
 from flowrl.envs.restarts import EnvRestarts
 from flowrl.policies.exploration import Exploration
 from flowrl.policies.roster import Match

@@ -11,11 +11,11 @@ from typing import Any, Literal
 import gymnasium as gym
 import numpy as np
 
-from flowrl.dataflow.actors import ActorGroup
-from flowrl.dataflow.executor import Executor
-from flowrl.dataflow.placement import Placement
+from flowrl.dataflow.actors.executor import Executor
+from flowrl.dataflow.actors.group import ActorGroup
+from flowrl.dataflow.actors.placement import Placement
 from flowrl.envs.factory import EnvLike, as_factory
-from flowrl.envs.remote import RemoteEnvs
+from flowrl.envs.remote.actors import RemoteEnvs
 from flowrl.envs.spaces import LEAF_KINDS, leaf_spaces
 from flowrl.errors import ConfigError, check_count
 from flowrl.limits import (

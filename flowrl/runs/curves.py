@@ -15,11 +15,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flowrl.errors import ConfigError
-from flowrl.runs.config_file import UNSTORABLE
-from flowrl.runs.folder import CONFIG, RUN
-from flowrl.runs.metrics import METRICS, read_reports
-from flowrl.runs.options import STOP_CONDITIONS
-from flowrl.runs.stored_settings import read_stored_settings
+from flowrl.runs.config.file import UNSTORABLE
+from flowrl.runs.config.options import STOP_CONDITIONS
+from flowrl.runs.reporting.metrics import METRICS, read_reports
+from flowrl.runs.saving.folder import CONFIG, RUN
+from flowrl.runs.saving.stored_settings import read_stored_settings
 
 logger = logging.getLogger("flowrl")
 

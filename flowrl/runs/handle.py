@@ -14,21 +14,21 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any, Generic, Self, TypeVar
 
-from flowrl.dataflow.editing import resolve
-from flowrl.dataflow.executor import Executor
-from flowrl.dataflow.gathers import Gather
-from flowrl.dataflow.pipeline import NOTHING
-from flowrl.dataflow.profile import Profile, profile_of
-from flowrl.dataflow.stream import Stream
-from flowrl.dataflow.wiring import locate
+from flowrl.dataflow.actors.executor import Executor
+from flowrl.dataflow.inspect.profile import Profile, profile_of
+from flowrl.dataflow.plan.editing import resolve
+from flowrl.dataflow.plan.gathers import Gather
+from flowrl.dataflow.plan.stream import Stream
+from flowrl.dataflow.plan.wiring import locate
+from flowrl.dataflow.runner.pipeline import NOTHING
 from flowrl.errors import ConfigError, FlowrlError
-from flowrl.runs.checkpoint import SaveError
-from flowrl.runs.cut_off import half_changed, spares_driver, stack_of
-from flowrl.runs.options import RunOptions
+from flowrl.runs.config.options import RunOptions
 from flowrl.runs.recorded import RecordedRun
-from flowrl.runs.reporters import Reporter
-from flowrl.runs.reports import Report
-from flowrl.runs.signals import DeferredSignals
+from flowrl.runs.reporting.reporters import Reporter
+from flowrl.runs.reporting.reports import Report
+from flowrl.runs.saving.checkpoint import SaveError
+from flowrl.runs.stopping.cut_off import half_changed, spares_driver, stack_of
+from flowrl.runs.stopping.signals import DeferredSignals
 
 logger = logging.getLogger("flowrl")
 

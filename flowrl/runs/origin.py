@@ -11,14 +11,14 @@ from typing import Any
 
 import cloudpickle
 
+from flowrl.dataflow.plan.stream import Stream
 from flowrl.dataflow.resource import Resource
-from flowrl.dataflow.stream import Stream
 from flowrl.errors import ConfigError, quoted
-from flowrl.runs.config import config_fields, default_of
-from flowrl.runs.config_file import UNSTORABLE, storable
-from flowrl.runs.options import NOT_STORED, RunOptions
+from flowrl.runs.config.base import config_fields, default_of
+from flowrl.runs.config.file import UNSTORABLE, storable
+from flowrl.runs.config.options import NOT_STORED, RunOptions
 from flowrl.runs.paths import local_path
-from flowrl.runs.stored_settings import read_stored_settings
+from flowrl.runs.saving.stored_settings import read_stored_settings
 
 logger = logging.getLogger("flowrl")
 

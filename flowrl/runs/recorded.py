@@ -7,23 +7,23 @@ import pathlib
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Self
 
-from flowrl.dataflow.executor import Executor
-from flowrl.dataflow.profile import profile_of
-from flowrl.dataflow.stream import Stream
-from flowrl.dataflow.trace import TraceFile
+from flowrl.dataflow.actors.executor import Executor
+from flowrl.dataflow.inspect.profile import profile_of
+from flowrl.dataflow.inspect.trace import TraceFile
+from flowrl.dataflow.plan.stream import Stream
 from flowrl.errors import ConfigError
-from flowrl.runs.checkpoint import Checkpoint
-from flowrl.runs.checkpoints import find_checkpoint
-from flowrl.runs.folder import RunFolder
-from flowrl.runs.holders import check_saveable
+from flowrl.runs.config.options import RunOptions
 from flowrl.runs.making import as_plan, make_run
-from flowrl.runs.options import RunOptions
 from flowrl.runs.origin import find_settings
 from flowrl.runs.paths import local_path, trace_path
-from flowrl.runs.reporters import Reporter, Reporters
-from flowrl.runs.reports import Monitor, Report
-from flowrl.runs.restoring import Initializing, Resuming, naming_edits, state_to_resume
-from flowrl.runs.saving import Saver
+from flowrl.runs.reporting.reporters import Reporter, Reporters
+from flowrl.runs.reporting.reports import Monitor, Report
+from flowrl.runs.saver import Saver
+from flowrl.runs.saving.checkpoint import Checkpoint
+from flowrl.runs.saving.checkpoints import find_checkpoint
+from flowrl.runs.saving.folder import RunFolder
+from flowrl.runs.saving.holders import check_saveable
+from flowrl.runs.saving.restoring import Initializing, Resuming, naming_edits, state_to_resume
 
 
 class RecordedRun:

@@ -8,14 +8,14 @@ import pathlib
 from collections.abc import Iterable
 from typing import Any
 
-from flowrl.dataflow.executor import Executor
-from flowrl.dataflow.profile import Profile
-from flowrl.dataflow.stream import Stream
-from flowrl.runs.options import RunOptions
+from flowrl.dataflow.actors.executor import Executor
+from flowrl.dataflow.inspect.profile import Profile
+from flowrl.dataflow.plan.stream import Stream
+from flowrl.runs.config.options import RunOptions
 from flowrl.runs.recorded import RecordedRun
-from flowrl.runs.reporters import Reporter
-from flowrl.runs.reports import Report
-from flowrl.runs.stopping import stopping
+from flowrl.runs.reporting.reporters import Reporter
+from flowrl.runs.reporting.reports import Report
+from flowrl.runs.stopping.watchdog import stopping
 from flowrl.runs.training import CLOSE_S, Training
 
 

@@ -9,14 +9,14 @@ import pathlib
 from collections.abc import Callable
 from types import FrameType
 
-from flowrl.dataflow.actors import ActorGroup
-from flowrl.dataflow.profile import Profile, profile_of
-from flowrl.runs.checkpoint import SaveError
-from flowrl.runs.cut_off import Stack, half_changed, in_update, place, spares_driver, stack_at, stack_of
-from flowrl.runs.progress import announce_start, say, show_progress
+from flowrl.dataflow.actors.group import ActorGroup
+from flowrl.dataflow.inspect.profile import Profile, profile_of
 from flowrl.runs.recorded import RecordedRun
-from flowrl.runs.reports import Report
-from flowrl.runs.stopping import UNWIND_S, CutOff, Stop
+from flowrl.runs.reporting.progress import announce_start, say, show_progress
+from flowrl.runs.reporting.reports import Report
+from flowrl.runs.saving.checkpoint import SaveError
+from flowrl.runs.stopping.cut_off import Stack, half_changed, in_update, place, spares_driver, stack_at, stack_of
+from flowrl.runs.stopping.watchdog import UNWIND_S, CutOff, Stop
 from flowrl.runtime.session import SESSION
 
 logger = logging.getLogger("flowrl")

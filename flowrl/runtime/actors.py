@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from flowrl.dataflow.actors import ActorGroup
-from flowrl.dataflow.executor import Executor
-from flowrl.dataflow.placement import Placement
+from flowrl.dataflow.actors.executor import Executor
+from flowrl.dataflow.actors.group import ActorGroup
+from flowrl.dataflow.actors.placement import Placement
 from flowrl.errors import ConfigError
 from flowrl.limits import check_processes
 from flowrl.runtime.executor import as_executor

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from flowrl.dataflow.executor import ActorRef, ActorSpec, Executor, Shared
-from flowrl.dataflow.inline import InlineExecutor
+from flowrl.dataflow.actors.executor import ActorRef, ActorSpec, Executor, Shared
+from flowrl.dataflow.actors.inline import InlineExecutor
 from flowrl.errors import ConfigError, suggest
 from flowrl.runtime.address import split_address
 from flowrl.runtime.session import SESSION

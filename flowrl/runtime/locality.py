@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from flowrl.dataflow.executor import Executor
+from flowrl.dataflow.actors.executor import Executor
 from flowrl.runtime.address import job_address
 from flowrl.runtime.executor import RayExecutor
 from flowrl.runtime.session import SESSION

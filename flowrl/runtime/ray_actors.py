@@ -9,15 +9,15 @@ from typing import Any
 
 import ray
 
-from flowrl.dataflow.executor import ActorRef, ActorSpec, Call, Shared
-from flowrl.dataflow.placement import PlacementError
+from flowrl.dataflow.actors.executor import ActorRef, ActorSpec, Call, Shared
+from flowrl.dataflow.actors.placement import PlacementError
 from flowrl.errors import ActorLostError
 from flowrl.runtime.health import RayLostError
 from flowrl.runtime.local_modules import collect
-from flowrl.runtime.placing import POLL_S, Crew, Search
+from flowrl.runtime.placement.placing import POLL_S, Crew, Search
+from flowrl.runtime.placement.reservations import SETTLE_S, Reservation
 from flowrl.runtime.ray_calls import Packed, RayCall
 from flowrl.runtime.ray_host import RayHost, Surroundings
-from flowrl.runtime.reservations import SETTLE_S, Reservation
 from flowrl.runtime.session import SESSION
 
 # Ray's head would keep a record of every call, which grows to hundreds of megabytes.

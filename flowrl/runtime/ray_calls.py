@@ -12,7 +12,7 @@ import ray
 import ray.cloudpickle
 import ray.exceptions
 
-from flowrl.dataflow.executor import Call, Shared, TransferError
+from flowrl.dataflow.actors.executor import Call, Shared, TransferError
 from flowrl.errors import ActorLostError, FlowrlError
 from flowrl.runtime.wire import MAX_INLINE_BYTES, pack, unpack
 

@@ -7,12 +7,12 @@ import os
 import sys
 from collections.abc import Mapping
 
-from flowrl.dataflow.executor import Shared
-from flowrl.dataflow.host import Host
+from flowrl.dataflow.actors.executor import Shared
+from flowrl.dataflow.actors.host import Host
+from flowrl.runtime.embedded.shielding import unshield_children
 from flowrl.runtime.local_modules import install
-from flowrl.runtime.nodes import own_node
+from flowrl.runtime.placement.nodes import own_node
 from flowrl.runtime.session import SESSION
-from flowrl.runtime.shielding import unshield_children
 from flowrl.runtime.wire import Message, pack, unpack
 
 # Else the first actor to use JAX on a GPU would take most of its memory, though it may share it.

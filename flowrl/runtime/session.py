@@ -13,9 +13,11 @@ from typing import Any, Protocol
 
 from flowrl.errors import ConfigError, FlowrlError
 from flowrl.runtime.address import check_answers, is_loopback, job_address, same_address
-from flowrl.runtime.cpus import usable_cpus
+from flowrl.runtime.embedded.cpus import usable_cpus
+from flowrl.runtime.embedded.reaper import MARK, reaping
+from flowrl.runtime.embedded.shielding import shield_children
 from flowrl.runtime.health import RECONNECT_VARIABLE, Health, RayLostError, Server, patience_s
-from flowrl.runtime.ray_internals import (
+from flowrl.runtime.ray_compat import (
     QUIET,
     environment,
     keeping_loopback_address,
@@ -26,8 +28,6 @@ from flowrl.runtime.ray_internals import (
     without_crash_handler,
     without_dashboard,
 )
-from flowrl.runtime.reaper import MARK, reaping
-from flowrl.runtime.shielding import shield_children
 
 logger = logging.getLogger("flowrl")
 

@@ -6,8 +6,8 @@ import random
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 
-from flowrl.dataflow.actors import ActorGroup
-from flowrl.dataflow.inline import InlineActor, InlineExecutor
+from flowrl.dataflow.actors.group import ActorGroup
+from flowrl.dataflow.actors.inline import InlineActor, InlineExecutor
 from flowrl.errors import ConfigError, suggest
 
 KILL = "kill "

@@ -9,12 +9,12 @@ from typing import Any
 
 import cloudpickle
 
+from flowrl.dataflow.actors.executor import ActorRef
 from flowrl.dataflow.context import Context, derive_seed
-from flowrl.dataflow.executor import ActorRef
 from flowrl.dataflow.ledger import Envelope, Facts
-from flowrl.dataflow.pipeline import NOTHING, Node, Pipeline
+from flowrl.dataflow.plan.step import Stages, Step, walk
 from flowrl.dataflow.resource import Resource
-from flowrl.dataflow.step import Stages, Step, walk
+from flowrl.dataflow.runner.pipeline import NOTHING, Node, Pipeline
 
 
 class Bench:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flowrl.batch import DEFAULT_POLICY, Batch
-from flowrl.dataflow.actors import ActorGroup
-from flowrl.dataflow.executor import Executor
+from flowrl.dataflow.actors.executor import Executor
+from flowrl.dataflow.actors.group import ActorGroup
 from flowrl.errors import ConfigError, check_count
 from flowrl.policies.weights import Weights
 from flowrl.rollout.episodes import Episode

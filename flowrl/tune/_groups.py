@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from flowrl.dataflow.actors import ActorGroup
-from flowrl.dataflow.placement import Placement
+from flowrl.dataflow.actors.group import ActorGroup
+from flowrl.dataflow.actors.placement import Placement
+from flowrl.dataflow.plan.stream import Stream
 from flowrl.dataflow.resource import with_dependencies
-from flowrl.dataflow.stream import Stream
-from flowrl.runtime.bundles import Group
+from flowrl.runtime.placement.bundles import Group
 
 
 def groups_of(plan: Stream[Any], driver: Placement) -> Iterator[Group]:

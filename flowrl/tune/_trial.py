@@ -20,22 +20,23 @@ import cloudpickle
 import ray
 from ray import tune
 
-from flowrl.dataflow.actors import ActorGroup
-from flowrl.dataflow.placement import Placement
-from flowrl.dataflow.stream import Stream
+from flowrl.dataflow.actors.group import ActorGroup
+from flowrl.dataflow.actors.placement import Placement
+from flowrl.dataflow.plan.stream import Stream
 from flowrl.errors import ConfigError
 from flowrl.limits import check_processes
-from flowrl.runs.checkpoints import FOLDER
-from flowrl.runs.folder import CONFIG, RUN
+from flowrl.runs.config.options import RunOptions
 from flowrl.runs.making import as_plan
-from flowrl.runs.metrics import METRICS
-from flowrl.runs.options import RunOptions
 from flowrl.runs.origin import settings_of
 from flowrl.runs.recorded import RecordedRun
-from flowrl.runtime import bundles, local_modules
-from flowrl.runtime.nodes import live_nodes
+from flowrl.runs.reporting.metrics import METRICS
+from flowrl.runs.saving.checkpoints import FOLDER
+from flowrl.runs.saving.folder import CONFIG, RUN
+from flowrl.runtime import local_modules
+from flowrl.runtime.embedded.shielding import unshield_children
+from flowrl.runtime.placement import bundles
+from flowrl.runtime.placement.nodes import live_nodes
 from flowrl.runtime.session import SESSION
-from flowrl.runtime.shielding import unshield_children
 from flowrl.tune._groups import groups_of
 
 logger = logging.getLogger("flowrl")

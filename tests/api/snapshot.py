@@ -19,9 +19,9 @@ import flowrl_plans
 from docs.tools.public import field_names, is_config, is_internal, own_members, own_settings, public_api, public_bases
 from flowrl.cli.arguments import Parser
 from flowrl.cli.main import COMMANDS, EXIT_STATUSES
-from flowrl.runs.config import REQUIRED, default_of, field_types
-from flowrl.runs.config_file import read_config_file
-from flowrl.runs.values import choices_of
+from flowrl.runs.config.base import REQUIRED, default_of, field_types
+from flowrl.runs.config.file import read_config_file
+from flowrl.runs.config.values import choices_of
 from tests.runs.make_saved import config_class
 
 ROOT = pathlib.Path(__file__).parents[2]

@@ -10,9 +10,9 @@ import pytest
 from gymnasium import spaces
 
 from flowrl.cli.main import main
-from flowrl.envs.zoo import ZooEnv
-from tests.agents.games import Staggered, Unlike
+from flowrl.envs.suites.pettingzoo import ZooEnv
 from tests.envs.fakes import Masked, Nested, in_every_mode
+from tests.envs.multi_agent_fakes import Staggered, Unlike
 
 ZEROS = np.zeros(2, np.float32)
 

@@ -13,8 +13,8 @@ import flowrl
 from flowrl.cli import registry
 from flowrl.cli.arguments import read_settings
 from flowrl.cli.main import main
-from flowrl.runs.config_file import read_config_file, storable
-from flowrl.runs.options import RunOptions
+from flowrl.runs.config.file import read_config_file, storable
+from flowrl.runs.config.options import RunOptions
 
 
 class Pace(enum.Enum):

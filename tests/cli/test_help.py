@@ -7,8 +7,8 @@ import pytest
 from flowrl.cli.main import COMMANDS, main
 from flowrl.cli.registry import find_plan, registered
 from flowrl.cli.train import Overrides
-from flowrl.runs.config import config_fields
-from flowrl.runs.options import RunOptions
+from flowrl.runs.config.base import config_fields
+from flowrl.runs.config.options import RunOptions
 
 
 @pytest.fixture

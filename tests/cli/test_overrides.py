@@ -9,12 +9,12 @@ import gymnasium as gym
 import pytest
 
 import flowrl
-from flowrl.cli.eval_env import choose_env
+from flowrl.cli.evaluation.env import choose_env
 from flowrl.cli.main import main
 from flowrl.cli.merging import merge_on_resume, merge_settings
-from flowrl.runs.options import RunOptions
+from flowrl.runs.config.options import RunOptions
 from flowrl.runs.origin import find_settings
-from tests.agents import games
+from tests.envs import multi_agent_fakes as games
 from tests.runs import toys
 
 HERE = "tests.cli.test_overrides"
@@ -136,12 +136,12 @@ def test_eval_gives_the_figures_of_training_also_from_a_checkpoint_without_a_lis
     assert figures().items() >= expected.items()
     assert figures("--env-kwargs", "{a: 2}")["episode_return_mean"] == 12
     (tmp_path / "a" / "config.json").unlink()
-    decode = flowrl.cli.eval_env.decode
+    decode = flowrl.cli.evaluation.env.decode
 
     def as_earlier(data, arrays):
         return decode({k: v for k, v in data.items() if k != "info_keys"} if isinstance(data, dict) else data, arrays)
 
-    monkeypatch.setattr(flowrl.cli.eval_env, "decode", as_earlier)
+    monkeypatch.setattr(flowrl.cli.evaluation.env, "decode", as_earlier)
     assert figures().items() >= expected.items()
 
 

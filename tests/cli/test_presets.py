@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from flowrl.cli.main import main
-from flowrl.runs.presets import load_preset
+from flowrl.runs.config.presets import load_preset
 
 PLANS = """
 import itertools, flowrl

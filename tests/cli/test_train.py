@@ -12,7 +12,7 @@ import pytest
 
 from flowrl.cli.main import main
 from flowrl.cli.train import _new_folder
-from flowrl.dataflow.run import Run
+from flowrl.dataflow.runner.run import Run
 from flowrl.runtime.session import Session
 
 SMALL = [

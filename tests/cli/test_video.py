@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from gymnasium.envs.classic_control import CartPoleEnv
 
+from flowrl.cli.evaluation.video import FilmedEnv
 from flowrl.cli.main import main
-from flowrl.cli.video import FilmedEnv
 from tests.runs import toys
 
 pytestmark = pytest.mark.filterwarnings(r"ignore:os\.fork")  # Reading a video back forks.

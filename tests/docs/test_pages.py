@@ -9,8 +9,8 @@ import types
 import pytest
 
 import flowrl
-from flowrl.dataflow.schedules import Schedule
-from flowrl.dataflow.step import Step
+from flowrl.dataflow.plan.schedules import Schedule
+from flowrl.dataflow.plan.step import Step
 
 ROOT = pathlib.Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

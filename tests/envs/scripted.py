@@ -6,8 +6,8 @@ import gymnasium as gym
 import numpy as np
 
 from flowrl.envs.factory import EnvFactory
-from flowrl.envs.hosted import EnvFailed, HostedEnv
-from flowrl.envs.hosted_game import HostedGame
+from flowrl.envs.remote.host import EnvFailed, HostedEnv
+from flowrl.envs.remote.multi_agent_host import HostedGame
 
 BOX = gym.spaces.Box(0, 1, (3,))
 

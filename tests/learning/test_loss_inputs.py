@@ -12,7 +12,7 @@ import flowrl
 from flowrl import Batch, Learner, NStepReturns, Policy, Spaces, Weights
 from flowrl.learning.minibatches import Layout
 from flowrl.learning.transitions import as_transitions, in_rows_of
-from flowrl.policies.narrowing import Narrowing
+from flowrl.policies.encoding.narrowing import Narrowing
 from flowrl.testing import FakeLearner, fake_batches
 from tests.learning.test_learner import TwoNumbers, make, paying
 from tests.plans.toys import Linear

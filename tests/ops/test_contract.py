@@ -10,14 +10,14 @@ import pytest
 import flowrl
 import flowrl.ops
 from flowrl import Batch, ReplayBuffer, TrainOneStep
-from flowrl.dataflow import generic
+from flowrl.dataflow.plan import generic
 from flowrl.ops.batches import MixInReplay, SelectPolicies, StandardizeFields
 from flowrl.ops.gradients import ApplyGradients, AverageGradients, ComputeGradients
 from flowrl.ops.joining import Joining
 from flowrl.ops.sequences import Sequences
 from flowrl.ops.train import Trains
 from flowrl.testing import FakeLearner, FakeWorkers, check_operator, fake_batches
-from tests.agents.games import make_store
+from tests.envs.multi_agent_fakes import make_store
 
 BATCHES = fake_batches(5)
 TWO_POLICIES = [b for pair in zip(BATCHES, fake_batches(5, worker=1, policy="other"), strict=True) for b in pair]

@@ -10,9 +10,9 @@ from numpy.testing import assert_allclose
 
 import flowrl
 from flowrl import ApexEpsilons, Categorical, ConfigError, EpsilonGreedy, Gaussian, Inputs, Outputs, Policy, Spaces
-from flowrl.policies.actions import ActionDecoder
+from flowrl.policies.encoding.actions import ActionDecoder
+from flowrl.policies.encoding.observations import ObservationEncoder
 from flowrl.policies.moments import Moments
-from flowrl.policies.observations import ObservationEncoder
 
 SPACES = Spaces(Box(-1, 1, (2,)), Discrete(3))
 

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 import flowrl
 from flowrl import Batch, Policy, Spaces, Weights
 from flowrl.envs.previous import Previous
-from flowrl.policies.actions import ActionDecoder, warn_of_bounds
+from flowrl.policies.encoding.actions import ActionDecoder, warn_of_bounds
 from flowrl.policies.moments import Moments, to_start_from
 from flowrl.policies.timeline import Timeline
 from flowrl.rollout.acting import Actor

@@ -11,8 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import flowrl
 from flowrl import ActionHead, Outputs, SquashedGaussian
-from flowrl.policies.actions import ActionDecoder
-from flowrl.policies.observations import ObservationEncoder
+from flowrl.policies.encoding.actions import ActionDecoder
+from flowrl.policies.encoding.observations import ObservationEncoder
 
 MIXED = Dict(
     turn=Box(300, 500, (1,)),

@@ -10,7 +10,7 @@ from flowrl.batch import Origin
 from flowrl.ops.sequences import Sequences
 from flowrl.replay.frames import planes_of
 from flowrl.replay.shard import ShardSpec
-from flowrl.runs.state import decode, encode
+from flowrl.runs.saving.state import decode, encode
 from flowrl.trees import named_leaves
 
 

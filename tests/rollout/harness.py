@@ -8,10 +8,10 @@ from flax import nnx
 
 from flowrl import Outputs, Policy, RolloutWorkers
 from flowrl.envs.factory import EnvFactory, Spaces
-from flowrl.envs.remote import RemoteEnvs
-from flowrl.policies.action_head import ActionHead
+from flowrl.envs.remote.actors import RemoteEnvs
 from flowrl.policies.distributions import Categorical
 from flowrl.policies.exploration import Exploration
+from flowrl.policies.networks.action_head import ActionHead
 from flowrl.policies.weights import Weights
 from tests.envs.fakes import ACTION, KINDS, SEED, STEP, Counter, in_every_mode
 

@@ -4,8 +4,8 @@ import pytest
 from flax import nnx
 
 import flowrl
-from tests.agents.games import Staggered, make_store
 from tests.envs.fakes import KINDS
+from tests.envs.multi_agent_fakes import Staggered, make_store
 from tests.rollout.harness import make_policy
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import flowrl
 from flowrl import ConfigError, ParallelRollouts, RolloutWorkers, StageError, SyncGather, Take
-from flowrl.envs.remote import RemoteEnvs
+from flowrl.envs.remote.actors import RemoteEnvs
 from tests.envs.fakes import KINDS, LEVEL, SEED, STEP, Counter
 from tests.rollout.harness import check_layout, episodes_of, make_policy, make_workers, sample
 

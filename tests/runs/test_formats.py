@@ -13,9 +13,9 @@ import flowrl
 import flowrl_plans
 from flowrl.cli.arguments import read_settings
 from flowrl.cli.main import main
-from flowrl.runs.checkpoints import find_checkpoint
-from flowrl.runs.config import field_types
-from flowrl.runs.options import RunOptions
+from flowrl.runs.config.base import field_types
+from flowrl.runs.config.options import RunOptions
+from flowrl.runs.saving.checkpoints import find_checkpoint
 from flowrl.trees import named_leaves
 from tests.runs import make_saved, toys
 

@@ -9,10 +9,10 @@ from gymnasium.envs.classic_control import CartPoleEnv
 
 import flowrl
 from flowrl.cli.main import main
+from flowrl.runs.config.options import RunOptions
 from flowrl.runs.curves import PastRun, group_runs
-from flowrl.runs.metrics import read_reports
-from flowrl.runs.options import RunOptions
 from flowrl.runs.origin import UNSTORABLE, find_settings
+from flowrl.runs.reporting.metrics import read_reports
 from flowrl_plans import PPOConfig, ppo
 from tests.runs import toys
 

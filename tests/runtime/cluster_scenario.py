@@ -12,8 +12,8 @@ from ray.util import placement_group, placement_group_table, remove_placement_gr
 
 from benchmarks.local_cluster import local_cluster
 from flowrl import Actors, Placement, RayExecutor, ReplayBuffer, Resource
-from flowrl.dataflow.actors import ReplacedError
-from flowrl.dataflow.placement import PlacementError
+from flowrl.dataflow.actors.group import ReplacedError
+from flowrl.dataflow.actors.placement import PlacementError
 from tests.runtime.apart import write_notes
 from tests.runtime.toys import Parent, Probe, warnings_logged
 

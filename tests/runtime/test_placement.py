@@ -1,7 +1,7 @@
 import pytest
 
 from flowrl import Actors, ConfigError, ParallelCalls, Placement, SyncGather, Take
-from flowrl.dataflow.placement import PlacementError
+from flowrl.dataflow.actors.placement import PlacementError
 from tests.runtime.toys import Probe
 
 

@@ -34,9 +34,9 @@ from flowrl import (
     TrainResult,
     UpdatePriorities,
 )
-from flowrl.dataflow.actors import ReplacedError
-from flowrl.dataflow.host import Host
-from flowrl.dataflow.inline import InlineExecutor
+from flowrl.dataflow.actors.group import ReplacedError
+from flowrl.dataflow.actors.host import Host
+from flowrl.dataflow.actors.inline import InlineExecutor
 from flowrl.runs.handle import start
 from flowrl_plans import PPOConfig, ppo
 from tests.runtime.toys import Probe, Rows

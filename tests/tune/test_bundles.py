@@ -3,7 +3,7 @@
 import pytest
 
 import flowrl
-from flowrl.runtime.bundles import Layout
+from flowrl.runtime.placement.bundles import Layout
 from flowrl.tune._groups import groups_of
 from flowrl_plans import ApexConfig, PPOConfig, apex, ppo
 

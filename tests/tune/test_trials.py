@@ -8,8 +8,8 @@ from ray.tune.schedulers import FIFOScheduler
 
 import flowrl
 import flowrl.tune
-from flowrl.runs.checkpoints import find_checkpoint
-from flowrl.runs.metrics import read_reports
+from flowrl.runs.reporting.metrics import read_reports
+from flowrl.runs.saving.checkpoints import find_checkpoint
 from flowrl_plans import APPOConfig, PPOConfig, appo, ppo
 from tests.tune.toys import ToyConfig, plan
 

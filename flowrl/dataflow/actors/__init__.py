@@ -1,0 +1,1 @@
+"""The executor interface, the inline executor, groups of actors, and what runs on an actor."""

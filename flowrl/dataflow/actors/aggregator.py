@@ -1,0 +1,80 @@
+"""What lives on each aggregator. The driver writes every worker's request, and the aggregator makes the calls."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from flowrl.dataflow.actors.executor import ActorRef, Call
+from flowrl.dataflow.actors.host import Life, Outcome, Reply, Request
+from flowrl.dataflow.plan.sources import ParallelSource
+from flowrl.dataflow.runner.timing import BORROWED
+from flowrl.errors import FlowrlError
+
+
+class Round(NamedTuple):
+    """One request to an aggregator.
+
+    Attributes:
+        requests: For each worker that is to be asked. With none, all have ended, and so does the aggregator.
+        introduced: The workers that this aggregator does not know yet. A reference is costly to send.
+        timeout_s: A worker that takes longer counts as hung.
+    """
+
+    requests: dict[Life, Request]
+    introduced: dict[Life, ActorRef]
+    timeout_s: float | None
+
+
+class Relay:
+    """Asks workers, and keeps nothing from one round to the next but the way to reach them."""
+
+    def __init__(self, index: int, restart: int) -> None:
+        self._workers: dict[Life, ActorRef] = {}
+        self.round = Round({}, {}, None)
+        self.outcomes: dict[Life, Outcome] = {}
+
+    def begin(self, round_: Round) -> None:
+        """Takes the round that the next `ask()` is to make."""
+        self._workers.update(round_.introduced)
+        self.round, self.outcomes = round_, {}
+
+    def ask(self) -> list[Any]:
+        """Returns the workers' items, and leaves the rest of what became of each request in `outcomes`."""
+        round_, items = self.round, []
+        calls = {
+            life: self._workers[life].call("serve", *request)
+            for life, request in round_.requests.items()
+            if life in self._workers  # Else it was lost in a round that the driver had not yet heard of.
+        }
+        deadline = None if round_.timeout_s is None else time.monotonic() + round_.timeout_s
+        for life, call in calls.items():
+            try:
+                _wait(call, deadline)
+                outcome = call.result()
+            except (FlowrlError, TimeoutError) as error:
+                outcome = error.with_traceback(None)
+                del self._workers[life]
+            if isinstance(outcome, Reply):
+                items += outcome.items
+                outcome = outcome._replace(items=[])
+            self.outcomes[life] = outcome
+        return items
+
+
+class Relayed(ParallelSource[Any]):
+    """The first stage on an aggregator, which takes the place of `Aggregate` there."""
+
+    def produce(self, actor: Relay) -> Iterator[Any]:
+        yield from actor.ask()
+        self.finished = not actor.round.requests
+
+
+def _wait(call: Call, deadline: float | None) -> None:
+    """This time is the worker's, whose stages have timed themselves."""
+    borrowed_s, started = BORROWED.seconds, time.perf_counter()
+    try:
+        call.wait(None if deadline is None else max(0.0, deadline - time.monotonic()))
+    finally:
+        BORROWED.seconds = borrowed_s + time.perf_counter() - started

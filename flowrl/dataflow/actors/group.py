@@ -1,0 +1,219 @@
+"""A group of like actors: starting them, publishing values to them, and replacing the ones that are lost."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import logging
+import pickle
+import queue
+import threading
+import time
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from flowrl.dataflow.actors.executor import ActorSpec, Executor, Shared
+from flowrl.dataflow.actors.invocation import Invocation, ReplacedError, unwrap
+from flowrl.dataflow.actors.member import START_TIMEOUT_S, Member
+from flowrl.dataflow.actors.placement import Placement
+from flowrl.dataflow.actors.publications import Publications, Updates
+from flowrl.dataflow.resource import Resource
+from flowrl.errors import ActorLostError, ConfigError, FlowrlError, check_count, check_positive
+from flowrl.limits import MAX_ACTORS
+
+__all__ = ["START_TIMEOUT_S", "ActorGroup", "Invocation", "Member", "ReplacedError", "unwrap"]
+
+logger = logging.getLogger("flowrl")
+
+CLOSE_TIMEOUT_S = 5.0
+"""How long a group's actors get to finish their requests and close, before they are killed."""
+
+MAX_FRUITLESS_RESTARTS = 3
+"""How many replacements in a row may be lost before their first reply."""
+
+
+class ActorGroup(Resource):
+    """Actors that each hold one object. Subclasses say how it is made, in `factory()`."""
+
+    thread_safe = True
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        count: int,
+        executor: Executor,
+        placement: Placement | None = None,
+        default_cpus: float = 1.0,
+        env_vars: Mapping[str, str] | None = None,
+        timeout_s: float | None = None,
+        max_restarts: int = 100,
+    ) -> None:
+        super().__init__(name)
+        self.count = check_count(name, "count", count, maximum=MAX_ACTORS)
+        self.executor = self._own_executor = executor
+        if not isinstance(placement, Placement | None):
+            raise ConfigError(f"{name}: placement must be a Placement, not {placement!r}")
+        self.placement = placement or Placement()
+        self._companions: weakref.WeakSet[ActorGroup] = weakref.WeakSet()
+        if isinstance(beside := self.placement.beside, ActorGroup):
+            self._beside = beside  # Holding it makes it start first.
+            beside._companions.add(self)
+        self.cpus = default_cpus if self.placement.cpus is None else self.placement.cpus
+        self.env_vars = dict(env_vars or {})
+        self.timeout_s = None if timeout_s is None else check_positive(name, "timeout_s", timeout_s)
+        self.max_restarts = check_count(name, "max_restarts", max_restarts, minimum=0)
+        self.restarts = 0
+        self.members: list[Member] = []
+        self._executor_notes: dict[str, Any] = {}
+
+    def factory(self) -> Callable[[int, int], Any]:
+        """Returns a function of (index, restart number) that makes one actor's object. It is sent there."""
+        raise NotImplementedError
+
+    def on_replaced(self, index: int) -> None:
+        """Called on the driver once an actor has been replaced by an empty one."""
+
+    def prefer_executor(self, executor: Executor | None) -> None:
+        self.executor = executor or self._own_executor
+
+    def start(self) -> None:
+        self._lock = threading.RLock()
+        self._publications = Publications(self._share)
+        self.restarts = 0
+        self._cleanup = contextlib.ExitStack()
+        self._cleanup.enter_context(self.executor)
+        self._cleanup.callback(self._stop_members)
+        self._factory = self._share(self.factory(), "what makes its objects, such as an env, a network or a class,")
+        for index in range(self.count):
+            self.members.append(self._spawn(index, restart=0, fruitless=0))
+
+    def wait_until_ready(self) -> None:
+        """Takes the actors as they finish, so that a slow one does not hide another's failure."""
+        finished: queue.SimpleQueue[Member] = queue.SimpleQueue()
+        waiting = {member.index: member for member in self.members}
+        for member in waiting.values():
+            member.built.on_done(functools.partial(finished.put, member))
+        while waiting:
+            first = next(iter(waiting.values()))
+            try:
+                member = finished.get(timeout=first.start_limit_s)
+            except queue.Empty:
+                raise ActorLostError(f"{first.label} did not start within {first.start_limit_s:g} s") from None
+            try:
+                unwrap(waiting.pop(member.index).built.result())
+            except ActorLostError as error:
+                self.replace(member.index, member.restart, f"during start-up, {error}")
+                waiting[member.index] = member = self.members[member.index]
+                member.built.on_done(functools.partial(finished.put, member))
+
+    def close(self) -> None:
+        self._executor_notes = {}
+        if hasattr(self, "_cleanup"):  # A subclass's start() may have failed before it got to this one's.
+            self._cleanup.close()
+        for name in ("_lock", "_publications", "_factory", "_cleanup"):
+            vars(self).pop(name, None)
+
+    def handle(self) -> Any:
+        return self._without_state("count")
+
+    def publish(self, key: str, value: Any) -> None:
+        """Makes a snapshot of `value` travel with each actor's next request, and with a replacement's first.
+
+        There it goes to the object's `receive(key, value)`, if it has one, and `context.published(key)`.
+        """
+        self._require_running()
+        snapshot = value if type(value) in (int, float, str) else copy.deepcopy(value)
+        with self._lock:
+            self._publications.add(key, snapshot)
+
+    def call(self, index: int, method: str, *args: Any) -> Invocation:
+        """Starts a call of a method of one actor's object. It runs after that actor's open requests."""
+        self._require_running()
+        with self._lock:
+            member = self.members[index]
+            return Invocation(self, member, member.ref.call("invoke", method, args, self._lacking(member)))
+
+    def call_all(self, method: str, *args: Any) -> list[Any]:
+        """Calls a method on every actor, side by side, and returns the results in order."""
+        return [call.result() for call in [self.call(index, method, *args) for index in range(self.count)]]
+
+    def replace(self, index: int, restart: int, reason: str) -> None:
+        """Replaces the given life of an actor, unless that has been done. Raises past the caps."""
+        with self._lock:
+            lost = self.members[index]
+            if lost.restart != restart:
+                return
+            lost.ref.kill()
+            if self.restarts >= self.max_restarts:
+                raise ActorLostError(
+                    f"{reason}, and {self.name} has used up its {self.max_restarts} restarts (max_restarts)"
+                )
+            if lost.fruitless >= MAX_FRUITLESS_RESTARTS:
+                raise ActorLostError(
+                    f"{reason}; it is replacement {lost.fruitless} in a row to be lost before its first "
+                    "reply, so the fault is unlikely to pass"
+                )
+            self.restarts += 1
+            logger.warning("%s; replacing it (restart %d of %d)", reason, self.restarts, self.max_restarts)
+            self.members[index] = self._spawn(index, restart + 1, lost.fruitless + 1)
+            self.on_replaced(index)
+
+    def _spawn(self, index: int, restart: int, fruitless: int) -> Member:
+        spec = self._spec(index)
+        ref = self.executor.spawn(spec, self._factory, restart)
+        built = ref.call("build")
+        member = Member(index, restart, spec.label, ref, built, fruitless, START_TIMEOUT_S + self.placement.wait_s)
+
+        def started() -> None:
+            member.touch()
+            if restart:
+                self.handle_version += 1  # Handles on other actors still say that it is starting.
+
+        built.on_done(started)
+        return member
+
+    def _spec(self, index: int) -> ActorSpec:
+        return ActorSpec(
+            group=self.name,
+            index=index,
+            count=self.count,
+            cpus=self.cpus,
+            env_vars=self.env_vars,
+            placement=self.placement,
+            companions=tuple(group._spec(0) for group in self._companions),
+            notes=self._executor_notes,
+        )
+
+    def _lacking(self, member: Member) -> Updates:
+        return self._publications.lacking(member.sent)
+
+    def _share(self, value: Any, what: str) -> Shared:
+        try:
+            return value if isinstance(value, Shared) else self.executor.share(value)
+        except (TypeError, pickle.PicklingError) as error:
+            raise ConfigError(
+                f"{self.name}: {what} cannot be sent to its actors ({error}); "
+                "make open files, locks and connections on the actor, not in a global or a closure"
+            ) from error
+
+    def _stop_members(self) -> None:
+        members, self.members = self.members, []
+        try:
+            built = [] if self.executor.inline else [member for member in members if member.built.done()]
+            closing = [member.ref.call("close") for member in built]
+            deadline = time.monotonic() + CLOSE_TIMEOUT_S
+            for call in closing:
+                with contextlib.suppress(FlowrlError, TimeoutError):
+                    call.result(max(0.0, deadline - time.monotonic()))
+        finally:
+            for member in members:
+                member.ref.kill()
+
+    def _require_running(self) -> None:
+        if not self.running:
+            raise ConfigError(
+                f"{self.name} is not running here; use it from a stage after the gather, or in a with block"
+            )

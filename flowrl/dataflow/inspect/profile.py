@@ -1,0 +1,203 @@
+"""Where a run's time went: a snapshot of the numbers that the runner keeps about every stage."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import textwrap
+from typing import Any
+
+from flowrl.dataflow.inspect.bottleneck import DRIVER, Measured, judge, steady_elapsed_s
+from flowrl.dataflow.inspect.outline import one_line
+from flowrl.dataflow.plan.editing import resolve
+from flowrl.dataflow.plan.sources import ParallelSource, Source
+from flowrl.dataflow.plan.step import walk
+from flowrl.dataflow.plan.wiring import locate
+from flowrl.dataflow.runner.gathers import GatherInlet
+from flowrl.dataflow.runner.run import Run
+from flowrl.dataflow.runner.timing import Tally
+
+WIDTH = 100
+_HEADINGS = ("in", "out", "own s", "first s", "ms/item", "busy", "wait s", "queue")
+_NOTES = (
+    "own s adds up all actors. first s is the part of it spent on first items, which compile; ms/item and busy "
+    "leave that out. JAX work that a stage starts and does not wait for is billed to the stage that first reads it."
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StageProfile:
+    """One stage's totals, over all of its actors.
+
+    Attributes:
+        name: The stage's full name.
+        runs_on: `driver`, a `Prefetch`'s thread, or a group with its size and executor.
+        items_in: The items that it took. 0 for a source.
+        items_out: The items that it yielded.
+        own_s: Time in its own code, without that of the stages around it.
+        first_s: The part of `own_s` that went to each copy's first item, which holds compilation.
+        item_s: Its mean time for one of the later items, or None if there was none.
+        busy: The share of its thread's or of each actor's time that it took, first items apart.
+        waiting_s: For a gather or a `Prefetch`, how long the thread after it sat waiting for its items. For a
+            source on remote actors, how long each of them ran no stage. Other stages never wait.
+        queue_depth: For a gather or a `Prefetch`, the mean number of replies that were ready behind the one
+            being taken. For an operator, the items that it holds back now.
+    """
+
+    name: str
+    runs_on: str
+    items_in: int
+    items_out: int
+    own_s: float
+    first_s: float
+    item_s: float | None
+    busy: float
+    waiting_s: float
+    queue_depth: float
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class Profile:
+    """Where a run's time went. Print it for a table, or index it with a stage's name.
+
+    The runner waits for an item that is itself a JAX array, and the built-in stages wait for their device, so
+    each pays for its own work. Other JAX work that a stage leaves running is billed to whoever first reads it.
+
+    Attributes:
+        stages: Every stage, in the order of `plan.stage_names`.
+        elapsed_s: The time that the run has worked, without start-up.
+        weights_lag: The mean number of updates between a batch's weights and its training, if that is known.
+        bottleneck: The name of the stage that limits the run. None until a stage has had a second item.
+        verdict: One sentence with the bottleneck and what to change.
+    """
+
+    stages: tuple[StageProfile, ...]
+    elapsed_s: float
+    weights_lag: float | None
+    bottleneck: str | None
+    verdict: str
+
+    def __getitem__(self, stage: str) -> StageProfile:
+        """The stage with this full name, or unique ending."""
+        by_name = {profile.name: profile for profile in self.stages}
+        return by_name[resolve(stage, by_name)]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The same fields, ready for `json.dump`."""
+        return {**vars(self), "stages": [dataclasses.asdict(stage) for stage in self.stages]}
+
+    def __repr__(self) -> str:
+        cells = {stage.name: _cells(stage) for stage in self.stages}
+        widths = [max(map(len, column)) + 2 for column in zip(_HEADINGS, *cells.values(), strict=True)]
+        room = min(WIDTH - sum(widths), max(len("stage"), *(len(one_line(name)) + 2 for name in cells)))
+
+        def row(label: str, values: tuple[str, ...]) -> str:
+            return (label.ljust(room) + "".join(map(str.rjust, values, widths))).rstrip()
+
+        lines = [row("stage", _HEADINGS)]
+        for place, stages in itertools.groupby(self.stages, key=lambda stage: stage.runs_on):
+            lines.append(_fit(place, WIDTH))
+            for stage in stages:
+                mark = "> " if stage.name == self.bottleneck else "  "
+                lines.append(row(mark + _fit(stage.name, room - 2), cells[stage.name]))
+        lag = "" if self.weights_lag is None else f" The weights lag by {self.weights_lag:.1f} updates on average."
+        paragraphs = (f"The run has worked for {self.elapsed_s:.1f} s.{lag}", _NOTES, self.verdict)
+        return "\n".join([*lines, "", *(textwrap.fill(text, WIDTH) for text in paragraphs)])
+
+
+def profile_of(run: Run, *, elapsed_s: float | None = None) -> Profile:
+    """A snapshot of a run that is open, or has just closed.
+
+    Args:
+        run: The run.
+        elapsed_s: The time that it has worked, where its caller pauses it. By default, all since it opened.
+    """
+    elapsed_s = run.elapsed_s if elapsed_s is None else elapsed_s
+    measured = _measure(run, elapsed_s)
+    steady_s = steady_elapsed_s(measured, elapsed_s)
+    bottleneck, verdict = judge(measured, steady_s)
+    return Profile(
+        stages=tuple(_summarize(stage, steady_s) for stage in measured),
+        elapsed_s=elapsed_s,
+        weights_lag=run.ledger.mean("weights_lag"),
+        bottleneck=bottleneck,
+        verdict=one_line(verdict),
+    )
+
+
+def _measure(run: Run, elapsed_s: float) -> list[Measured]:
+    sites = {site.name: site for site in locate(run.stages)}
+    found: dict[str, Measured] = {}
+    for loop in run.assembly.dispatcher.loops:
+        for node in loop.pipeline.nodes:
+            tally = Tally(*node.totals())
+            found[node.name] = Measured(site=sites[node.name], tally=tally, thread=loop.name, queue_depth=tally.held)
+        for inlet in loop.inlets:
+            head = found[inlet.node.name]
+            head.queue_depth = inlet.queued_sum / max(1, inlet.delivered)
+            head.waiting_s = inlet.waited_s
+            if isinstance(inlet, GatherInlet):
+                remote = not inlet.actors.executor.inline
+                # Inline actors do their work while the thread "waits", and their own stages have that time.
+                head.waiting_s, head.replies = (inlet.waited_s, inlet.delivered) if remote else (0.0, 0)
+                for name, tally in inlet.tallies().items():
+                    found[name] = Measured(
+                        site=sites[name],
+                        tally=tally,
+                        thread=loop.name,
+                        remote=remote,
+                        lockstep=inlet.synchronous,
+                        queue_depth=tally.held,
+                    )
+    for source in found.values():
+        if source.remote and isinstance(source.site.step, ParallelSource):
+            worked_s = sum(stage.tally.own_s for stage in found.values() if stage.lane == source.lane)
+            source.waiting_s = max(0.0, elapsed_s - worked_s / source.width)
+    return [found[name] for name, _ in walk(run.stages)]
+
+
+def _summarize(stage: Measured, steady_s: float) -> StageProfile:
+    tally, group = stage.tally, stage.site.actors
+    if group is not None:
+        runs_on = f"{group.name} ({group.count} actor{'s' * (group.count > 1)}, {group.executor!r})"
+    else:
+        runs_on = DRIVER if stage.thread == DRIVER else f"thread of {stage.thread}"
+    later_items = tally.items_in - (1 if group is None else group.count)
+    return StageProfile(
+        name=stage.site.name,
+        runs_on=runs_on,
+        items_in=0 if isinstance(stage.site.step, Source | ParallelSource) else tally.items_in,
+        items_out=tally.items_out,
+        own_s=tally.own_s,
+        first_s=tally.first_s,
+        item_s=tally.steady_s / later_items if later_items > 0 else None,
+        busy=stage.load_s / steady_s,
+        waiting_s=stage.waiting_s,
+        queue_depth=float(stage.queue_depth),
+    )
+
+
+def _cells(stage: StageProfile) -> tuple[str, ...]:
+    return (
+        _count(stage.items_in) if stage.items_in else "",
+        _count(stage.items_out),
+        _number(stage.own_s),
+        _number(stage.first_s),
+        "" if stage.item_s is None else _number(1000 * stage.item_s),
+        f"{stage.busy:.0%}",
+        _number(stage.waiting_s) if stage.waiting_s else "",
+        f"{stage.queue_depth:.1f}" if stage.queue_depth >= 0.05 else "",
+    )
+
+
+def _count(count: int) -> str:
+    return str(count) if count < 10_000_000 else f"{count / 1e6:.0f}M"
+
+
+def _number(value: float) -> str:
+    return f"{value:.2f}" if value < 1000 else f"{value:.0f}"
+
+
+def _fit(text: str, width: int) -> str:
+    text = one_line(text)
+    return text if len(text) <= width else "..." + text[3 - width :]

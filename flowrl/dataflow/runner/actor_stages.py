@@ -1,0 +1,87 @@
+"""The stages that run on one group's actors, as the driver sends them and keeps their totals."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import time
+from typing import Any
+
+from flowrl.dataflow.actors.executor import Shared
+from flowrl.dataflow.actors.group import CLOSE_TIMEOUT_S
+from flowrl.dataflow.actors.host import Program, Request
+from flowrl.dataflow.actors.member import Sent
+from flowrl.dataflow.plan.sources import ParallelSource
+from flowrl.dataflow.plan.step import Stages, walk
+from flowrl.dataflow.runner.pipeline import fresh_copy
+from flowrl.dataflow.runner.timing import Tally, Totals
+from flowrl.errors import FlowrlError, WiringError
+
+_keys = itertools.count()
+
+
+class Shipment:
+    """A parallel source and its stages, packed for its actors.
+
+    Attributes:
+        totals: The stages' latest numbers, from each life of each actor.
+    """
+
+    def __init__(self, stages: Stages, prefix: str, seed: int, *, trace: bool) -> None:
+        source = stages[0].step
+        assert isinstance(source, ParallelSource)
+        self.source: ParallelSource[Any] = source
+        self.actors = source.actors
+        self.totals: dict[tuple[int, int], list[Totals]] = {}
+        self._key = next(_keys)
+        self._steps = dict(walk(stages, prefix))
+        self._resources = {used.name: used for step in self._steps.values() for used in step.uses()}
+        uses = {name: tuple(used.name for used in step.uses()) for name, step in self._steps.items()}
+        self._program = Program(stages=stages, prefix=prefix, handles={}, uses=uses, seed=seed, trace=trace)
+        self._packed: dict[bool, tuple[int, Shared]] = {}
+
+    def request(self, sent: Sent) -> Request:
+        """One request, with whatever an actor lacks for it. The caller holds the group's lock until it is sent."""
+        version = 0
+        for resource in self._resources.values():
+            version += resource.handle_version
+        known = sent.handles_versions.get(self._key)
+        program = self._pack(version, whole=True) if known is None else None
+        handles = self._pack(version, whole=False) if known not in (None, version) else None
+        sent.handles_versions[self._key] = version
+        return self._key, program, handles, self.actors._publications.lacking(sent)
+
+    def forget(self) -> None:
+        """Frees a closed run's stages on the actors, if something else keeps them alive."""
+        calls = [member.ref.call("forget", self._key) for member in self.actors.members if member.built.done()]
+        deadline = time.monotonic() + CLOSE_TIMEOUT_S
+        for call in calls:
+            with contextlib.suppress(FlowrlError, TimeoutError):
+                call.result(max(0.0, deadline - time.monotonic()))
+
+    def tallies(self) -> dict[str, Tally]:
+        """The totals of each stage, over all actors."""
+        summed = {name: Tally() for name in self._steps}
+        for totals in list(self.totals.values()):
+            for tally, numbers in zip(summed.values(), totals, strict=True):
+                tally.add(Tally(*numbers))
+        return summed
+
+    def _pack(self, version: int, *, whole: bool) -> Shared:
+        """The whole program, or just its handles."""
+        if whole not in self._packed or self._packed[whole][0] != version:
+            handles = {name: resource.handle() for name, resource in self._resources.items()}
+            self._packed[whole] = version, self._with_stages(handles) if whole else self.actors.executor.share(handles)
+        return self._packed[whole][1]
+
+    def _with_stages(self, handles: dict[str, Any]) -> Shared:
+        stand_ins = {id(self._resources[name]): handle for name, handle in handles.items()}
+        try:
+            stages = fresh_copy(self._program.stages, stand_ins)
+            return self.actors.executor.share(dataclasses.replace(self._program, stages=stages, handles=handles))
+        except Exception as error:
+            raise WiringError(
+                f"{', '.join(self._steps)}: these stages cannot be sent to {self.actors!r} ({error}); "
+                "make such things in setup(), or move the stage after the gather"
+            ) from error

@@ -1,0 +1,230 @@
+"""The running forms of `SyncGather` and `AsyncGather`."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from flowrl.dataflow.actors.executor import Call, TransferError
+from flowrl.dataflow.actors.host import Outcome, Reply
+from flowrl.dataflow.actors.inline import InlineActor
+from flowrl.dataflow.actors.member import Member
+from flowrl.dataflow.failure import Failure
+from flowrl.dataflow.ledger import Ledger
+from flowrl.dataflow.plan.gathers import Gather
+from flowrl.dataflow.runner.actor_stages import Shipment
+from flowrl.dataflow.runner.pipeline import Node, Pipeline
+from flowrl.dataflow.runner.sources import Gates, Inlet, Mailbox
+from flowrl.dataflow.runner.timing import Span, Tally
+from flowrl.errors import ActorLostError, StageError
+
+
+@dataclasses.dataclass(slots=True)
+class _Request:
+    member: Member
+    call: Call
+    submitted_at: float
+
+
+class GatherInlet(Inlet):
+    """What both gathers share: requests to a group's actors, and what to do with each reply."""
+
+    def __init__(
+        self,
+        gather: Gather,
+        shipment: Shipment,
+        node: Node,
+        pipeline: Pipeline,
+        mailbox: Mailbox,
+        gates: Gates,
+        ledger: Ledger,
+        trace: Callable[[str, list[Span]], None] | None,
+    ) -> None:
+        super().__init__(shipment.source, node, pipeline, mailbox, gates)
+        self.shipment = shipment
+        self.shipments = [shipment]
+        self.actors = shipment.actors
+        self._own_timeout_s = gather.timeout_s
+        self._ledger = ledger
+        self._trace = trace
+        self._open: list[deque[_Request]] = [deque() for _ in range(self.actors.count)]
+        self._live = frozenset(range(self.actors.count))  # Replaced, not changed, as other threads read it.
+        self._prepare(gather)
+
+    def _prepare(self, gather: Gather) -> None:
+        raise NotImplementedError
+
+    def can_produce(self) -> bool:
+        return not self.ended and any(self.shipment.source.not_ready(shard) is None for shard in self._live)
+
+    def check_timeouts(self) -> None:
+        if self.actors.executor.inline:
+            return  # Its requests wait for the driver, so their age says nothing about the actor.
+        timeout_s = self._timeout_s()
+        for requests in self._open:
+            oldest = next((request for request in list(requests) if not request.call.done()), None)
+            if oldest is not None and oldest.member.overdue(oldest.submitted_at, timeout_s):
+                member = oldest.member
+                late = f"sent no reply for {timeout_s:g} s" if member.built.done() else "did not start"
+                self.actors.replace(member.index, member.restart, f"{self.node.name}: {member.label} {late}")
+
+    def close(self) -> None:
+        self._open.clear()
+
+    def waiting_for(self) -> str:
+        unanswered = [r for requests in self._open for r in list(requests)[:1] if not r.call.done()]
+        if unanswered:
+            oldest = sorted(unanswered, key=lambda request: request.submitted_at)
+            now = time.monotonic()
+            names = ", ".join(f"{r.member.label} (asked {now - r.submitted_at:.0f} s ago)" for r in oldest[:4])
+            return f"a reply from {names}" + (f" and {len(oldest) - 4} more" if len(oldest) > 4 else "")
+        reasons = [self.shipment.source.not_ready(shard) for shard in sorted(self._live)]
+        if reasons and None not in reasons:
+            return str(reasons[0])
+        for schedule, branch in self._gates:
+            if not any(schedule.allows(self, shard) for shard in self._live):
+                return schedule.explain(branch)
+        return super().waiting_for()
+
+    def tallies(self) -> dict[str, Tally]:
+        """The totals of each stage on the actors, over all of them."""
+        return {name: tally for shipment in self.shipments for name, tally in shipment.tallies().items()}
+
+    def _timeout_s(self) -> float | None:
+        return self._own_timeout_s or self.actors.timeout_s
+
+    def _may_ask(self, shard: int) -> bool:
+        if self.shipment.source.not_ready(shard) is not None:
+            return False
+        for schedule, _ in self._gates:  # noqa: SIM110 - A generator would cost more than the calls.
+            if not schedule.allows(self, shard):
+                return False
+        return True
+
+    def _ask(self, shard: int) -> None:
+        with self.actors._lock:
+            member = self.actors.members[shard]
+            call = self._send(member)
+        self._open[shard].append(_Request(member, call, time.monotonic()))
+
+        def arrived() -> None:
+            member.touch()
+            self.post(shard)
+
+        call.on_done(arrived)
+        if type(member.ref) is InlineActor:
+            self._mailbox.inline.append(member.ref)
+
+    def _send(self, member: Member) -> Call:
+        return member.ref.call("serve", *self.shipment.request(member.sent))
+
+    def _collect(self, shard: int) -> Reply | None:
+        """The shard's oldest reply, or None if its actor was lost, and has been replaced."""
+        request = self._open[shard].popleft()
+        try:
+            outcome = request.call.result()
+        except (ActorLostError, TransferError) as error:
+            outcome = error
+        if (reply := self._accept(self.shipment, request.member, request.member.restart, outcome)) is not None:
+            self.node.tally.items_in += len(reply.items)
+            if reply.ended:
+                self._live -= {shard}
+        return reply
+
+    def _accept(self, shipment: Shipment, member: Member, restart: int, outcome: Outcome) -> Reply | None:
+        """Notes a reply from this life of an actor, or replaces the actor, or raises what went wrong."""
+        if isinstance(outcome, Reply):
+            if member.restart == restart:
+                member.fruitless = 0
+            shipment.totals[member.index, restart] = outcome.totals
+            if self._trace is not None:
+                self._trace(member.label, outcome.spans)
+            return outcome
+        name = self.node.name
+        if isinstance(outcome, ActorLostError):
+            shipment.actors.replace(member.index, restart, f"{name}: {outcome}")
+            return None
+        if isinstance(outcome, TransferError):
+            message = f"{name} failed: {outcome}; all that its actors yield, record or notify must be picklable"
+            raise StageError(message, name, member.label, outcome) from outcome
+        raise outcome.to_error() if isinstance(outcome, Failure) else outcome
+
+    def _push(self, items: list[Any]) -> None:
+        if self._live:
+            self._pipeline.push(self.node, items)
+        else:
+            self.end(items)
+
+
+class AsyncInlet(GatherInlet):
+    """Has `max_in_flight` slots for each shard, and refills each as soon as its items have passed."""
+
+    def _prepare(self, gather: Gather) -> None:
+        self._free = deque(shard for _ in range(gather.max_in_flight) for shard in range(self.actors.count))
+
+    def submit(self) -> bool:
+        submitted = False
+        for _ in range(len(self._free)):
+            if not self._is_open():
+                break
+            shard = self._free.popleft()
+            if shard in self._live and self._may_ask(shard):
+                self._ask(shard)
+                self._note_submitted((shard,))
+                submitted = True
+            elif shard in self._live:
+                self._free.append(shard)
+        return submitted
+
+    def deliver(self, event: int) -> None:
+        self._delivered_shard = event
+        if (reply := self._collect(event)) is not None:
+            self._ledger.enter(reply.facts)
+            self._push(reply.items)
+
+    def passed(self) -> None:
+        super().passed()
+        self._free.append(self._delivered_shard)
+
+
+class SyncInlet(GatherInlet):
+    """Runs one round at a time. A lost shard's replacement is asked again, so rounds stay whole."""
+
+    synchronous = True
+
+    def _prepare(self, gather: Gather) -> None:
+        self._awaited = 0
+        self._replies: dict[int, Reply] = {}
+
+    def submit(self) -> bool:
+        if self.in_flight or not self._is_open():
+            return False
+        shards = list(filter(self._may_ask, sorted(self._live)))
+        for shard in shards:
+            self._ask(shard)
+        if shards:
+            self._awaited = len(shards)
+            self._note_submitted(shards)
+        return bool(shards)
+
+    def deliver(self, event: int) -> None:
+        if (reply := self._collect(event)) is not None:
+            self._replies[event] = reply
+        elif self.shipment.source.not_ready(event) is None:
+            self._ask(event)
+            return
+        self._awaited -= 1
+        if self._awaited == 0:
+            items = []
+            for shard in sorted(self._replies):  # Facts go in shard order too, so that sums repeat exactly.
+                self._ledger.enter(self._replies[shard].facts)
+                items += self._replies[shard].items
+            self._replies = {}
+            self._push(items)
+
+    def passed(self) -> None:
+        if self._awaited == 0:
+            super().passed()

@@ -1,0 +1,170 @@
+"""The runner's loop: submit what is allowed, wait for any reply, push it through its stages."""
+
+from __future__ import annotations
+
+import logging
+import queue
+import random
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from flowrl.dataflow.actors.inline import InlineExecutor
+from flowrl.dataflow.runner.pipeline import NOTHING, Pipeline
+from flowrl.dataflow.runner.sources import END, Inlet, Mailbox
+from flowrl.dataflow.runner.timing import Span
+from flowrl.errors import StallError, printable
+
+logger = logging.getLogger("flowrl")
+
+TIMEOUT_CHECK_S = 0.2
+"""How often a loop looks for overdue requests."""
+
+
+class Dispatcher:
+    """Submits for all of a run's sources, from whichever thread has just freed a slot or earned credit."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.loops: list[Loop] = []
+        self.sources: list[Inlet] = []
+        self.paused = False
+
+    def dispatch(self) -> None:
+        """Submits until nothing more is allowed. The caller holds the lock."""
+        sources, turn = self.sources, 0
+        untried = 0 if self.paused else len(sources)
+        while untried:
+            inlet = sources[turn % len(sources)]
+            submitted = not inlet.ended and inlet.submit()
+            untried = (len(sources) if submitted else untried) - 1  # A schedule may now let the others go.
+            turn += 1
+        if len(self.loops) > 1 and self.loops[0].mailbox.inline:
+            self.loops[0].mailbox.wake()
+        if not self.paused and self.idle():
+            self._end_or_stall()
+
+    def idle(self) -> bool:
+        """Whether no request is in flight and no item is on its way through a stage."""
+        for loop in self.loops:
+            if loop.busy:
+                return False
+            for inlet in loop.inlets:
+                if inlet.in_flight and not inlet.ended:
+                    return False
+        return True
+
+    def waiting(self) -> str:
+        """One line for each source that has not ended, with what it waits for."""
+        with self.lock:
+            live = [inlet for inlet in self.sources if not inlet.ended]
+            return "\n".join(printable(f"  {inlet.node.name} waits for {inlet.waiting_for()}") for inlet in live)
+
+    def _end_or_stall(self) -> None:
+        live = [inlet for inlet in self.sources if not inlet.ended]
+        if len(live) == len(self.sources):
+            raise StallError(f"the plan cannot go on, because no source may be asked:\n{self.waiting()}")
+        for inlet in live:  # They depend on a source that has ended, as sampling depends on collecting.
+            if not inlet.delivered:
+                logger.warning("%s ends with nothing, while it waits for %s", inlet.node.name, inlet.waiting_for())
+            inlet.in_flight += 1
+            inlet.post(END)
+
+
+class Loop:
+    """One thread's sources and stages. A run has one, and one more for each `Prefetch`."""
+
+    def __init__(
+        self,
+        name: str,
+        pipeline: Pipeline,
+        dispatcher: Dispatcher,
+        order: InlineExecutor,
+        rng: random.Random,
+        trace: Callable[[str, list[Span]], None] | None,
+    ) -> None:
+        self.name = name
+        self.pipeline = pipeline
+        self.mailbox = Mailbox()
+        self.inlets: list[Inlet] = []
+        self.done = False
+        self.busy = True
+        self._dispatcher = dispatcher
+        self._order = order
+        self._rng = rng
+        self._trace = trace
+        self._delivering: Inlet | None = None
+        self._waited_s = 0.0
+        self._next_timeout_check = 0.0
+        pipeline.spans = None if trace is None else []
+        dispatcher.loops.append(self)
+
+    def advance(self) -> Any:
+        """Does a little work, blocking briefly at most. Returns the next result, or `NOTHING`."""
+        if (item := self.pipeline.pump()) is not NOTHING:
+            return item
+        if self.busy:
+            self._settle()
+        if self.done:
+            return NOTHING
+        inlet, event = self._wait()
+        if inlet is None or inlet.ended:
+            return NOTHING
+        inlet.waited_s += self._waited_s
+        inlet.queued_sum += inlet.arrived - inlet.delivered - 1
+        inlet.delivered += 1
+        self._waited_s = 0.0
+        self.busy = True
+        if event is END:
+            inlet.end()
+        else:
+            inlet.deliver(event)
+            self._delivering = inlet
+        return self.pipeline.pump()
+
+    def _settle(self) -> None:
+        """Frees the request whose items are now through, and submits what that allows."""
+        if self._trace is not None:
+            self.flush_trace()
+        with self._dispatcher.lock:
+            if self._delivering is not None:
+                self._delivering.passed()
+                self._delivering = None
+            done = True
+            for inlet in self.inlets:
+                if inlet.node.cancelled and not inlet.ended:
+                    inlet.stop()
+                done = done and inlet.ended
+            # A thread that has ended stays busy until it has said so, as that flushes the stages after it.
+            self.done, self.busy = done, done and self is not self._dispatcher.loops[0]
+            self._dispatcher.dispatch()
+
+    def flush_trace(self) -> None:
+        if self._trace is not None and (spans := self.pipeline.spans):
+            to_wall_clock = time.time() - time.perf_counter()
+            self._trace(self.name, [(name, started + to_wall_clock, took) for name, started, took in spans])
+            spans.clear()
+
+    def _wait(self) -> tuple[Inlet | None, Any]:
+        events, inline = self.mailbox.events, self.mailbox.inline
+        started = time.perf_counter()
+        if started >= self._next_timeout_check:
+            self._next_timeout_check = started + TIMEOUT_CHECK_S
+            for inlet in self.inlets:
+                if not inlet.ended:
+                    inlet.check_timeouts()
+        while inline:
+            with self._dispatcher.lock:
+                index = self._order.choose(inline, self._rng, idle=events.empty())
+                if index is None:
+                    break
+                inline[index], inline[-1] = inline[-1], inline[index]
+                actor = inline.pop()
+            actor.run_next()
+        try:
+            return events.get(timeout=TIMEOUT_CHECK_S)
+        except queue.Empty:
+            return None, None
+        finally:
+            self._waited_s += time.perf_counter() - started

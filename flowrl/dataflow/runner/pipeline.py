@@ -1,0 +1,218 @@
+"""Pushes items through a graph of stages, timing each. The same code runs on the driver and on actors."""
+
+from __future__ import annotations
+
+import copy
+import time
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Final
+
+from flowrl.dataflow.context import Context
+from flowrl.dataflow.failure import Failure
+from flowrl.dataflow.plan.operator import Fork, Operator
+from flowrl.dataflow.plan.step import Stages, Step
+from flowrl.dataflow.runner.timing import BORROWED, Span, Tally, Totals
+
+NOTHING: Final = object()
+"""Stands for "no item yet". It never enters a stream."""
+
+# An entry of a pipeline's stack holds an item for a node to take, or its outputs, or its last outputs.
+_INPUT, _OUTPUTS, _LAST_OUTPUTS = range(3)
+
+
+class Node:
+    """A running stage."""
+
+    __slots__ = (
+        "cancelled", "closed", "inputs", "last", "name", "open_inputs", "operator", "plain_type", "tally", "targets",
+    )  # fmt: skip
+
+    def __init__(self, name: str, operator: Operator[Any, Any], inputs: Iterable[Node]) -> None:
+        self.name = name
+        self.operator = operator
+        self.inputs = list(inputs)
+        self.targets: list[Node] = []
+        self.open_inputs = len(self.inputs)
+        self.closed = False  # It takes no more items.
+        self.cancelled = False  # Nobody wants its items.
+        self.last: Any = NOTHING
+        self.plain_type: type | None = None  # A type of its items that is known not to be a JAX array.
+        self.tally = Tally()
+        for node in self.inputs:
+            node.targets.insert(0, self)  # Reversed, so that the first branch ends up on top of the stack.
+
+    def wait_for(self, item: Any) -> None:
+        """Waits for an item that is a JAX array, or the stage that reads it would pay for it."""
+        if hasattr(type(item), "block_until_ready"):
+            item.block_until_ready()
+        else:
+            self.plain_type = type(item)
+
+    def flush(self) -> Iterator[Any]:
+        yield from yielded(self.operator.flush(), "flush")
+
+    def totals(self) -> Totals:
+        tally = self.tally
+        first_s = tally.own_s if tally.items_in <= 1 else tally.first_s
+        return tally.items_in, tally.items_out, tally.own_s, first_s, self.operator.held()
+
+
+class PassOn(Operator[Any, Any]):
+    """The operator of a node that only marks a place: a source, a gather or a merge."""
+
+    def process(self, item: Any) -> Iterator[Any]:
+        yield item
+
+
+class Pipeline:
+    """Nodes, and a stack of the work that is under way in them.
+
+    The stack is explicit, rather than nested generators, so that the runner can stop between any two
+    items and an interrupt does not end the run.
+    """
+
+    def __init__(
+        self, make_context: Callable[[str, Step], Context], *, actor: str | None = None, shared: Iterable[object] = ()
+    ) -> None:
+        self._shared = {id(value): value for value in shared}
+        self.nodes: list[Node] = []
+        self.spans: list[Span] | None = None
+        self._make_context = make_context
+        self._actor = actor
+        self._stack: list[tuple[Node, Any, int]] = []
+
+    def add_junction(self, name: str, inputs: Iterable[Node] = ()) -> Node:
+        """Adds a node that passes items on."""
+        self.nodes.append(Node(name, PassOn(), inputs))
+        return self.nodes[-1]
+
+    def add_operators(self, stages: Stages, prefix: str, tails: list[Node]) -> list[Node]:
+        """Adds a fresh copy of each operator after `tails`, sets it up, and returns the new tails."""
+        for stage in stages:
+            name, step = prefix + stage.name, stage.step
+            assert isinstance(step, Operator)
+            if isinstance(step, Fork):
+                head = [self.add_junction(name, tails)]
+                tails = [
+                    tail
+                    for key, inner in step._branches.items()
+                    for tail in self.add_operators(inner, step._prefix(prefix, stage.name, key), head)
+                ]
+            else:
+                self.nodes.append(Node(name, self.set_up(name, step), tails))
+                tails = self.nodes[-1:]
+        return tails
+
+    def set_up(self, name: str, step: Any) -> Any:
+        """Returns a fresh copy of an operator or source, with its context."""
+        try:
+            fresh = fresh_copy(step, self._shared)
+            object.__setattr__(fresh, "context", self._make_context(name, fresh))  # It may be a frozen dataclass.
+            fresh.setup(fresh.context)
+        except Exception as error:
+            raise self.blame(error, name) from error
+        return fresh
+
+    def blame(self, error: BaseException, stage: str) -> StageFailedError:
+        """Wraps an exception with the place where it was raised."""
+        return StageFailedError(Failure.of(error, stage, self._actor))
+
+    def begin(self) -> None:
+        """Closes the operators that are finished before their first item, as `Take(0)` is."""
+        for node in self.nodes:
+            if node.operator.finished and not node.closed:
+                self._close(node)
+
+    def push(self, node: Node, items: Iterable[Any], *, then_end: bool = False) -> None:
+        """Makes `node` yield these items, and perhaps end."""
+        self._stack.append((node, iter(items), _LAST_OUTPUTS if then_end else _OUTPUTS))
+
+    def pump(self) -> Any:
+        """Works, depth first, until an item leaves the last stage. Returns it, or `NOTHING` when idle."""
+        stack = self._stack
+        if not stack:
+            return NOTHING
+        clock, spans = time.perf_counter, self.spans
+        now, borrowed_s = clock(), BORROWED.seconds
+        while stack:
+            node, work, kind = stack[-1]
+            if node.cancelled:
+                stack.pop()
+                continue
+            tally = node.tally
+            try:
+                if kind == _INPUT:
+                    tally.count_input()
+                    work = node.operator.process(work)
+                    if type(work) is not types.GeneratorType:
+                        work = iter(yielded(work, "process"))
+                    stack[-1] = node, work, _OUTPUTS
+                item = next(work, NOTHING)
+                if item is not NOTHING and type(item) is not node.plain_type:
+                    node.wait_for(item)
+            except Exception as error:
+                raise self.blame(error, node.name) from error
+            started, now = now, clock()
+            borrowed_before_s, borrowed_s = borrowed_s, BORROWED.seconds
+            tally.own_s += now - started - (borrowed_s - borrowed_before_s)
+            if spans is not None:
+                spans.append((node.name, started, now - started))
+            if item is NOTHING:
+                stack.pop()
+                if kind == _LAST_OUTPUTS:
+                    self._pass_end(node)
+                elif node.operator.finished and not node.closed:
+                    self._close(node)
+                continue
+            tally.items_out += 1
+            node.last = item
+            if not node.targets:
+                return item
+            for target in node.targets:
+                if not target.closed:
+                    stack.append((target, item, _INPUT))
+        return NOTHING
+
+    def _pass_end(self, node: Node) -> None:
+        for target in node.targets:
+            target.open_inputs -= 1
+            if target.open_inputs == 0 and not target.closed:
+                self._close(target)
+
+    def _close(self, node: Node) -> None:
+        node.closed = True
+        self._stack.append((node, node.flush(), _LAST_OUTPUTS))
+        unwanted = list(node.inputs)
+        while unwanted:
+            earlier = unwanted.pop()
+            if not earlier.cancelled and all(target.closed for target in earlier.targets):
+                earlier.cancelled = earlier.closed = True
+                unwanted += earlier.inputs
+
+
+class StageFailedError(Exception):
+    """Carries a failure out of a pipeline, to be sent to the driver or raised as a `StageError`."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.summary)
+        self.failure = failure
+
+
+def fresh_copy(value: Any, replacing: dict[int, Any] | None = None) -> Any:
+    """A deep copy that shares resources, or puts the given stand-ins in their place."""
+    try:
+        return copy.deepcopy(value, dict(replacing or {}))
+    except TypeError as error:
+        error.add_note(
+            "Every run works on a copy of each stage. Open files and locks in setup(), or hold them in a Resource."
+        )
+        raise
+
+
+def yielded(outputs: Iterable[Any], method: str) -> Iterable[Any]:
+    """What a method returned, unless that looks like one item, which iterating would take apart."""
+    if type(outputs) not in (tuple, list) and not isinstance(outputs, Iterator):  # A named tuple is one item.
+        remedy = "to yield nothing, return ()" if outputs is None else "write yield in place of return"
+        raise TypeError(f"{method}() must yield its items, but it returned {type(outputs).__name__}; {remedy}")
+    return outputs

@@ -1,0 +1,134 @@
+"""Running sources: what submits requests, and feeds the replies to a pipeline."""
+
+from __future__ import annotations
+
+import itertools
+import queue
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from flowrl.dataflow.actors.inline import InlineActor
+from flowrl.dataflow.plan.schedules import Schedule
+from flowrl.dataflow.plan.sources import Source
+from flowrl.dataflow.plan.step import Step
+from flowrl.dataflow.runner.pipeline import Node, Pipeline
+
+Gates = Sequence[tuple[Schedule, str]]
+"""The schedules that a source is under, each with the source's branch in it."""
+
+
+class Mailbox:
+    """Where one thread's sources announce replies. It is the only thing that the thread blocks on."""
+
+    def __init__(self) -> None:
+        self.events: queue.SimpleQueue[tuple[Inlet | None, Any]] = queue.SimpleQueue()
+        self.inline: list[InlineActor] = []
+
+    def wake(self) -> None:
+        self.events.put((None, None))
+
+
+class Inlet:
+    """A running source. A request is in flight from its submitting until its items have passed the plan."""
+
+    synchronous = False
+
+    def __init__(self, source: Step, node: Node, pipeline: Pipeline, mailbox: Mailbox, gates: Gates) -> None:
+        self.source = source
+        self.node = node
+        self.in_flight = 0
+        self.ended = False
+        self.waited_s = 0.0
+        self.arrived = 0
+        self.delivered = 0
+        self.queued_sum = 0
+        self._pipeline = pipeline
+        self._mailbox = mailbox
+        self._gates = gates
+
+    def submit(self) -> bool:
+        """Submits what it has room for and its schedules allow. Returns whether that was anything."""
+        return False
+
+    def deliver(self, event: Any) -> None:
+        """Takes one of its own events, and perhaps pushes items. `passed()` follows when they are through."""
+        raise NotImplementedError
+
+    def passed(self) -> None:
+        """Frees the request that was delivered last."""
+        self.in_flight -= 1
+
+    def can_produce(self) -> bool:
+        return not self.ended
+
+    def check_timeouts(self) -> None:
+        """Deals with requests that are overdue."""
+
+    def stop(self) -> None:
+        """Submits nothing more, because its items are no longer wanted."""
+        self.ended = True
+
+    def close(self) -> None:
+        """Frees what it holds, when the run closes."""
+
+    def waiting_for(self) -> str:
+        """What stands between this source and its next item."""
+        for schedule, branch in self._gates:
+            if not schedule.is_open(branch):
+                return schedule.explain(branch)
+        return "nothing"
+
+    def post(self, event: Any) -> None:
+        """Announces a reply. Any thread may call it."""
+        self.arrived += 1
+        self._mailbox.events.put((self, event))
+
+    def end(self, items: Sequence[Any] = ()) -> None:
+        """Pushes its last items, after which the stages downstream are flushed."""
+        self.ended = True
+        self._pipeline.push(self.node, items, then_end=True)
+
+    def _is_open(self) -> bool:
+        for schedule, branch in self._gates:  # noqa: SIM110 - A generator would cost more than the calls.
+            if not schedule.is_open(branch):
+                return False
+        return True
+
+    def _note_submitted(self, shards: Sequence[int]) -> None:
+        self.in_flight += 1
+        for schedule, branch in self._gates:
+            schedule.submitted(branch, self, shards)
+
+
+class IterableInlet(Inlet):
+    """Reads an iterable, one item for each request."""
+
+    def __init__(self, source: Source, node: Node, pipeline: Pipeline, mailbox: Mailbox, gates: Gates) -> None:
+        super().__init__(source, node, pipeline, mailbox, gates)
+        self._items = self._read(source)
+
+    def submit(self) -> bool:
+        if self.in_flight or not self._is_open():
+            return False
+        self._note_submitted((0,))
+        self.post(None)
+        return True
+
+    def deliver(self, event: None) -> None:
+        self.node.tally.count_input()
+        self._pipeline.push(self.node, itertools.islice(self._items, 1))
+
+    def close(self) -> None:
+        if not self._items.gi_running:
+            self._items.close()
+
+    def _read(self, source: Source) -> Any:
+        items: Iterator[Any] = source.open()
+        for item in items:  # noqa: UP028 - `yield from` would close an iterator that is the caller's.
+            yield item
+        self.in_flight += 1
+        self.post(END)
+
+
+END = object()
+"""The event that tells a source to end."""

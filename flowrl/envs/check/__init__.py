@@ -1,0 +1,1 @@
+"""`flowrl check-env`: plays an env with random actions, and collects its faults."""

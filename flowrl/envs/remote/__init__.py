@@ -1,0 +1,1 @@
+"""Envs that live on actors of their own."""

@@ -1,0 +1,1 @@
+"""Families of envs that flowrl knows by their ids."""

@@ -1,0 +1,1 @@
+"""Checks, during training, that an env keeps to its spaces and hides no state."""

@@ -1,0 +1,230 @@
+"""The resource that holds many policies, at the cost of the few that are in use."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
+
+from flowrl.dataflow.actors.stash import Filed
+from flowrl.dataflow.context import Context, derive_seed
+from flowrl.errors import ConfigError, check_count, suggest
+from flowrl.learning.by_policy import LearnerByPolicy, LossByPolicy
+from flowrl.learning.handle import LearnerHandle
+from flowrl.learning.learner import Learner
+from flowrl.learning.store.index import Catalogue
+from flowrl.learning.store.kinds import Kinds, StoreHandle
+from flowrl.learning.store.learner_cache import Entry
+from flowrl.policies.moments import to_start_from
+from flowrl.policies.policy import Policy
+from flowrl.policies.roster import Listing, Match, Roster, Script, match_by_name
+from flowrl.policies.weights import Weights
+
+
+class PolicyStore(Catalogue, LearnerByPolicy, LossByPolicy):
+    """Trainable, frozen and scripted policies, for envs with many agents.
+
+    Rollout workers take it in place of a `Policy`, and the training stages in place of a `Learner`. It begins
+    with one trainable policy for each kind, under the kind's name. What is added or removed before a run holds
+    from the start of every run; during a run, from each worker's next request.
+
+    Args:
+        kinds: For each kind of policy, a `Learner`, or just a `Policy` if nothing trains it.
+        match: `match(agents, rng, roster)` names a policy for each agent of an episode. By default an agent
+            `red_1` gets the policy `red_1`, or else `red`, or else the only trainable one.
+        cache_size: How many policies the driver, and each worker, keeps in memory.
+        seed: For the policies' first weights.
+        name: The resource's name.
+
+    Attributes:
+        updates: Of all its policies together.
+    """
+
+    def __init__(
+        self,
+        *kinds: Learner | Policy,
+        match: Match = match_by_name,
+        cache_size: int = 16,
+        seed: int = 0,
+        name: str = "policies",
+    ) -> None:
+        super().__init__(name, Kinds(), check_count(name, "cache_size", cache_size))
+        if not kinds or not callable(match):
+            raise ConfigError(f"{name}: PolicyStore(learner, ..., match=function) needs a kind, and a function")
+        self.match = match
+        self.seed: int = check_count(name, "seed", seed, minimum=0)
+        for kind in kinds:
+            self.add(own := self._kinds.add(kind), like=own)
+        explorations = [policy.exploration for policy in self.kinds.values()]
+        self.exploration = next((one for one in explorations if one.level_name), explorations[0])
+
+    @property
+    def match(self) -> Match:
+        """Names a policy for each agent. Workers get it when they start, so it can be replaced only before a run."""
+        return self._match
+
+    @match.setter
+    def match(self, match: Match) -> None:
+        if self.running:
+            raise ConfigError(f"{self.name}: the workers already have their match; steer it through match_data instead")
+        self._match = match
+
+    def add(self, name: str, *, like: str | None = None, trainable: bool = True, script: Script | None = None) -> None:
+        """Adds a policy with fresh weights of the kind `like`, or one that acts by `script(obs, mask, space, rng)`."""
+        if script is not None and (like is not None or not callable(script)):
+            raise ConfigError(f"{self.name}: script must be a function, and a scripted policy is like no kind")
+        kind = None if script else self._kinds.choose(like)
+        seed = derive_seed(self.seed, str(name), "weights")
+        listing = Listing(kind=kind, number=0, trainable=trainable and script is None, seed=seed, script=script)
+        self._check_new(name, self._entries if self.running else self._declared)
+        if not self.running:
+            self._declared[name] = listing
+        elif listing.trainable and self._elsewhere is not None:
+            raise ConfigError(f"{name!r} would have no learner actor; add trainable policies before the run starts")
+        else:
+            self._enter(name, listing)
+
+    def snapshot(self, policy: str, *, name: str | None = None) -> str:
+        """Adds a frozen copy of a policy as it is now, and returns its name: by default `<policy>@<updates>`."""
+        self._require_running("snapshot")
+        source, wanted = self._entry(policy), name
+        name = name or f"{policy}@{source.updates}"
+        while wanted is None and (name in self._entries or name in self._removed):
+            name += "'"
+        self._check_new(name, self._entries)
+        self._enter(name, dataclasses.replace(self._listing(policy), trainable=False)).updates = source.updates
+        return name
+
+    def remove(self, name: str) -> None:
+        """Removes a policy. Episodes that it is in are played out, and its experience is dropped."""
+        if not self.running:
+            if self._declared.pop(name, None) is None:
+                raise ConfigError(f"{self.name} has no policy {name!r}; {suggest(name, self._declared)}")
+        elif self._entry(name).listing.trainable and self._elsewhere is not None:
+            raise ConfigError(f"{name!r} has a learner actor, so it cannot be removed during the run")
+        else:
+            self._drop(name)
+
+    def reset(self, name: str) -> None:
+        """Gives a trainable policy new first weights, and a fresh optimizer and normalizers."""
+        self._require_running("reset")
+        entry = self._entry(name)
+        if not entry.listing.trainable:
+            raise ConfigError(f"{name!r} is not trainable, so it cannot be reset")
+        self._shelf.held.pop(name, None)
+        self._enter(name, dataclasses.replace(entry.listing, seed=derive_seed(entry.listing.seed), ticket=None))
+
+    def _teach(self, learner: Learner) -> None:
+        """Gives the kind that is `learner.policy` its learner."""
+        if learner.policy is not self.kinds.get(learner.policy.name):
+            raise ConfigError(f"{self.name}: the learner's policy is none of its kinds ({', '.join(self.kinds)})")
+        self._kinds.add(learner)
+
+    @property
+    def roster(self) -> Roster:
+        """Its policies: during and after a run the run's, and before any, those that it will begin with."""
+        listings = {name: entry.listing for name, entry in self._entries.items()} or self._declared
+        return Roster.of(listings, self._match_data)
+
+    @property
+    def policy(self) -> Self:
+        """Itself, so that it can stand where a learner's policy is asked for."""
+        return self
+
+    def weights(self, name: str) -> Weights:
+        """A snapshot of one policy's weights. It changes nothing in the cache, and outlives the run."""
+        if self._entry(name).listing.script is not None:
+            raise ConfigError(f"{name!r} is scripted, and has no weights")
+        return self._listing(name).weights(self.kinds)
+
+    def kind_of(self, name: str) -> Policy | None:
+        """The `Policy` that gives a policy its spaces and network, or None if it is scripted."""
+        return self.kinds.get(self._entry(name).listing.kind or "")
+
+    def updates_of(self, name: str) -> int:
+        """How many updates have trained a policy. A snapshot has those of its source."""
+        return self._entry(name).updates
+
+    def cached(self) -> list[str]:
+        """The policies whose learners are in memory, least recently used first."""
+        return list(self._shelf.held)
+
+    @contextlib.contextmanager
+    def _lend(self, policy: str, context: Context) -> Iterator[Learner | None]:
+        entry = self._entries.get(policy)
+        if entry is None or not entry.listing.trainable:
+            yield None
+            return
+        learner = self._shelf.take(policy, entry)
+        for counter, amount in self._shelf.counts.items():
+            context.count(counter, amount)
+        self._shelf.counts.subtract(self._shelf.counts.copy())
+        yield learner
+        self._advance(policy, learner.updates)
+        entry.ahead = True
+
+    def _loss_of(self, policy: str, context: Context) -> tuple[LearnerHandle, Weights] | None:
+        entry = self._entries.get(policy)
+        if entry is None or not entry.listing.trainable or entry.listing.kind not in self._kinds.learners:
+            return None
+        return self._kinds.learners[entry.listing.kind or ""].shared_handle, self.weights(policy)
+
+    def keep_target(self, *, every_updates: int, tau: float) -> None:
+        """Gives each trainable policy a target network, which moves with that policy's own updates."""
+        self._kinds.keep_target(every_updates=every_updates, tau=tau)
+        for name in self.cached():
+            self._shelf.evict(name)
+        self._target_every_updates = every_updates
+
+    def check_batch_shape(self, length: int, columns: int) -> None:
+        """Raises `ConfigError` if some kind's minibatches do not divide a batch of this shape."""
+        for learner in self._kinds.learners.values():
+            learner.check_batch_shape(length, columns)
+
+    @property
+    def learners(self) -> Mapping[str, Learner]:
+        """The patterns of the kinds that can be trained."""
+        return self._kinds.learners
+
+    def check(self) -> None:
+        if not self._declared:
+            raise ConfigError(f"{self.name} has no policies; add one")
+        self._kinds.check()
+
+    def handle(self) -> StoreHandle:
+        return StoreHandle(
+            name=self.name,
+            kinds={name: policy.handle() for name, policy in self.kinds.items()},
+            learners={name: learner.handle() for name, learner in self._kinds.learners.items()},
+            match=self.match,
+            cache_size=self.cache_size,
+            exploration=self.exploration,
+        )
+
+    def init_from(self, policies: Sequence[Mapping[str, Any]]) -> None:
+        """Takes only the weights and normalizers of some saved policies."""
+        for saved in policies:
+            name, weights = saved["name"], Weights(0, saved["weights"]["params"], saved["weights"]["scales"])
+            if (entry := self._entries[name]).policy is None:
+                continue
+            # A frozen policy acts with the scales in its weights, and has no statistics of its own.
+            updates = saved["updates"] if saved["trainable"] and entry.listing.trainable else 0
+            entry.policy.set_state(to_start_from(name, saved["moments"], updates))
+            self._list(name, weights)
+            if entry.listing.trainable and entry.listing.kind in self._kinds.learners:
+                fresh = self._make_learner(entry, None).get_state()
+                entry.saved = Filed({**fresh, "params": weights.params, "target": None, "scales": weights.scales})
+            self._tell_elsewhere(name)
+
+    def _check_new(self, name: str, taken: Mapping[str, Entry | Listing]) -> None:
+        if not isinstance(name, str) or not name or "/" in name:
+            raise ConfigError(f"{self.name}: a policy's name must be some text without '/', not {name!r}")
+        if name in taken:
+            raise ConfigError(f"{self.name} already has a policy {name!r}")
+        if self.running and name in self._removed:
+            raise ConfigError(f"{name!r} was removed, and its experience may still be on its way; choose a new name")
+
+    def _require_running(self, doing: str) -> None:
+        if not self.running:
+            raise ConfigError(f"{self.name} is not running; {doing} a policy from a stage, or in a with block")

@@ -1,0 +1,69 @@
+"""Checks, before anything starts, that a replay buffer suits the stages that fill it and fits in memory."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+import numpy as np
+
+from flowrl.dataflow.plan.wiring import Site
+from flowrl.errors import ConfigError
+from flowrl.ops.nstep import NStepReturns
+from flowrl.ops.rollout import ParallelRollouts
+from flowrl.ops.sequences import Sequences
+from flowrl.replay.buffer import ReplayBuffer
+from flowrl.replay.memory import check_fits
+from flowrl.runtime.locality import on_this_machine
+from flowrl.trees import Tree
+
+Kind = TypeVar("Kind")
+
+
+def check_storing(site: Site, replay: ReplayBuffer) -> None:
+    """Raises `WiringError` unless the buffer can take what reaches the stage at `site`."""
+    rollouts, sequences = _nearest(site, ParallelRollouts), _nearest(site, Sequences)
+    length = replay.sequence_length
+    if sequences is not None and length is None:
+        setting = "sequence_length" if rollouts is None else f"sequence_length={rollouts.fragment_length}"
+        raise site.error(
+            f"it gets sequences, but {replay.name} holds single transitions; "
+            f"give the buffer {setting}, or remove Sequences"
+        )
+    if rollouts is None:
+        return  # Another source may yield sequences that were made elsewhere.
+    rows = 1
+    if length is not None:
+        if sequences is None:
+            raise site.error(
+                f"{replay.name} holds sequences, but nothing makes them; "
+                "put Sequences(burn_in=...) before this stage, or remove the buffer's sequence_length"
+            )
+        if rollouts.fragment_length != length:
+            raise site.error(
+                f"{replay.name} has sequence_length={length}, but each sequence is a column of a fragment, "
+                f"and fragment_length={rollouts.fragment_length}; make the two equal"
+            )
+        returns = _nearest(site, NStepReturns)
+        replay.sequence_rows = rows = sequences.burn_in + length + (0 if returns is None else returns.n - 1)
+    spaces = getattr(rollouts.policy, "spaces", None)  # The policy of fake workers has none.
+    if spaces is not None and on_this_machine(replay.executor):
+        fields = {
+            "obs": _blank(spaces.observation_space, rows + 1),
+            "action": _blank(spaces.action_space, rows),
+            "reward": np.zeros((rows, 1), np.float32),
+        }
+        try:
+            check_fits(fields, capacity=replay.capacity, sequence_length=length, prioritized=replay.priority_alpha > 0)
+        except ConfigError as error:
+            raise site.error(str(error)) from error
+
+
+def _nearest(site: Site, kind: type[Kind]) -> Kind | None:
+    return next((earlier.step for earlier in site.upstream() if isinstance(earlier.step, kind)), None)
+
+
+def _blank(space: Any, rows: int) -> Tree:
+    """One column of a space's values, which takes no memory."""
+    from flowrl.envs.spaces import map_space  # It loads Gymnasium, which a test of one operator does without.
+
+    return map_space(lambda leaf: np.broadcast_to(np.zeros((), leaf.dtype), (rows, 1, *(leaf.shape or ()))), space)

@@ -1,0 +1,159 @@
+"""The built-in networks. Set their options with `functools.partial`. Each also takes those of `Torso`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium as gym
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from flowrl.envs.multi_agent import STATE_KEY
+from flowrl.errors import check_count
+from flowrl.limits import MAX_LAYERS
+from flowrl.policies.distributions import Categorical, Deterministic, Distribution, SquashedGaussian
+from flowrl.policies.encoding.actions import ActionDecoder, require_bounded, require_discrete
+from flowrl.policies.network import Inputs, Outputs
+from flowrl.policies.networks.action_head import ActionHead
+from flowrl.policies.networks.layers import MLP, RELU_GAIN
+from flowrl.policies.networks.torso import Torso
+
+
+class _OnOneTorso(nnx.Module):
+    takes_timelines = True
+    torso: Torso
+
+    def initial_state(self) -> Any:
+        return self.torso.initial_state()
+
+
+class ActorCritic(_OnOneTorso):
+    """Separate tanh layers for the policy and the value, on one `Torso`. It fits any action space.
+
+    If the observations have the key `global_state`, only the value sees that: it is a centralized critic.
+    """
+
+    def __init__(
+        self,
+        observation_space: gym.Space[Any],
+        action_space: gym.Space[Any],
+        rngs: nnx.Rngs,
+        *,
+        hidden_sizes: Sequence[int] = (64, 64),
+        initial_std: float = 1.0,
+        **torso: Any,
+    ) -> None:
+        self.state_torso = None
+        if isinstance(observation_space, gym.spaces.Dict) and STATE_KEY in observation_space.spaces:
+            parts = dict(observation_space.spaces)
+            self.state_torso = nnx.data(Torso(parts.pop(STATE_KEY), rngs))
+            observation_space = gym.spaces.Dict(parts)
+        self.torso = Torso(observation_space, rngs, **torso)
+        self.head = ActionHead(action_space, initial_std=initial_std)
+        sizes = (self.torso.size, *hidden_sizes)
+        self.actor = MLP((*sizes, self.head.size), rngs, activation=jnp.tanh, gain=RELU_GAIN, output_gain=0.01)
+        sizes = (self.torso.size + (0 if self.state_torso is None else self.state_torso.size), *hidden_sizes)
+        self.critic = MLP((*sizes, 1), rngs, activation=jnp.tanh, gain=RELU_GAIN)
+
+    def __call__(self, inputs: Inputs) -> Outputs:
+        obs = inputs.obs if self.state_torso is None else {k: v for k, v in inputs.obs.items() if k != STATE_KEY}
+        features, state = self.torso(obs, inputs.state)
+        distribution = self.head(self.actor(features))
+        if self.state_torso is not None:
+            features = jnp.concatenate([features, self.state_torso(inputs.obs[STATE_KEY])[0]], axis=-1)
+        return Outputs(distribution=distribution, value=self.critic(features)[:, 0], state=state)
+
+
+class QNetwork(_OnOneTorso):
+    """ReLU layers on a `Torso`, with a value for each Discrete action.
+
+    With `dueling`, its last layer gives a state value and advantages: Q = V + A - mean(A) (Wang et al., 2016).
+    """
+
+    def __init__(
+        self,
+        observation_space: gym.Space[Any],
+        action_space: gym.Space[Any],
+        rngs: nnx.Rngs,
+        *,
+        hidden_sizes: Sequence[int] = (64, 64),
+        dueling: bool = True,
+        **torso: Any,
+    ) -> None:
+        require_discrete(action_space)
+        self.torso = Torso(observation_space, rngs, **torso)
+        self.mlp = MLP((self.torso.size, *hidden_sizes, gym.spaces.flatdim(action_space) + dueling), rngs)
+        self.dueling = dueling
+
+    def __call__(self, inputs: Inputs) -> Outputs:
+        features, state = self.torso(inputs.obs, inputs.state)
+        q = self.mlp(features)
+        if self.dueling:
+            q = q[:, :1] + q[:, 1:] - q[:, 1:].mean(axis=-1, keepdims=True)
+        return Outputs(q=q, state=state)
+
+
+class QActorCritic(nnx.Module):
+    """An `actor`, and a `critic` that values actions, each with a `Torso` of its own and ReLU layers.
+
+    The policy is a squashed Gaussian for bounded Boxes, and categorical for a Discrete.
+
+    Args:
+        observation_space: As a network gets it.
+        action_space: The env's.
+        rngs: For the weights.
+        hidden_sizes: Of the actor and of each critic.
+        critics: How many estimates of an action's value there are.
+        deterministic: Makes the policy a single action, for Boxes.
+    """
+
+    takes_timelines = True
+
+    def __init__(
+        self,
+        observation_space: gym.Space[Any],
+        action_space: gym.Space[Any],
+        rngs: nnx.Rngs,
+        *,
+        hidden_sizes: Sequence[int] = (256, 256),
+        critics: int = 2,
+        deterministic: bool = False,
+        **torso: Any,
+    ) -> None:
+        require_bounded(action_space, or_discrete=not deterministic)
+        decoder = ActionDecoder(action_space)
+        choices, entries = decoder.mask_size, decoder.continuous
+        self.discrete, self.deterministic = choices > 0, deterministic
+        self.actor: Any = nnx.Dict(torso=Torso(observation_space, rngs, **torso))
+        self.critic: Any = nnx.Dict(torso=Torso(observation_space, rngs, **torso))
+        size = self.actor["torso"].size
+        outputs = choices or (entries if deterministic else 2 * entries)
+        self.actor["mlp"] = MLP((size, *hidden_sizes, outputs), rngs, output_gain=0.01)
+        sizes = (size + entries, *hidden_sizes, choices or 1)
+        critics = check_count("the network", "critics", critics, maximum=MAX_LAYERS)
+        self.critic["mlps"] = nnx.List(MLP(sizes, rngs) for _ in range(critics))
+
+    def initial_state(self) -> Any:
+        state = self.actor["torso"].initial_state()
+        return None if state is None else {"actor": state, "critic": state}
+
+    def __call__(self, inputs: Inputs) -> Outputs:
+        before = inputs.state or {"actor": None, "critic": None}
+        seen, actor_state = self.actor["torso"](inputs.obs, before["actor"])
+        features, critic_state = self.critic["torso"](inputs.obs, before["critic"])
+        state = None if inputs.state is None else {"actor": actor_state, "critic": critic_state}
+        return Outputs(distribution=self._distribution(self.actor["mlp"](seen)), features=features, state=state)
+
+    def action_values(self, features: jax.Array, action: jax.Array | None) -> jax.Array:
+        """[N, critics], or with no action, as for a Discrete, [N, critics, actions]."""
+        if action is None:
+            return jnp.stack([mlp(features) for mlp in self.critic["mlps"]], axis=1)
+        joined = jnp.concatenate([features, action], axis=-1)
+        return jnp.concatenate([mlp(joined) for mlp in self.critic["mlps"]], axis=1)
+
+    def _distribution(self, outputs: jax.Array) -> Distribution:
+        if self.discrete:
+            return Categorical(outputs)
+        return Deterministic(jnp.tanh(outputs)) if self.deterministic else SquashedGaussian(*jnp.split(outputs, 2, -1))

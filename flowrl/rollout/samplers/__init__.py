@@ -1,0 +1,1 @@
+"""The ways in which a worker makes fragments from its envs."""

@@ -1,0 +1,137 @@
+"""Configs: frozen, keyword-only dataclasses that are checked when they are made."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+import inspect
+import operator
+import typing
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self, TypeVar
+
+from flowrl.errors import ConfigError, quoted, suggest
+from flowrl.runs.config.values import coerce
+
+T = TypeVar("T")
+
+REQUIRED: Any = dataclasses.MISSING
+
+
+def option(
+    default: T, help: str, *, at_least: float | None = None, above: float | None = None, at_most: float | None = None
+) -> T:
+    """A field of a `Config`, with its line of help and its range. For a tuple, the range applies to each element."""
+    metadata = {"help": help, "at_least": at_least, "above": above, "at_most": at_most}
+    if isinstance(default, dict | list):
+        return dataclasses.field(default_factory=functools.partial(copy.deepcopy, default), metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+@typing.dataclass_transform(frozen_default=True, kw_only_default=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config:
+    """The base of a plan's settings. Each field is also a flag of `flowrl train`, and a key of config files.
+
+    A subclass is a frozen dataclass and needs no decorator. To change an inherited field's default and keep
+    its help and range, declare it again with a plain value.
+
+    >>> class SearchConfig(Config):
+    ...     population: int = option(32, "Candidates in each generation.", at_least=2)
+    >>> SearchConfig(population="1e2")
+    SearchConfig(population=100)
+    >>> SearchConfig(populaton=8)
+    Traceback (most recent call last):
+    flowrl.errors.ConfigError: unknown setting 'populaton'; did you mean 'population'?
+    """
+
+    _declared: ClassVar[dict[str, dataclasses.Field[Any]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        inherited = {field.name: field for base in reversed(cls.__mro__[1:]) for field in config_fields(base)}
+        declared = inspect.get_annotations(cls)
+        for name, value in list(vars(cls).items()):
+            if name in inherited and name not in declared:
+                raise TypeError(f"{cls.__name__}.{name} needs a type, as in `{name}: ... = {value!r}`, to take effect")
+            if name in inherited and not isinstance(value, dataclasses.Field):
+                setattr(cls, name, option(value, **{"help": "", **inherited[name].metadata}))
+        dataclasses.dataclass(frozen=True, kw_only=True)(cls)
+        # A decorator, added from habit, refuses to replace these two, and makes new fields without their help.
+        del cls.__setattr__, cls.__delattr__
+        cls._declared = {**inherited, **{f.name: f for f in dataclasses.fields(cls) if f.name in declared}}
+
+    def __new__(cls, **settings: Any) -> Self:
+        if settings:  # Copying and unpickling pass none.
+            check_names(cls, settings)
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        kinds = field_types(type(self))
+        for field in config_fields(type(self)):
+            value = read_setting(field.name, getattr(self, field.name), kinds[field.name], field)
+            object.__setattr__(self, field.name, value)
+        self.check()
+
+    def check(self) -> None:
+        """Raises `ConfigError` if the fields do not fit together. An override should call `super().check()`."""
+
+    def refuse_idle(self, *names: str, because: str) -> None:
+        """Raises `ConfigError` if one of these fields, which would have no effect, is not at its default."""
+        for field in config_fields(type(self)):
+            if field.name in names and getattr(self, field.name) != default_of(field):
+                raise ConfigError(f"{field.name} would have no effect, because {because}")
+
+
+def _refuse_change(config: Config, name: str, value: object = None) -> None:
+    raise dataclasses.FrozenInstanceError(f"a config cannot be changed; use dataclasses.replace(config, {name}=...)")
+
+
+Config.__setattr__ = Config.__delattr__ = _refuse_change  # type: ignore[method-assign,assignment]
+
+
+def read_setting(name: str, value: Any, kind: Any, field: dataclasses.Field[Any]) -> Any:
+    """A value as the field's type, and within its range. `name` says where it was given, for a message."""
+    value = coerce(name, value, kind)
+    for number in value if isinstance(value, tuple | list) else (value,):
+        _check_range(name, field, number)
+    return value
+
+
+def default_of(field: dataclasses.Field[Any]) -> Any:
+    """A field's default, or `REQUIRED`."""
+    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+
+
+def field_types(config_class: type) -> dict[str, Any]:
+    """Each field's type."""
+    hints = typing.get_type_hints(config_class)
+    return {field.name: hints[field.name] for field in config_fields(config_class)}
+
+
+def check_names(config_class: type, settings: Mapping[str, Any]) -> None:
+    """Raises `ConfigError` for an unknown setting, or a required one that is missing."""
+    fields = {field.name: field for field in config_fields(config_class)}
+    for name in settings:
+        if name not in fields:
+            raise ConfigError(f"unknown setting {name!r}; {suggest(name, fields)}")
+    for name, field in fields.items():
+        if name not in settings and default_of(field) is REQUIRED:
+            raise ConfigError(f"the setting {name!r} is required")
+
+
+def config_fields(cls: type) -> list[dataclasses.Field[Any]]:
+    """The settings of a `Config` or of any dataclass."""
+    if issubclass(cls, Config):
+        return list(cls._declared.values())
+    return [field for field in dataclasses.fields(cls) if field.init] if dataclasses.is_dataclass(cls) else []
+
+
+def _check_range(name: str, field: dataclasses.Field[Any], value: Any) -> None:
+    if not isinstance(value, int | float):
+        return
+    limits = field.metadata
+    for key, inside in (("at_least", operator.ge), ("above", operator.gt), ("at_most", operator.le)):
+        if limits.get(key) is not None and not inside(value, limits[key]):
+            limit = format(limits[key], "," if isinstance(limits[key], int) else "g")
+            raise ConfigError(f"{name} must be {key.replace('_', ' ')} {limit}, not {quoted(value)}")

@@ -1,0 +1,79 @@
+"""The settings of plans that learn from replay, and the buffer that is made from them."""
+
+from __future__ import annotations
+
+from flowrl.batch import Batch
+from flowrl.dataflow.plan.operator import Chain, Operator
+from flowrl.errors import ConfigError
+from flowrl.limits import MAX_ROWS, MAX_UPDATES
+from flowrl.ops.sequences import Sequences
+from flowrl.replay.buffer import ReplayBuffer
+from flowrl.runs.config.base import option
+from flowrl.runs.config.plan_config import MemoryConfig, PlanConfig
+
+
+class ReplayConfig(PlanConfig):
+    """Settings for a plan that also has a replay buffer and a target network."""
+
+    capacity: int = option(100_000, "Slots in the replay buffer, over all its shards.", at_least=2)
+    warmup_rows: int = option(1_000, "Rows to store before training begins.", at_least=0)
+    batch_size: int = option(64, "Rows for each update.", at_least=1, at_most=MAX_ROWS)
+    updates_per_sample: int = option(
+        8, "Updates whose rows are drawn and trained on in one call.", at_least=1, at_most=MAX_UPDATES
+    )
+    rows_per_env_step: float = option(16.0, "Rows trained on for each env step.", above=0)
+    n_step: int = option(3, "Rewards summed before bootstrapping.", at_least=1, at_most=MAX_ROWS)
+    priority_alpha: float = option(0.6, "How much priorities count. 0 samples uniformly.", at_least=0, at_most=1)
+    priority_beta: float = option(0.4, "How fully importance weights make up for them.", at_least=0, at_most=1)
+    target_every_updates: int = option(250, "Updates between moves of the target network.", at_least=1)
+    target_tau: float = option(1.0, "The share of the way that the target moves.", above=0, at_most=1)
+
+    def check(self) -> None:
+        super().check()
+        if self.warmup_rows > self.capacity:
+            raise ConfigError(f"warmup_rows is {self.warmup_rows}, more than the buffer's capacity of {self.capacity}")
+        if not self.priority_alpha:
+            self.refuse_idle("priority_beta", because="priority_alpha is 0")
+
+    def make_replay(self, *, num_shards: int = 0) -> ReplayBuffer:
+        """The buffer: in the driver, or on that many actors. With `num_workers=0` those are inline."""
+        needed = (self.fragment_length + self.n_step) * self.columns * max(1, num_shards)
+        if self.capacity < needed:
+            raise ConfigError(f"capacity is {self.capacity}, but one fragment in each shard takes {needed} slots")
+        return ReplayBuffer(
+            self.capacity,
+            warmup_rows=self.warmup_rows,
+            priority_alpha=self.priority_alpha,
+            priority_beta=self.priority_beta,
+            num_shards=num_shards,
+            sequence_length=self._sequence_length(),
+            seed=self.seed,
+            executor=self.make_executor() if self.num_workers else "inline",
+            placement=self.make_placement(beside="driver") if num_shards else None,
+            timeout_s=self.timeout_s,
+            max_restarts=self.max_restarts,
+        )
+
+    def _sequence_length(self) -> int | None:
+        return None
+
+
+class SequenceConfig(ReplayConfig, MemoryConfig):
+    """Settings for a plan that can replay sequences, of `fragment_length` rows after a burn-in."""
+
+    burn_in: int | None = option(
+        None,
+        "Earlier rows that warm up the memory before a sequence. By default fragment_length; with no memory, "
+        "single transitions are replayed unless this is set.",
+        at_least=0,
+        at_most=MAX_ROWS,
+    )
+
+    def make_sequences(self) -> Operator[Batch, Batch]:
+        """A `Sequences` stage, or no stage at all where single transitions are replayed."""
+        if self._sequence_length() is None:
+            return Chain()
+        return Sequences(burn_in=self.fragment_length if self.burn_in is None else self.burn_in)
+
+    def _sequence_length(self) -> int | None:
+        return None if self.memory == "none" and self.burn_in is None else self.fragment_length

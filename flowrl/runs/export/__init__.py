@@ -1,0 +1,1 @@
+"""Exported policies: making one, its file, and acting with it."""

@@ -1,0 +1,201 @@
+"""Runs an exported policy. It needs JAX and NumPy, but not Ray, the env or the network's source."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Any
+
+import gymnasium as gym
+import jax
+import numpy as np
+
+from flowrl.envs.layout import Array, check_form, take_rows
+from flowrl.envs.masks import Choices, flatten_mask
+from flowrl.envs.previous import Previous
+from flowrl.envs.spaces import leaf_spaces, map_space
+from flowrl.envs.validation.faults import bounds
+from flowrl.errors import ConfigError, suggest
+from flowrl.policies.encoding.actions import ActionDecoder, warn_of_bounds
+from flowrl.runs.export.policy_file import PolicyFile
+from flowrl.runs.export.stored_program import StoredProgram
+from flowrl.runs.paths import local_path
+from flowrl.runs.saving.checkpoint import Checkpoint
+from flowrl.runs.saving.checkpoints import find_checkpoint
+from flowrl.trees import Tree, named_leaves
+
+if TYPE_CHECKING:
+    from flowrl.policies.network import Network
+
+
+class ExportedPolicy:
+    """A trained policy that takes an env's own observations, and returns its actions. See `load_policy`.
+
+    Attributes:
+        name: The policy's name in its plan.
+        updates: How many updates had trained it.
+        observation_space: Of one env.
+        action_space: Of one env.
+        observe_previous: Whether it was trained with `observe_previous`, and so needs `reward=`.
+        needs_mask: Whether it was trained with the masks in an env's infos, and so needs `mask=`.
+    """
+
+    def __init__(self, file: PolicyFile, *, network: Network | None = None, seed: int | None = None) -> None:
+        self.name: str = file.name
+        self.updates: int = file.updates
+        self.observation_space, self.action_space = file.observation_space, file.action_space
+        self.observe_previous: bool = file.observe_previous
+        self.needs_mask: bool = file.needs_mask
+        self._act = StoredProgram(file, network)
+        self._initial_state = list(file.initial_state)
+        self._previous = Previous(self.observation_space, self.action_space) if self.observe_previous else None
+        if self._previous is not None:  # It also remembers the last action, and whether there was one.
+            self._initial_state += [np.zeros(self._previous.size, np.float32), np.zeros((), bool)]
+        self._choices = Choices(self.observation_space, self.action_space)
+        self._takes_mask = file.takes_mask
+        self._decoder = ActionDecoder(self.action_space)
+        warn_of_bounds(self.name, self.action_space)
+        self._rng = np.random.default_rng(seed)
+        self._state: list[Any] | None = None
+
+    def act(self, obs: Any, *, sample: bool = False, mask: Any = None, reward: Any = None) -> Any:
+        """The action for one observation, or the actions for a batch of them, along the first axis of each leaf.
+
+        A recurrent policy remembers what it has seen, for each row, until `reset()`. One that observes its
+        previous action remembers that.
+
+        Args:
+            obs: As the env gave it.
+            sample: Whether to explore as in training, rather than take the best action.
+            mask: Which actions are allowed, as in `info["action_mask"]`: one mask, or one for each row. A mask
+                in the observation applies by itself.
+            reward: What the env paid for the last action. Only a policy with `observe_previous` reads it.
+        """
+        batch, rows, single = self._as_batch(obs)
+        masks = self._masks(batch, mask, rows, single)
+        memory = self._memory(rows)
+        if self._previous is not None:
+            *memory, action, begun = memory
+            batch = self._previous.add(batch, action, _rewards(reward, begun))
+        keys = self._rng.integers(2**32, size=(rows, 2), dtype=np.uint32)
+        greedy, explored, state = self._act(jax.tree.leaves(batch), memory, masks, keys)
+        actions = self._decoder.decode(np.asarray(explored if sample else greedy))
+        self._state = [np.array(leaf) for leaf in state]
+        if self._previous is not None:
+            self._state += [self._previous.encode(actions), np.ones(rows, bool)]
+        return take_rows(actions, 0) if single else actions
+
+    def reset(self, rows: Any = None) -> None:
+        """Makes the policy forget, as it must when an episode begins: in all rows, or in those given."""
+        if rows is None or self._state is None:
+            self._state = None
+            return
+        for current, initial in zip(self._state, self._initial_state, strict=True):
+            current[rows] = initial
+
+    def _as_batch(self, obs: Any) -> tuple[Tree, int, bool]:
+        """Observations with a batch axis and the space's dtypes, their number, and whether they had no such axis."""
+        space, problem = self.observation_space, "obs must be one observation, or a batch of them"
+        try:
+            arrays = map_space(lambda leaf, given: np.asarray(given, leaf.dtype), space, obs)
+        except (LookupError, TypeError, ValueError):
+            check_form(space, obs, problem)
+            raise
+        first_space, first = leaf_spaces(space)[0][1], jax.tree.leaves(arrays)[0]
+        single = first.ndim <= len(first_space.shape) or not len(first)
+        check_form(space, arrays, problem, () if single else (len(first),))
+        for path, leaf in named_leaves(arrays, "obs"):
+            if not np.isfinite(leaf).all():
+                raise ValueError(f"{path} holds a NaN or an infinity")
+            if leaf.dtype == np.float64 and (np.abs(leaf) > np.finfo(np.float32).max).any():
+                raise ValueError(f"{path} holds a float64 value that is too large for the float32 that networks take")
+        for (path, part), leaf in zip(leaf_spaces(space, "obs"), jax.tree.leaves(arrays), strict=True):
+            if isinstance(part, gym.spaces.Discrete | gym.spaces.MultiDiscrete):  # It would be encoded as all zeros.
+                low, high = bounds(part)
+                if np.any((leaf < low) | (leaf > high)):
+                    raise ValueError(f"{path} is {leaf}, which is outside {part}")
+        return (take_rows(arrays, None), 1, True) if single else (arrays, len(first), False)
+
+    def _memory(self, rows: int) -> list[Any]:
+        if self._state is None:
+            return [np.repeat(leaf[None], rows, axis=0) for leaf in self._initial_state]
+        if self._state and len(self._state[0]) != rows:
+            raise ValueError(f"the policy remembers {len(self._state[0])} rows, but got {rows}; call reset() first")
+        return self._state
+
+    def _masks(self, obs: Tree, mask: Any, rows: int, single: bool) -> list[Array]:
+        if not self._takes_mask:
+            if mask is not None:
+                raise ValueError("this policy takes no action mask")
+            return []
+        size = self._decoder.mask_size
+        if mask is None and self.needs_mask:
+            raise ValueError(
+                "this policy was trained with action masks, and without one it may choose an illegal action; "
+                f"pass mask=info['action_mask'], or {size} ones to allow every action"
+            )
+        given = np.ones(size, bool) if mask is None else flatten_mask(mask)
+        if len(given) == size:
+            given = np.broadcast_to(given, (rows, size))
+        elif len(given) == rows * size:
+            given = flatten_mask(mask, (rows,))
+        else:
+            raise ValueError(f"mask must have {size} entries for each observation, not {len(given)} in all")
+        # A vector env's batch can hold final observations, whose own masks may allow nothing.
+        allowed = self._choices.allowed(obs, given, rows) if single else given
+        if allowed is not None and self._choices.stuck(allowed).any():
+            raise ValueError("the mask must allow at least one action")
+        return [given]
+
+    def __repr__(self) -> str:
+        return f"ExportedPolicy({self.name!r}, {self.observation_space} -> {self.action_space}, updates={self.updates})"
+
+
+def _rewards(reward: Any, begun: Array) -> Array:
+    """The `previous_reward` of each row, which is 0 where an episode begins."""
+    if reward is None and begun.any():
+        raise ValueError("this policy observes the previous reward; pass reward=, or call reset() for a new episode")
+    given = np.asarray(0 if reward is None else reward, np.float32)
+    if given.shape not in ((), begun.shape) or not np.isfinite(given).all():
+        raise ValueError(f"reward must be one finite number, or one for each of the {len(begun)} rows, not {reward!r}")
+    return np.where(begun, given, np.float32(0))[:, None]
+
+
+def load_policy(
+    path: str | os.PathLike[str], *, policy: str | None = None, seed: int | None = None, network: Network | None = None
+) -> ExportedPolicy:
+    """Loads a file from `flowrl export`, or the policy in a run's folder or a checkpoint's.
+
+    Nothing that the file names is imported, and nothing is unpickled.
+
+    Args:
+        path: The file or folder.
+        policy: Which one, where a folder holds several.
+        seed: For `act(..., sample=True)`.
+        network: Your own network, to compile the policy from in place of the file's program. It is needed only
+            once JAX can no longer read that program. A built-in network is then compiled anew without it.
+    """
+    file = local_path("load_policy", path)
+    if file.is_dir():
+        checkpoint = find_checkpoint(file)
+        file = checkpoint.path / policy_entry(checkpoint, policy)["file"]
+    elif policy is not None:
+        raise ConfigError(f"policy={policy!r} chooses among a folder's policies, but {file} is one file")
+    return ExportedPolicy(PolicyFile.read(file), network=network, seed=seed)
+
+
+def policy_entry(checkpoint: Checkpoint, name: str | None) -> dict[str, Any]:
+    """A checkpoint's file name and env for the named policy, or for its only one."""
+    policies: dict[str, dict[str, Any]] = checkpoint.summary["policies"]
+    if any(part.group == "policies" for part in checkpoint.left_out):
+        raise ConfigError(
+            f"{checkpoint.path} was saved without its exported policies; a run with "
+            "--init-from RUN_DIR --stop-updates 0 exports its weights anew"
+        )
+    if not policies:
+        raise ConfigError(f"{checkpoint.path} holds no policy that rollout workers acted with")
+    if name is None and len(policies) > 1:
+        raise ConfigError(f"{checkpoint.path} holds several policies; choose one of {', '.join(policies)}")
+    if name is not None and name not in policies:
+        raise ConfigError(f"{checkpoint.path} has no policy {name!r}; {suggest(name, policies)}")
+    name = name or next(iter(policies))
+    return {"name": name, **policies[name]}

@@ -1,0 +1,1 @@
+"""A run's reports: making them, showing them, and writing them to files."""

@@ -1,0 +1,233 @@
+"""One checkpoint on disk: a JSON manifest, arrays in Orbax's format, and an exported file for each policy."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import pathlib
+import secrets
+import shutil
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from flowrl.errors import ConfigError, FlowrlError
+from flowrl.replay.streamed import StreamedArray
+from flowrl.runs.files import sync
+from flowrl.runs.formats import refuse_newer
+from flowrl.runs.saving import state as codec
+from flowrl.runs.saving.arrays import open_arrays, write_arrays
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+DRAFT_PREFIX = ".draft-"
+
+
+class DamagedCheckpointError(ConfigError):
+    """A checkpoint's files are missing, or are not as they were written."""
+
+
+class SaveError(FlowrlError):
+    """A checkpoint could not be written. Earlier ones are untouched."""
+
+
+class LeftOut(NamedTuple):
+    """Something that a run's last save could not get.
+
+    Attributes:
+        group: `resources` or `stages` for a state, `actors` for what one actor held, or `policies` for the export.
+        weights: Whether it holds a policy's weights or normalizers.
+    """
+
+    group: str
+    name: str
+    weights: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    """A checkpoint whose manifest has been read."""
+
+    path: pathlib.Path
+    manifest: Mapping[str, Any]
+
+    @classmethod
+    def open(cls, path: pathlib.Path) -> Checkpoint:
+        """Reads and checks the manifest alone."""
+        try:
+            if not (path / MANIFEST).is_file():
+                raise _damaged(path, MANIFEST, "is missing")
+            manifest = json.loads((path / MANIFEST).read_bytes())
+        except OSError as error:
+            raise _damaged(path, MANIFEST, f"cannot be read ({error.strerror})") from None
+        except DamagedCheckpointError:
+            raise
+        except (ValueError, RecursionError) as error:
+            raise _damaged(path, MANIFEST, f"is not JSON ({error})") from None
+        match manifest:
+            case {"format_version": int(version)}:
+                refuse_newer(path / MANIFEST, version, FORMAT_VERSION)
+                if manifest.pop("crc32", None) != _manifest_crc(manifest):
+                    raise _damaged(path, MANIFEST, "has changed")
+        if not _well_formed(manifest):
+            raise _damaged(path, MANIFEST, "is not a checkpoint's manifest")
+        return cls(path, manifest)
+
+    @property
+    def summary(self) -> Mapping[str, Any]:
+        """What can be known without loading it: counters, the score, the policies and their envs."""
+        summary: Mapping[str, Any] = self.manifest["summary"]
+        return summary
+
+    @property
+    def left_out(self) -> list[LeftOut]:
+        return [LeftOut(one["group"], one["name"], one["weights"]) for one in self.summary.get("left_out", ())]
+
+    def holds(self, part: LeftOut) -> bool:
+        """Whether it has what another checkpoint left out."""
+        if part.group == "policies":
+            return bool(self.summary["policies"])
+        return part.name in self.manifest["state"].get(part.group, ())
+
+    def verify(self) -> None:
+        """Compares every file with its checksum."""
+        for name, recorded in self.manifest["files"].items():
+            try:
+                same = (self.path / name).is_file() and _file_crc(self.path / name) == recorded
+            except OSError as error:
+                raise _damaged(self.path, name, f"cannot be read ({error.strerror})") from None
+            if not same:
+                raise _damaged(self.path, name, "is missing or has changed")
+
+    def arrays(self) -> list[NDArray[Any]]:
+        """The arrays that the manifest's state refers to by their indices."""
+        with self._open_arrays() as arrays:
+            return [array.whole() if isinstance(array, StreamedArray) else array for array in arrays]
+
+    def load(self) -> Any:
+        """The saved state."""
+        return self._decode(list(self.arrays()))
+
+    @contextlib.contextmanager
+    def streamed(self) -> Iterator[Any]:
+        """The saved state, with replay's large arrays left on the disk. They can be read inside the block."""
+        with self._open_arrays() as arrays:
+            yield self._decode(arrays)
+
+    @contextlib.contextmanager
+    def _open_arrays(self) -> Iterator[list[codec.Stored]]:
+        with contextlib.ExitStack() as stack:
+            try:
+                streamed = set(self.manifest.get("streamed", ()))
+                arrays = stack.enter_context(open_arrays(self.path / "arrays", self.manifest["arrays"], streamed))
+            except Exception as error:  # Orbax has no one error for files that it cannot read.
+                raise _damaged(self.path, "arrays", f"cannot be read ({_brief(error)})") from error
+            yield arrays
+
+    def _decode(self, arrays: list[codec.Stored]) -> Any:
+        try:
+            return codec.decode(self.manifest["state"], arrays)
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise _damaged(self.path, MANIFEST, f"holds a state that cannot be read ({error!r})") from error
+
+
+def write_checkpoint(
+    path: pathlib.Path,
+    state: Any,
+    summary: Mapping[str, Any],
+    files: Mapping[str, bytes],
+    progress: Callable[[], None] = lambda: None,
+) -> Checkpoint:
+    """Writes everything beside `path`, and renames it into place once it is on the disk.
+
+    It calls `progress` for each file that it has checked or flushed.
+    """
+    arrays: list[codec.Stored] = []
+    encoded = codec.encode(state, arrays)
+    draft = path.with_name(f"{DRAFT_PREFIX}{path.name}-{secrets.token_hex(4)}")  # A save that hangs keeps its own.
+    try:
+        draft.mkdir(parents=True)
+        for name, data in files.items():
+            (draft / name).parent.mkdir(exist_ok=True)
+            (draft / name).write_bytes(data)
+        if arrays:
+            write_arrays(draft / "arrays", arrays)
+        checksums = {}
+        for file in sorted(file for file in draft.rglob("*") if file.is_file()):
+            checksums[file.relative_to(draft).as_posix()] = _file_crc(file)
+            progress()
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "summary": json.loads(json.dumps(summary, default=str)),  # The checksum must be of what will be read.
+            "files": checksums,
+            "arrays": len(arrays),
+            "streamed": [index for index, array in enumerate(arrays) if isinstance(array, StreamedArray)],
+            "state": encoded,
+        }
+        (draft / MANIFEST).write_text(json.dumps({**manifest, "crc32": _manifest_crc(manifest)}), encoding="utf-8")
+        for entry in (*draft.rglob("*"), draft):
+            sync(entry)
+            progress()
+        draft.rename(path)
+        sync(path.parent)
+    except (OSError, ValueError) as error:  # Orbax's storage layer reports a full disk as a ValueError.
+        raise SaveError(f"could not write the checkpoint {path}: {_brief(error)}") from error
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    return Checkpoint(path, manifest)
+
+
+def _damaged(path: pathlib.Path, file: str, problem: str) -> DamagedCheckpointError:
+    return DamagedCheckpointError(f"{path} is damaged: {file} {problem}")
+
+
+def _brief(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error).partition(" [")[0].partition("\n")[0]
+
+
+def _well_formed(manifest: Any) -> bool:
+    """Whether it has what is read without loading the state."""
+    match manifest:
+        case {
+            "format_version": int(),
+            "summary": {
+                "env_steps": int() | float(),
+                "updates": int() | float(),
+                "elapsed_s": int() | float(),
+                "score": int() | float() | None,
+                "reports": int(),
+                "policies": dict(policies),
+            } as summary,
+            "files": dict(files),
+            "arrays": int(),
+            "state": {"resources": dict(resources), "stages": dict(stages), "counters": dict(), "monitor": dict()},
+        } if isinstance(left_out := summary.get("left_out", []), list):
+            states = [entry for group in (resources, stages) if codec.TAG not in group for entry in group.values()]
+            return (
+                all(_has(entry, kind=str, uses=list, state=object) for entry in states)
+                and all(_has(entry, group=str, name=str, weights=bool) for entry in left_out)
+                and all(
+                    _has(entry, file=str, env=object, env_kwargs=dict, env_params=dict) for entry in policies.values()
+                )
+                and all(entry["file"] in files for entry in policies.values())
+            )
+    return False
+
+
+def _has(entry: object, **kinds: type) -> bool:
+    return isinstance(entry, dict) and all(key in entry and isinstance(entry[key], kinds[key]) for key in kinds)
+
+
+def _manifest_crc(manifest: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps(manifest, sort_keys=True).encode())
+
+
+def _file_crc(path: pathlib.Path) -> int:
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            crc = zlib.crc32(block, crc)
+    return crc

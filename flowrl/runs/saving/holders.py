@@ -1,0 +1,71 @@
+"""The parts of a run that have a state, and how a checkpoint knows each of them again."""
+
+from __future__ import annotations
+
+from typing import Any, Protocol
+
+from flowrl.dataflow.resource import held_resources
+from flowrl.dataflow.runner.pipeline import PassOn
+from flowrl.dataflow.runner.run import Run
+from flowrl.errors import FlowrlError
+from flowrl.runs.saving.state import UnstorableError, check_storable
+
+
+class Holder(Protocol):
+    """A resource, an operator or a schedule."""
+
+    def get_state(self) -> Any: ...
+
+    def set_state(self, state: Any) -> None: ...
+
+
+def stages_of(run: Run) -> dict[str, Holder]:
+    """The operators and schedules on the driver, by name."""
+    operators = {name: node.operator for name, node in run.assembly.nodes.items()}
+    return {**{name: op for name, op in operators.items() if not isinstance(op, PassOn)}, **run.assembly.schedules}
+
+
+def check_saveable(run: Run) -> None:
+    """Finds a state that cannot be stored at the start, rather than at the first checkpoint."""
+    holders: dict[str, Any] = {**run.resources, **stages_of(run)}
+    for name, holder in holders.items():
+        if is_users(holder):
+            state_of(name, holder)
+        elif kind_of(holder) == "PolicyStore":
+            checked(name, holder.match_data, "match_data")
+
+
+def state_of(name: str, holder: Holder) -> Any:
+    return checked(name, holder.get_state())
+
+
+def checked(name: str, value: Any, path: str = "state") -> Any:
+    """Returns the value if a checkpoint can hold it."""
+    try:
+        check_storable(value, path)
+    except UnstorableError as error:
+        raise FlowrlError(f"{name}: its {error}") from None
+    return value
+
+
+def entry_of(holder: Holder, state: Any) -> dict[str, Any]:
+    """What a checkpoint keeps under the holder's name."""
+    return {"kind": kind_of(holder), "uses": [used.name for used in held_resources(holder)], "state": state}
+
+
+def kind_of(holder: object) -> str:
+    """The name of the user's class that defines the state's form, or else of the nearest class of flowrl's.
+
+    That one is public, so its name is kept for good, whichever private base its `get_state` moves to.
+    """
+    kinds = type(holder).__mro__
+    return next(kind for kind in kinds if "get_state" in vars(kind) or kind.__module__.startswith("flowrl.")).__name__
+
+
+def is_users(holder: object) -> bool:
+    return not type(holder).__module__.startswith("flowrl.")
+
+
+def holds_weights(holder: object) -> bool:
+    """It goes by name, because importing those classes would load JAX."""
+    return any(kind.__name__ in ("Learner", "Policy", "PolicyStore") for kind in type(holder).__mro__)

@@ -1,0 +1,1 @@
+"""Looks after the processes of a private Ray."""

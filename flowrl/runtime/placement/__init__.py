@@ -1,0 +1,1 @@
+"""Finds room for actors on a cluster's nodes."""
