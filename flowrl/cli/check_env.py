@@ -8,10 +8,10 @@ from typing import Any
 
 from flowrl.cli.arguments import Parser
 from flowrl.cli.flags import add_flag, as_flag, settings_of
-from flowrl.envs.check.multi_agent import GameCheckup
-from flowrl.envs.check.single_agent import Checkup
+from flowrl.envs.check.multi_agent import MultiAgentCheck
+from flowrl.envs.check.single_agent import EnvCheck
 from flowrl.envs.factory import EnvFactory
-from flowrl.envs.multi_agent import is_game
+from flowrl.envs.multi_agent import is_multi_agent
 from flowrl.envs.notices import Notices
 from flowrl.errors import FlowrlError, printable
 from flowrl.runs.config.base import Config, option
@@ -39,7 +39,7 @@ def run(arguments: Sequence[str]) -> None:
     env = given.pop("env")
     options = CheckOptions(**{name: settings[name].read(as_flag(name), value) for name, value in given.items()})
     factory = EnvFactory(env, kwargs=options.env_kwargs)
-    checkup = (GameCheckup if _has_many_agents(factory) else Checkup)(
+    checkup = (MultiAgentCheck if _has_many_agents(factory) else EnvCheck)(
         factory, episodes=options.episodes, max_episode_steps=options.max_episode_steps, max_s=options.max_seconds
     )
     lines = [factory.label, *(f"  {name:14}{value}" for name, value in _summary(checkup))]
@@ -55,13 +55,13 @@ def _has_many_agents(factory: EnvFactory) -> bool:
     many = False
     with contextlib.suppress(Exception):  # The check says what is wrong with it.
         if not factory.only_vector:
-            many = is_game(env := factory.reporting_to(Notices(factory.label, silent=True)).make_single(0, 0))
+            many = is_multi_agent(env := factory.reporting_to(Notices(factory.label, silent=True)).make_single(0, 0))
             env.close()
     return many
 
 
-def _summary(checkup: Checkup) -> Iterator[tuple[str, object]]:
-    if isinstance(checkup, GameCheckup):
+def _summary(checkup: EnvCheck) -> Iterator[tuple[str, object]]:
+    if isinstance(checkup, MultiAgentCheck):
         yield "steps", "one agent at a time" if checkup.turn_based else "all agents at once"
         alike: dict[str, list[Any]] = {}
         for agent, spaces in checkup.agents.items():

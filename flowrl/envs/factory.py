@@ -17,7 +17,7 @@ from flowrl.dataflow.failure import describe
 from flowrl.envs.gymnasium_vector import GymnasiumVector
 from flowrl.envs.lookup import look_up
 from flowrl.envs.mask_method import METHOD, with_method_masks
-from flowrl.envs.multi_agent import STATE_KEY, Agent, ManyAgentsError, TurnBased, as_game
+from flowrl.envs.multi_agent import STATE_KEY, Agent, ManyAgentsError, TurnBased, as_multi_agent
 from flowrl.envs.notices import Notices
 from flowrl.envs.previous import OBS_KEY, ObservePrevious, Previous
 from flowrl.envs.restarts import EnvRestarts
@@ -147,7 +147,7 @@ class EnvFactory:
             _ = self.own_spaces
             return None
         with contextlib.closing(self.make_single(0, 0)) as env:
-            game = as_game(env, self._notices)
+            game = as_multi_agent(env, self._notices)
             if not getattr(env, "possible_agents", None):
                 game.reset(0)
             agents = getattr(env, "possible_agents", None) or env.agents

@@ -28,7 +28,7 @@ class ManyAgentsError(ConfigError):
     """An env with many agents was used where one with a single agent is needed."""
 
 
-class Sight(NamedTuple):
+class AgentStep(NamedTuple):
     """What one agent sees, and what it was paid since its last sight. Unless it has ended, it must now act."""
 
     agent: Agent
@@ -43,14 +43,14 @@ class Sight(NamedTuple):
         return self.info.get(MASK_KEY)
 
 
-def allowed_actions(sight: Sight) -> Any:
+def allowed_actions(sight: AgentStep) -> Any:
     """What the masks in a sight's observation and info both allow, or None if it has neither."""
     own = sight.obs.get(MASK_KEY) if isinstance(sight.obs, Mapping) else None
     masks = [flatten_mask(mask) for mask in (own, sight.mask) if mask is not None]
     return np.logical_and.reduce(masks) if masks else None
 
 
-def is_game(env: Any) -> bool:
+def is_multi_agent(env: Any) -> bool:
     """Whether an env has PettingZoo's interface, in which the spaces are methods."""
     return callable(getattr(env, "observation_space", None)) and callable(getattr(env, "action_space", None))
 
@@ -61,7 +61,7 @@ def no_attribute(env: Any, name: str) -> ConfigError:
     return ConfigError(f"set_env_params: {type(env).__name__} has no attribute {name!r}; {suggest(name, public)}")
 
 
-def as_game(env: Any, notices: Notices) -> Game:
+def as_multi_agent(env: Any, notices: Notices) -> MultiAgentEnv:
     return TurnBased(env, notices) if hasattr(env, "last") else Parallel(env, notices)
 
 
@@ -69,7 +69,7 @@ def _reward(reward: Any, agent: Agent) -> float:
     return float(reward) if type(reward) in NUMBER_TYPES else as_reward(reward, f"the reward of {agent!r}")
 
 
-class Game(abc.ABC):
+class MultiAgentEnv(abc.ABC):
     """An env whose `reset` and `step` return the sights of the agents that must act, or have just ended."""
 
     def __init__(self, env: Any, notices: Notices) -> None:
@@ -84,10 +84,10 @@ class Game(abc.ABC):
         return not self.env.agents
 
     @abc.abstractmethod
-    def reset(self, seed: int | None) -> list[Sight]: ...
+    def reset(self, seed: int | None) -> list[AgentStep]: ...
 
     @abc.abstractmethod
-    def step(self, actions: Mapping[Agent, Any]) -> list[Sight]: ...
+    def step(self, actions: Mapping[Agent, Any]) -> list[AgentStep]: ...
 
     def set_attribute(self, name: str, value: Any) -> None:
         """Sets an attribute that the env already has."""
@@ -99,7 +99,7 @@ class Game(abc.ABC):
     def close(self) -> None:
         self.env.close()
 
-    def _with_method_masks(self, sights: list[Sight]) -> list[Sight]:
+    def _with_method_masks(self, sights: list[AgentStep]) -> list[AgentStep]:
         """Adds the masks of `action_masks(agent)`, or of an `action_masks()` that gives one mask or a dict."""
         if (method := self._mask_method) is None:
             return sights
@@ -115,22 +115,24 @@ class Game(abc.ABC):
         return as_flag(terminated, "terminated", self._notices), as_flag(truncated, "truncated", self._notices)
 
 
-class Parallel(Game):
+class Parallel(MultiAgentEnv):
     """All agents that got an observation act at once. Some envs keep those that have ended in `agents`."""
 
     @property
     def over(self) -> bool:
         return self._ended.issuperset(self.env.agents)
 
-    def reset(self, seed: int | None) -> list[Sight]:
+    def reset(self, seed: int | None) -> list[AgentStep]:
         observations, infos = as_reset_pair(self.env.reset(seed=seed), "observations, infos")
         _check_by_agent("reset()", observations=observations, infos=infos)
         self._owed: dict[Agent, float] = {}
         self._ended: set[Agent] = set()
         self._seen = {agent: observations[agent] for agent in self.env.agents if agent in observations}
-        return self._with_method_masks([Sight(agent, obs, infos.get(agent) or {}) for agent, obs in self._seen.items()])
+        return self._with_method_masks(
+            [AgentStep(agent, obs, infos.get(agent) or {}) for agent, obs in self._seen.items()]
+        )
 
-    def step(self, actions: Mapping[Agent, Any]) -> list[Sight]:
+    def step(self, actions: Mapping[Agent, Any]) -> list[AgentStep]:
         observations, rewards, terminations, truncations, infos = self.env.step(actions)
         _check_by_agent(
             "step()", observations=observations, rewards=rewards, terminations=terminations, truncations=truncations
@@ -152,7 +154,7 @@ class Parallel(Game):
             elif not (terminated or truncated):
                 continue  # It sits this step out.
             obs = seen.pop(agent) if terminated or truncated else seen[agent]
-            sights.append(Sight(agent, obs, infos.get(agent) or {}, owed.pop(agent, 0.0), terminated, truncated))
+            sights.append(AgentStep(agent, obs, infos.get(agent) or {}, owed.pop(agent, 0.0), terminated, truncated))
         self._ended = (self._ended & alive | flagged) - seen.keys()
         return self._with_method_masks(sights)
 
@@ -163,10 +165,10 @@ def _check_by_agent(source: str, **returned: object) -> None:
             raise EnvContractError(f"the {name} from {source} must be a dict by agent, but they are {quoted(value)}")
 
 
-class TurnBased(Game):
+class TurnBased(MultiAgentEnv):
     """One agent acts at a time. Its next sight is at its own next turn, with all that it was paid in between."""
 
-    def reset(self, seed: int | None) -> list[Sight]:
+    def reset(self, seed: int | None) -> list[AgentStep]:
         self.env.reset(seed=seed)
         self._paid: dict[Agent, float] = {}  # By `env.rewards`, since each agent's last sight.
         self._repeated: dict[Agent, float] = {}
@@ -174,17 +176,17 @@ class TurnBased(Game):
         self._count_rewards(after_move=True)
         return self._until_a_turn()
 
-    def step(self, actions: Mapping[Agent, Any]) -> list[Sight]:
+    def step(self, actions: Mapping[Agent, Any]) -> list[AgentStep]:
         self.env.step(actions[self.env.agent_selection])
         self._count_rewards(after_move=True)
         return self._until_a_turn()
 
-    def _until_a_turn(self) -> list[Sight]:
-        env, sights = self.env, list[Sight]()
+    def _until_a_turn(self) -> list[AgentStep]:
+        env, sights = self.env, list[AgentStep]()
         while env.agents:
             obs, reward, terminated, truncated, info = env.last()
             agent = env.agent_selection
-            sight = Sight(agent, obs, info or {}, self._settle(agent, reward), *self._flags(terminated, truncated))
+            sight = AgentStep(agent, obs, info or {}, self._settle(agent, reward), *self._flags(terminated, truncated))
             if not (sight.terminated or sight.truncated):
                 return self._with_method_masks([*sights, sight])
             sights.append(copy.deepcopy(sight))  # The env steps on before anyone reads it.

@@ -14,7 +14,7 @@ import numpy as np
 
 from flowrl.envs.layout import Array, Layout, take_rows
 from flowrl.envs.masks import MASK_KEY, InfoMasks
-from flowrl.envs.multi_agent import ManyAgentsError, is_game, no_attribute
+from flowrl.envs.multi_agent import ManyAgentsError, is_multi_agent, no_attribute
 from flowrl.envs.notices import EnvContractError, Notices
 from flowrl.envs.restarts import EnvRestarts
 from flowrl.envs.validation.observations import ObservationCheck
@@ -206,7 +206,7 @@ class EnvList(VectorEnv):
         if isinstance(env, gym.vector.VectorEnv):
             env.close()
             raise ConfigError("a factory that returns a vector env must take a num_envs argument")
-        if is_game(env):
+        if is_multi_agent(env):
             env.close()
             raise ManyAgentsError("this env has many agents, so it takes a PolicyStore where one agent has a Policy")
         if not isinstance(env, gym.Env):

@@ -80,36 +80,36 @@ def random_script(obs: Any, mask: Any, action_space: gym.Space[Any], rng: np.ran
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Listing(Shared):
-    """One version of one policy. It is small: the weights stay behind `ticket` until someone plays it.
+    """One version of one policy. It is small: the weights stay behind `weights_ref` until someone plays it.
 
     Attributes:
         kind: The name of the `Policy` that gives its spaces and network. None if it is scripted.
         number: Its place in the order of adding.
-        ticket: Its stashed `Weights`, or None while they are still those that `seed` gives.
+        weights_ref: Its stashed `Weights`, or None while they are still those that `seed` gives.
     """
 
     kind: str | None
     number: int
     trainable: bool = False
     seed: int = 0
-    ticket: Shared | None = None
+    weights_ref: Shared | None = None
     script: Script | None = None
 
     def weights(self, kinds: Mapping[str, Policy]) -> Weights:
-        if self.ticket is not None:
-            weights: Weights = self.ticket.get()
+        if self.weights_ref is not None:
+            weights: Weights = self.weights_ref.get()
             return weights
         assert self.kind is not None
         return Weights(0, kinds[self.kind].model.initial_params(self.seed), kinds[self.kind].scales())
 
     def get(self) -> Self:
-        return self  # It travels as it is, so that Ray can follow the reference in its ticket.
+        return self  # It travels as it is, so that Ray can follow the reference in its weights_ref.
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
 
 
-class Cast(Protocol):
+class PolicySet(Protocol):
     """A store as its workers see it."""
 
     name: str

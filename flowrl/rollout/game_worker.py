@@ -9,14 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flowrl.batch import Batch
-from flowrl.envs.remote.multi_agent_host import HostedGame, LocalGames
+from flowrl.envs.remote.multi_agent_host import LocalMultiAgentEnvs, MultiAgentEnvHost
 from flowrl.policies.moments import Moments
-from flowrl.policies.roster import LISTING_PREFIX, MATCH_DATA_KEY, Cast
+from flowrl.policies.roster import LISTING_PREFIX, MATCH_DATA_KEY, PolicySet
 from flowrl.rollout.episodes import Episode
 from flowrl.rollout.samplers.agents import KindActor
-from flowrl.rollout.samplers.columns import Lanes
-from flowrl.rollout.samplers.multi_agent import GameSampler
-from flowrl.rollout.samplers.policy_cache import Players
+from flowrl.rollout.samplers.columns import Columns
+from flowrl.rollout.samplers.multi_agent import MultiAgentSampler
+from flowrl.rollout.samplers.policy_cache import PolicyCache
 from flowrl.rollout.worker_base import Worker, WorkerSpec
 
 
@@ -36,14 +36,16 @@ class GameWorker(Worker):
 
     def __init__(self, spec: WorkerSpec, index: int, restart: int) -> None:
         super().__init__(spec, index, restart)
-        cast: Cast = spec.policy
-        self._players = Players(cast, spec.match or cast.match, lambda: self._seed("matches"))
+        cast: PolicySet = spec.policy
+        self._players = PolicyCache(cast, spec.match or cast.match, lambda: self._seed("matches"))
         self._envs: Any
         if spec.remote_envs is None:
-            make = functools.partial(HostedGame, spec.env, spec.info_keys, f"{self._label}.envs", index, restart=0)
-            self._envs = LocalGames(make, spec.num_envs, self._env_restarts if spec.restart_on_error else None)
+            make = functools.partial(
+                MultiAgentEnvHost, spec.env, spec.info_keys, f"{self._label}.envs", index, restart=0
+            )
+            self._envs = LocalMultiAgentEnvs(make, spec.num_envs, self._env_restarts if spec.restart_on_error else None)
         else:
-            self._envs = self._env_actors(HostedGame)
+            self._envs = self._env_actors(MultiAgentEnvHost)
         try:
             if spec.remote_envs is not None:
                 self._envs.acquire()
@@ -57,12 +59,12 @@ class GameWorker(Worker):
         except BaseException:
             self.close()
             raise
-        self._sampler = GameSampler(
+        self._sampler = MultiAgentSampler(
             self._envs,
             spec.env,
             self._players,
             self._actors,
-            make_lanes=lambda name, actor: Lanes(name, actor.kind, index, restart),
+            make_lanes=lambda name, actor: Columns(name, actor.kind, index, restart),
             worker=index,
             clip_rewards=spec.clip_rewards,
         )

@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flowrl.batch import Batch, Origin
-from flowrl.envs.remote.host import HostedEnv
+from flowrl.envs.remote.host import EnvHost
 from flowrl.policies.moments import Moments
 from flowrl.policies.weights import Weights
 from flowrl.rollout.acting import Actor
 from flowrl.rollout.episodes import Episode
 from flowrl.rollout.samplers.remote import RemoteSampler
-from flowrl.rollout.samplers.vector import Sampler
+from flowrl.rollout.samplers.vector import VectorSampler
 from flowrl.rollout.worker_base import Worker, WorkerSpec
 from flowrl.trees import named_leaves
 
@@ -84,13 +84,13 @@ class RolloutWorker(Worker):
     def close(self) -> None:
         self._sampler.close()
 
-    def _make_sampler(self) -> Sampler | RemoteSampler:
+    def _make_sampler(self) -> VectorSampler | RemoteSampler:
         spec = self._spec
         if spec.remote_envs is not None:
-            return RemoteSampler(self._env_actors(HostedEnv), spec.policy.spaces, self._actor, self._index)
+            return RemoteSampler(self._env_actors(EnvHost), spec.policy.spaces, self._actor, self._index)
         restarts = self._env_restarts if spec.restart_on_error else None
         env = spec.env.make(spec.num_envs, worker_index=self._index, restarts=restarts)
-        return Sampler(env, self._actor, self._index, spec.info_keys)
+        return VectorSampler(env, self._actor, self._index, spec.info_keys)
 
     def _load(self) -> None:
         self._actor.load(self._weights, self.exploration_levels())

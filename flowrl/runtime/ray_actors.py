@@ -14,7 +14,7 @@ from flowrl.dataflow.actors.placement import PlacementError
 from flowrl.errors import ActorLostError
 from flowrl.runtime.health import RayLostError
 from flowrl.runtime.local_modules import collect
-from flowrl.runtime.placement.placing import POLL_S, Crew, Search
+from flowrl.runtime.placement.placing import POLL_S, GroupState, Search
 from flowrl.runtime.placement.reservations import SETTLE_S, Reservation
 from flowrl.runtime.ray_calls import Packed, RayCall
 from flowrl.runtime.ray_host import RayHost, Surroundings
@@ -34,7 +34,7 @@ class RayActor(ActorRef):
 
     def __init__(self, spec: ActorSpec, factory: Shared, restart: int) -> None:
         self.label = spec.label
-        self.crew = Crew.of(spec)
+        self.group_state = GroupState.of(spec)
         self.node: str | None = None
         self.gone = False
         self.handle: Any = None
@@ -105,12 +105,12 @@ class RayActor(ActorRef):
     def _surroundings(self, spec: ActorSpec) -> Surroundings:
         if SESSION.embedded:
             return Surroundings(env_vars=spec.env_vars, paths=[os.path.abspath(p) for p in sys.path], modules=None)
-        self.crew.modules = self.crew.modules or Packed(collect())
-        return Surroundings(env_vars=spec.env_vars, paths=None, modules=self.crew.modules)
+        self.group_state.modules = self.group_state.modules or Packed(collect())
+        return Surroundings(env_vars=spec.env_vars, paths=None, modules=self.group_state.modules)
 
     def _find_room(self, spec: ActorSpec, for_host: tuple[Shared, int, Surroundings], tried: threading.Event) -> None:
         try:
-            options, self._reservation = Search(spec, self.crew, self._stop, tried.set).run()
+            options, self._reservation = Search(spec, self.group_state, self._stop, tried.set).run()
             handle = _RemoteHost.options(**options).remote(spec.label, spec.index, *for_host)
             if self._reservation is not None:
                 self.node = self._reservation.node

@@ -6,8 +6,8 @@ import gymnasium as gym
 import numpy as np
 
 from flowrl.envs.factory import EnvFactory
-from flowrl.envs.remote.host import EnvFailed, HostedEnv
-from flowrl.envs.remote.multi_agent_host import HostedGame
+from flowrl.envs.remote.host import EnvFailed, EnvHost
+from flowrl.envs.remote.multi_agent_host import MultiAgentEnvHost
 
 BOX = gym.spaces.Box(0, 1, (3,))
 
@@ -95,13 +95,13 @@ def hosted(host, maker, action, **kwargs):
 
 
 def _remote(**kwargs):
-    reply = hosted(HostedEnv, Scripted, np.zeros(1, int), **kwargs)
+    reply = hosted(EnvHost, Scripted, np.zeros(1, int), **kwargs)
     return reply.obs, reply.reward, reply.terminated, reply.truncated
 
 
 def _game(maker):
     def step(**kwargs):
-        sight = hosted(HostedGame, maker, {"only": 0}, **kwargs).sights[0]
+        sight = hosted(MultiAgentEnvHost, maker, {"only": 0}, **kwargs).sights[0]
         return sight.obs, sight.reward, sight.terminated, sight.truncated
 
     return step

@@ -17,8 +17,8 @@ from flowrl.cli.evaluation.env import check_finite
 from flowrl.dataflow.context import derive_seed
 from flowrl.envs.factory import EnvFactory
 from flowrl.envs.masks import MASK_KEY
-from flowrl.envs.multi_agent import Agent, Sight, allowed_actions
-from flowrl.envs.remote.multi_agent_host import HostedGame, LocalGames
+from flowrl.envs.multi_agent import Agent, AgentStep, allowed_actions
+from flowrl.envs.remote.multi_agent_host import LocalMultiAgentEnvs, MultiAgentEnvHost
 from flowrl.errors import ConfigError
 from flowrl.policies.roster import Roster, match_by_name, random_script
 from flowrl.rollout.episodes import Episode
@@ -70,10 +70,10 @@ def play_games(
             f"choose with --policy and --opponent among {', '.join([*saved, RANDOM])}"
         )
 
-    def host(index: int) -> HostedGame:
-        return HostedGame(factory, given.info_keys, "eval", 0, index, 0)
+    def host(index: int) -> MultiAgentEnvHost:
+        return MultiAgentEnvHost(factory, given.info_keys, "eval", 0, index, 0)
 
-    with contextlib.closing(LocalGames(host, 1, None)) as games:
+    with contextlib.closing(LocalMultiAgentEnvs(host, 1, None)) as games:
         games.set_params(params)
         table = _Table(games, factory, player, _trainable(checkpoint), rng, given, film)
         return [table.play(number, functools.partial(seating, number)) for number in range(given.episodes)]
@@ -101,7 +101,7 @@ def _trainable(checkpoint: Checkpoint) -> set[str]:
 
 @dataclasses.dataclass
 class _Table:
-    _games: LocalGames
+    _games: LocalMultiAgentEnvs
     _factory: EnvFactory
     _player: Callable[[str, Agent], ExportedPolicy | None]
     _trainable: set[str]
@@ -136,7 +136,7 @@ class _Table:
             self._games.step(0, actions)
             length += 1
 
-    def _act(self, policy: ExportedPolicy | None, sight: Sight) -> Any:
+    def _act(self, policy: ExportedPolicy | None, sight: AgentStep) -> Any:
         if policy is None:
             space = self._factory.own_spaces_of(sight.agent).action_space
             return random_script(sight.obs, allowed_actions(sight), space, self._rng)

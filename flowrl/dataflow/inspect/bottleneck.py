@@ -1,7 +1,7 @@
 """Decides which stage limits a run, and says what to change.
 
 Work is done in lanes: the driver's thread, each `Prefetch`'s thread, and each group of actors that have
-processes of their own. Lanes overlap, so the busiest one sets the pace, and its costliest stage is the
+processes of their own. Columns overlap, so the busiest one sets the pace, and its costliest stage is the
 bottleneck. Only work counts, never waiting, so a branch that a schedule holds back cannot be blamed.
 """
 

@@ -21,7 +21,7 @@ from flowrl.errors import FlowrlError, WiringError
 _keys = itertools.count()
 
 
-class Shipment:
+class ActorStages:
     """A parallel source and its stages, packed for its actors.
 
     Attributes:

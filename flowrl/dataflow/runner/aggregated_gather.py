@@ -9,7 +9,7 @@ from flowrl.dataflow.actors.aggregator import Round
 from flowrl.dataflow.actors.executor import Call
 from flowrl.dataflow.actors.host import Life, Outcome, Reply
 from flowrl.dataflow.actors.member import Member, Sent
-from flowrl.dataflow.runner.actor_stages import Shipment
+from flowrl.dataflow.runner.actor_stages import ActorStages
 from flowrl.dataflow.runner.gathers import AsyncInlet
 from flowrl.dataflow.runner.timing import Tally
 
@@ -20,7 +20,7 @@ _STARTED = -1
 class AggregatedInlet(AsyncInlet):
     """Its shards are the aggregators. It still decides what each worker is sent, and replaces the lost ones."""
 
-    def __init__(self, workers: Shipment, *args: Any) -> None:
+    def __init__(self, workers: ActorStages, *args: Any) -> None:
         super().__init__(*args)
         self.shipments.append(workers)
         self._shipped = workers

@@ -18,7 +18,7 @@ from flowrl.dataflow.plan.schedules import Schedule
 from flowrl.dataflow.plan.sources import ParallelSource, Source
 from flowrl.dataflow.plan.step import Stage, Stages, Step, walk
 from flowrl.dataflow.resource import Resource
-from flowrl.dataflow.runner.actor_stages import Shipment
+from flowrl.dataflow.runner.actor_stages import ActorStages
 from flowrl.dataflow.runner.aggregated_gather import AggregatedInlet
 from flowrl.dataflow.runner.gathers import AsyncInlet, SyncInlet
 from flowrl.dataflow.runner.loop import Dispatcher, Loop
@@ -80,8 +80,8 @@ class Assembly:
         return loop.pipeline.add_operators(stages[cut + 1 :], prefix, [head])
 
     def _gather_inlet(self, step: Gather, stages: Stages, prefix: str, head: Node, loop: Loop, gates: Gates) -> Inlet:
-        def ship(part: Stages) -> Shipment:
-            return Shipment(part, prefix, self._seed, trace=self._trace is not None)
+        def ship(part: Stages) -> ActorStages:
+            return ActorStages(part, prefix, self._seed, trace=self._trace is not None)
 
         place = head, loop.pipeline, loop.mailbox, gates, self._ledger, self._trace
         for cut, stage in enumerate(stages):

@@ -15,7 +15,7 @@ from flowrl.dataflow.actors.member import Member
 from flowrl.dataflow.failure import Failure
 from flowrl.dataflow.ledger import Ledger
 from flowrl.dataflow.plan.gathers import Gather
-from flowrl.dataflow.runner.actor_stages import Shipment
+from flowrl.dataflow.runner.actor_stages import ActorStages
 from flowrl.dataflow.runner.pipeline import Node, Pipeline
 from flowrl.dataflow.runner.sources import Gates, Inlet, Mailbox
 from flowrl.dataflow.runner.timing import Span, Tally
@@ -35,7 +35,7 @@ class GatherInlet(Inlet):
     def __init__(
         self,
         gather: Gather,
-        shipment: Shipment,
+        shipment: ActorStages,
         node: Node,
         pipeline: Pipeline,
         mailbox: Mailbox,
@@ -134,7 +134,7 @@ class GatherInlet(Inlet):
                 self._live -= {shard}
         return reply
 
-    def _accept(self, shipment: Shipment, member: Member, restart: int, outcome: Outcome) -> Reply | None:
+    def _accept(self, shipment: ActorStages, member: Member, restart: int, outcome: Outcome) -> Reply | None:
         """Notes a reply from this life of an actor, or replaces the actor, or raises what went wrong."""
         if isinstance(outcome, Reply):
             if member.restart == restart:

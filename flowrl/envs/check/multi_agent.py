@@ -12,17 +12,17 @@ from typing import Any
 
 import numpy as np
 
-from flowrl.envs.check.single_agent import Checkup, _random_action
+from flowrl.envs.check.single_agent import EnvCheck, _random_action
 from flowrl.envs.factory import EnvFactory, Spaces
 from flowrl.envs.layout import Layout
 from flowrl.envs.masks import Choices, InfoMasks
-from flowrl.envs.multi_agent import Agent, Game, Sight, TurnBased, as_game
+from flowrl.envs.multi_agent import Agent, AgentStep, MultiAgentEnv, TurnBased, as_multi_agent
 from flowrl.envs.validation import faults
 from flowrl.envs.validation.faults import error
 from flowrl.trees import named_leaves
 
 
-class GameCheckup(Checkup):
+class MultiAgentCheck(EnvCheck):
     """Steps the env as training does, and holds each agent to the rules for a single one.
 
     Attributes:
@@ -36,19 +36,19 @@ class GameCheckup(Checkup):
         super().__init__(factory, episodes=episodes, max_episode_steps=max_episode_steps, max_s=max_s)
 
     @contextlib.contextmanager
-    def _made(self) -> Iterator[Game]:
+    def _made(self) -> Iterator[MultiAgentEnv]:
         self._where = ""
         env = self._call("making the env", self._make)
         self._readers: dict[Agent, tuple[InfoMasks, Choices, Layout]] = {}
         try:
-            game = as_game(env, self._notices)
+            game = as_multi_agent(env, self._notices)
             self.turn_based = isinstance(game, TurnBased)
             yield game
         finally:
             self._where = ""
             self._call("close()", lambda: env.close())
 
-    def _episode(self, env: Game, seed: int) -> Iterator[int]:
+    def _episode(self, env: MultiAgentEnv, seed: int) -> Iterator[int]:
         rng, action_spaces = np.random.default_rng(seed), dict[Agent, Any]()
         self._where = when = f"at the reset of episode {seed + 1}"
         sights = self._call("reset()", env.reset, seed)
@@ -76,7 +76,7 @@ class GameCheckup(Checkup):
             sights = self._call("step()", env.step, actions)
             self.steps, self.step_s = self.steps + 1, self.step_s + time.perf_counter() - began
 
-    def _see(self, game: Game, sight: Sight) -> Any:
+    def _see(self, game: MultiAgentEnv, sight: AgentStep) -> Any:
         """Checks what one agent is given, and returns the mask of its allowed actions."""
         if sight.agent not in self._readers:
             self._meet(game.env, sight.agent)

@@ -45,7 +45,7 @@ class _Advice(Notices):
         self._note([advice(kind, problem, remedy)])
 
 
-class Checkup:
+class EnvCheck:
     """Examines the env when it is made.
 
     Attributes:

@@ -12,11 +12,11 @@ import numpy as np
 from flowrl.dataflow.failure import Failure
 from flowrl.envs.factory import EnvFactory
 from flowrl.envs.layout import Array
-from flowrl.envs.multi_agent import Game
+from flowrl.envs.multi_agent import MultiAgentEnv
 from flowrl.envs.vector import VectorEnv
 from flowrl.trees import Tree, map_leaves
 
-Env = TypeVar("Env", bound=VectorEnv | Game)
+Env = TypeVar("Env", bound=VectorEnv | MultiAgentEnv)
 Reply = TypeVar("Reply")
 
 
@@ -110,7 +110,7 @@ class Hosted(abc.ABC, Generic[Env, Reply]):
         return EnvFailed(Failure.of(error, doing, self._label))
 
 
-class HostedEnv(Hosted[VectorEnv, EnvReply]):
+class EnvHost(Hosted[VectorEnv, EnvReply]):
     """An env with a single agent. Its `step` takes a batch of one action."""
 
     def _make(self) -> VectorEnv:

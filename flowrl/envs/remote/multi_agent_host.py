@@ -11,7 +11,7 @@ import gymnasium as gym
 
 from flowrl.envs.layout import Layout, take_rows
 from flowrl.envs.masks import MASK_KEY
-from flowrl.envs.multi_agent import STATE_KEY, Agent, Game, Sight, as_game
+from flowrl.envs.multi_agent import STATE_KEY, Agent, AgentStep, MultiAgentEnv, as_multi_agent
 from flowrl.envs.notices import EnvContractError
 from flowrl.envs.remote.host import EnvFailed, Hosted
 from flowrl.envs.restarts import EnvRestarts
@@ -30,7 +30,7 @@ class Turn(NamedTuple):
         state: The env's `state()`, if that was asked for.
     """
 
-    sights: list[Sight]
+    sights: list[AgentStep]
     agents: tuple[Agent, ...] | None
     over: bool
     state: Any
@@ -40,7 +40,7 @@ class Turn(NamedTuple):
         return self.agents is not None
 
 
-class HostedGame(Hosted[Game, Turn]):
+class MultiAgentEnvHost(Hosted[MultiAgentEnv, Turn]):
     """An env with many agents. Its `step` takes an action for each agent that must act."""
 
     _lease: Lease | None = None
@@ -50,26 +50,26 @@ class HostedGame(Hosted[Game, Turn]):
             self._lease.release()
         super().close()
 
-    def _make(self) -> Game:
+    def _make(self) -> MultiAgentEnv:
         env = self._factory.make_single(self._worker, self._index)
         self._lease = Lease(env, self._notices.label)
         self._state_check = self._check_for(env.state_space, STATE_KEY) if self._factory.global_state else None
-        return as_game(env, self._notices)
+        return as_multi_agent(env, self._notices)
 
     def _failed(self, error: Exception, doing: str) -> EnvFailed:
         return super()._failed(self._notices.named(error), doing)
 
-    def _reset(self, env: Game, seed: int | None) -> Turn:
+    def _reset(self, env: MultiAgentEnv, seed: int | None) -> Turn:
         self._checks: dict[Agent, ObservationCheck | None] = {}
         sights = env.reset(seed)
         if env.over:
             raise ValueError("the env has no agents after reset()")
         return self._turn(env, sights, tuple(env.env.agents))
 
-    def _step(self, env: Game, action: Mapping[Agent, Any]) -> Turn:
+    def _step(self, env: MultiAgentEnv, action: Mapping[Agent, Any]) -> Turn:
         return self._reset(env, None) if self._ended else self._turn(env, env.step(action), None)
 
-    def _turn(self, game: Game, sights: list[Sight], agents: tuple[Agent, ...] | None) -> Turn:
+    def _turn(self, game: MultiAgentEnv, sights: list[AgentStep], agents: tuple[Agent, ...] | None) -> Turn:
         source = "step()" if agents is None else "reset()"
         for index, sight in enumerate(sights):
             sights[index] = sight = self._checked(game, sight, source)
@@ -82,7 +82,7 @@ class HostedGame(Hosted[Game, Turn]):
             _check(self._state_check, state, "state()", self._ended)
         return Turn(sights, agents, self._ended, state)
 
-    def _checked(self, game: Game, sight: Sight, source: str) -> Sight:
+    def _checked(self, game: MultiAgentEnv, sight: AgentStep, source: str) -> AgentStep:
         """The sight as the env gave it, which is how scripts get it, if a policy's arrays can hold it."""
         if sight.agent not in self._checks:
             self._checks[sight.agent] = self._check_for(game.env.observation_space(sight.agent), "obs")
@@ -110,10 +110,10 @@ def _check(check: ObservationCheck, value: Tree, source: str, terminated: bool) 
         check.check_ranges(fitting, source, terminated)
 
 
-class LocalGames:
+class LocalMultiAgentEnvs:
     """Multi-agent envs in the worker's own process, with the methods of `EnvActors`."""
 
-    def __init__(self, make: Callable[[int], HostedGame], count: int, restarts: EnvRestarts | None) -> None:
+    def __init__(self, make: Callable[[int], MultiAgentEnvHost], count: int, restarts: EnvRestarts | None) -> None:
         self.count = count
         self._restarts = restarts
         self._steps = [0] * count

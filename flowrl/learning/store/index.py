@@ -20,7 +20,7 @@ from flowrl.errors import ConfigError, suggest
 from flowrl.learning import fitting
 from flowrl.learning.learner import Learner
 from flowrl.learning.store.kinds import Kinds
-from flowrl.learning.store.learner_cache import Entry, Shelf
+from flowrl.learning.store.learner_cache import Entry, LearnerCache
 from flowrl.policies.moments import Moments
 from flowrl.policies.policy import Policy
 from flowrl.policies.roster import LISTING_PREFIX, MATCH_DATA_KEY, Listing, Policies
@@ -29,7 +29,7 @@ from flowrl.policies.weights import Weights
 logger = logging.getLogger("flowrl")
 
 
-class Elsewhere(Protocol):
+class RemoteLearners(Protocol):
     """Actors that train a store's policies in its place."""
 
     def _push(self, name: str) -> None:
@@ -39,7 +39,7 @@ class Elsewhere(Protocol):
         """Hands every learner's current state to the store."""
 
 
-class Catalogue(Policies):
+class PolicyIndex(Policies):
     """A change costs the same however many policies there are, and publishing one never loads a learner."""
 
     def __init__(self, name: str, kinds: Kinds, cache_size: int) -> None:
@@ -73,12 +73,12 @@ class Catalogue(Policies):
     def start(self) -> None:
         self.updates = self.target_updates = 0
         self._entries, self._removed = {}, set[str]()
-        self._shelf = Shelf(self.cache_size, self._make_learner, self._listing)
+        self._cache = LearnerCache(self.cache_size, self._make_learner, self._listing)
         self._changes: dict[str, int] = {}  # Oldest first.
         self._serials, self._numbers = itertools.count(1), itertools.count()
         self._sent: weakref.WeakKeyDictionary[ActorGroup, int] = weakref.WeakKeyDictionary()
         self._home: Executor = InlineExecutor()
-        self._elsewhere: Elsewhere | None = None
+        self._elsewhere: RemoteLearners | None = None
         self._target_every_updates: int | None = None
         self._kinds.start()
         self.match_data = self._first_match_data
@@ -114,7 +114,7 @@ class Catalogue(Policies):
         if (entry := self._entries.get(message[0])) is not None and entry.policy is not None:
             entry.policy.receive(message[1])
 
-    def _train_elsewhere(self, learners: Elsewhere) -> Mapping[str, Entry]:
+    def _train_elsewhere(self, learners: RemoteLearners) -> Mapping[str, Entry]:
         """Hands the trainable policies over to learner actors. Returns the entries, as they go on changing."""
         self._elsewhere = learners
         return self._entries
@@ -170,8 +170,8 @@ class Catalogue(Policies):
             **{key: getattr(listing, key) for key in ("kind", "trainable", "seed")},
             "updates": entry.updates,
             "moments": None if entry.policy is None else entry.policy.get_state(),
-            "weights": None if listing.ticket is None else vars(listing.ticket.get()),
-            "learner": self._shelf.state(name, entry),
+            "weights": None if listing.weights_ref is None else vars(listing.weights_ref.get()),
+            "learner": self._cache.state(name, entry),
         }
 
     def _restore(self, saved: Mapping[str, Any]) -> None:
@@ -182,8 +182,10 @@ class Catalogue(Policies):
             else:
                 logger.warning("the scripted policy %r is code, and was not saved; add it before the run", name)
             return
-        ticket = None if saved["weights"] is None else self._home.stash(Weights(**saved["weights"]))
-        listing = Listing(kind=saved["kind"], number=0, trainable=saved["trainable"], seed=saved["seed"], ticket=ticket)
+        weights_ref = None if saved["weights"] is None else self._home.stash(Weights(**saved["weights"]))
+        listing = Listing(
+            kind=saved["kind"], number=0, trainable=saved["trainable"], seed=saved["seed"], weights_ref=weights_ref
+        )
         entry = self._enter(name, listing)
         assert entry.policy is not None
         entry.policy.set_state(saved["moments"])
@@ -205,7 +207,7 @@ class Catalogue(Policies):
 
     def _drop(self, name: str) -> None:
         del self._entries[name]
-        self._shelf.held.pop(name, None)
+        self._cache.held.pop(name, None)
         self._removed.add(name)
         self._announce(LISTING_PREFIX + name)
 
@@ -227,21 +229,21 @@ class Catalogue(Policies):
         entry = self._entries[name]
         if entry.ahead:
             entry.listing = dataclasses.replace(
-                entry.listing, ticket=self._home.stash(self._shelf.held[name][1].weights())
+                entry.listing, weights_ref=self._home.stash(self._cache.held[name][1].weights())
             )
             entry.ahead = False
         return entry.listing
 
     def _list(self, name: str, weights: Weights) -> None:
         entry = self._entries[name]
-        entry.listing = dataclasses.replace(entry.listing, ticket=self._home.stash(weights))
+        entry.listing = dataclasses.replace(entry.listing, weights_ref=self._home.stash(weights))
         self._note(LISTING_PREFIX + name)
 
     def _move_to(self, executor: Executor) -> None:
         self._home = executor
         for name, entry in self._entries.items():
-            if entry.listing.ticket is not None:
-                self._list(name, entry.listing.ticket.get())
+            if entry.listing.weights_ref is not None:
+                self._list(name, entry.listing.weights_ref.get())
 
     def _value(self, key: str) -> Any:
         name = key.removeprefix(LISTING_PREFIX)

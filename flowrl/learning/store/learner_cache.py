@@ -31,7 +31,7 @@ class Entry:
     ahead: bool = False
 
 
-class Shelf:
+class LearnerCache:
     """Keeps the learners that were used last. All of one kind share that kind's compiled functions.
 
     Args:

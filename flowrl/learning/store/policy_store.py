@@ -13,7 +13,7 @@ from flowrl.errors import ConfigError, check_count, suggest
 from flowrl.learning.by_policy import LearnerByPolicy, LossByPolicy
 from flowrl.learning.handle import LearnerHandle
 from flowrl.learning.learner import Learner
-from flowrl.learning.store.index import Catalogue
+from flowrl.learning.store.index import PolicyIndex
 from flowrl.learning.store.kinds import Kinds, StoreHandle
 from flowrl.learning.store.learner_cache import Entry
 from flowrl.policies.moments import to_start_from
@@ -22,7 +22,7 @@ from flowrl.policies.roster import Listing, Match, Roster, Script, match_by_name
 from flowrl.policies.weights import Weights
 
 
-class PolicyStore(Catalogue, LearnerByPolicy, LossByPolicy):
+class PolicyStore(PolicyIndex, LearnerByPolicy, LossByPolicy):
     """Trainable, frozen and scripted policies, for envs with many agents.
 
     Rollout workers take it in place of a `Policy`, and the training stages in place of a `Learner`. It begins
@@ -112,8 +112,8 @@ class PolicyStore(Catalogue, LearnerByPolicy, LossByPolicy):
         entry = self._entry(name)
         if not entry.listing.trainable:
             raise ConfigError(f"{name!r} is not trainable, so it cannot be reset")
-        self._shelf.held.pop(name, None)
-        self._enter(name, dataclasses.replace(entry.listing, seed=derive_seed(entry.listing.seed), ticket=None))
+        self._cache.held.pop(name, None)
+        self._enter(name, dataclasses.replace(entry.listing, seed=derive_seed(entry.listing.seed), weights_ref=None))
 
     def _teach(self, learner: Learner) -> None:
         """Gives the kind that is `learner.policy` its learner."""
@@ -148,7 +148,7 @@ class PolicyStore(Catalogue, LearnerByPolicy, LossByPolicy):
 
     def cached(self) -> list[str]:
         """The policies whose learners are in memory, least recently used first."""
-        return list(self._shelf.held)
+        return list(self._cache.held)
 
     @contextlib.contextmanager
     def _lend(self, policy: str, context: Context) -> Iterator[Learner | None]:
@@ -156,10 +156,10 @@ class PolicyStore(Catalogue, LearnerByPolicy, LossByPolicy):
         if entry is None or not entry.listing.trainable:
             yield None
             return
-        learner = self._shelf.take(policy, entry)
-        for counter, amount in self._shelf.counts.items():
+        learner = self._cache.take(policy, entry)
+        for counter, amount in self._cache.counts.items():
             context.count(counter, amount)
-        self._shelf.counts.subtract(self._shelf.counts.copy())
+        self._cache.counts.subtract(self._cache.counts.copy())
         yield learner
         self._advance(policy, learner.updates)
         entry.ahead = True
@@ -174,7 +174,7 @@ class PolicyStore(Catalogue, LearnerByPolicy, LossByPolicy):
         """Gives each trainable policy a target network, which moves with that policy's own updates."""
         self._kinds.keep_target(every_updates=every_updates, tau=tau)
         for name in self.cached():
-            self._shelf.evict(name)
+            self._cache.evict(name)
         self._target_every_updates = every_updates
 
     def check_batch_shape(self, length: int, columns: int) -> None:

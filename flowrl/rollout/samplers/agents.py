@@ -13,19 +13,19 @@ import numpy as np
 from flowrl.envs.factory import EnvFactory
 from flowrl.envs.layout import Array, Layout, check_form, take_rows
 from flowrl.envs.masks import Choices, check_mask_size, flatten_mask
-from flowrl.envs.multi_agent import STATE_KEY, Agent, Sight
+from flowrl.envs.multi_agent import STATE_KEY, Agent, AgentStep
 from flowrl.envs.previous import ACTION_KEY, OBS_KEY, REWARD_KEY, Previous
 from flowrl.errors import NonFiniteError
 from flowrl.policies.policy import Policy
 from flowrl.policies.roster import Listing
 from flowrl.rollout.acting import Actor
-from flowrl.rollout.samplers.columns import Chosen, Lane, Seen
+from flowrl.rollout.samplers.columns import Chosen, Column, Seen
 from flowrl.rollout.samplers.policy_cache import Loaded
 from flowrl.trees import map_leaves, named_leaves
 
 
 @dataclasses.dataclass(slots=True)
-class Seat:
+class AgentState:
     """One agent, for one episode.
 
     Attributes:
@@ -44,7 +44,7 @@ class Seat:
     chosen: Chosen | None = None
     state: Any = None
     previous_action: Any = None
-    lane: Lane | None = None
+    lane: Column | None = None
 
     def __str__(self) -> str:
         return f"agent {self.agent!r} of env {self.env}"
@@ -66,7 +66,7 @@ class KindActor:
         self._blank_state = self.actor.blank_state()
         self.actor.warm_up(self._layout.view(self._layout.zeros(rows)))
 
-    def see(self, seat: Seat, sight: Sight, state: Any) -> Seen:
+    def see(self, seat: AgentState, sight: AgentStep, state: Any) -> Seen:
         """A copy of a sight, as the policy takes it."""
         obs, is_first = sight.obs, seat.seen is None
         if self._with_state or self._previous is not None:
@@ -82,14 +82,14 @@ class KindActor:
             _check_finite([seat], self._layout.view(packed[None]), "")
         return Seen(packed, self._mask(seat, sight), is_first)
 
-    def act(self, loaded: Loaded, seats: Sequence[Seat], *, greedy: bool, worker: int) -> list[Any]:
+    def act(self, loaded: Loaded, seats: Sequence[AgentState], *, greedy: bool, worker: int) -> list[Any]:
         """The env's own action for each seat, which also keeps what was chosen."""
         actions: list[Any] = []
         for start in range(0, len(seats), self._rows):
             actions += self._act(loaded, seats[start : start + self._rows], greedy, worker)
         return actions
 
-    def _act(self, loaded: Loaded, seats: Sequence[Seat], greedy: bool, worker: int) -> list[Any]:
+    def _act(self, loaded: Loaded, seats: Sequence[AgentState], greedy: bool, worker: int) -> list[Any]:
         padded = [*seats, *[seats[0]] * (self._rows - len(seats))]  # One shape, so that it compiles once.
         observations, masks, is_first = zip(*[seat.seen or () for seat in padded], strict=True)
         obs = self._layout.view(np.array(list(observations)))
@@ -112,7 +112,7 @@ class KindActor:
             seat.previous_action = None if encoded is None else encoded[row]
         return [take_rows(actions, row) for row in range(len(seats))]
 
-    def _mask(self, seat: Seat, sight: Sight) -> Array | None:
+    def _mask(self, seat: AgentState, sight: AgentStep) -> Array | None:
         given, ended = sight.mask, sight.terminated or sight.truncated
         self._masked = given is not None if self._masked is None else self._masked
         if ended and (given is None or not self._masked):
@@ -126,7 +126,7 @@ class KindActor:
             check_mask_size(len(mask), self.kind.spaces.action_space)
         return mask
 
-    def _check(self, seats: Sequence[Seat], obs: Any, mask: Array | None, worker: int) -> None:
+    def _check(self, seats: Sequence[AgentState], obs: Any, mask: Array | None, worker: int) -> None:
         _check_finite(seats, obs, f" of worker {worker}")
         allowed = self._choices.allowed(obs, mask, len(seats))
         if allowed is not None and (stuck := self._choices.stuck(allowed)).any():
@@ -136,7 +136,7 @@ class KindActor:
             )
 
 
-def _check_finite(seats: Sequence[Seat], obs: Any, place: str) -> None:
+def _check_finite(seats: Sequence[AgentState], obs: Any, place: str) -> None:
     for name, leaf in named_leaves(obs, "obs"):
         if leaf.dtype.kind == "f" and not (finite := np.isfinite(leaf)).all():
             seat = seats[np.argwhere(~finite)[0][0]]

@@ -40,7 +40,7 @@ class Step(NamedTuple):
     """The discounted sum of the episode's rewards so far, for the normalizer."""
 
 
-class Lane:
+class Column:
     """An endless column. One agent has it for a whole episode, and then the next, after a row of filler."""
 
     def __init__(self, index: int) -> None:
@@ -54,32 +54,32 @@ class Lane:
             self.steps.append(step)
         self.seen.append(seen)
 
-    def cut(self, length: int) -> Lane:
+    def cut(self, length: int) -> Column:
         """Takes its first rows off, as a lane of their own. The last observation stays in both."""
-        part = Lane(self.index)
+        part = Column(self.index)
         part.first_row, part.seen, part.steps = self.first_row, self.seen[: length + 1], self.steps[:length]
         self.first_row, self.seen, self.steps = self.first_row + length, self.seen[length:], self.steps[length:]
         return part
 
 
-class Lanes:
+class Columns:
     """One policy's lanes on one worker. Columns share no clock, so a fragment is any `columns` full ones."""
 
     def __init__(self, name: str, kind: Policy, worker: int, restart: int) -> None:
         self._name, self._kind, self._source = name, kind, (worker, restart)
         self._layout = Layout(kind.spaces.observation_space)
-        self._all: list[Lane] = []
-        self._free: deque[Lane] = deque()  # The longest idle comes first, so that no rows grow old in one.
-        self._full: list[Lane] = []
+        self._all: list[Column] = []
+        self._free: deque[Column] = deque()  # The longest idle comes first, so that no rows grow old in one.
+        self._full: list[Column] = []
         self._example: Chosen | None = None
 
-    def take(self) -> Lane:
+    def take(self) -> Column:
         if not self._free:
-            self._all.append(lane := Lane(len(self._all)))
+            self._all.append(lane := Column(len(self._all)))
             return lane
         return self._free.popleft()
 
-    def give_back(self, lane: Lane) -> None:
+    def give_back(self, lane: Column) -> None:
         self._free.append(lane)
 
     def fragments(self, length: int, columns: int) -> list[tuple[Batch, dict[str, Moments]]]:
@@ -94,7 +94,7 @@ class Lanes:
             del self._full[:columns]
         return made
 
-    def _fragment(self, parts: list[Lane], example: Chosen) -> tuple[Batch, dict[str, Moments]]:
+    def _fragment(self, parts: list[Column], example: Chosen) -> tuple[Batch, dict[str, Moments]]:
         def as_field(values: Any, dtype: Any = None) -> Array:
             array = np.array(list(values), dtype)  # NumPy would take a tuple for one record.
             return np.ascontiguousarray(array.reshape(len(parts), -1, *array.shape[1:]).swapaxes(0, 1))
@@ -119,7 +119,7 @@ class Lanes:
         normalized = dict(named_leaves(batch.obs, "obs")) | {"return": as_field(discounted)}
         return batch, {key: Moments.of(normalized[key][: batch.length][batch.valid]) for key in self._kind.moments}
 
-    def _origin(self, part: Lane) -> Origin:
+    def _origin(self, part: Column) -> Origin:
         assert self._example is not None
         versions = [step.chosen.weights_version for step in part.steps if step]
         version = min(versions, default=self._example.weights_version)

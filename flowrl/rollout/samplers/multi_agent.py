@@ -10,23 +10,23 @@ import numpy as np
 
 from flowrl.envs.factory import EnvFactory
 from flowrl.envs.masks import MASK_KEY
-from flowrl.envs.multi_agent import Agent, Sight, allowed_actions
+from flowrl.envs.multi_agent import Agent, AgentStep, allowed_actions
 from flowrl.envs.remote.multi_agent_host import Turn
 from flowrl.envs.validation.returned import FLOAT32_MAX
 from flowrl.errors import ConfigError, NonFiniteError
 from flowrl.rollout.episodes import Episode
-from flowrl.rollout.samplers.agents import KindActor, Seat
-from flowrl.rollout.samplers.columns import Lanes, Step
-from flowrl.rollout.samplers.policy_cache import Players
+from flowrl.rollout.samplers.agents import AgentState, KindActor
+from flowrl.rollout.samplers.columns import Columns, Step
+from flowrl.rollout.samplers.policy_cache import PolicyCache
 
 
 @dataclasses.dataclass
 class _Table:
     """One env's running episode."""
 
-    seats: dict[Agent, Seat] = dataclasses.field(default_factory=dict)
-    left: list[Seat] = dataclasses.field(default_factory=list)
-    to_act: list[tuple[Seat, Sight]] = dataclasses.field(default_factory=list)
+    seats: dict[Agent, AgentState] = dataclasses.field(default_factory=dict)
+    left: list[AgentState] = dataclasses.field(default_factory=list)
+    to_act: list[tuple[AgentState, AgentStep]] = dataclasses.field(default_factory=list)
     info: dict[str, Any] = dataclasses.field(default_factory=dict)
     length: int = 0
 
@@ -35,7 +35,7 @@ class _Table:
         return sum(seat.total_reward for seat in [seat for seat in seats if seat.listing.trainable] or seats)
 
 
-class GameSampler:
+class MultiAgentSampler:
     """Each policy gets one call for all its agents that are ready, in all envs. Trainable ones are recorded.
 
     Attributes:
@@ -49,14 +49,14 @@ class GameSampler:
         self,
         envs: Any,
         factory: EnvFactory,
-        players: Players,
+        players: PolicyCache,
         actors: Mapping[str, KindActor],
         *,
-        make_lanes: Callable[[str, KindActor], Lanes],
+        make_lanes: Callable[[str, KindActor], Columns],
         worker: int,
         clip_rewards: bool,
     ) -> None:
-        self.lanes: dict[str, Lanes] = {}
+        self.lanes: dict[str, Columns] = {}
         self.touched: dict[str, None] = {}
         self.env_steps = self.agent_steps = 0
         self._envs, self._factory, self._players, self._actors = envs, factory, players, actors
@@ -96,7 +96,7 @@ class GameSampler:
 
     def _act(self, greedy: bool) -> None:
         actions: dict[int, dict[Agent, Any]] = {index: {} for index in self._ready}
-        by_policy: dict[str, list[Seat]] = {}
+        by_policy: dict[str, list[AgentState]] = {}
         for index in self._ready:
             table = self._tables[index]
             for seat, sight in table.to_act:
@@ -141,11 +141,11 @@ class GameSampler:
 
     def _seat(self, index: int, agents: Sequence[Agent]) -> None:
         for agent, name in self._players.match(agents).items():
-            seat = self._tables[index].seats[agent] = Seat(index, agent, name, self._players.listings[name])
+            seat = self._tables[index].seats[agent] = AgentState(index, agent, name, self._players.listings[name])
             if seat.listing.kind is not None and (agent, seat.listing.kind) not in self._fitting:
                 self._check_actions(seat, seat.listing.kind)
 
-    def _check_actions(self, seat: Seat, kind: str) -> None:
+    def _check_actions(self, seat: AgentState, kind: str) -> None:
         if (spaces := (self._factory.agent_spaces or {}).get(seat.agent)) is None:
             return  # The env did not announce this agent.
         if (own := self._actors[kind].kind.spaces.action_space) != spaces.action_space:
@@ -155,7 +155,7 @@ class GameSampler:
             )
         self._fitting.add((seat.agent, kind))
 
-    def _observe(self, seat: Seat, sight: Sight, state: Any, record: bool) -> None:
+    def _observe(self, seat: AgentState, sight: AgentStep, state: Any, record: bool) -> None:
         actor = self._actor(seat)
         seat.seen = actor.see(seat, sight, state)
         if seat.seen.is_first and record and seat.listing.trainable and seat.policy in self._players.listings:
@@ -172,7 +172,7 @@ class GameSampler:
         seat.lane.add(step, seat.seen)
         self.touched[seat.policy] = None
 
-    def _leave(self, table: _Table, seat: Seat) -> None:
+    def _leave(self, table: _Table, seat: AgentState) -> None:
         table.left.append(table.seats.pop(seat.agent))
         self._players.leave(seat.policy)
         if seat.lane is not None and seat.policy in self.lanes:
@@ -186,10 +186,10 @@ class GameSampler:
             self._leave(table, seat)
         return Episode(table.total_reward(), table.length, self._worker, index, table.info, seats)
 
-    def _actor(self, seat: Seat) -> KindActor:
+    def _actor(self, seat: AgentState) -> KindActor:
         return self._actors[seat.listing.kind or ""]
 
-    def _run_script(self, seat: Seat, sight: Sight) -> Any:
+    def _run_script(self, seat: AgentState, sight: AgentStep) -> Any:
         assert seat.listing.script is not None
         space = self._factory.own_spaces_of(seat.agent).action_space
         return seat.listing.script(sight.obs, allowed_actions(sight), space, self._players.rng)

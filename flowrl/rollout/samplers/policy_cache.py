@@ -12,7 +12,7 @@ import numpy as np
 from flowrl.envs.multi_agent import Agent
 from flowrl.errors import ConfigError, suggest
 from flowrl.policies import backend
-from flowrl.policies.roster import Cast, Listing, Match, Roster
+from flowrl.policies.roster import Listing, Match, PolicySet, Roster
 
 
 class Loaded(NamedTuple):
@@ -24,7 +24,7 @@ class Loaded(NamedTuple):
     scales: Any
 
 
-class Players:
+class PolicyCache:
     """Fetches a policy's weights only when it plays, and keeps those of the most recently used.
 
     A policy in a running episode is never evicted, so those can take the cache past its size.
@@ -33,7 +33,7 @@ class Players:
         counts: Loads, evictions and bytes, for the worker to report.
     """
 
-    def __init__(self, cast: Cast, match: Match, seed: Callable[[], int]) -> None:
+    def __init__(self, cast: PolicySet, match: Match, seed: Callable[[], int]) -> None:
         self.listings: dict[str, Listing] = {}
         self.counts: collections.Counter[str] = collections.Counter()
         self._cast = cast
@@ -91,7 +91,7 @@ class Players:
             weights = listing.weights(self._cast.kinds)
             arrays = dict(weights.params), dict(weights.scales)
             self.counts["worker_policy_loads"] += loaded is None
-            if listing.ticket is not None:
+            if listing.weights_ref is not None:
                 self.counts["weights_bytes_sent"] += sum(leaf.nbytes for leaf in jax.tree.leaves(arrays))
             loaded = self._cache[name] = Loaded(listing, weights.version, *backend.to_cpu(arrays))
             self._cache.move_to_end(name)

@@ -20,7 +20,7 @@ from flowrl.rollout.samplers.rows import Rows, Sampled
 from flowrl.trees import map_leaves
 
 
-class Sampler:
+class VectorSampler:
     """Makes consecutive fragments: each one's first observation is the last of the one before."""
 
     def __init__(self, env: VectorEnv, actor: Actor, worker: int, info_keys: Sequence[str]) -> None:

@@ -40,7 +40,7 @@ class Room(NamedTuple):
     reservation: Reservation | None
 
 
-class Crew:
+class GroupState:
     """What the actors of one group share."""
 
     def __init__(self, spec: ActorSpec) -> None:
@@ -50,9 +50,9 @@ class Crew:
         self.modules: Any = None
 
     @classmethod
-    def of(cls, spec: ActorSpec) -> Crew:
-        crew: Crew = spec.notes.setdefault("crew", cls(spec))
-        return crew
+    def of(cls, spec: ActorSpec) -> GroupState:
+        group_state: GroupState = spec.notes.setdefault("group_state", cls(spec))
+        return group_state
 
     def needs_of_all(self, *, companions: bool = True) -> Amounts:
         summed: collections.Counter[str] = collections.Counter()
@@ -74,15 +74,17 @@ class Search:
 
     Args:
         spec: The actor.
-        crew: Its group.
+        group_state: Its group.
         stop: Set when the actor is no longer wanted.
         on_waiting: Called when there is no room now, and the search will go on for `wait_s`.
     """
 
-    def __init__(self, spec: ActorSpec, crew: Crew, stop: threading.Event, on_waiting: Callable[[], None]) -> None:
+    def __init__(
+        self, spec: ActorSpec, group_state: GroupState, stop: threading.Event, on_waiting: Callable[[], None]
+    ) -> None:
         self._spec = spec
         self._placement = spec.placement
-        self._crew = crew
+        self._group_state = group_state
         self._stop = stop
         self._on_waiting = on_waiting
         self._deadline = time.monotonic() + spec.placement.wait_s
@@ -102,8 +104,8 @@ class Search:
             return room
         room = self._try(firm, nodes, wish, avoid) if firm else _unreserved(wish, nodes, avoid, spec.index)
         room = room or self._wait_for(firm, nodes, None)
-        if firm != spec.needs and not self._crew.warned:
-            self._crew.warned = True
+        if firm != spec.needs and not self._group_state.warned:
+            self._group_state.warned = True
             cores = sum(node.total.get("CPU", 0) for node in nodes.values())
             logger.warning(
                 "not all %d %s have a free core (there are %g in all), so they share; fewer may be faster",
@@ -120,7 +122,7 @@ class Search:
             return self._try(needs, nodes, None, None) or self._wait_for(needs, nodes, None)
         while (wish := self._wished_node(nodes := live_nodes())) is None:
             if placement.together:  # Asking for all of it at once shows an autoscaler the node that is needed.
-                probe = self._wait_for(self._crew.needs_of_all(), nodes, None).reservation
+                probe = self._wait_for(self._group_state.needs_of_all(), nodes, None).reservation
                 assert probe is not None
                 probe.release()
             else:
@@ -136,13 +138,13 @@ class Search:
     def _wished_node(self, nodes: Mapping[str, Node]) -> str | None:
         spec, beside = self._spec, self._placement.beside
         if self._placement.together or (spec.count == 1 and spec.companions and beside is None):
-            return self._crew.find_home(nodes)
+            return self._group_state.find_home(nodes)
         if not isinstance(beside, ActorGroup) or beside.executor.inline:
             return None if beside is None else own_node()
         if not (members := beside.members):
             return None
         anchor: Any = members[spec.index % len(members)].ref
-        if beside.placement.together and (home := anchor.crew.find_home(nodes)) and anchor.node not in nodes:
+        if beside.placement.together and (home := anchor.group_state.find_home(nodes)) and anchor.node not in nodes:
             return str(home)
         while anchor.node is None and not anchor.gone and time.monotonic() < self._deadline:
             self._on_waiting()

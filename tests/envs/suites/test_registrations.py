@@ -78,5 +78,5 @@ def test_a_constructor_that_fails_is_shown_with_its_line(maker, error):
 
 
 def test_an_unknown_id_may_need_its_module():
-    with pytest.raises(ConfigError, match="my_package:Elsewhere-v0"):
-        EnvFactory("Elsewhere-v0")
+    with pytest.raises(ConfigError, match="my_package:RemoteLearners-v0"):
+        EnvFactory("RemoteLearners-v0")

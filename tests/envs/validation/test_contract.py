@@ -10,7 +10,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from flowrl.envs.factory import EnvFactory
 from flowrl.envs.layout import Layout
 from flowrl.envs.masks import flatten_mask
-from flowrl.envs.multi_agent import as_game
+from flowrl.envs.multi_agent import as_multi_agent
 from flowrl.envs.notices import Notices
 from flowrl.errors import FlowrlError, NonFiniteError
 from flowrl.rollout.samplers.rows import Rows
@@ -190,7 +190,7 @@ class Duel:
     [({}, [21, 9], None), ({"clears": False}, [21, 9], "counts it once"), ({"zeroes": False}, [31, 19], "last()'s")],
 )
 def test_a_turn_based_env_that_pays_a_reward_twice_is_noticed(options, returns, warning, caplog):
-    game = as_game(Duel(**options), Notices("Duel"))
+    game = as_multi_agent(Duel(**options), Notices("Duel"))
     sights = game.reset(0)
     while not game.over:
         sights += game.step({"a": 0, "b": 0})

@@ -8,16 +8,16 @@ import numpy as np
 import pytest
 from gymnasium import wrappers
 
-from flowrl.envs.check.single_agent import Checkup
+from flowrl.envs.check.single_agent import EnvCheck
 from flowrl.envs.factory import EnvFactory
-from flowrl.envs.remote.multi_agent_host import HostedGame
+from flowrl.envs.remote.multi_agent_host import MultiAgentEnvHost
 from flowrl.errors import ConfigError
 from tests.envs.scripted import Scripted, ScriptedParallel, ScriptedTurns, hosted, synchronous
 from tests.envs.validation.test_contract import Native
 
 
 def checkup(maker):
-    return Checkup(EnvFactory(maker), episodes=1, max_episode_steps=2, max_s=60)
+    return EnvCheck(EnvFactory(maker), episodes=1, max_episode_steps=2, max_s=60)
 
 
 def test_one_instance_serves_one_copy_at_a_time():
@@ -35,8 +35,11 @@ def test_one_instance_serves_one_copy_at_a_time():
 def test_one_instance_of_an_env_with_many_agents_is_refused_too():
     one = ScriptedParallel()
     factory = EnvFactory(lambda: one)
-    with contextlib.closing(HostedGame(factory, (), "envs", 0, 0, 0)), pytest.raises(ConfigError, match="same env"):
-        HostedGame(factory, (), "envs", 0, 1, 0)
+    with (
+        contextlib.closing(MultiAgentEnvHost(factory, (), "envs", 0, 0, 0)),
+        pytest.raises(ConfigError, match="same env"),
+    ):
+        MultiAgentEnvHost(factory, (), "envs", 0, 1, 0)
 
 
 def test_each_copy_gets_arguments_of_its_own(caplog):
@@ -133,7 +136,7 @@ def test_an_action_masks_method_gives_the_masks(maker):
 @pytest.mark.parametrize("game", [ScriptedParallel, ScriptedTurns])
 @pytest.mark.parametrize("method", [lambda self, agent: [0, 1], lambda self: [0, 1], lambda self: {"only": [0, 1]}])
 def test_an_action_masks_method_gives_each_agents_mask(game, method):
-    turn = hosted(HostedGame, type("Masked", (game,), {"action_masks": method}), {"only": 1})
+    turn = hosted(MultiAgentEnvHost, type("Masked", (game,), {"action_masks": method}), {"only": 1})
     assert turn.sights[0].mask.tolist() == [False, True]
 
 
