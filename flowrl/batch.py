@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from flowrl.errors import suggest
 from flowrl.trees import Tree, map_leaves, named_leaves
+from flowrl.visibility import internal
 
 DEFAULT_POLICY = "policy"
 
@@ -93,6 +94,7 @@ class Batch:
         self._set(checked, policy, tuple(origins), blocks, steps)
 
     @classmethod
+    @internal
     def unchecked(
         cls,
         fields: dict[str, Tree],

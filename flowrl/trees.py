@@ -6,9 +6,16 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+"""A NumPy array of any dtype."""
 
 Tree: TypeAlias = Any
-"""An array, or dicts, lists and tuples of trees."""
+"""An array, or dicts, lists and tuples of trees. A user's space or network decides its form, so it is unchecked."""
+
+State: TypeAlias = Any
+"""What `get_state()` returns: numbers, text, arrays and batches, in dicts and lists. Only its owner knows its form."""
 
 _SEQUENCES = (tuple, list)
 _BRANCHES = (dict, *_SEQUENCES)

@@ -10,59 +10,10 @@ from typing import Any
 
 import flowrl
 from flowrl.runs.config.base import config_fields, default_of
+from flowrl.visibility import is_marked
 
 MODULES = ("flowrl", "flowrl.testing", "flowrl.tune", "flowrl_plans")
 """The public API is the `__all__` of these."""
-
-_ACTORS = "factory on_replaced replace"
-_LEARNER = "check_batch_shape keep_target"
-_SCHEDULE = "allows check explain get_state is_open set_state setup submitted uses"
-_STEP = "advice check max_in_flight uses"
-INTERNAL = {
-    "Actors": _ACTORS,
-    "ActorCritic": "takes_timelines torso",
-    "Aggregate": _STEP,
-    "ApplyGradients": "report",
-    "AsyncGather": _STEP,
-    "Batch": "unchecked",
-    "Context": "__init__",
-    "EnvFactory": "evaluation_params make make_single make_vector notices only_vector own_spaces own_spaces_behind "
-    "own_spaces_of reporting_to singly steps_per_round",
-    "ExportedPolicy": "__init__",
-    "FakeLearner": _LEARNER,
-    "FakeWorkers": _ACTORS,
-    "Learner": f"{_LEARNER} like shared_handle state weights_key",
-    "LearnerActors": f"{_LEARNER} pull push target_updates",
-    "LearningStep": "paths",
-    "LossContext": "axis_name",
-    "NStepReturns": "join join_each",
-    "Operator": "check reads_only uses",
-    "Outcome": "__init__",
-    "ParallelSource": "check uses",
-    "ParallelStream": "__init__ stages",
-    "Policy": "check_acting model moments scales weights_key",
-    "PolicyStore": f"{_LEARNER} adopt exploration forget init_from kinds learners maths_of publish reach teach "
-    "train_elsewhere training",
-    "Prefetch": _STEP,
-    "Profile": "__init__",
-    "QActorCritic": "takes_timelines",
-    "QNetwork": "takes_timelines torso",
-    "RayExecutor": "inline share spawn stash",
-    "ReplayBuffer": f"{_ACTORS} call_all homes is_warm publish rows_past_warmup sequence_rows shard_capacity "
-    "giving_up shard_warmup_rows streamed_state",
-    "ReplayRatio": _SCHEDULE,
-    "Resource": "acquire handle_version prefer_executor release wait_until_ready",
-    "RolloutWorkers": _ACTORS,
-    "Roster": "of",
-    "RoundRobin": _SCHEDULE,
-    "RunHandle": "__init__",
-    "Sequences": "join join_each",
-    "Stream": "stages",
-    "SyncGather": _STEP,
-    "TrainOneStep": "report",
-}
-"""By class: members that only flowrl's own modules use, and constructors that only they call. Nothing is promised of
-those. Once a member is in a released snapshot, it cannot be added here."""
 
 
 @functools.cache
@@ -82,7 +33,7 @@ def public_bases(cls: type) -> list[str]:
 def is_internal(cls: type, member: str) -> bool:
     if is_config(cls) and cls.__module__.startswith("flowrl_plans"):  # Their methods serve their own plan's wiring.
         return True
-    return any(member in INTERNAL.get(base.__name__, "").split() for base in cls.__mro__)
+    return is_marked(cls, member)
 
 
 def field_names(cls: type) -> set[str]:

@@ -12,6 +12,7 @@ import numpy as np
 from flowrl.dataflow.ledger import Facts, Ledger
 from flowrl.dataflow.resource import Resource
 from flowrl.errors import WiringError
+from flowrl.visibility import internal
 
 
 class HasWeights(Protocol):
@@ -40,6 +41,7 @@ class Context:
         resources: The resources that the stage declared, by name. On an actor they are handles.
     """
 
+    @internal
     def __init__(
         self,
         stage: str,

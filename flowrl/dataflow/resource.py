@@ -6,11 +6,13 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Self
 
 from flowrl.errors import ConfigError, WiringError
+from flowrl.visibility import internal, internal_attributes
 
 if TYPE_CHECKING:
     from flowrl.dataflow.actors.executor import Executor
 
 
+@internal_attributes("handle_version")
 class Resource:
     """Something with a name and a state that stages share: workers, a learner, a buffer, or your own.
 
@@ -45,6 +47,7 @@ class Resource:
     def start(self) -> None:
         """Sets up a fresh state. Resources that this one holds have been started."""
 
+    @internal
     def wait_until_ready(self) -> None:
         """Blocks on slow work that `start()` began, so that resources can load side by side."""
 
@@ -74,6 +77,7 @@ class Resource:
     def receive(self, message: Any) -> None:
         """Takes, on the driver, what a stage passed to `context.notify`."""
 
+    @internal
     def prefer_executor(self, executor: Executor | None) -> None:
         """Tells a resource that has actors where the run wants them; None leaves that to the resource."""
 
@@ -82,6 +86,7 @@ class Resource:
         """Whether a run or a `with` block holds it."""
         return self._users > 0
 
+    @internal
     def acquire(self, executor: Executor | None = None) -> None:
         """Starts it, unless it is running. Each call needs a `release()`, even one that raised."""
         self._users += 1
@@ -89,6 +94,7 @@ class Resource:
             self.prefer_executor(executor)
             self.start()
 
+    @internal
     def release(self) -> None:
         """Closes it, unless someone else still holds it."""
         self._users -= 1

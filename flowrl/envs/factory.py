@@ -27,6 +27,7 @@ from flowrl.envs.validation.sharing import own_kwargs
 from flowrl.envs.validation.wrappers import wrapper_faults
 from flowrl.envs.vector import EnvList, VectorEnv
 from flowrl.errors import ConfigError
+from flowrl.visibility import internal
 
 # The vector forms of the JAX envs reset all copies' steps together.
 _UNSAFE_NATIVE_NAMESPACES = ("phys2d", "tabular")
@@ -84,6 +85,7 @@ class EnvFactory:
         self._notices = Notices(self.label)
 
     @functools.cached_property
+    @internal
     def own_spaces(self) -> Spaces:
         """Makes one env, reads its spaces and closes it."""
         try:
@@ -109,10 +111,12 @@ class EnvFactory:
         return self._agents and {agent: self._seen(own) for agent, own in self._agents.spaces.items()}
 
     @property
+    @internal
     def steps_per_round(self) -> int:
         """The env steps in which each agent acts once."""
         return len(self._agents.spaces) if self._agents and self._agents.turn_based else 1
 
+    @internal
     def own_spaces_of(self, agent: Agent) -> Spaces:
         """An agent's own spaces. One that the env did not announce has those of its namesakes, or of the first."""
         assert self._agents is not None
@@ -122,6 +126,7 @@ class EnvFactory:
         group = str(agent).rpartition("_")[0]
         return next((own for known, own in spaces.items() if str(known).startswith(group)), next(iter(spaces.values())))
 
+    @internal
     def own_spaces_behind(self, seen: Spaces) -> Spaces:
         """The env's own spaces, for a policy that sees these."""
         if self.agent_spaces is None:
@@ -154,27 +159,32 @@ class EnvFactory:
             spaces = {agent: Spaces(env.observation_space(agent), env.action_space(agent)) for agent in agents}
             return _Agents(spaces, getattr(env, "state_space", None), isinstance(game, TurnBased))
 
+    @internal
     def notices(self, worker_index: int, env_index: int) -> Notices:
         """Where one copy's warnings go. Only the first speaks, since the others may be in other processes."""
         return Notices(self.label, silent=True) if worker_index or env_index else self._notices
 
     @property
+    @internal
     def evaluation_params(self) -> dict[str, Any]:
         """The env params that evaluation sets."""
         return {"serves_ball": True} if self._is_breakout() else {}
 
+    @internal
     def reporting_to(self, notices: Notices) -> EnvFactory:
         """The same env, with its warnings going elsewhere."""
         other = copy.copy(self)
         other._notices = notices
         return other
 
+    @internal
     def singly(self) -> EnvFactory:
         """The factory for envs that are stepped alone, which is faster without a vector env."""
         single = copy.copy(self)
         single.native_vector = False
         return single
 
+    @internal
     def make(
         self, count: int, *, worker_index: int = 0, first_env_index: int = 0, restarts: EnvRestarts | None = None
     ) -> VectorEnv:
@@ -188,12 +198,14 @@ class EnvFactory:
             raise
 
     @property
+    @internal
     def only_vector(self) -> bool:
         """Whether the env comes only as a vector env."""
         if isinstance(self.maker, EnvSpec):
             return self.maker.entry_point is None or is_atari(self.maker)
         return _takes(self.maker, "num_envs")
 
+    @internal
     def make_single(self, worker_index: int, env_index: int) -> Any:
         """One ordinary env, as its maker returns it, but with the masks of an `action_masks()` in its infos."""
         maker, indices = self.maker, {"worker_index": worker_index, "env_index": env_index}
@@ -208,6 +220,7 @@ class EnvFactory:
         self._warn_of_other_spaces(env)
         return with_method_masks(env, self.notices(worker_index, env_index))
 
+    @internal
     def make_vector(self, count: int, worker_index: int) -> gym.vector.VectorEnv[Any, Any, Any]:
         """The env's own vector form."""
         maker, indices = self.maker, {"worker_index": worker_index}

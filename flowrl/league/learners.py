@@ -28,6 +28,7 @@ from flowrl.replay.buffer import ReplayBuffer, ReplayHandle, Stored
 from flowrl.replay.by_policy import PolicyShards
 from flowrl.runtime.executor import RayExecutor
 from flowrl.runtime.locality import on_this_machine
+from flowrl.visibility import internal
 
 logger = logging.getLogger("flowrl")
 
@@ -114,16 +115,19 @@ class LearnerActors(ReplayBuffer):
             self.env_vars |= WORKER_ENV_VARS
         self.cpus = 1.0 if self.placement.cpus is None else self.placement.cpus
 
+    @internal
     def keep_target(self, *, every_updates: int, tau: float) -> None:
         """Gives each learner a target network, which moves with its own updates."""
         self.store.keep_target(every_updates=every_updates, tau=tau)
         self.publish(TARGET_KEY, {"every_updates": every_updates, "tau": tau})
 
     @property
+    @internal
     def target_updates(self) -> int:
         """How often the policies' target networks have moved, in all."""
         return self.store.target_updates
 
+    @internal
     def check_batch_shape(self, length: int, columns: int) -> None:
         """Raises `ConfigError` if some kind's minibatches do not divide a batch of this shape."""
         self.store.check_batch_shape(length, columns)

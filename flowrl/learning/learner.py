@@ -33,6 +33,7 @@ from flowrl.losses.context import Loss, Prepare
 from flowrl.policies.encoding.actions import warn_of_bounds
 from flowrl.policies.policy import Policy
 from flowrl.policies.weights import Weights
+from flowrl.visibility import internal
 
 logger = logging.getLogger("flowrl")
 
@@ -103,11 +104,13 @@ class Learner(Resource):
         self._weights: Weights | None = None
 
     @property
+    @internal
     def weights_key(self) -> str:
         """The key under which its weights are published to workers."""
         return self.policy.weights_key
 
     @property
+    @internal
     def state(self) -> TrainState:
         """The parameters, target, optimizer states, adaptive coefficients and key.
 
@@ -173,6 +176,7 @@ class Learner(Resource):
         """The gradients of each step's loss at these weights. It works on workers."""
         return self.shared_handle.gradients(weights, batch, seed)
 
+    @internal
     def check_batch_shape(self, length: int, columns: int) -> None:
         """Raises `ConfigError` if the minibatches do not divide a batch of this shape."""
         self._layout(length, columns, 1, False)
@@ -183,11 +187,13 @@ class Learner(Resource):
             length, columns, blocks, self.epochs, self.minibatches, by_rows, len(self._devices), dense
         )
 
+    @internal
     def keep_target(self, *, every_updates: int, tau: float) -> None:
         """Keeps a target network from now on, which moves inside the compiled call. See `UpdateTargetNetwork`."""
         self._compile(TargetRule(every_updates, tau))
         self._add_target()
 
+    @internal
     def like(self, policy: Policy, seed: int, state: dict[str, Any] | None) -> Learner:
         """A started learner for another policy of the same kind. It shares this one's compiled functions.
 
@@ -276,6 +282,7 @@ class Learner(Resource):
         return Objective(self.policy.model, self.steps, self.prepare, self.schedules, self.bfloat16)
 
     @functools.cached_property
+    @internal
     def shared_handle(self) -> LearnerHandle:
         """One handle for all calls on the driver, so that they compile once."""
         return self.handle()

@@ -19,6 +19,7 @@ from flowrl.learning.precision import in_bfloat16
 from flowrl.learning.transitions import as_transitions
 from flowrl.losses.context import Loss, LossContext, Prepare
 from flowrl.policies.model import Model, Params
+from flowrl.visibility import internal
 
 logger = logging.getLogger("flowrl")
 
@@ -47,6 +48,7 @@ class LearningStep:
             raise ConfigError(f"optimizer must be an Optax optimizer, as optax.adam(1e-3) is, not {self.optimizer!r}")
         check_count("LearningStep", "every_updates", self.every_updates)
 
+    @internal
     def paths(self, model: Model) -> tuple[str, ...]:
         """The arrays that it trains."""
         parts = (self.params,) if isinstance(self.params, str) else self.params

@@ -11,8 +11,10 @@ import jax.numpy as jnp
 
 from flowrl.batch import Batch
 from flowrl.losses.no_target import NoTargetError
+from flowrl.visibility import internal_attributes
 
 
+@internal_attributes("axis_name")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LossContext:
     """The learner's state, as a loss sees it.

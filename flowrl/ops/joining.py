@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from flowrl.batch import Batch
 from flowrl.dataflow.plan.operator import Operator
 from flowrl.trees import map_leaves, named_leaves
+from flowrl.visibility import internal
 
 
 class Joining(Operator[Batch, Batch]):
@@ -21,6 +22,7 @@ class Joining(Operator[Batch, Batch]):
         self._last: dict[tuple[str, int, int], Batch] = {}
         self._before_sequences = False
 
+    @internal
     def join_each(self, item: Batch) -> Iterator[Batch]:
         """Calls `join` on a fragment, or on each column of one whose columns each have an origin of their own."""
         if len(item.origins) <= 1:
@@ -35,6 +37,7 @@ class Joining(Operator[Batch, Batch]):
         whole = Batch.concatenate(joined)
         yield Batch.unchecked(dict(whole.fields), item.policy, whole.origins, env_steps=item.env_steps)
 
+    @internal
     def join(self, item: Batch) -> Iterator[Batch]:
         raise NotImplementedError
 

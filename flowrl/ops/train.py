@@ -15,6 +15,7 @@ from flowrl.errors import ConfigError, check_count, check_fraction, check_positi
 from flowrl.ops.results import EPISODES, TrainResult, expect
 from flowrl.ops.rollout import known_shape
 from flowrl.ops.trainables import Trainable, as_learner, training
+from flowrl.visibility import internal
 
 if TYPE_CHECKING:
     from flowrl.learning.learner import Learner
@@ -31,6 +32,7 @@ class Trains(Operator[In, TrainResult]):
     def setup(self, context: Context) -> None:
         self._episodes = context.subscribe(EPISODES) if context.shard is None else deque[Any]()
 
+    @internal
     def report(
         self,
         learner: Learner,

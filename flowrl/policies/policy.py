@@ -19,10 +19,12 @@ from flowrl.policies.exploration import Exploration
 from flowrl.policies.model import Model
 from flowrl.policies.moments import Moments
 from flowrl.policies.network import Network
+from flowrl.visibility import internal, internal_attributes
 
 VARIANCE_FLOOR = 1e-8
 
 
+@internal_attributes("moments")
 class Policy(Resource):
     """What workers act with and a learner trains. The weights are the learner's; the normalizers are here.
 
@@ -76,11 +78,13 @@ class Policy(Resource):
         return self._env if isinstance(self._env, Spaces) else self._env.spaces
 
     @property
+    @internal
     def weights_key(self) -> str:
         """The key under which its weights are published to workers."""
         return f"weights/{self.name}"
 
     @functools.cached_property
+    @internal
     def model(self) -> Model:
         """The network as pure functions."""
         return Model(self.network, self.spaces)
@@ -88,6 +92,7 @@ class Policy(Resource):
     def check(self) -> None:
         _ = self.model
 
+    @internal
     def check_acting(self) -> None:
         """Raises `ConfigError` unless the network's outputs give actions that fit the env."""
         model, reads, rows = self.model, self.exploration.reads, 3
@@ -122,6 +127,7 @@ class Policy(Resource):
     def receive(self, message: dict[str, Moments]) -> None:
         self.moments = {name: moments.merge(message[name]) for name, moments in self.moments.items()}
 
+    @internal
     def scales(self) -> dict[str, Any]:
         """The normalizers as they stand, in the form that compiled code takes."""
         scales = {}

@@ -18,6 +18,7 @@ from flowrl.errors import ConfigError
 from flowrl.policies.exploration import Exploration
 from flowrl.policies.policy import Policy
 from flowrl.policies.weights import Weights
+from flowrl.visibility import internal, internal_attributes
 
 LISTING_PREFIX = "policy/"
 MATCH_DATA_KEY = "match_data"
@@ -33,6 +34,7 @@ class Roster:
     data: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     @classmethod
+    @internal
     def of(cls, listings: Mapping[str, Listing], data: Mapping[str, Any]) -> Roster:
         # Sorted, since a replacement worker hears of them in the order of their last change.
         listed = sorted(listings.items(), key=lambda item: item[1].number)
@@ -119,6 +121,7 @@ class PolicySet(Protocol):
     exploration: Exploration
 
 
+@internal_attributes("exploration")
 class Policies(Resource):
     """What rollout workers need of a `PolicyStore`."""
 
@@ -126,14 +129,17 @@ class Policies(Resource):
     exploration: Exploration
 
     @property
+    @internal
     def kinds(self) -> Mapping[str, Policy]:
         """Each kind's `Policy`. In an attribute, a run would take them for resources of their own."""
         raise NotImplementedError
 
+    @internal
     def publish(self, workers: ActorGroup) -> None:
         """Lets these workers' next requests carry the listings that changed since the last call."""
         raise NotImplementedError
 
+    @internal
     def forget(self, workers: ActorGroup) -> None:
         """Takes note that these workers have started anew, and know of no policy."""
         raise NotImplementedError

@@ -22,6 +22,7 @@ from flowrl.replay.shard import MAX_SHARDS, ShardSpec
 from flowrl.replay.streamed import StreamedArray, map_streamed
 from flowrl.runtime.executor import as_executor
 from flowrl.runtime.locality import on_this_machine
+from flowrl.visibility import internal, internal_attributes
 
 
 class ShardRef(NamedTuple):
@@ -63,6 +64,7 @@ class Stored(NamedTuple):
     policy: str = DEFAULT_POLICY
 
 
+@internal_attributes("call_all", "publish", "sequence_rows")
 class ReplayBuffer(ActorGroup):
     """Transitions, or whole sequences, in the driver or sharded over actors.
 
@@ -135,13 +137,16 @@ class ReplayBuffer(ActorGroup):
             raise ConfigError(f"{name}: num_shards must be at most {MAX_SHARDS}, not {num_shards}")
 
     @property
+    @internal
     def shard_capacity(self) -> int:
         return self.capacity // self.count
 
     @property
+    @internal
     def shard_warmup_rows(self) -> float:
         return self.warmup_rows / self.count
 
+    @internal
     def is_warm(self, shard: int) -> bool:
         """Whether a shard may be sampled."""
         return self._warm[shard]
@@ -151,10 +156,12 @@ class ReplayBuffer(ActorGroup):
         """For each shard, the rows that it has taken since it last started."""
         return [stored.total() for stored in self._stored]
 
+    @internal
     def rows_past_warmup(self, shard: int) -> float:
         """The rows that a shard has taken since each policy's warm-up ended."""
         return self._past_warmup[shard]
 
+    @internal
     def homes(self) -> dict[str, int] | None:
         """If each policy has a shard of its own, which one."""
         return None
@@ -206,6 +213,7 @@ class ReplayBuffer(ActorGroup):
                 return dict(map_streamed(StreamedArray.whole, state))
 
     @contextlib.contextmanager
+    @internal
     def streamed_state(self) -> Iterator[dict[str, Any]]:
         """The state with its large arrays left on the shards, which take no new rows until the block ends.
 
@@ -215,6 +223,7 @@ class ReplayBuffer(ActorGroup):
             yield {"shards": dumps}
 
     @contextlib.contextmanager
+    @internal
     def giving_up(self, timeout_s: float) -> Iterator[dict[int, str]]:
         """Inside, a shard that is lost, or silent for `timeout_s`, is not replaced. Yields why, for each such one."""
         before, self.timeout_s = self.timeout_s, timeout_s

@@ -29,6 +29,7 @@ from flowrl.runs.reporting.reports import Report
 from flowrl.runs.saving.checkpoint import SaveError
 from flowrl.runs.stopping.cut_off import half_changed, spares_driver, stack_of
 from flowrl.runs.stopping.signals import DeferredSignals
+from flowrl.visibility import internal
 
 logger = logging.getLogger("flowrl")
 
@@ -94,6 +95,7 @@ class RunHandle(Generic[T]):
     raises for the loss of Ray, or of actors that cannot be replaced.
     """
 
+    @internal
     def __init__(self, recorded: RecordedRun, /) -> None:
         self._recorded = recorded
         self._run = recorded.run

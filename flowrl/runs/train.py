@@ -17,8 +17,10 @@ from flowrl.runs.reporting.reporters import Reporter
 from flowrl.runs.reporting.reports import Report
 from flowrl.runs.stopping.watchdog import stopping
 from flowrl.runs.training import CLOSE_S, Training
+from flowrl.visibility import internal_attributes
 
 
+@internal_attributes("__init__")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Outcome:
     """How a run ended.

@@ -13,6 +13,7 @@ from flowrl.learning.gradients import Gradients
 from flowrl.policies.weights import Weights
 from flowrl.testing.batches import check_batch
 from flowrl.trees import named_leaves
+from flowrl.visibility import internal
 
 LEARNING_RATE = 0.5
 
@@ -109,9 +110,11 @@ class FakeLearner(Resource):
         metrics = {"loss": loss, "gradient_norm": abs(slope)}
         return Gradients(self.policy.name, {"main": {"w": slope}}, {"main": metrics}, rows, weights.version)
 
+    @internal
     def check_batch_shape(self, length: int, columns: int) -> None:
         """Any shape will do."""
 
+    @internal
     def keep_target(self, *, every_updates: int, tau: float) -> None:
         """Its loss reads no target."""
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from flowrl.dataflow.actors.placement import Placement, needs_of
 from flowrl.errors import FlowrlError
+from flowrl.visibility import internal, internal_attributes
 
 
 class TransferError(FlowrlError):
@@ -97,6 +98,7 @@ class ActorSpec:
         return f"{self.group}[{self.index}]"
 
 
+@internal_attributes("inline")
 class Executor(abc.ABC):
     """Starts actors. Each `open()` needs a `close()`; a `with` block keeps it open across runs."""
 
@@ -104,14 +106,17 @@ class Executor(abc.ABC):
     """Whether actors live in this process, and do their work only when the runner asks."""
 
     @abc.abstractmethod
+    @internal
     def spawn(self, spec: ActorSpec, factory: Shared, restart: int) -> ActorRef:
         """Starts a `Host`, without waiting for it. Raises `PlacementError` if it can never fit."""
 
     @abc.abstractmethod
+    @internal
     def share(self, value: Any) -> Shared:
         """Packs a value that will never change."""
 
     @abc.abstractmethod
+    @internal
     def stash(self, value: Any) -> Shared:
         """The same, out of this process's memory. Passing the result on costs little; only `get()` moves the value."""
 

@@ -22,6 +22,7 @@ from flowrl.dataflow.actors.publications import Publications, Updates
 from flowrl.dataflow.resource import Resource
 from flowrl.errors import ActorLostError, ConfigError, FlowrlError, check_count, check_positive
 from flowrl.limits import MAX_ACTORS
+from flowrl.visibility import internal
 
 __all__ = ["START_TIMEOUT_S", "ActorGroup", "Invocation", "Member", "ReplacedError", "unwrap"]
 
@@ -69,10 +70,12 @@ class ActorGroup(Resource):
         self.members: list[Member] = []
         self._executor_notes: dict[str, Any] = {}
 
+    @internal
     def factory(self) -> Callable[[int, int], Any]:
         """Returns a function of (index, restart number) that makes one actor's object. It is sent there."""
         raise NotImplementedError
 
+    @internal
     def on_replaced(self, index: int) -> None:
         """Called on the driver once an actor has been replaced by an empty one."""
 
@@ -140,6 +143,7 @@ class ActorGroup(Resource):
         """Calls a method on every actor, side by side, and returns the results in order."""
         return [call.result() for call in [self.call(index, method, *args) for index in range(self.count)]]
 
+    @internal
     def replace(self, index: int, restart: int, reason: str) -> None:
         """Replaces the given life of an actor, unless that has been done. Raises past the caps."""
         with self._lock:

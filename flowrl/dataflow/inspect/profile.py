@@ -16,6 +16,7 @@ from flowrl.dataflow.plan.wiring import locate
 from flowrl.dataflow.runner.gathers import GatherInlet
 from flowrl.dataflow.runner.run import Run
 from flowrl.dataflow.runner.timing import Tally
+from flowrl.visibility import internal_attributes
 
 WIDTH = 100
 _HEADINGS = ("in", "out", "own s", "first s", "ms/item", "busy", "wait s", "queue")
@@ -56,6 +57,7 @@ class StageProfile:
     queue_depth: float
 
 
+@internal_attributes("__init__")
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Profile:
     """Where a run's time went. Print it for a table, or index it with a stage's name.

@@ -12,11 +12,13 @@ from flowrl.dataflow.actors.placement import Placement
 from flowrl.dataflow.plan.sources import ParallelSource
 from flowrl.dataflow.plan.step import Step
 from flowrl.errors import ConfigError
+from flowrl.visibility import internal_attributes
 
 if TYPE_CHECKING:
     from flowrl.dataflow.plan.wiring import Site
 
 
+@internal_attributes("advice")
 class Aggregate(Step):
     """Hands the workers' items to a few aggregator actors, so that the driver makes one call for many workers.
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from flowrl.dataflow.plan.step import Step
 from flowrl.errors import check_count, check_positive
+from flowrl.visibility import internal_attributes
 
 
+@internal_attributes("max_in_flight")
 class Gather(Step):
     """Brings the items of a parallel stream to the driver."""
 
@@ -16,6 +18,7 @@ class Gather(Step):
         self.timeout_s = None if timeout_s is None else check_positive(name, "timeout_s", timeout_s)
 
 
+@internal_attributes("advice")
 class SyncGather(Gather):
     """A barrier: asks every shard once, waits for all, and yields their items in shard order.
 
@@ -28,6 +31,7 @@ class SyncGather(Gather):
     """
 
 
+@internal_attributes("advice")
 class AsyncGather(Gather):
     """Yields items as they arrive, and keeps every actor busy.
 
@@ -45,6 +49,7 @@ class AsyncGather(Gather):
         self.max_in_flight = check_count("AsyncGather", "max_in_flight", max_in_flight)
 
 
+@internal_attributes("advice")
 class Prefetch(Step):
     """Runs everything upstream on a thread of its own, at most `depth` items ahead.
 

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from flowrl.dataflow.plan.step import Stages, Step
 from flowrl.dataflow.resource import Resource, held_resources
 from flowrl.errors import WiringError, check_count, suggest
+from flowrl.visibility import internal
 
 
 class Scheduled(Protocol):
@@ -28,35 +29,44 @@ class Schedule:
     A schedule gates the submitting of requests, never their delivery. Each run works on a copy of it.
     """
 
+    @internal
     def uses(self) -> tuple[Resource, ...]:
         """The resources that this schedule declares: those in its attributes."""
         return held_resources(self)
 
+    @internal
     def check(self, branches: Mapping[str, Stages]) -> None:
         """Raises `WiringError` if the schedule does not fit the branches."""
 
+    @internal
     def setup(self, branches: Mapping[str, Stages], sources: Mapping[str, Sequence[Scheduled]]) -> None:
         """Takes each branch's description and its running sources, before the first request."""
 
+    @internal
     def is_open(self, branch: str) -> bool:
         """Whether the branch may submit anything now."""
         return True
 
+    @internal
     def allows(self, source: Scheduled, shard: int) -> bool:
         """Whether a source of an open branch may ask this shard."""
         return True
 
+    @internal
     def submitted(self, branch: str, source: Scheduled, shards: Sequence[int]) -> None:
         """Notes one request, or one round of a `SyncGather`."""
 
+    @internal
     def explain(self, branch: str) -> str:
         """What a branch that is held back waits for."""
         return f"its turn under {self!r}"
 
+    @internal
     def get_state(self) -> Any:
         """Returns what must survive a restart."""
         return None
 
+    @internal
     def set_state(self, state: Any) -> None:
         """Takes back what `get_state()` returned."""
 

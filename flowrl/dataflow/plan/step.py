@@ -8,16 +8,21 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from flowrl.dataflow.resource import Resource, held_resources
+from flowrl.visibility import internal, internal_attributes
 
 if TYPE_CHECKING:
     from flowrl.dataflow.plan.wiring import Site
 
 
+@internal_attributes("reads_only")
 class Step:
     """Anything that can stand in a plan: a source, an operator, a gather or a merge."""
 
     advice: str = ""
     """What to change when the profile finds this step to be the bottleneck."""
+
+    reads_only: bool = False
+    """Whether it never changes the resources that it uses."""
 
     _arguments: str = ""
     _name: str | None = None
@@ -36,10 +41,12 @@ class Step:
         object.__setattr__(renamed, "_name", name)
         return renamed
 
+    @internal
     def uses(self) -> tuple[Resource, ...]:
         """The resources that this step declares: by default, those in its attributes."""
         return held_resources(self)
 
+    @internal
     def check(self, site: Site) -> None:
         """Raises `WiringError` if the step cannot work at this place. Called before anything starts."""
 

@@ -18,11 +18,13 @@ from flowrl.dataflow.plan.wiring import check_wiring, plan_resources
 from flowrl.dataflow.resource import Resource
 from flowrl.dataflow.runner.run import Run
 from flowrl.errors import WiringError
+from flowrl.visibility import internal, internal_attributes
 
 T = TypeVar("T")
 Out = TypeVar("Out")
 
 
+@internal_attributes("stages")
 class _Description(Generic[T]):
     """What plain and parallel streams have in common."""
 
@@ -112,6 +114,7 @@ class Stream(_Description[T]):
 class ParallelStream(_Description[T]):
     """A stream with one shard on each actor. Its stages run on the actors, until a gather is added."""
 
+    @internal
     def __init__(self, stages: Stages) -> None:
         self.stages = stages
 

@@ -20,6 +20,7 @@ from flowrl.policies.moments import to_start_from
 from flowrl.policies.policy import Policy
 from flowrl.policies.roster import Listing, Match, Roster, Script, match_by_name
 from flowrl.policies.weights import Weights
+from flowrl.visibility import internal
 
 
 class PolicyStore(PolicyIndex, LearnerByPolicy, LossByPolicy):
@@ -170,6 +171,7 @@ class PolicyStore(PolicyIndex, LearnerByPolicy, LossByPolicy):
             return None
         return self._kinds.learners[entry.listing.kind or ""].shared_handle, self.weights(policy)
 
+    @internal
     def keep_target(self, *, every_updates: int, tau: float) -> None:
         """Gives each trainable policy a target network, which moves with that policy's own updates."""
         self._kinds.keep_target(every_updates=every_updates, tau=tau)
@@ -177,12 +179,14 @@ class PolicyStore(PolicyIndex, LearnerByPolicy, LossByPolicy):
             self._cache.evict(name)
         self._target_every_updates = every_updates
 
+    @internal
     def check_batch_shape(self, length: int, columns: int) -> None:
         """Raises `ConfigError` if some kind's minibatches do not divide a batch of this shape."""
         for learner in self._kinds.learners.values():
             learner.check_batch_shape(length, columns)
 
     @property
+    @internal
     def learners(self) -> Mapping[str, Learner]:
         """The patterns of the kinds that can be trained."""
         return self._kinds.learners
@@ -202,6 +206,7 @@ class PolicyStore(PolicyIndex, LearnerByPolicy, LossByPolicy):
             exploration=self.exploration,
         )
 
+    @internal
     def init_from(self, policies: Sequence[Mapping[str, Any]]) -> None:
         """Takes only the weights and normalizers of some saved policies."""
         for saved in policies:

@@ -19,8 +19,10 @@ from flowrl.policies.network import Inputs, Outputs
 from flowrl.policies.networks.action_head import ActionHead
 from flowrl.policies.networks.layers import MLP, RELU_GAIN
 from flowrl.policies.networks.torso import Torso
+from flowrl.visibility import internal_attributes
 
 
+@internal_attributes("takes_timelines", "torso")
 class _OnOneTorso(nnx.Module):
     takes_timelines = True
     torso: Torso
@@ -95,6 +97,7 @@ class QNetwork(_OnOneTorso):
         return Outputs(q=q, state=state)
 
 
+@internal_attributes("takes_timelines")
 class QActorCritic(nnx.Module):
     """An `actor`, and a `critic` that values actions, each with a `Torso` of its own and ReLU layers.
 

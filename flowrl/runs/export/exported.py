@@ -22,6 +22,7 @@ from flowrl.runs.paths import local_path
 from flowrl.runs.saving.checkpoint import Checkpoint
 from flowrl.runs.saving.checkpoints import find_checkpoint
 from flowrl.trees import Tree, named_leaves
+from flowrl.visibility import internal
 
 if TYPE_CHECKING:
     from flowrl.policies.network import Network
@@ -39,6 +40,7 @@ class ExportedPolicy:
         needs_mask: Whether it was trained with the masks in an env's infos, and so needs `mask=`.
     """
 
+    @internal
     def __init__(self, file: PolicyFile, *, network: Network | None = None, seed: int | None = None) -> None:
         self.name: str = file.name
         self.updates: int = file.updates

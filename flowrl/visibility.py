@@ -1,0 +1,46 @@
+"""Marks the members of public classes that only flowrl's own modules use. Nothing is promised of those."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import weakref
+from collections.abc import Callable
+from typing import TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., object])
+Class = TypeVar("Class", bound=type)
+
+_methods: weakref.WeakSet[Callable[..., object]] = weakref.WeakSet()
+_attributes: weakref.WeakKeyDictionary[type, tuple[str, ...]] = weakref.WeakKeyDictionary()
+
+
+def internal(method: Function) -> Function:
+    """Marks a method or a property, and so those that override it. Put it directly above the `def`."""
+    _methods.add(method)
+    return method
+
+
+def internal_attributes(*names: str) -> Callable[[Class], Class]:
+    """Marks members of a class that have no `def` in it: its attributes, and what it inherits."""
+
+    def mark(cls: Class) -> Class:
+        _attributes[cls] = names
+        return cls
+
+    return mark
+
+
+def is_marked(cls: type, name: str) -> bool:
+    """Whether the class, or one of its bases, marks this member as internal."""
+    return any(name in _attributes.get(base, ()) or _is_marked(vars(base).get(name)) for base in cls.__mro__)
+
+
+def _is_marked(member: object) -> bool:
+    if isinstance(member, property):
+        member = member.fget
+    elif isinstance(member, functools.cached_property):
+        member = member.func
+    elif isinstance(member, classmethod | staticmethod):
+        member = member.__func__
+    return inspect.isfunction(member) and inspect.unwrap(member) in _methods
