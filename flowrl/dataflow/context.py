@@ -5,7 +5,7 @@ from __future__ import annotations
 import zlib
 from collections import deque
 from collections.abc import Iterable, Mapping
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
@@ -13,6 +13,9 @@ from flowrl.dataflow.ledger import Facts, Ledger
 from flowrl.dataflow.resource import Resource
 from flowrl.errors import WiringError
 from flowrl.visibility import internal
+
+Item: TypeAlias = Any
+"""What passes from stage to stage. Users decide its form."""
 
 
 class HasWeights(Protocol):

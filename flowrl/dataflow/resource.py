@@ -119,11 +119,14 @@ class Resource:
             )
         return vars(self)
 
-    def _without_state(self, *keep: str) -> Self:
+    @internal
+    def without_state(self, *keep: str) -> Self:
         """A copy with only its name and the named attributes, for use as a handle."""
         handle = object.__new__(type(self))
         vars(handle).update((name, getattr(self, name)) for name in ("name", *keep))
         return handle
+
+    _without_state = without_state
 
     def __repr__(self) -> str:
         return self.name

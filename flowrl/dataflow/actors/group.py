@@ -14,17 +14,17 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from flowrl.dataflow.actors.executor import ActorSpec, Executor, Shared
+from flowrl.dataflow.actors.executor import ActorSpec, Call, Executor, Shared
 from flowrl.dataflow.actors.invocation import Invocation, ReplacedError, unwrap
 from flowrl.dataflow.actors.member import START_TIMEOUT_S, Member
 from flowrl.dataflow.actors.placement import Placement
 from flowrl.dataflow.actors.publications import Publications, Updates
-from flowrl.dataflow.resource import Resource
+from flowrl.dataflow.resource import Resource, start_resources
 from flowrl.errors import ActorLostError, ConfigError, FlowrlError, check_count, check_positive
 from flowrl.limits import MAX_ACTORS
-from flowrl.visibility import internal
+from flowrl.visibility import internal, internal_attributes
 
-__all__ = ["START_TIMEOUT_S", "ActorGroup", "Invocation", "Member", "ReplacedError", "unwrap"]
+__all__ = ["START_TIMEOUT_S", "ActorGroup", "Invocation", "Member", "ReplacedError", "start_on", "unwrap"]
 
 logger = logging.getLogger("flowrl")
 
@@ -35,6 +35,7 @@ MAX_FRUITLESS_RESTARTS = 3
 """How many replacements in a row may be lost before their first reply."""
 
 
+@internal_attributes("own_executor")
 class ActorGroup(Resource):
     """Actors that each hold one object. Subclasses say how it is made, in `factory()`."""
 
@@ -54,7 +55,7 @@ class ActorGroup(Resource):
     ) -> None:
         super().__init__(name)
         self.count = check_count(name, "count", count, maximum=MAX_ACTORS)
-        self.executor = self._own_executor = executor
+        self.executor = self.own_executor = executor
         if not isinstance(placement, Placement | None):
             raise ConfigError(f"{name}: placement must be a Placement, not {placement!r}")
         self.placement = placement or Placement()
@@ -80,7 +81,7 @@ class ActorGroup(Resource):
         """Called on the driver once an actor has been replaced by an empty one."""
 
     def prefer_executor(self, executor: Executor | None) -> None:
-        self.executor = executor or self._own_executor
+        self.executor = executor or self.own_executor
 
     def start(self) -> None:
         self._lock = threading.RLock()
@@ -120,7 +121,7 @@ class ActorGroup(Resource):
             vars(self).pop(name, None)
 
     def handle(self) -> Any:
-        return self._without_state("count")
+        return self.without_state("count")
 
     def publish(self, key: str, value: Any) -> None:
         """Makes a snapshot of `value` travel with each actor's next request, and with a replacement's first.
@@ -137,11 +138,16 @@ class ActorGroup(Resource):
         self._require_running()
         with self._lock:
             member = self.members[index]
-            return Invocation(self, member, member.ref.call("invoke", method, args, self._lacking(member)))
+            return Invocation(self, member, self.invoke(member, method, args))
 
     def call_all(self, method: str, *args: Any) -> list[Any]:
         """Calls a method on every actor, side by side, and returns the results in order."""
         return [call.result() for call in [self.call(index, method, *args) for index in range(self.count)]]
+
+    @internal
+    def invoke(self, member: Member, method: str, args: tuple[object, ...]) -> Call:
+        """Starts a call as `call()` does, for a caller that deals with timeouts and losses itself."""
+        return member.ref.call("invoke", method, args, self._lacking(member))
 
     @internal
     def replace(self, index: int, restart: int, reason: str) -> None:
@@ -221,3 +227,8 @@ class ActorGroup(Resource):
             raise ConfigError(
                 f"{self.name} is not running here; use it from a stage after the gather, or in a with block"
             )
+
+
+def start_on(executor: Executor | None, resources: list[Resource]) -> None:
+    """Starts resources as `start_resources` does, with all actors on `executor`, or else where each group chooses."""
+    start_resources(resources, executor)

@@ -92,7 +92,7 @@ def _places(sites: list[Site], executor: Executor | None) -> dict[str, Place]:
 
 def _executor(group: ActorGroup, chosen: Executor | None) -> Executor:
     # `group.executor` keeps the choice of its last run, which says nothing about the next.
-    return group.executor if group.running else chosen or group._own_executor
+    return group.executor if group.running else chosen or group.own_executor
 
 
 def _actors(group: ActorGroup, chosen: Executor | None) -> str:

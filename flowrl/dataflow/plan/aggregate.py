@@ -41,6 +41,7 @@ class Aggregate(Step):
     """
 
     advice = "raise its count, or do more in each request (fragment_length)"
+    keeps_policy = keeps_length = True
 
     def __init__(
         self, workers: ActorGroup, *, count: int, name: str = "aggregators", placement: Placement | None = None
@@ -73,7 +74,7 @@ class Aggregators(ActorGroup):
         super().__init__(
             name,
             count=count,
-            executor=workers._own_executor,
+            executor=workers.own_executor,
             placement=placement,
             env_vars=workers.env_vars,
             max_restarts=workers.max_restarts,

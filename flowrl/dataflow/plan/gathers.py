@@ -11,6 +11,7 @@ from flowrl.visibility import internal_attributes
 class Gather(Step):
     """Brings the items of a parallel stream to the driver."""
 
+    keeps_policy = keeps_length = True
     max_in_flight = 1
 
     def __init__(self, *, timeout_s: float | None = None) -> None:
@@ -61,6 +62,8 @@ class Prefetch(Step):
     >>> list(Stream(range(3)) | Prefetch(2))
     [0, 1, 2]
     """
+
+    keeps_policy = keeps_length = True
 
     def __init__(self, depth: int = 2) -> None:
         self.depth = check_count("Prefetch", "depth", depth)

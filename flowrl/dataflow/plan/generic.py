@@ -49,6 +49,8 @@ class Filter(_Calls[T, T]):
     [2, 3]
     """
 
+    keeps_policy = True
+
     def process(self, item: T) -> Iterator[T]:
         if self.function(item):
             yield item
@@ -61,6 +63,8 @@ class Tap(_Calls[T, T]):
     1
     [1]
     """
+
+    keeps_policy = True
 
     def process(self, item: T) -> Iterator[T]:
         self.function(item)
@@ -126,6 +130,8 @@ class Shuffle(Holding[T, T]):
     [0, 1, 2, 3, 4]
     """
 
+    keeps_policy = True
+
     def __init__(self, size: int) -> None:
         super().__init__()
         self.size = check_count("Shuffle", "size", size)
@@ -162,6 +168,8 @@ class Take(Operator[T, T]):
     >>> list(Take(3)(itertools.count()))
     [0, 1, 2]
     """
+
+    keeps_policy = True
 
     def __init__(self, count: int) -> None:
         self.count = check_count("Take", "count", count, minimum=0)

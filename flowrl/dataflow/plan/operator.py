@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias, TypeVar
 
-from flowrl.dataflow.context import Context
+from flowrl.dataflow.context import Context, Item
 from flowrl.dataflow.plan.step import Branching, Step, name_steps
 from flowrl.errors import WiringError
 
@@ -79,6 +79,9 @@ class Operator(Step, Generic[In, Out]):
         from flowrl.dataflow.plan.stream import Stream
 
         return Stream(items) | self
+
+
+AnyOperator: TypeAlias = Operator[Item, Item]
 
 
 class Chain(Operator[Any, Any]):

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from flowrl.dataflow.plan.wiring import Site
 
 
-@internal_attributes("reads_only")
+@internal_attributes("reads_only", "keeps_policy", "keeps_length")
 class Step:
     """Anything that can stand in a plan: a source, an operator, a gather or a merge."""
 
@@ -23,6 +23,12 @@ class Step:
 
     reads_only: bool = False
     """Whether it never changes the resources that it uses."""
+
+    keeps_policy: bool = False
+    """Whether the batches that it yields are known to be under the policy that acted."""
+
+    keeps_length: bool = False
+    """Whether it is known to yield the rows of every batch that it takes, at the same length T."""
 
     _arguments: str = ""
     _name: str | None = None
@@ -67,6 +73,8 @@ Stages: TypeAlias = tuple[Stage, ...]
 
 class Branching(Step):
     """A step that holds named branches of stages."""
+
+    keeps_policy = True
 
     _branches: Mapping[str, Stages]
 

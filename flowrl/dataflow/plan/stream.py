@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Generic, Self, TypeVar, overload
+from typing import Any, Generic, Self, TypeAlias, TypeVar, overload
 
+from flowrl.dataflow.context import Item
 from flowrl.dataflow.inspect import drawing
 from flowrl.dataflow.plan import editing
 from flowrl.dataflow.plan.aggregate import Aggregate
@@ -109,6 +110,9 @@ class Stream(_Description[T]):
     def __or__(self, other: Prefetch) -> Stream[T]: ...
     def __or__(self, other: Any) -> Any:
         return self._with(self._extended(other))
+
+
+AnyStream: TypeAlias = Stream[Item]
 
 
 class ParallelStream(_Description[T]):
