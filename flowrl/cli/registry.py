@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from flowrl.dataflow.plan.stream import Stream
+from flowrl.dataflow.stream import Stream
 from flowrl.envs.importing import import_object
 from flowrl.errors import ConfigError, suggest
 from flowrl.runs.config.base import Config, check_names, field_types

@@ -9,8 +9,8 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from flowrl.dataflow.ledger import Facts, Ledger
 from flowrl.dataflow.resource import Resource
+from flowrl.dataflow.telemetry import Facts, Ledger
 from flowrl.errors import WiringError
 from flowrl.visibility import internal
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 from flowrl.dataflow.context import Context
-from flowrl.dataflow.plan.operator import Operator
+from flowrl.dataflow.operator import Operator
 from flowrl.dataflow.resource import Resource
 from flowrl.errors import ConfigError, check_count, check_fraction, suggest
 from flowrl.league.matchmaking import LEAGUE_EXPLOITER, MAIN, MAIN_EXPLOITER

@@ -9,11 +9,11 @@ import numpy as np
 
 from flowrl.batch import Batch
 from flowrl.dataflow.context import Context
+from flowrl.dataflow.generic import Filter, Shuffle, Take, Tap
+from flowrl.dataflow.operator import Fork, Operator
 from flowrl.dataflow.plan.aggregate import Aggregate
 from flowrl.dataflow.plan.gathers import Gather, Prefetch
-from flowrl.dataflow.plan.generic import Filter, Shuffle, Take, Tap
 from flowrl.dataflow.plan.merge import Merge
-from flowrl.dataflow.plan.operator import Fork, Operator
 from flowrl.dataflow.plan.wiring import Site
 from flowrl.errors import ConfigError, check_count, check_positive, suggest
 from flowrl.ops.results import expect

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from flowrl.dataflow.actors.group import Invocation, ReplacedError
 from flowrl.dataflow.context import Context
-from flowrl.dataflow.plan.operator import Operator
-from flowrl.dataflow.plan.sources import ParallelSource
+from flowrl.dataflow.operator import Operator
 from flowrl.dataflow.plan.wiring import Site
+from flowrl.dataflow.sources import ParallelSource
 from flowrl.errors import ConfigError, check_count
 from flowrl.ops.results import EVALUATIONS, Evaluation, TrainResult, evaluations_of, expect
 from flowrl.ops.trainables import Trainable, as_local_learner, send_weights

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flowrl.batch import Batch
-from flowrl.dataflow.plan.operator import Operator
+from flowrl.dataflow.operator import Operator
 from flowrl.trees import map_leaves, named_leaves
 from flowrl.visibility import internal
 

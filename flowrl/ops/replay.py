@@ -12,9 +12,9 @@ from flowrl.batch import Batch
 from flowrl.dataflow.actors.executor import Call
 from flowrl.dataflow.actors.group import START_TIMEOUT_S, Invocation, ReplacedError, unwrap
 from flowrl.dataflow.context import Context
-from flowrl.dataflow.plan.operator import Operator
-from flowrl.dataflow.plan.sources import ParallelSource
+from flowrl.dataflow.operator import Operator
 from flowrl.dataflow.plan.wiring import Site
+from flowrl.dataflow.sources import ParallelSource
 from flowrl.errors import ActorLostError, ConfigError, check_count
 from flowrl.learning.transitions import as_transitions, outputs_for
 from flowrl.ops.checks.replay import check_storing

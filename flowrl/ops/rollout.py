@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from flowrl.batch import Batch
+from flowrl.dataflow.operator import Operator
 from flowrl.dataflow.plan.aggregate import Aggregate
 from flowrl.dataflow.plan.gathers import Gather, Prefetch, SyncGather
-from flowrl.dataflow.plan.operator import Operator
-from flowrl.dataflow.plan.sources import ParallelSource
 from flowrl.dataflow.plan.wiring import Site
+from flowrl.dataflow.sources import ParallelSource
 from flowrl.errors import ConfigError, check_count
 from flowrl.ops.results import EPISODES, expect
 from flowrl.ops.transfer import TransferToDevice

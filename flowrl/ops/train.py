@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from flowrl.batch import DEFAULT_POLICY, Batch
 from flowrl.dataflow.actors.group import ActorGroup
 from flowrl.dataflow.context import Context
-from flowrl.dataflow.plan.operator import In, Operator
+from flowrl.dataflow.operator import In, Operator
 from flowrl.dataflow.plan.wiring import Site
 from flowrl.errors import ConfigError, check_count, check_fraction, check_positive
 from flowrl.ops.results import EPISODES, TrainResult, expect

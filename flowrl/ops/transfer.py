@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from flowrl.batch import Batch
 from flowrl.dataflow.context import Context
-from flowrl.dataflow.plan.operator import Operator
+from flowrl.dataflow.operator import Operator
 from flowrl.errors import check_count
 from flowrl.ops.results import expect
 

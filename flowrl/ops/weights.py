@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from flowrl.dataflow.actors.group import ActorGroup
 from flowrl.dataflow.context import Context
-from flowrl.dataflow.plan.operator import Operator
+from flowrl.dataflow.operator import Operator
 from flowrl.dataflow.plan.wiring import Site
 from flowrl.errors import ConfigError, check_count
 from flowrl.ops.train import require_training

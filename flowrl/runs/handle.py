@@ -18,9 +18,9 @@ from flowrl.dataflow.actors.executor import Executor
 from flowrl.dataflow.inspect.profile import Profile, profile_of
 from flowrl.dataflow.plan.editing import resolve
 from flowrl.dataflow.plan.gathers import Gather
-from flowrl.dataflow.plan.stream import Stream
 from flowrl.dataflow.plan.wiring import locate
 from flowrl.dataflow.runner.pipeline import NOTHING
+from flowrl.dataflow.stream import Stream
 from flowrl.errors import ConfigError, FlowrlError
 from flowrl.runs.config.options import RunOptions
 from flowrl.runs.recorded import RecordedRun

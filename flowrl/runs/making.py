@@ -6,9 +6,9 @@ from typing import Any
 
 from flowrl.dataflow.actors.executor import Executor
 from flowrl.dataflow.inspect.trace import TraceFile
-from flowrl.dataflow.plan.sources import ParallelSource
-from flowrl.dataflow.plan.stream import ParallelStream, Stream
 from flowrl.dataflow.runner.run import Run
+from flowrl.dataflow.sources import ParallelSource
+from flowrl.dataflow.stream import ParallelStream, Stream
 from flowrl.errors import ConfigError, check_count
 from flowrl.runtime.executor import as_executor
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import cloudpickle
 
-from flowrl.dataflow.plan.stream import Stream
 from flowrl.dataflow.resource import Resource
+from flowrl.dataflow.stream import Stream
 from flowrl.errors import ConfigError, quoted
 from flowrl.runs.config.base import config_fields, default_of
 from flowrl.runs.config.file import UNSTORABLE, storable

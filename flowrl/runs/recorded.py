@@ -10,7 +10,7 @@ from typing import Any, Self
 from flowrl.dataflow.actors.executor import Executor
 from flowrl.dataflow.inspect.profile import profile_of
 from flowrl.dataflow.inspect.trace import TraceFile
-from flowrl.dataflow.plan.stream import Stream
+from flowrl.dataflow.stream import Stream
 from flowrl.errors import ConfigError
 from flowrl.runs.config.options import RunOptions
 from flowrl.runs.making import as_plan, make_run

@@ -10,7 +10,7 @@ from typing import Any
 
 from flowrl.dataflow.actors.executor import Executor
 from flowrl.dataflow.inspect.profile import Profile
-from flowrl.dataflow.plan.stream import Stream
+from flowrl.dataflow.stream import Stream
 from flowrl.runs.config.options import RunOptions
 from flowrl.runs.recorded import RecordedRun
 from flowrl.runs.reporting.reporters import Reporter

@@ -11,10 +11,10 @@ import cloudpickle
 
 from flowrl.dataflow.actors.executor import ActorRef
 from flowrl.dataflow.context import Context, derive_seed
-from flowrl.dataflow.ledger import Envelope, Facts
 from flowrl.dataflow.plan.step import Stages, Step, walk
 from flowrl.dataflow.resource import Resource
 from flowrl.dataflow.runner.pipeline import NOTHING, Node, Pipeline
+from flowrl.dataflow.telemetry import Envelope, Facts
 
 
 class Bench:

@@ -10,13 +10,13 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from flowrl.dataflow.actors.inline import InlineExecutor
-from flowrl.dataflow.ledger import Ledger
-from flowrl.dataflow.plan.operator import Operator, not_an_operator
+from flowrl.dataflow.operator import Operator, not_an_operator
 from flowrl.dataflow.plan.step import Stages, walk
-from flowrl.dataflow.plan.stream import Stream
 from flowrl.dataflow.plan.wiring import check_wiring, plan_resources
 from flowrl.dataflow.resource import close_resources, start_resources
 from flowrl.dataflow.runner.pipeline import StageFailedError
+from flowrl.dataflow.stream import Stream
+from flowrl.dataflow.telemetry import Ledger
 from flowrl.errors import ConfigError, FlowrlError
 from flowrl.runs.saving.state import check_storable
 from flowrl.testing.bench import Bench

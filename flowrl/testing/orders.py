@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from flowrl.dataflow.actors.group import ActorGroup
-from flowrl.dataflow.plan.stream import Stream
 from flowrl.dataflow.runner.run import Run
+from flowrl.dataflow.stream import Stream
 from flowrl.errors import ConfigError, check_count, check_fraction
 from flowrl.testing.arrivals import Arrivals
 from flowrl.testing.fingerprint import Fingerprint, difference, fingerprint

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from flowrl.dataflow.actors.inline import InlineExecutor
-from flowrl.dataflow.plan.stream import Stream
 from flowrl.dataflow.runner.run import Run
+from flowrl.dataflow.stream import Stream
 from flowrl.errors import ConfigError, check_count, check_fraction, check_positive
 from flowrl.learning.learner import Learner
 from flowrl.policies.network import step

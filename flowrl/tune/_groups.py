@@ -7,8 +7,8 @@ from typing import Any
 
 from flowrl.dataflow.actors.group import ActorGroup
 from flowrl.dataflow.actors.placement import Placement
-from flowrl.dataflow.plan.stream import Stream
 from flowrl.dataflow.resource import with_dependencies
+from flowrl.dataflow.stream import Stream
 from flowrl.runtime.placement.bundles import Group
 
 

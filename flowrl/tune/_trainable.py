@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from flowrl.dataflow.actors.placement import Placement
-from flowrl.dataflow.plan.stream import Stream
+from flowrl.dataflow.stream import Stream
 from flowrl.errors import ConfigError, check_count, check_positive
 from flowrl.runs.extras import import_extra
 

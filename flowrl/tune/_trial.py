@@ -22,7 +22,7 @@ from ray import tune
 
 from flowrl.dataflow.actors.group import ActorGroup
 from flowrl.dataflow.actors.placement import Placement
-from flowrl.dataflow.plan.stream import Stream
+from flowrl.dataflow.stream import Stream
 from flowrl.errors import ConfigError
 from flowrl.limits import check_processes
 from flowrl.runs.config.options import RunOptions

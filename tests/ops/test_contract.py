@@ -10,7 +10,7 @@ import pytest
 import flowrl
 import flowrl.ops
 from flowrl import Batch, ReplayBuffer, TrainOneStep
-from flowrl.dataflow.plan import generic
+from flowrl.dataflow import generic
 from flowrl.ops.batches import MixInReplay, SelectPolicies, StandardizeFields
 from flowrl.ops.gradients import ApplyGradients, AverageGradients, ComputeGradients
 from flowrl.ops.joining import Joining

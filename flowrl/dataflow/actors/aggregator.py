@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from flowrl.dataflow.actors.executor import ActorRef, Call
 from flowrl.dataflow.actors.host import Life, Outcome, Reply, Request
-from flowrl.dataflow.plan.sources import ParallelSource
-from flowrl.dataflow.runner.timing import BORROWED
+from flowrl.dataflow.sources import ParallelSource
+from flowrl.dataflow.timing import BORROWED
 from flowrl.errors import FlowrlError
 
 

@@ -12,10 +12,10 @@ from flowrl.dataflow.actors.executor import Shared
 from flowrl.dataflow.actors.publications import Updates
 from flowrl.dataflow.context import Context, derive_seed
 from flowrl.dataflow.failure import Failure
-from flowrl.dataflow.ledger import Envelope, Fact
 from flowrl.dataflow.plan.step import Stages, Step
 from flowrl.dataflow.runner.pipeline import NOTHING, Pipeline, StageFailedError, yielded
-from flowrl.dataflow.runner.timing import Span, Totals
+from flowrl.dataflow.telemetry import Envelope, Fact
+from flowrl.dataflow.timing import Span, Totals
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

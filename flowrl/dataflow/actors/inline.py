@@ -12,7 +12,7 @@ from typing import Any, NoReturn, Self
 from flowrl.dataflow.actors.executor import ActorRef, ActorSpec, Call, Executor, Shared
 from flowrl.dataflow.actors.host import Host
 from flowrl.dataflow.actors.stash import Filed
-from flowrl.dataflow.runner.timing import BORROWED
+from flowrl.dataflow.timing import BORROWED
 from flowrl.errors import ActorLostError
 
 _REQUESTS = ("serve", "relay")

@@ -11,11 +11,11 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Sequence
 
+from flowrl.dataflow.operator import Operator
 from flowrl.dataflow.plan.aggregate import Aggregate
 from flowrl.dataflow.plan.gathers import Gather, SyncGather
-from flowrl.dataflow.plan.operator import Operator
 from flowrl.dataflow.plan.wiring import Site
-from flowrl.dataflow.runner.timing import Tally
+from flowrl.dataflow.timing import Tally
 
 DRIVER = "driver"
 

@@ -10,12 +10,12 @@ from typing import Any
 from flowrl.dataflow.inspect.bottleneck import DRIVER, Measured, judge, steady_elapsed_s
 from flowrl.dataflow.inspect.outline import one_line
 from flowrl.dataflow.plan.editing import resolve
-from flowrl.dataflow.plan.sources import ParallelSource, Source
 from flowrl.dataflow.plan.step import walk
 from flowrl.dataflow.plan.wiring import locate
 from flowrl.dataflow.runner.gathers import GatherInlet
 from flowrl.dataflow.runner.run import Run
-from flowrl.dataflow.runner.timing import Tally
+from flowrl.dataflow.sources import ParallelSource, Source
+from flowrl.dataflow.timing import Tally
 from flowrl.visibility import internal_attributes
 
 WIDTH = 100

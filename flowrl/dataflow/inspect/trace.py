@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterable
 from typing import BinaryIO, Self
 
-from flowrl.dataflow.runner.timing import Span
+from flowrl.dataflow.timing import Span
 from flowrl.errors import ConfigError, check_count
 
 logger = logging.getLogger("flowrl")

@@ -9,8 +9,8 @@ from flowrl.dataflow.actors.aggregator import Relay
 from flowrl.dataflow.actors.executor import Executor
 from flowrl.dataflow.actors.group import ActorGroup
 from flowrl.dataflow.actors.placement import Placement
-from flowrl.dataflow.plan.sources import ParallelSource
 from flowrl.dataflow.plan.step import Step
+from flowrl.dataflow.sources import ParallelSource
 from flowrl.errors import ConfigError
 from flowrl.visibility import internal_attributes
 

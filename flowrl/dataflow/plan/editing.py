@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from flowrl.dataflow.plan.operator import Chain, not_an_operator, unchain
+from flowrl.dataflow.operator import Chain, not_an_operator, unchain
 from flowrl.dataflow.plan.step import Branching, Stage, Stages, Step, name_steps, walk
 from flowrl.errors import WiringError, suggest
 

@@ -11,13 +11,13 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from flowrl.dataflow.actors.executor import Executor
 from flowrl.dataflow.actors.group import ActorGroup
+from flowrl.dataflow.operator import Fork, Operator
 from flowrl.dataflow.plan.aggregate import Aggregate
 from flowrl.dataflow.plan.gathers import Gather, Prefetch, SyncGather
 from flowrl.dataflow.plan.merge import Merge
-from flowrl.dataflow.plan.operator import Fork, Operator
-from flowrl.dataflow.plan.sources import ParallelSource, Source
 from flowrl.dataflow.plan.step import Stages, Step, walk
 from flowrl.dataflow.resource import Resource, with_dependencies
+from flowrl.dataflow.sources import ParallelSource, Source
 from flowrl.errors import WiringError
 
 

@@ -12,10 +12,10 @@ from flowrl.dataflow.actors.executor import Shared
 from flowrl.dataflow.actors.group import CLOSE_TIMEOUT_S
 from flowrl.dataflow.actors.host import Program, Request
 from flowrl.dataflow.actors.member import Sent
-from flowrl.dataflow.plan.sources import ParallelSource
 from flowrl.dataflow.plan.step import Stages, walk
 from flowrl.dataflow.runner.pipeline import fresh_copy
-from flowrl.dataflow.runner.timing import Tally, Totals
+from flowrl.dataflow.sources import ParallelSource
+from flowrl.dataflow.timing import Tally, Totals
 from flowrl.errors import FlowrlError, WiringError
 
 _keys = itertools.count()

@@ -11,7 +11,7 @@ from flowrl.dataflow.actors.host import Life, Outcome, Reply
 from flowrl.dataflow.actors.member import Member, Sent
 from flowrl.dataflow.runner.actor_stages import ActorStages
 from flowrl.dataflow.runner.gathers import AsyncInlet
-from flowrl.dataflow.runner.timing import Tally
+from flowrl.dataflow.timing import Tally
 
 _STARTED = -1
 """The event that says that a replacement worker has started."""

@@ -9,13 +9,11 @@ from flowrl.dataflow.actors.aggregator import Relayed
 from flowrl.dataflow.actors.group import ActorGroup
 from flowrl.dataflow.actors.inline import InlineExecutor
 from flowrl.dataflow.context import Context, derive_seed
-from flowrl.dataflow.ledger import Ledger
+from flowrl.dataflow.operator import Operator
 from flowrl.dataflow.plan.aggregate import Aggregate
 from flowrl.dataflow.plan.gathers import Gather, Prefetch, SyncGather
 from flowrl.dataflow.plan.merge import Merge
-from flowrl.dataflow.plan.operator import Operator
 from flowrl.dataflow.plan.schedules import Schedule
-from flowrl.dataflow.plan.sources import ParallelSource, Source
 from flowrl.dataflow.plan.step import Stage, Stages, Step, walk
 from flowrl.dataflow.resource import Resource
 from flowrl.dataflow.runner.actor_stages import ActorStages
@@ -25,7 +23,9 @@ from flowrl.dataflow.runner.loop import Dispatcher, Loop
 from flowrl.dataflow.runner.pipeline import Node, Pipeline, fresh_copy
 from flowrl.dataflow.runner.prefetch import PrefetchInlet
 from flowrl.dataflow.runner.sources import Gates, Inlet, IterableInlet
-from flowrl.dataflow.runner.timing import Span
+from flowrl.dataflow.sources import ParallelSource, Source
+from flowrl.dataflow.telemetry import Ledger
+from flowrl.dataflow.timing import Span
 
 
 class Assembly:

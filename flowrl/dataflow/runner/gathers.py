@@ -13,12 +13,12 @@ from flowrl.dataflow.actors.host import Outcome, Reply
 from flowrl.dataflow.actors.inline import InlineActor
 from flowrl.dataflow.actors.member import Member
 from flowrl.dataflow.failure import Failure
-from flowrl.dataflow.ledger import Ledger
 from flowrl.dataflow.plan.gathers import Gather
 from flowrl.dataflow.runner.actor_stages import ActorStages
 from flowrl.dataflow.runner.pipeline import Node, Pipeline
 from flowrl.dataflow.runner.sources import Gates, Inlet, Mailbox
-from flowrl.dataflow.runner.timing import Span, Tally
+from flowrl.dataflow.telemetry import Ledger
+from flowrl.dataflow.timing import Span, Tally
 from flowrl.errors import ActorLostError, StageError
 
 

@@ -13,7 +13,7 @@ from typing import Any
 from flowrl.dataflow.actors.inline import InlineExecutor
 from flowrl.dataflow.runner.pipeline import NOTHING, Pipeline
 from flowrl.dataflow.runner.sources import END, Inlet, Mailbox
-from flowrl.dataflow.runner.timing import Span
+from flowrl.dataflow.timing import Span
 from flowrl.errors import StallError, printable
 
 logger = logging.getLogger("flowrl")

@@ -10,9 +10,9 @@ from typing import Any, Final
 
 from flowrl.dataflow.context import Context
 from flowrl.dataflow.failure import Failure
-from flowrl.dataflow.plan.operator import Fork, Operator
+from flowrl.dataflow.operator import Fork, Operator
 from flowrl.dataflow.plan.step import Stages, Step
-from flowrl.dataflow.runner.timing import BORROWED, Span, Tally, Totals
+from flowrl.dataflow.timing import BORROWED, Span, Tally, Totals
 
 NOTHING: Final = object()
 """Stands for "no item yet". It never enters a stream."""

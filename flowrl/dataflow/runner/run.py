@@ -11,7 +11,6 @@ from typing import Any, Protocol, Self
 
 from flowrl.dataflow.actors.executor import Executor
 from flowrl.dataflow.actors.inline import InlineExecutor
-from flowrl.dataflow.ledger import Ledger
 from flowrl.dataflow.plan.step import Stages
 from flowrl.dataflow.plan.wiring import check_wiring, plan_resources
 from flowrl.dataflow.resource import close_resources, start_resources
@@ -19,7 +18,8 @@ from flowrl.dataflow.runner.assembly import Assembly
 from flowrl.dataflow.runner.gathers import GatherInlet
 from flowrl.dataflow.runner.pipeline import NOTHING, StageFailedError
 from flowrl.dataflow.runner.prefetch import PrefetchInlet
-from flowrl.dataflow.runner.timing import Span
+from flowrl.dataflow.telemetry import Ledger
+from flowrl.dataflow.timing import Span
 
 logger = logging.getLogger("flowrl")
 

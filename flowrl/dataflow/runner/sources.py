@@ -9,9 +9,9 @@ from typing import Any
 
 from flowrl.dataflow.actors.inline import InlineActor
 from flowrl.dataflow.plan.schedules import Schedule
-from flowrl.dataflow.plan.sources import Source
 from flowrl.dataflow.plan.step import Step
 from flowrl.dataflow.runner.pipeline import Node, Pipeline
+from flowrl.dataflow.sources import Source
 
 Gates = Sequence[tuple[Schedule, str]]
 """The schedules that a source is under, each with the source's branch in it."""

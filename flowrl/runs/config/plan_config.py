@@ -12,7 +12,7 @@ from flowrl.batch import DEFAULT_POLICY
 from flowrl.dataflow.actors.executor import Executor
 from flowrl.dataflow.actors.inline import InlineExecutor
 from flowrl.dataflow.actors.placement import Placement
-from flowrl.dataflow.plan.operator import Chain, Operator
+from flowrl.dataflow.operator import Chain, Operator
 from flowrl.envs.factory import EnvFactory, Spaces
 from flowrl.envs.remote.actors import RemoteEnvs
 from flowrl.learning.learner import Learner

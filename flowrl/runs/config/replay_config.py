@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from flowrl.batch import Batch
-from flowrl.dataflow.plan.operator import Chain, Operator
+from flowrl.dataflow.operator import Chain, Operator
 from flowrl.errors import ConfigError
 from flowrl.limits import MAX_ROWS, MAX_UPDATES
 from flowrl.ops.sequences import Sequences

@@ -8,7 +8,7 @@ from types import FrameType
 
 from flowrl.dataflow.actors.placement import PlacementError
 from flowrl.dataflow.failure import is_users
-from flowrl.dataflow.plan.operator import Operator
+from flowrl.dataflow.operator import Operator
 from flowrl.dataflow.resource import Resource
 from flowrl.dataflow.runner.run import Run
 from flowrl.errors import ActorLostError, StageError

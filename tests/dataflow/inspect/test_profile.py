@@ -28,7 +28,7 @@ from flowrl.dataflow.inspect.bottleneck import Measured, judge
 from flowrl.dataflow.inspect.profile import profile_of
 from flowrl.dataflow.plan.wiring import locate
 from flowrl.dataflow.runner.run import Run
-from flowrl.dataflow.runner.timing import Tally
+from flowrl.dataflow.timing import Tally
 
 
 @pytest.fixture

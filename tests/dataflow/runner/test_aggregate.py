@@ -36,7 +36,7 @@ from flowrl.dataflow.actors.inline import InlineExecutor
 from flowrl.dataflow.inspect.bottleneck import Measured, judge
 from flowrl.dataflow.plan.wiring import locate
 from flowrl.dataflow.runner.run import Run
-from flowrl.dataflow.runner.timing import Tally
+from flowrl.dataflow.timing import Tally
 from flowrl.testing import FakeLearner, FakeWorkers, explore, run_plan
 from tests.dataflow.parts import Numbered, group
 

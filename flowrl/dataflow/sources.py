@@ -11,10 +11,10 @@ from flowrl.dataflow.plan.step import Step, name_steps
 from flowrl.errors import ConfigError
 
 if TYPE_CHECKING:
+    from flowrl.dataflow.operator import Operator
     from flowrl.dataflow.plan.aggregate import Aggregate
     from flowrl.dataflow.plan.gathers import Gather
-    from flowrl.dataflow.plan.operator import Operator
-    from flowrl.dataflow.plan.stream import ParallelStream, Stream
+    from flowrl.dataflow.stream import ParallelStream, Stream
 
 T = TypeVar("T")
 Out = TypeVar("Out")
@@ -68,7 +68,7 @@ class ParallelSource(Step, Generic[T]):
 
     def _as_stream(self) -> ParallelStream[T]:
         """The parallel stream that has this source and no other stage."""
-        from flowrl.dataflow.plan.stream import ParallelStream  # Streams are made of sources.
+        from flowrl.dataflow.stream import ParallelStream  # Streams are made of sources.
 
         return ParallelStream(name_steps([self]))
 

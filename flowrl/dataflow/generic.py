@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from flowrl.dataflow.context import Context
-from flowrl.dataflow.plan.operator import In, Operator, Out
+from flowrl.dataflow.operator import In, Operator, Out
 from flowrl.errors import ConfigError, check_count
 
 T = TypeVar("T")

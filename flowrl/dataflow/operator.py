@@ -10,7 +10,7 @@ from flowrl.dataflow.plan.step import Branching, Step, name_steps
 from flowrl.errors import WiringError
 
 if TYPE_CHECKING:
-    from flowrl.dataflow.plan.stream import Stream
+    from flowrl.dataflow.stream import Stream
 
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -76,7 +76,7 @@ class Operator(Step, Generic[In, Out]):
         return Chain(self, other)
 
     def __ror__(self, items: Iterable[In]) -> Stream[Out]:
-        from flowrl.dataflow.plan.stream import Stream
+        from flowrl.dataflow.stream import Stream
 
         return Stream(items) | self
 

@@ -7,17 +7,17 @@ from typing import Any, Generic, Self, TypeAlias, TypeVar, overload
 
 from flowrl.dataflow.context import Item
 from flowrl.dataflow.inspect import drawing
+from flowrl.dataflow.operator import Operator, not_an_operator, unchain
 from flowrl.dataflow.plan import editing
 from flowrl.dataflow.plan.aggregate import Aggregate
 from flowrl.dataflow.plan.gathers import Gather, Prefetch
 from flowrl.dataflow.plan.merge import Merge
-from flowrl.dataflow.plan.operator import Operator, not_an_operator, unchain
 from flowrl.dataflow.plan.schedules import Schedule
-from flowrl.dataflow.plan.sources import ParallelSource, Source
 from flowrl.dataflow.plan.step import Stages, Step, name_steps, walk
 from flowrl.dataflow.plan.wiring import check_wiring, plan_resources
 from flowrl.dataflow.resource import Resource
 from flowrl.dataflow.runner.run import Run
+from flowrl.dataflow.sources import ParallelSource, Source
 from flowrl.errors import WiringError
 from flowrl.visibility import internal, internal_attributes
 
