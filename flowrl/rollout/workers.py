@@ -12,9 +12,8 @@ import gymnasium as gym
 import numpy as np
 
 from flowrl.dataflow.actors.executor import Executor
-from flowrl.dataflow.actors.group import ActorGroup
 from flowrl.dataflow.actors.placement import Placement
-from flowrl.envs.factory import EnvLike, as_factory
+from flowrl.envs.factory import EnvLike, Spaces, as_factory
 from flowrl.envs.remote.actors import RemoteEnvs
 from flowrl.envs.spaces import LEAF_KINDS, leaf_spaces
 from flowrl.errors import ConfigError, check_count
@@ -32,13 +31,16 @@ from flowrl.policies.backend import WORKER_ENV_VARS
 from flowrl.policies.policy import Policy
 from flowrl.policies.roster import Match, Policies
 from flowrl.rollout.game_worker import GameWorker
+from flowrl.rollout.group import WorkerGroup
 from flowrl.rollout.worker import RolloutWorker
 from flowrl.rollout.worker_base import ENV_PARAMS_KEY, ENV_STEPS_KEY, RESUMES_KEY, WorkerSpec
 from flowrl.runtime.executor import as_executor
 from flowrl.runtime.locality import on_this_machine
+from flowrl.visibility import internal_attributes
 
 
-class RolloutWorkers(ActorGroup):
+@internal_attributes("masked_policies")
+class RolloutWorkers(WorkerGroup):
     """Workers that each step some envs with a policy, on the CPU.
 
     Args:
@@ -64,6 +66,11 @@ class RolloutWorkers(ActorGroup):
     Attributes:
         env_steps: The steps that all of them have made, which exploration schedules follow.
     """
+
+    policy: Policy | Policies
+
+    masked_policies: set[str]
+    """The policies that got masks from infos. Their exported files need one."""
 
     def __init__(
         self,
@@ -125,7 +132,19 @@ class RolloutWorkers(ActorGroup):
         self._first_env_params: dict[str, Any] = {}
         self._env_executor = self._own_env_executor = as_executor(executor)
         self._resumes = 0
-        self._masked: set[str] = set()  # The policies that got masks from infos. Their exported files need one.
+        self.masked_policies = set()
+
+    @property
+    def _masked(self) -> set[str]:
+        return self.masked_policies
+
+    @property
+    def spaces(self) -> Spaces | None:
+        return self.policy.spaces if isinstance(self.policy, Policy) else None
+
+    @property
+    def remote_envs_in_processes(self) -> RemoteEnvs | None:
+        return None if self._own_env_executor.inline else self.remote_envs
 
     def set_env_params(self, **params: Any) -> None:
         """Sets attributes of every env, from each worker's next request on, as a curriculum needs.
@@ -182,7 +201,7 @@ class RolloutWorkers(ActorGroup):
 
     def start(self) -> None:
         self.env_steps, self.env_params, self._resumes = 0, {}, 0
-        self._masked = set()
+        self.masked_policies = set()
         if isinstance(self.policy, Policies):
             self.policy.forget(self)  # A with block can keep the store going from one run to the next.
         super().start()
@@ -215,7 +234,7 @@ class RolloutWorkers(ActorGroup):
 
     def receive(self, message: int | set[str]) -> None:
         if isinstance(message, set):
-            self._masked |= message
+            self.masked_policies |= message
             return
         self.env_steps += message
         if self.policy.exploration.level_name is not None:
@@ -223,10 +242,10 @@ class RolloutWorkers(ActorGroup):
 
     def get_state(self) -> dict[str, Any]:
         state = {"env_steps": self.env_steps, "env_params": self.env_params, "resumes": self._resumes}
-        return state | {"masked": sorted(self._masked)}
+        return state | {"masked": sorted(self.masked_policies)}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        self.env_steps, self._masked = 0, set(state.get("masked", ()))
+        self.env_steps, self.masked_policies = 0, set(state.get("masked", ()))
         self.receive(state["env_steps"])
         self.set_env_params(**state["env_params"])
         self._resumes = int(state.get("resumes", 0)) + 1  # It goes into every seed, so that none is used again.

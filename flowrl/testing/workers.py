@@ -10,16 +10,16 @@ import numpy as np
 
 from flowrl.batch import DEFAULT_POLICY, Batch
 from flowrl.dataflow.actors.executor import Executor
-from flowrl.dataflow.actors.group import ActorGroup
 from flowrl.errors import ConfigError, check_count
 from flowrl.policies.weights import Weights
 from flowrl.rollout.episodes import Episode
+from flowrl.rollout.group import WorkerGroup
 from flowrl.runtime.executor import as_executor
 from flowrl.testing.batches import CountingEnvs
 from flowrl.testing.learner import FakePolicy
 
 
-class FakeWorkers(ActorGroup):
+class FakeWorkers(WorkerGroup):
     """Stands in for `RolloutWorkers`. Each worker makes the fragments that `fake_batches` describes.
 
     A fragment records the version of the weights that its worker had, and episodes carry the env parameters
@@ -46,6 +46,8 @@ class FakeWorkers(ActorGroup):
         env_steps: The steps that all of them have made.
         env_params: What `set_env_params` was given.
     """
+
+    policy: FakePolicy
 
     def __init__(
         self,
