@@ -46,6 +46,7 @@ from .learning.gradients import Gradients as Gradients
 from .learning.learner import Learner as Learner
 from .learning.objective import LearningStep as LearningStep
 from .learning.store.policy_store import PolicyStore as PolicyStore
+from .learning.trainer import Trainer as Trainer
 from .losses.appo import APPOLoss as APPOLoss
 from .losses.context import Loss as Loss
 from .losses.context import LossContext as LossContext

@@ -11,24 +11,25 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 from flowrl.dataflow.actors.executor import Executor, Shared
-from flowrl.dataflow.actors.group import ReplacedError
+from flowrl.dataflow.actors.group import ActorGroup, ReplacedError
 from flowrl.dataflow.actors.placement import Placement
 from flowrl.dataflow.actors.stash import Filed
 from flowrl.dataflow.context import Context
 from flowrl.errors import ConfigError, check_count
 from flowrl.learning import devices
-from flowrl.learning.by_policy import LearnerByPolicy
+from flowrl.learning.handle import LearnerHandle
 from flowrl.learning.learner import Learner
 from flowrl.learning.store.kinds import Kinds
 from flowrl.learning.store.policy_store import PolicyStore
+from flowrl.learning.trainer import Trainer
 from flowrl.limits import JAX_ACTOR_BYTES, check_processes
 from flowrl.policies.backend import WORKER_ENV_VARS
+from flowrl.policies.policy import Policy
 from flowrl.policies.weights import Weights
 from flowrl.replay.buffer import ReplayBuffer, ReplayHandle, Stored
 from flowrl.replay.by_policy import PolicyShards
 from flowrl.runtime.executor import RayExecutor
 from flowrl.runtime.locality import on_this_machine
-from flowrl.visibility import internal
 
 logger = logging.getLogger("flowrl")
 
@@ -58,7 +59,7 @@ class _Progress(NamedTuple):
     state: Any
 
 
-class LearnerActors(ReplayBuffer):
+class LearnerActors(ReplayBuffer, Trainer):
     """Trains each trainable policy of a store on an actor of its own, side by side.
 
     `StoreToReplay` and `Replay` take it as a buffer with one shard for each policy, and `TrainOneStep`, before
@@ -79,6 +80,8 @@ class LearnerActors(ReplayBuffer):
         max_restarts: How many lost or hung actors are replaced, in all, before the run fails.
     """
 
+    trains_on_actors = True
+
     def __init__(
         self,
         store: PolicyStore,
@@ -96,7 +99,8 @@ class LearnerActors(ReplayBuffer):
     ) -> None:
         if not isinstance(store, PolicyStore) or not store.roster.trainable:
             raise ConfigError("LearnerActors takes a PolicyStore that has a trainable policy")
-        self.store, self.policies = store, store.roster.trainable
+        self.policy = self.store = store
+        self.policies = store.roster.trainable
         count = len(self.policies)
         super().__init__(
             check_count("LearnerActors", "capacity", capacity) * count,
@@ -115,19 +119,30 @@ class LearnerActors(ReplayBuffer):
             self.env_vars |= WORKER_ENV_VARS
         self.cpus = 1.0 if self.placement.cpus is None else self.placement.cpus
 
-    @internal
+    @property
+    def updates(self) -> int:  # type: ignore[override]  # The store counts them.
+        return self.store.updates
+
+    def weights_for(self, policy: str) -> Weights:
+        return self.store.weights_for(policy)
+
+    def loss_for(self, policy: str, context: Context) -> tuple[LearnerHandle, Weights] | None:
+        return self.store.loss_for(policy, context)
+
+    def named_policies(self) -> dict[str, Policy]:
+        return {}  # The store holds their weights.
+
+    def send_weights(self, workers: ActorGroup) -> None:
+        self.store.send_weights(workers)
+
     def keep_target(self, *, every_updates: int, tau: float) -> None:
         """Gives each learner a target network, which moves with its own updates."""
         self.store.keep_target(every_updates=every_updates, tau=tau)
         self.publish(TARGET_KEY, {"every_updates": every_updates, "tau": tau})
 
-    @property
-    @internal
-    def target_updates(self) -> int:
-        """How often the policies' target networks have moved, in all."""
-        return self.store.target_updates
+    def count_target_moves(self, every_updates: int) -> int:
+        return self.store.count_target_moves(every_updates)
 
-    @internal
     def check_batch_shape(self, length: int, columns: int) -> None:
         """Raises `ConfigError` if some kind's minibatches do not divide a batch of this shape."""
         self.store.check_batch_shape(length, columns)
@@ -148,7 +163,7 @@ class LearnerActors(ReplayBuffer):
             self._push(name)
 
     def factory(self) -> Callable[[int, int], Any]:
-        patterns = list(self.store.learners.values())
+        patterns = self.store.update_settings()
         has_gpus = self.placement.gpus > 0 and not self.executor.inline
         return functools.partial(
             _LearnerHost, super().factory(), patterns, self.policies, self.save_every_updates, has_gpus
@@ -210,9 +225,9 @@ class LearnerActors(ReplayBuffer):
             self.publish(f"moments/{name}", entry.policy.get_state())
 
 
-class _Handle(ReplayHandle, LearnerByPolicy):
+class _Handle(ReplayHandle, Trainer):
     @contextlib.contextmanager
-    def _lend(self, policy: str, context: Context) -> Iterator[Learner]:
+    def learner_for(self, policy: str, context: Context) -> Iterator[Learner]:
         host: _LearnerHost = context.actor
         yield host.learner()
         context.notify(self, host.progress(False))  # type: ignore[arg-type]

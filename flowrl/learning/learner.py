@@ -26,19 +26,23 @@ from flowrl.learning.handle import LearnerHandle
 from flowrl.learning.minibatches import Layout, checked_layout
 from flowrl.learning.objective import LearningStep, Objective
 from flowrl.learning.precision import require_wide_layers
+from flowrl.learning.saved_policies import SavedPolicies, naming_misfit
+from flowrl.learning.single_trainer import SingleTrainer
 from flowrl.learning.transitions import outputs_for
 from flowrl.learning.update import Report, TargetRule, TrainState
 from flowrl.limits import MAX_UPDATES
 from flowrl.losses.context import Loss, Prepare
 from flowrl.policies.encoding.actions import warn_of_bounds
+from flowrl.policies.moments import to_start_from
 from flowrl.policies.policy import Policy
 from flowrl.policies.weights import Weights
-from flowrl.visibility import internal
+from flowrl.visibility import internal, internal_attributes
 
 logger = logging.getLogger("flowrl")
 
 
-class Learner(Resource):
+@internal_attributes("epochs", "minibatches")
+class Learner(Resource, SingleTrainer):
     """Trains a policy's network, on the GPUs that it finds, or else on the CPU.
 
     An update is one step of each optimizer. All the updates for one batch run in one compiled call.
@@ -64,6 +68,8 @@ class Learner(Resource):
         policy: What it trains.
         updates: How many updates it has made. An update on nothing but filler does not count.
     """
+
+    policy: Policy
 
     def __init__(
         self,
@@ -102,12 +108,6 @@ class Learner(Resource):
         self.updates = 0
         self._state: TrainState | None = None
         self._weights: Weights | None = None
-
-    @property
-    @internal
-    def weights_key(self) -> str:
-        """The key under which its weights are published to workers."""
-        return self.policy.weights_key
 
     @property
     @internal
@@ -176,7 +176,6 @@ class Learner(Resource):
         """The gradients of each step's loss at these weights. It works on workers."""
         return self.shared_handle.gradients(weights, batch, seed)
 
-    @internal
     def check_batch_shape(self, length: int, columns: int) -> None:
         """Raises `ConfigError` if the minibatches do not divide a batch of this shape."""
         self._layout(length, columns, 1, False)
@@ -187,7 +186,6 @@ class Learner(Resource):
             length, columns, blocks, self.epochs, self.minibatches, by_rows, len(self._devices), dense
         )
 
-    @internal
     def keep_target(self, *, every_updates: int, tau: float) -> None:
         """Keeps a target network from now on, which moves inside the compiled call. See `UpdateTargetNetwork`."""
         self._compile(TargetRule(every_updates, tau))
@@ -258,6 +256,22 @@ class Learner(Resource):
         restored = TrainState(state["params"], state["target"], optimizers, variables, state["key"], state["updates"])
         self._take(self._compiled.place(restored), int(restored.updates))
         self._scales = state["scales"]
+
+    def check_init_from(self, saved: SavedPolicies) -> bool:
+        name = self.policy.name
+        if name not in saved.learners or type(self).get_state is not Learner.get_state:  # Its state has another form.
+            return False
+        with naming_misfit(self):
+            self.check_state({"params": saved.learners[name]["params"]})
+        with naming_misfit(self.policy):
+            self.policy.check_state(saved.normalizers[name])
+        return True
+
+    def init_from_saved(self, saved: SavedPolicies) -> None:
+        name = self.policy.name
+        state = saved.learners[name]
+        self.policy.set_state(to_start_from(name, saved.normalizers[name], int(state["updates"])))
+        self.set_state({**self.get_state(), "params": state["params"], "scales": state["scales"]})
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "_devices"}

@@ -13,10 +13,11 @@ from flowrl.dataflow.operator import Operator
 from flowrl.dataflow.plan.wiring import Site
 from flowrl.errors import ConfigError, WiringError, check_count
 from flowrl.learning.gradients import Gradients
+from flowrl.learning.single_trainer import as_trainer, check_trainer
+from flowrl.learning.trainer import Trainer
 from flowrl.losses.no_target import NoTargetError
 from flowrl.ops.results import TrainResult, expect
 from flowrl.ops.train import Trains, UpdateTargetNetwork, require_training
-from flowrl.ops.trainables import Trainable, as_local_learner, maths_of, training
 from flowrl.trees import map_leaves
 
 _NO_TARGET = "gradients are computed from a snapshot of the weights, which has no target network; use TrainOneStep"
@@ -37,7 +38,7 @@ class ComputeGradients(Operator[Batch, Gradients]):
     reads_only = True
     advice = "raise num_workers if there are idle cores, or use a smaller network"
 
-    def __init__(self, learner: Trainable) -> None:
+    def __init__(self, learner: Trainer) -> None:
         self.learner = _one_update_per_batch(self, learner)
         self._batches = 0
 
@@ -53,16 +54,16 @@ class ComputeGradients(Operator[Batch, Gradients]):
             raise ValueError(
                 f"the batch is for {item.blocks} updates, but gradients make one; set updates_per_sample=1"
             )
-        if (found := maths_of(self.learner, item.policy, self.context)) is None:
+        if (found := as_trainer(self.learner).loss_for(item.policy, self.context)) is None:
             return
-        (maths, weights), seed = found, derive_seed(self.context.seed, self._batches)
+        (loss, weights), seed = found, derive_seed(self.context.seed, self._batches)
         self._batches += 1
         try:
-            gradients = maths.gradients(weights, item, seed)
+            gradients = loss.gradients(weights, item, seed)
         except NoTargetError as error:
             refusal = WiringError(f"the loss reads context.target, but {_NO_TARGET}")
             raise refusal.with_traceback(error.__traceback__) from error
-        yield gradients if maths is self.learner else gradients._replace(policy=item.policy)
+        yield gradients if loss is self.learner else gradients._replace(policy=item.policy)
 
     def get_state(self) -> dict[str, int]:
         return {"batches": self._batches}
@@ -140,12 +141,12 @@ class ApplyGradients(Trains[Gradients]):
 
     advice = "put AverageGradients before it, or use longer fragments"
 
-    def __init__(self, learner: Trainable) -> None:
-        super().__init__(_one_update_per_batch(self, learner))
+    def __init__(self, learner: Trainer) -> None:
+        self.learner = _one_update_per_batch(self, learner)
 
     def process(self, item: Gradients) -> Iterator[TrainResult]:
         expect(item, Gradients, "put ComputeGradients before it")
-        with training(self.learner, item.policy, self.context) as learner:
+        with as_trainer(self.learner).learner_for(item.policy, self.context) as learner:
             if learner is None:
                 self.context.count("rows_dropped", item.rows)
                 return
@@ -159,8 +160,9 @@ class ApplyGradients(Trains[Gradients]):
         yield self.report(learner, metrics, rows=item.rows, updates_before=before, version=item.weights_version)
 
 
-def _one_update_per_batch(step: object, learner: Trainable) -> Trainable:
-    for one in getattr(as_local_learner(step, learner), "learners", {"": learner}).values():
+def _one_update_per_batch(step: object, learner: Trainer) -> Trainer:
+    check_trainer(step, learner)
+    for one in as_trainer(learner).update_settings():
         if (one.epochs, one.minibatches) != (1, 1):
             raise ConfigError(
                 f"{type(step).__name__} makes one update for each batch, but {one!r} has epochs={one.epochs} "

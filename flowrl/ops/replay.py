@@ -16,10 +16,11 @@ from flowrl.dataflow.operator import Operator
 from flowrl.dataflow.plan.wiring import Site
 from flowrl.dataflow.sources import ParallelSource
 from flowrl.errors import ActorLostError, ConfigError, check_count
+from flowrl.learning.single_trainer import as_trainer
+from flowrl.learning.trainer import Trainer
 from flowrl.learning.transitions import as_transitions, outputs_for
 from flowrl.ops.checks.replay import check_storing
 from flowrl.ops.results import TrainResult, expect
-from flowrl.ops.trainables import Trainable, maths_of
 from flowrl.replay.buffer import ReplayBuffer, ShardRef, Stored
 from flowrl.replay.by_policy import PolicyShards
 from flowrl.replay.frames import has_frames
@@ -43,7 +44,7 @@ class InitialPriorities(Operator[Batch, Batch]):
     reads_only = True
     advice = "raise num_workers if there are idle cores, or use a smaller network"
 
-    def __init__(self, learner: Trainable) -> None:
+    def __init__(self, learner: Trainer) -> None:
         self.learner = learner
         self._for_transitions = False
 
@@ -53,12 +54,12 @@ class InitialPriorities(Operator[Batch, Batch]):
 
     def process(self, item: Batch) -> Iterator[Batch]:
         expect(item, Batch, "put it before StoreToReplay")
-        if (found := maths_of(self.learner, item.policy, self.context)) is not None:
-            maths, weights = found
+        if (found := as_trainer(self.learner).loss_for(item.policy, self.context)) is not None:
+            loss, weights = found
             sample = as_transitions(item) if self._for_transitions else item
             if "importance_weight" not in sample:
                 sample = sample.replace(importance_weight=np.ones(sample.valid.shape, np.float32))
-            priority = np.abs(_td_errors(outputs_for(item, sample, maths.outputs(weights, sample))))
+            priority = np.abs(_td_errors(outputs_for(item, sample, loss.outputs(weights, sample))))
             priority[~item.valid] = 0
             yield item.replace(priority=priority)
 

@@ -4,21 +4,19 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
 
 from flowrl.batch import DEFAULT_POLICY, Batch
-from flowrl.dataflow.actors.group import ActorGroup
 from flowrl.dataflow.context import Context
 from flowrl.dataflow.operator import In, Operator
 from flowrl.dataflow.plan.wiring import Site
 from flowrl.errors import ConfigError, check_count, check_fraction, check_positive
+from flowrl.learning.single_trainer import as_trainer, check_trainer
+from flowrl.learning.trainer import PolicyLearner, Trainer
 from flowrl.ops.results import EPISODES, TrainResult, expect
 from flowrl.ops.rollout import known_shape
-from flowrl.ops.trainables import Trainable, as_learner, training
+from flowrl.rollout.episodes import Episode
+from flowrl.trees import Tree
 from flowrl.visibility import internal
-
-if TYPE_CHECKING:
-    from flowrl.learning.learner import Learner
 
 
 class Trains(Operator[In, TrainResult]):
@@ -26,22 +24,20 @@ class Trains(Operator[In, TrainResult]):
 
     driver_only = True
 
-    def __init__(self, learner: Trainable) -> None:
-        self.learner = as_learner(self, learner)
-
     def setup(self, context: Context) -> None:
-        self._episodes = context.subscribe(EPISODES) if context.shard is None else deque[Any]()
+        self._episodes = context.subscribe(EPISODES) if context.shard is None else deque[Episode]()
 
     @internal
     def report(
         self,
-        learner: Learner,
+        learner: PolicyLearner,
         metrics: Mapping[str, float],
         *,
         rows: int,
         updates_before: int,
         version: int | None,
-        **fields: Any,
+        batch: Batch | None = None,
+        outputs: Mapping[str, Tree] | None = None,
     ) -> TrainResult:
         """Logs and counts one item's training, and returns its result."""
         context, name, updates = self.context, learner.policy.name, learner.updates
@@ -60,9 +56,10 @@ class Trains(Operator[In, TrainResult]):
             policy=name,
             updates=updates,
             metrics=metrics,
+            batch=batch,
+            outputs={} if outputs is None else outputs,
             weights_lag=lag,
             episodes=episodes,
-            **fields,
         )
 
 
@@ -78,30 +75,33 @@ class TrainOneStep(Trains[Batch]):
 
     advice = "train less for each env step (epochs, rows_per_env_step), or use larger batches or a GPU"
 
-    def __init__(self, learner: Trainable | ActorGroup) -> None:
-        self.learner = as_learner(self, learner)
-        self.driver_only = not isinstance(learner, ActorGroup)
+    def __init__(self, learner: Trainer) -> None:
+        check_trainer(self, learner, on_actors=True)
+        self.learner = learner
+        self.driver_only = not as_trainer(learner).trains_on_actors
 
     def check(self, site: Site) -> None:
         if not self.driver_only and site.actors is not self.learner:
             raise site.error(f"it runs on {self.learner!r}; put it after Replay({self.learner!r}), before the gather")
         if (shape := known_shape(site)) is not None:
             try:
-                self.learner.check_batch_shape(*shape)
+                as_trainer(self.learner).check_batch_shape(*shape)
             except ConfigError as error:
                 raise site.error(str(error)) from error
 
     def process(self, item: Batch) -> Iterator[TrainResult]:
         expect(item, Batch, "to train again on a result's batch, put Map(lambda result: result.batch) before it")
-        with training(self.learner, item.policy, self.context) as learner:
+        with as_trainer(self.learner).learner_for(item.policy, self.context) as learner:
             if learner is None:
                 self.context.count("rows_dropped", item.valid_rows)
                 return
             before = learner.updates
             metrics, outputs = learner.train(item)
         version = item.weights_version if item.policy == learner.policy.name else None
-        kept = {"batch": item, "outputs": outputs} if self.driver_only else {}
-        yield self.report(learner, metrics, rows=item.valid_rows, updates_before=before, version=version, **kept)
+        batch, outputs = (item, outputs) if self.driver_only else (None, {})
+        yield self.report(
+            learner, metrics, rows=item.valid_rows, updates_before=before, version=version, batch=batch, outputs=outputs
+        )
 
 
 class UpdateTargetNetwork(Operator[TrainResult, TrainResult]):
@@ -119,8 +119,9 @@ class UpdateTargetNetwork(Operator[TrainResult, TrainResult]):
     driver_only = True
     reads_only = True
 
-    def __init__(self, learner: Trainable | ActorGroup, *, every_updates: int = 1, tau: float = 1.0) -> None:
-        self.learner = as_learner(self, learner)
+    def __init__(self, learner: Trainer, *, every_updates: int = 1, tau: float = 1.0) -> None:
+        check_trainer(self, learner, on_actors=True)
+        self.learner = learner
         self.every_updates = check_count("UpdateTargetNetwork", "every_updates", every_updates)
         self.tau = check_fraction("UpdateTargetNetwork", "tau", check_positive("UpdateTargetNetwork", "tau", tau))
 
@@ -131,27 +132,23 @@ class UpdateTargetNetwork(Operator[TrainResult, TrainResult]):
                 raise site.error(f"{other.name} also moves the target of {self.learner!r}; keep one of them")
 
     def setup(self, context: Context) -> None:
-        self.learner.keep_target(every_updates=self.every_updates, tau=self.tau)
-        self._moves = self._count_moves()
+        as_trainer(self.learner).keep_target(every_updates=self.every_updates, tau=self.tau)
+        self._moves = as_trainer(self.learner).count_target_moves(self.every_updates)
 
     def process(self, item: TrainResult) -> Iterator[TrainResult]:
-        moves = self._count_moves()
+        moves = as_trainer(self.learner).count_target_moves(self.every_updates)
         self.context.count("target_updates", moves - self._moves)
         self._moves = moves
         yield item
 
-    def _count_moves(self) -> int:
-        moves = getattr(self.learner, "target_updates", None)  # A store adds up those of its policies.
-        return int(self.learner.updates // self.every_updates if moves is None else moves)
 
-
-def require_training(site: Site, learner: Any) -> None:
+def require_training(site: Site, learner: Trainer) -> None:
     """Refuses a stage that follows a learner which no stage of the plan can train."""
     holders = [other for other in site.plan if other.actors is None and learner in other.step.uses()]
     on_actors = [other.step.learner for other in site.plan if isinstance(other.step, TrainOneStep) and other.actors]
-    if any(learner in (actors, actors.store) for actors in on_actors):
+    if any(learner in (actors, actors.policy) for actors in on_actors):
         return
-    if site.plan and all(getattr(other.step, "reads_only", False) for other in holders):
+    if site.plan and all(other.step.reads_only for other in holders):
         raise site.error(
             f"nothing in this plan trains {learner!r}, so its weights would never change; "
             f"add TrainOneStep({learner!r}) before this stage"

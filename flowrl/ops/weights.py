@@ -10,8 +10,9 @@ from flowrl.dataflow.context import Context
 from flowrl.dataflow.operator import Operator
 from flowrl.dataflow.plan.wiring import Site
 from flowrl.errors import ConfigError, check_count
+from flowrl.learning.single_trainer import as_trainer, check_trainer
+from flowrl.learning.trainer import Trainer
 from flowrl.ops.train import require_training
-from flowrl.ops.trainables import Trainable, as_local_learner, send_weights
 
 T = TypeVar("T")
 
@@ -32,8 +33,9 @@ class BroadcastWeights(Operator[T, T]):
     reads_only = True
     advice = "raise its every_updates"
 
-    def __init__(self, learner: Trainable, workers: ActorGroup, *, every_updates: int = 1) -> None:
-        self.learner = as_local_learner(self, learner)
+    def __init__(self, learner: Trainer, workers: ActorGroup, *, every_updates: int = 1) -> None:
+        check_trainer(self, learner)
+        self.learner = learner
         if not isinstance(workers, ActorGroup):
             raise ConfigError(f"BroadcastWeights(learner, workers) takes workers, not {type(workers).__name__}")
         self.workers = workers
@@ -76,5 +78,5 @@ class BroadcastWeights(Operator[T, T]):
         self._published_updates = min(state["published_updates"], self.learner.updates)
 
     def _publish(self) -> None:
-        send_weights(self.learner, self.workers)
+        as_trainer(self.learner).send_weights(self.workers)
         self._published_updates = self.learner.updates

@@ -10,10 +10,10 @@ import numpy as np
 from flowrl.batch import DEFAULT_POLICY, Batch
 from flowrl.dataflow.resource import Resource
 from flowrl.learning.gradients import Gradients
+from flowrl.learning.single_trainer import SingleTrainer
 from flowrl.policies.weights import Weights
 from flowrl.testing.batches import check_batch
 from flowrl.trees import named_leaves
-from flowrl.visibility import internal
 
 LEARNING_RATE = 0.5
 
@@ -29,10 +29,10 @@ class FakePolicy(Resource):
         return f"weights/{self.name}"
 
     def handle(self) -> Self:
-        return self._without_state()
+        return self.without_state()
 
 
-class FakeLearner(Resource):
+class FakeLearner(Resource, SingleTrainer):
     """Stands in for a `Learner` in any built-in stage, and raises `AssertionError` when it is misused.
 
     Its one weight, `w`, starts at 0, and each update moves it half-way to the batch's mean reward. Its
@@ -51,12 +51,12 @@ class FakeLearner(Resource):
         batches: Every batch that it trained on in its latest run.
     """
 
+    policy: FakePolicy
     epochs = minibatches = 1
 
     def __init__(self, *, policy: str = DEFAULT_POLICY, name: str | None = None) -> None:
         super().__init__(name or ("learner" if policy == DEFAULT_POLICY else f"{policy}_learner"))
         self.policy = FakePolicy(policy)
-        self.weights_key = self.policy.weights_key
         self.start()
 
     def start(self) -> None:
@@ -110,16 +110,11 @@ class FakeLearner(Resource):
         metrics = {"loss": loss, "gradient_norm": abs(slope)}
         return Gradients(self.policy.name, {"main": {"w": slope}}, {"main": metrics}, rows, weights.version)
 
-    @internal
-    def check_batch_shape(self, length: int, columns: int) -> None:
-        """Any shape will do."""
-
-    @internal
     def keep_target(self, *, every_updates: int, tau: float) -> None:
         """Its loss reads no target."""
 
     def handle(self) -> Self:
-        handle = self._without_state("weights_key")
+        handle = self.without_state()
         handle.policy = self.policy.handle()
         return handle
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from flowrl.dataflow.context import Context
 from flowrl.errors import ConfigError, suggest
-from flowrl.learning.by_policy import LossByPolicy
 from flowrl.learning.handle import LearnerHandle
 from flowrl.learning.learner import Learner
+from flowrl.learning.trainer import Trainer
 from flowrl.policies.exploration import Exploration
 from flowrl.policies.policy import Policy
 from flowrl.policies.roster import LISTING_PREFIX, Match
@@ -77,7 +77,7 @@ class Kinds:
 
 
 @dataclasses.dataclass(kw_only=True)
-class StoreHandle(LossByPolicy):
+class StoreHandle(Trainer):
     """A store as workers and their stages see it."""
 
     name: str
@@ -87,7 +87,7 @@ class StoreHandle(LossByPolicy):
     cache_size: int
     exploration: Exploration
 
-    def _loss_of(self, policy: str, context: Context) -> tuple[LearnerHandle, Weights] | None:
+    def loss_for(self, policy: str, context: Context) -> tuple[LearnerHandle, Weights] | None:
         listing = context.published(LISTING_PREFIX + policy)
         if listing is None or not listing.trainable or listing.kind not in self.learners:
             return None

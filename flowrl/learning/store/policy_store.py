@@ -7,23 +7,26 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
+from flowrl.dataflow.actors.group import ActorGroup
 from flowrl.dataflow.actors.stash import Filed
 from flowrl.dataflow.context import Context, derive_seed
 from flowrl.errors import ConfigError, check_count, suggest
-from flowrl.learning.by_policy import LearnerByPolicy, LossByPolicy
 from flowrl.learning.handle import LearnerHandle
 from flowrl.learning.learner import Learner
+from flowrl.learning.saved_policies import SavedPolicies, naming_misfit
 from flowrl.learning.store.index import PolicyIndex
 from flowrl.learning.store.kinds import Kinds, StoreHandle
 from flowrl.learning.store.learner_cache import Entry
+from flowrl.learning.trainer import Trainer
 from flowrl.policies.moments import to_start_from
 from flowrl.policies.policy import Policy
 from flowrl.policies.roster import Listing, Match, Roster, Script, match_by_name
 from flowrl.policies.weights import Weights
+from flowrl.trees import State
 from flowrl.visibility import internal
 
 
-class PolicyStore(PolicyIndex, LearnerByPolicy, LossByPolicy):
+class PolicyStore(PolicyIndex, Trainer):
     """Trainable, frozen and scripted policies, for envs with many agents.
 
     Rollout workers take it in place of a `Policy`, and the training stages in place of a `Learner`. It begins
@@ -39,6 +42,7 @@ class PolicyStore(PolicyIndex, LearnerByPolicy, LossByPolicy):
         name: The resource's name.
 
     Attributes:
+        policy: Itself, so that it can stand where a learner's policy is asked for.
         updates: Of all its policies together.
     """
 
@@ -116,11 +120,14 @@ class PolicyStore(PolicyIndex, LearnerByPolicy, LossByPolicy):
         self._cache.held.pop(name, None)
         self._enter(name, dataclasses.replace(entry.listing, seed=derive_seed(entry.listing.seed), weights_ref=None))
 
-    def _teach(self, learner: Learner) -> None:
+    @internal
+    def add_learner(self, learner: Learner) -> None:
         """Gives the kind that is `learner.policy` its learner."""
         if learner.policy is not self.kinds.get(learner.policy.name):
             raise ConfigError(f"{self.name}: the learner's policy is none of its kinds ({', '.join(self.kinds)})")
         self._kinds.add(learner)
+
+    _teach = add_learner
 
     @property
     def roster(self) -> Roster:
@@ -129,8 +136,7 @@ class PolicyStore(PolicyIndex, LearnerByPolicy, LossByPolicy):
         return Roster.of(listings, self._match_data)
 
     @property
-    def policy(self) -> Self:
-        """Itself, so that it can stand where a learner's policy is asked for."""
+    def policy(self) -> Self:  # type: ignore[override]  # In an attribute, it would hold itself as a resource.
         return self
 
     def weights(self, name: str) -> Weights:
@@ -152,7 +158,7 @@ class PolicyStore(PolicyIndex, LearnerByPolicy, LossByPolicy):
         return list(self._cache.held)
 
     @contextlib.contextmanager
-    def _lend(self, policy: str, context: Context) -> Iterator[Learner | None]:
+    def learner_for(self, policy: str, context: Context) -> Iterator[Learner | None]:
         entry = self._entries.get(policy)
         if entry is None or not entry.listing.trainable:
             yield None
@@ -165,13 +171,22 @@ class PolicyStore(PolicyIndex, LearnerByPolicy, LossByPolicy):
         self._advance(policy, learner.updates)
         entry.ahead = True
 
-    def _loss_of(self, policy: str, context: Context) -> tuple[LearnerHandle, Weights] | None:
+    def loss_for(self, policy: str, context: Context) -> tuple[LearnerHandle, Weights] | None:
         entry = self._entries.get(policy)
         if entry is None or not entry.listing.trainable or entry.listing.kind not in self._kinds.learners:
             return None
         return self._kinds.learners[entry.listing.kind or ""].shared_handle, self.weights(policy)
 
-    @internal
+    def weights_for(self, policy: str) -> Weights:
+        return self.weights(policy)
+
+    def named_policies(self) -> dict[str, Policy]:
+        roster = self.roster
+        return {name: kind for name in (*roster.trainable, *roster.frozen) if (kind := self.kind_of(name)) is not None}
+
+    def send_weights(self, workers: ActorGroup) -> None:
+        self.publish(workers)
+
     def keep_target(self, *, every_updates: int, tau: float) -> None:
         """Gives each trainable policy a target network, which moves with that policy's own updates."""
         self._kinds.keep_target(every_updates=every_updates, tau=tau)
@@ -179,17 +194,19 @@ class PolicyStore(PolicyIndex, LearnerByPolicy, LossByPolicy):
             self._cache.evict(name)
         self._target_every_updates = every_updates
 
-    @internal
     def check_batch_shape(self, length: int, columns: int) -> None:
         """Raises `ConfigError` if some kind's minibatches do not divide a batch of this shape."""
         for learner in self._kinds.learners.values():
             learner.check_batch_shape(length, columns)
 
-    @property
-    @internal
-    def learners(self) -> Mapping[str, Learner]:
-        """The patterns of the kinds that can be trained."""
-        return self._kinds.learners
+    def count_target_moves(self, every_updates: int) -> int:
+        return self.target_updates
+
+    def update_settings(self) -> list[Learner]:
+        return list(self._kinds.learners.values())
+
+    def users_data(self) -> dict[str, object]:
+        return {"match_data": self.match_data}
 
     def check(self) -> None:
         if not self._declared:
@@ -205,6 +222,20 @@ class PolicyStore(PolicyIndex, LearnerByPolicy, LossByPolicy):
             cache_size=self.cache_size,
             exploration=self.exploration,
         )
+
+    def check_init_from(self, saved: SavedPolicies) -> bool:
+        if type(self).get_state is not PolicyStore.get_state or not (policies := self._shared_with(saved)):
+            return False
+        with naming_misfit(self):
+            self.check_state({"policies": policies})
+        return True
+
+    def init_from_saved(self, saved: SavedPolicies) -> None:
+        self.init_from(self._shared_with(saved))
+
+    def _shared_with(self, saved: SavedPolicies) -> list[State]:
+        names, policies = self.roster.names, saved.stores.get(self.name, ())
+        return [{**own, "learner": None} for own in policies if own["name"] in names and own["weights"] is not None]
 
     @internal
     def init_from(self, policies: Sequence[Mapping[str, Any]]) -> None:

@@ -11,7 +11,7 @@ from flowrl.dataflow.resource import with_dependencies
 from flowrl.errors import ConfigError, check_count
 from flowrl.learning.devices import find_devices, is_accelerator
 from flowrl.learning.learner import Learner
-from flowrl.learning.store.policy_store import PolicyStore
+from flowrl.learning.trainer import Trainer
 from flowrl.limits import MAX_ACTORS, MAX_ROWS, MAX_UPDATES, check_memory, machine_bytes
 from flowrl.losses.ppo import GAE
 from flowrl.ops.gradients import ComputeGradients
@@ -111,10 +111,8 @@ def _widest_layer(learner: Learner) -> int:
 
 def _learners(site: Site) -> Iterator[Learner]:
     for resource in with_dependencies(site.step.uses()):
-        if isinstance(resource, Learner):
-            yield resource
-        elif isinstance(resource, PolicyStore):
-            yield from resource.learners.values()
+        if isinstance(resource, Trainer):
+            yield from (settings for settings in resource.update_settings() if isinstance(settings, Learner))
 
 
 def _is_local(site: Site) -> bool:

@@ -1,0 +1,113 @@
+"""The trainer of a single policy, and the adapter that makes one of any object with a learner's methods."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from flowrl.batch import Batch
+from flowrl.dataflow.actors.group import ActorGroup
+from flowrl.dataflow.context import Context
+from flowrl.errors import ConfigError
+from flowrl.learning.gradients import Gradients
+from flowrl.learning.trainer import PolicyLearner, PolicyLoss, Trainer, UpdateSettings
+from flowrl.policies.weights import Weights
+from flowrl.trees import Tree
+from flowrl.visibility import internal
+
+LearnerLike: TypeAlias = Any
+"""A user's own object with those of a `Learner`'s members that its plan uses."""
+
+
+class SingleTrainer(Trainer):
+    """Is its own learner and its own loss, whichever policy an item names. `Learner` describes the methods."""
+
+    epochs: int
+    minibatches: int
+
+    def train(self, batch: Batch) -> tuple[dict[str, float], dict[str, Tree]]:
+        raise NotImplementedError
+
+    def apply(self, gradients: Gradients) -> dict[str, float]:
+        raise NotImplementedError
+
+    def weights(self) -> Weights:
+        raise NotImplementedError
+
+    def outputs(self, weights: Weights, batch: Batch) -> dict[str, Tree]:
+        raise NotImplementedError
+
+    def gradients(self, weights: Weights, batch: Batch, seed: int = 0) -> Gradients:
+        raise NotImplementedError
+
+    @property
+    @internal
+    def weights_key(self) -> str:
+        """The key under which its weights are published to workers."""
+        return f"weights/{self.policy.name}"
+
+    def learner_for(self, policy: str, context: Context) -> contextlib.AbstractContextManager[PolicyLearner]:
+        return contextlib.nullcontext(self)
+
+    def weights_for(self, policy: str) -> Weights:
+        return self.weights()
+
+    def loss_for(self, policy: str, context: Context) -> tuple[PolicyLoss, Weights]:
+        return self, context.weights(self)
+
+    def send_weights(self, workers: ActorGroup) -> None:
+        workers.publish(self.weights_key, self.weights())
+
+    def update_settings(self) -> Sequence[UpdateSettings]:
+        return (self,)
+
+
+class _Adapter(Trainer):
+    """Reads a member of the object only when a stage needs it, since the object may lack the others."""
+
+    def __init__(self, learner: LearnerLike) -> None:
+        self._learner = learner
+
+    def __getattr__(self, name: str) -> object:  # For `policy` and `updates`.
+        return getattr(self._learner, name)
+
+    def learner_for(self, policy: str, context: Context) -> contextlib.AbstractContextManager[PolicyLearner]:
+        return contextlib.nullcontext(self._learner)
+
+    def loss_for(self, policy: str, context: Context) -> tuple[PolicyLoss, Weights]:
+        return self._learner, context.weights(self._learner)
+
+    def send_weights(self, workers: ActorGroup) -> None:
+        workers.publish(self._learner.weights_key, self._learner.weights())
+
+    def keep_target(self, *, every_updates: int, tau: float) -> None:
+        self._learner.keep_target(every_updates=every_updates, tau=tau)
+
+    def check_batch_shape(self, length: int, columns: int) -> None:
+        self._learner.check_batch_shape(length, columns)
+
+    def count_target_moves(self, every_updates: int) -> int:
+        moves = getattr(self._learner, "target_updates", None)
+        return super().count_target_moves(every_updates) if moves is None else int(moves)
+
+    def update_settings(self) -> Sequence[UpdateSettings]:
+        return list(getattr(self._learner, "learners", {"": self._learner}).values())
+
+
+def as_trainer(learner: object) -> Trainer:
+    """A stage's learner as a `Trainer`.
+
+    Stages keep the object itself and call this at each use, since a run finds resources in a stage's attributes, and
+    on an actor replaces them with their handles.
+    """
+    return learner if isinstance(learner, Trainer) else _Adapter(learner)
+
+
+def check_trainer(step: object, learner: object, *, on_actors: bool = False) -> None:
+    """Raises `ConfigError` unless a stage can take this first. `on_actors` allows one that trains on its actors."""
+    stage, given = type(step).__name__, type(learner).__name__
+    if as_trainer(learner).trains_on_actors and not on_actors:
+        raise ConfigError(f"{stage} takes the PolicyStore first, not its {given}")
+    if not (hasattr(learner, "keep_target") or (hasattr(learner, "weights") and hasattr(learner, "train"))):
+        raise ConfigError(f"{stage} takes a Learner first, not {given}")
