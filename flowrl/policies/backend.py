@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import os
-from typing import Any
+from collections.abc import Callable
 
 import jax
+
+from flowrl.policies import jax_compat
+from flowrl.trees import Tree
 
 WORKER_ENV_VARS = {"JAX_PLATFORMS": "cpu", "PJRT_NPROC": "1", "OMP_NUM_THREADS": "1"}
 """Keeps a worker's process off the GPUs, and on one thread. They must be set before JAX loads."""
@@ -33,7 +35,7 @@ GIVEN_PLATFORMS: str | None = jax.config.values["jax_platforms"]
 jax.config.update("jax_platforms", with_cpu(GIVEN_PLATFORMS))
 
 
-def cpu_device() -> Any:
+def cpu_device() -> jax.Device:
     """Where policies act."""
     try:
         return jax.devices("cpu")[0]
@@ -41,28 +43,21 @@ def cpu_device() -> Any:
         return _own_cpu()
 
 
-def cpu_sharding() -> Any:
+def cpu_sharding() -> jax.sharding.Sharding:
     return jax.sharding.make_single_device_sharding(cpu_device())
 
 
-@functools.cache
-def _own_cpu() -> Any:
-    return _new_cpu()
-
-
-def _new_cpu() -> Any:
-    """The device of a CPU client that JAX does not list."""
-    return importlib.import_module("jaxlib.xla_client").make_cpu_client(asynchronous=False).devices()[0]
+_own_cpu = functools.cache(jax_compat.new_cpu_device)
 
 
 @functools.cache
-def one_thread_cpu() -> Any:
+def one_thread_cpu() -> jax.Device:
     """A CPU device with no thread pool to hand work to. Each client has one pool, so this is a second client."""
     if os.environ.get("PJRT_NPROC") is not None:  # A worker, or a user who has chosen.
         return cpu_device()
     os.environ["PJRT_NPROC"] = "1"
     try:
-        return _new_cpu()
+        return jax_compat.new_cpu_device()
     except (ImportError, AttributeError, TypeError):  # It is not among JAX's promises, and only speed depends on it.
         return cpu_device()
     finally:
@@ -70,11 +65,15 @@ def one_thread_cpu() -> Any:
 
 
 @functools.cache
-def _copy_to_cpu() -> Any:
+def _copy_to_cpu(device: jax.Device) -> Callable[[Tree], Tree]:
     # One compiled call moves a whole tree in a fraction of the time of device_put, which goes leaf by leaf.
-    return jax.jit(lambda tree: tree, out_shardings=cpu_sharding())
+    return jax.jit(lambda tree: tree, out_shardings=jax.sharding.make_single_device_sharding(device))
 
 
-def to_cpu(tree: Any) -> Any:
-    """Commits NumPy arrays to the CPU device. Compiled calls that take them then run there too."""
-    return _copy_to_cpu()(tree)
+def to_device(tree: Tree, device: jax.Device) -> Tree:
+    """Commits NumPy arrays to a device. Compiled calls that take them then run there too."""
+    return _copy_to_cpu(device)(tree)
+
+
+def to_cpu(tree: Tree) -> Tree:
+    return to_device(tree, cpu_device())

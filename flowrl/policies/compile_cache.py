@@ -14,7 +14,8 @@ import stat
 import warnings
 
 import jax
-from jax.experimental.compilation_cache import compilation_cache
+
+from flowrl.policies import jax_compat
 
 logger = logging.getLogger("flowrl")
 
@@ -39,7 +40,7 @@ def use_compile_cache() -> None:
         warnings.filterwarnings("ignore", "Error reading persistent compilation cache entry", UserWarning)
     if jax.config.values[_MIN_COMPILE_OPTION] == 1:  # JAX's default.
         jax.config.update(_MIN_COMPILE_OPTION, MIN_COMPILE_S)
-    compilation_cache.reset_cache()  # It may have concluded that there is none.
+    jax_compat.reset_compile_cache()  # It may have concluded that there is none.
 
 
 def trim(folder: pathlib.Path) -> None:

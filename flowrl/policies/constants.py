@@ -13,6 +13,8 @@ from collections.abc import Iterator
 import jax
 from flax import nnx
 
+from flowrl.policies.jax_compat import Tracer
+
 SEARCH_DEPTH = 4
 """How far into closures and plain objects the search goes. It only serves to name an attribute in an error."""
 
@@ -21,7 +23,7 @@ def adopt_arrays(module: nnx.Module) -> None:
     """Makes data of each attribute that holds a traced array, alone or in lists, tuples and dicts."""
     for _, node in _nodes(module):
         for name, value in list(vars(node).items()):
-            if any(isinstance(leaf, jax.core.Tracer) for leaf in _leaves(value)):
+            if any(isinstance(leaf, Tracer) for leaf in _leaves(value)):
                 setattr(node, name, nnx.data(value))
 
 
@@ -50,7 +52,7 @@ def _hides_tracer(value: object) -> bool:
     for _ in range(SEARCH_DEPTH):
         found = {id(part): part for whole in level for part in _parts(whole) if id(part) not in seen}
         level = list(found.values())
-        if any(isinstance(part, jax.core.Tracer) for part in level):
+        if any(isinstance(part, Tracer) for part in level):
             return True
         seen.update(found)
     return False
@@ -64,5 +66,5 @@ def _parts(value: object) -> Iterator[object]:
     elif isinstance(value, types.FunctionType):
         yield from value.__defaults__ or ()
         yield from gc.get_referents(*value.__closure__ or ())  # Unlike cell_contents, it skips empty cells.
-    elif not isinstance(value, type | types.ModuleType | jax.core.Tracer | nnx.Pytree | nnx.Variable):
+    elif not isinstance(value, type | types.ModuleType | Tracer | nnx.Pytree | nnx.Variable):
         yield from getattr(value, "__dict__", {}).values()

@@ -5,8 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import gymnasium as gym
 import jax
@@ -19,15 +18,15 @@ from flowrl.envs.factory import Spaces
 from flowrl.envs.masks import MASK_KEY
 from flowrl.envs.spaces import leaf_spaces
 from flowrl.errors import ConfigError
-from flowrl.policies import backend, constants
+from flowrl.policies import backend, constants, jax_compat
 from flowrl.policies.compile_cache import use_compile_cache
 from flowrl.policies.encoding.actions import ActionDecoder
 from flowrl.policies.encoding.narrowing import Narrowing, fits_32_bits
 from flowrl.policies.encoding.observations import NORMALIZED_LIMIT, ObservationEncoder
-from flowrl.policies.network import Network, Outputs, is_recurrent, step
-from flowrl.policies.weights import Weights
-
-Params = Mapping[str, Any]
+from flowrl.policies.network import Module, Network, Outputs, is_recurrent, step
+from flowrl.policies.weights import Params as Params
+from flowrl.policies.weights import WeightArrays, Weights
+from flowrl.trees import Array, Tree
 
 
 class Model:
@@ -52,25 +51,25 @@ class Model:
         self.shapes: dict[str, jax.ShapeDtypeStruct] = jax.eval_shape(self._build, 0)
         self._refuse_hidden_arrays()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Model, (self._network, self._spaces)
 
-    def initial_params(self, seed: int) -> dict[str, Any]:
+    def initial_params(self, seed: int) -> dict[str, Array]:
         """Fresh values, as NumPy arrays."""
-        params: dict[str, Any] = jax.device_get(self._compiled_build(np.uint32(seed)))
+        params: dict[str, Array] = jax.device_get(self._compiled_build(np.uint32(seed)))
         return params
 
-    def module(self, params: Params) -> Any:
+    def module(self, params: Params) -> Module:
         """The NNX module with these values."""
         if not self.plain_constants <= params.keys():
             params = {**self._first_constants(), **params}
         return nnx.merge(self._graph, *jax.tree.unflatten(self._layout, [params[path] for path in self._paths]))
 
-    def observe(self, obs: Any, scales: Params) -> Any:
+    def observe(self, obs: Tree, scales: Params) -> Tree:
         """Encodes and normalizes observations."""
         return self.encoder.encode(obs, scales)
 
-    def mask(self, obs: Any, given: Any = None) -> Any:
+    def mask(self, obs: Tree, given: Tree = None) -> Tree:
         """The actions that both the observation's own mask and a given one allow, or None if there is neither."""
         if not self._observes_mask:
             return given
@@ -91,7 +90,7 @@ class Model:
         scaled = batch.reward * scales["reward_scale"]
         return batch.replace(reward=jnp.clip(scaled, -NORMALIZED_LIMIT, NORMALIZED_LIMIT))
 
-    def initial_state(self, params: Params, rows: int) -> Any:
+    def initial_state(self, params: Params, rows: int) -> Tree:
         """The recurrent state for that many envs, or None."""
         if not self.recurrent:
             return None
@@ -106,22 +105,19 @@ class Model:
     def has_convolutions(self) -> bool:
         if all(shape.ndim < 3 for shape in self.shapes.values()):  # No kernel, so no need to trace it.
             return False
-        return "conv_general_dilated" in str(jax.make_jaxpr(lambda params: self.blank_outputs(params, 1))(self.shapes))
+        return jax_compat.convolves(lambda params: self.blank_outputs(params, 1), self.shapes)
 
-    def compile(self, function: Callable[[Any, Batch], Any]) -> Callable[[Weights, Batch], Any]:
+    def compile(self, function: Callable[[Module, Batch], Tree]) -> Callable[[Weights, Batch], Tree]:
         """Compiles `function(module, batch)` for the CPU. The result takes weights and returns NumPy arrays."""
 
         @jax.jit
-        def compiled(params: Params, scales: Params, fields: dict[str, Any]) -> Any:
-            batch = self.with_observations(self.with_rewards(Batch.unchecked(fields), scales), scales)
-            return function(self.module(params), batch)
+        def compiled(weights: WeightArrays, fields: dict[str, Tree]) -> Tree:
+            batch = self.with_rewards(Batch.unchecked(fields), weights.scales)
+            return function(self.module(weights.params), self.with_observations(batch, weights.scales))
 
-        @functools.lru_cache(maxsize=1)
-        def on_cpu(weights: Weights) -> Any:
-            return backend.to_cpu((dict(weights.params), dict(weights.scales)))
-
+        on_cpu = functools.lru_cache(maxsize=1)(lambda weights: backend.to_cpu(weights.arrays()))
         return lambda weights, batch: jax.tree.map(
-            np.asarray, compiled(*on_cpu(weights), self.narrowing.batch(batch).fields)
+            np.asarray, compiled(on_cpu(weights), self.narrowing.batch(batch).fields)
         )
 
     @functools.cached_property
@@ -130,21 +126,13 @@ class Model:
 
     def _refuse_hidden_arrays(self) -> None:
         """Only if the network computes with one, since a layer may keep an initializer that it is done with."""
-        if not self._hidden:
-            return
-        try:
-            used = jax.make_jaxpr(lambda params: self.blank_outputs(params, 1))(self.shapes).consts
-        except jax.errors.UnexpectedTracerError:
-            pass
-        else:
-            if not any(isinstance(constant, jax.core.Tracer) for constant in used):
-                return
-        raise ConfigError(
-            f"the network keeps a jnp array inside {' or '.join(map(repr, self._hidden))}, where it cannot be saved "
-            "or sent to workers; make the array an attribute of a module, or a NumPy array"
-        )
+        if self._hidden and jax_compat.uses_leaked_tracer(lambda params: self.blank_outputs(params, 1), self.shapes):
+            raise ConfigError(
+                f"the network keeps a jnp array inside {' or '.join(map(repr, self._hidden))}, where it cannot be "
+                "saved or sent to workers; make the array an attribute of a module, or a NumPy array"
+            )
 
-    def _build(self, seed: Any) -> dict[str, Any]:
+    def _build(self, seed: int | jax.Array) -> dict[str, Tree]:
         module = self._network(self.encoder.encoded_space, self._spaces.action_space, nnx.Rngs(jax.random.key(seed)))
         if not isinstance(module, nnx.Module):
             raise ConfigError(f"a network must be a flax.nnx.Module, not {type(module).__name__}")

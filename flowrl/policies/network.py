@@ -11,18 +11,23 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
-import gymnasium as gym
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 from flowrl.batch import Batch
 from flowrl.envs.masks import MASK_KEY
+from flowrl.envs.spaces import Space
 from flowrl.errors import ConfigError
 from flowrl.policies.distributions import MASKED_LOGIT
 from flowrl.policies.timeline import Timeline, where_rows
+from flowrl.trees import Tree
 
-Network: TypeAlias = Callable[[gym.Space[Any], gym.Space[Any], nnx.Rngs], nnx.Module]
+Network: TypeAlias = Callable[[Space, Space, nnx.Rngs], nnx.Module]
+"""What makes a module of an observation space, an action space and random numbers."""
+
+Module: TypeAlias = Any
+"""A user's `nnx.Module`, with its weights. The user decides its methods and attributes, and a loss may use any."""
 
 
 class Inputs(NamedTuple):
@@ -34,8 +39,8 @@ class Inputs(NamedTuple):
         state: The recurrent state, [N, ...] in each array, or None for a network without memory.
     """
 
-    obs: Any
-    state: Any = None
+    obs: Tree
+    state: Tree = None
 
 
 class Outputs(NamedTuple):
@@ -46,35 +51,35 @@ class Outputs(NamedTuple):
         value: [N], the state's value.
         q: [N, actions], each action's value.
         state: The next recurrent state.
-        extra: Any other arrays, [N, ...], for a loss of your own.
+        extra: Tree other arrays, [N, ...], for a loss of your own.
         features: What the network's method `action_values(features, action)` takes, for DDPG, TD3 and SAC.
     """
 
-    distribution: Any = None
-    value: Any = None
-    q: Any = None
-    state: Any = None
-    extra: Any = None
-    features: Any = None
+    distribution: Tree = None
+    value: Tree = None
+    q: Tree = None
+    state: Tree = None
+    extra: Tree = None
+    features: Tree = None
 
 
-def is_recurrent(model: Any) -> bool:
+def is_recurrent(model: Module) -> bool:
     return hasattr(model, "initial_state") and model.initial_state() is not None
 
 
-def step(model: Any, obs: Any, *, state: Any = None, is_first: Any = None, mask: Any = None) -> Outputs:
-    """Calls the network for one step: resets the state where an episode begins, and applies the mask."""
-    if state is not None:
+def step(model: Module, obs: Tree, *, state: Tree = None, is_first: Tree = None, mask: Tree = None) -> Outputs:
+    """Calls the network for one step: resets the state in the rows `is_first`, if given, and applies the mask."""
+    if state is not None and is_first is not None:
         state = reset_state(model, state, is_first)
-    return _masked(_call(model, obs, state), mask)
+    return _call(model, obs, state, mask)
 
 
-def reset_state(model: Any, state: Any, is_first: Any) -> Any:
+def reset_state(model: Module, state: Tree, is_first: Tree) -> Tree:
     """Puts the initial state in the rows that begin an episode."""
     return where_rows(is_first, model.initial_state(), state)
 
 
-def unroll(model: Any, batch: Batch, rows: slice = slice(None, -1)) -> Outputs:
+def unroll(model: Module, batch: Batch, rows: slice = slice(None, -1)) -> Outputs:
     """Runs the network over a batch's observations. Each output then has the shape [time, B, ...].
 
     A recurrent network starts from the state that the worker had, as `Timeline` describes.
@@ -93,15 +98,15 @@ def unroll(model: Any, batch: Batch, rows: slice = slice(None, -1)) -> Outputs:
         outputs = _all_at_once(model, inputs, timeline, batch.columns)
     else:
 
-        def advance(state: Any, row: Any) -> tuple[Any, Outputs]:
-            stepped = _masked(_call(model, row[0], state), row[1])
+        def advance(state: Tree, row: Tree) -> tuple[Tree, Outputs]:
+            stepped = _call(model, row[0], state, row[1])
             return stepped.state, stepped
 
         outputs = timeline.scan(advance, model.initial_state(), inputs)
     return Outputs(*jax.tree.map(lambda leaf: leaf[rows], outputs))
 
 
-def unroll_both(model: Any, batch: Batch) -> tuple[Outputs, Outputs]:
+def unroll_both(model: Module, batch: Batch) -> tuple[Outputs, Outputs]:
     """The outputs for the T observations that were acted on, and for their successors."""
     if batch.length == 1 and not is_recurrent(model):  # Apart, so that no gradient is computed for the successors.
         return unroll(model, batch), unroll(model, batch, slice(1, None))
@@ -109,7 +114,7 @@ def unroll_both(model: Any, batch: Batch) -> tuple[Outputs, Outputs]:
     return jax.tree.map(lambda leaf: leaf[:-1], outputs), jax.tree.map(lambda leaf: leaf[1:], outputs)
 
 
-def action_values(model: Any, outputs: Outputs, action: jax.Array | None = None) -> jax.Array:
+def action_values(model: Module, outputs: Outputs, action: jax.Array | None = None) -> jax.Array:
     """Each critic's value of `action`, as [T, B, critics]. For Discrete actions, of all: [T, B, critics, actions]."""
     if outputs.features is None or not hasattr(model, "action_values"):
         raise ConfigError(
@@ -124,9 +129,9 @@ def action_values(model: Any, outputs: Outputs, action: jax.Array | None = None)
     return values.reshape(length, -1, *values.shape[1:])
 
 
-def _all_at_once(model: Any, inputs: Any, timeline: Timeline | None, columns: int) -> Outputs:
+def _all_at_once(model: Module, inputs: Tree, timeline: Timeline | None, columns: int) -> Outputs:
     obs, mask = jax.tree.map(_as_rows, inputs)
-    outputs = _masked(_call(model, obs, timeline), mask)
+    outputs = _call(model, obs, timeline, mask)
     return Outputs(*jax.tree.map(lambda leaf: leaf.reshape(-1, columns, *leaf.shape[1:]), outputs))
 
 
@@ -134,7 +139,8 @@ def _as_rows(leaf: jax.Array) -> jax.Array:
     return leaf.reshape(-1, *leaf.shape[2:])
 
 
-def _call(model: Any, obs: Any, state: Any) -> Outputs:
+def _call(model: Module, obs: Tree, state: Tree, mask: Tree) -> Outputs:
+    """The only place where a network is called, whether to act or to learn."""
     outputs = model(Inputs(obs, state))
     if not isinstance(outputs, Outputs):
         raise ConfigError(f"a network must return flowrl.Outputs(...), not {type(outputs).__name__}")
@@ -146,10 +152,6 @@ def _call(model: Any, obs: Any, state: Any) -> Outputs:
             "a recurrent network needs an initial_state() method, and must return Outputs(state=...) "
             "with the same structure"
         )
-    return outputs
-
-
-def _masked(outputs: Outputs, mask: Any) -> Outputs:
     if mask is None:
         return outputs
     return outputs._replace(

@@ -4,7 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import NamedTuple, Self, TypeAlias
+
+from flowrl.trees import Tree
+from flowrl.visibility import internal
+
+Params: TypeAlias = Mapping[str, Tree]
+"""Arrays by name, such as a network's by path. They are NumPy's on the host, and JAX's in compiled code."""
+
+
+class WeightArrays(NamedTuple):
+    """What acting reads of `Weights`, as a tree that compiled code takes."""
+
+    params: Params
+    scales: Params
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -19,9 +32,13 @@ class Weights:
     """
 
     version: int
-    params: Mapping[str, Any]
-    scales: Mapping[str, Any]
-    variables: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    params: Params
+    scales: Params
+    variables: Params = dataclasses.field(default_factory=dict)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    @internal
+    def arrays(self) -> WeightArrays:
+        return WeightArrays(dict(self.params), dict(self.scales))
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return self
