@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flowrl.policies import backend, network
-from flowrl.policies.inference.numpy_program import NumpyProgram
+from flowrl.policies.functions import Noise, PolicyFunctions
+from flowrl.policies.inference.fastest import fastest_inference
 from flowrl.policies.model import Model
 from flowrl.policies.policy import Policy
 from flowrl.policies.timeline import where_rows
@@ -39,7 +40,7 @@ class Actor:
         self._seed = seed
         self._levels: NDArray[np.float32] = np.zeros(count, np.float32)
         self._state: Any = None
-        self._programs: dict[tuple[bool, bool], NumpyProgram | None] = {}
+        self._inference = fastest_inference(PolicyFunctions(model, policy.exploration))
         self._on_cpu: Any = None
         self.seed_noise(seed)
         exploration = policy.exploration
@@ -79,7 +80,7 @@ class Actor:
         if weights is not self._weights or not np.array_equal(levels, self._levels):
             self._weights, self._levels, self.version = weights, levels, weights.version
             self._loaded, self._on_cpu = (dict(weights.params), dict(weights.scales), levels), None
-            self._programs = {use: one for use, one in self._programs.items() if not one or one.bind(self._loaded)}
+            self._in_numpy = self._inference.load(weights.arrays())
         if self._model.recurrent and self._state is None:
             self._state = backend.to_cpu(jax.device_get(self._model.initial_state(weights.params, len(levels))))
 
@@ -90,9 +91,8 @@ class Actor:
         are allowed, besides any mask in the observations.
         """
         obs, noise = self._narrowed(obs), None if greedy else next(self._noise)
-        if self._state is None and (program := self._program(obs, mask, noise)) is not None:
-            fields: dict[str, Any] = program(obs, mask, noise, None, None, None)[0]
-            return fields
+        if self._state is None:
+            return self._in_numpy(obs, None, mask, None if greedy else Noise(noise, self._levels))[0]
         self._on_cpu = self._on_cpu or backend.to_cpu(self._loaded)
         fields, self._state = self._compiled(self._on_cpu, obs, mask, noise, self._state, is_first, ready)
         return fields
@@ -103,12 +103,6 @@ class Actor:
         """`act` with the given (params, scales, levels) and recurrent state. It also returns the next state."""
         noise = None if greedy else next(self._noise)
         return self._compiled(loaded, self._narrowed(obs), mask, noise, state, is_first, ready)
-
-    def _program(self, obs: Any, mask: Any, noise: Any) -> NumpyProgram | None:
-        """The policy in NumPy, if it is small enough to be faster there."""
-        if (use := (mask is None, noise is None)) not in self._programs:
-            self._programs[use] = NumpyProgram.of(self._act, self._loaded, obs, mask, noise, None, None, None)
-        return self._programs[use]
 
     def _compiled(
         self, loaded: Any, obs: Any, mask: Any, noise: Any, state: Any, is_first: Any, ready: Any

@@ -1,0 +1,96 @@
+"""A policy as pure functions of its weights. They can be traced, and are tied to no device.
+
+Workers, evaluation and exported policies all act through `PolicyFunctions.act`.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from flowrl.policies import network
+from flowrl.policies.exploration import Exploration
+from flowrl.policies.model import Model
+from flowrl.policies.timeline import where_rows
+from flowrl.policies.weights import WeightArrays
+from flowrl.trees import Tree
+
+Fields: TypeAlias = dict[str, Tree]
+"""What acting adds to a row of a batch: `action`, the exploration's own fields, and any recurrent `state`."""
+
+
+class RecurrentState(NamedTuple):
+    """A recurrent network's state for N rows.
+
+    Attributes:
+        arrays: [N, ...] in each array.
+        is_first: [N], the rows that begin an episode, whose state is reset.
+        ready: [N], if given. The other rows' state stays as it is.
+    """
+
+    arrays: Tree
+    is_first: Tree
+    ready: Tree = None
+
+
+class Noise(NamedTuple):
+    """How N rows explore in one step.
+
+    Attributes:
+        draws: From `PolicyFunctions.draw`.
+        levels: [N], from `Exploration.levels`.
+    """
+
+    draws: Tree
+    levels: Tree
+
+
+@dataclasses.dataclass(frozen=True)
+class PolicyFunctions:
+    """A network and a way to explore, without weights, state or random numbers."""
+
+    model: Model
+    exploration: Exploration
+
+    def act(
+        self, weights: WeightArrays, obs: Tree, state: RecurrentState | None, mask: Tree, noise: Noise | None
+    ) -> tuple[Fields, Tree]:
+        """One step's fields for N rows, and their next recurrent state.
+
+        Args:
+            weights: The network's and the normalizers'.
+            obs: [N, ...], as the env gives them.
+            state: None for a network without memory.
+            mask: [N, choices] or None, the allowed actions. A mask in the observations applies too.
+            noise: None for the greedy actions.
+        """
+        outputs, fields = self.forward(weights, obs, state, mask)
+        after = outputs.state
+        if state is not None and state.ready is not None:
+            after = where_rows(state.ready, after, state.arrays)
+        return fields | self.choose(outputs, noise), after
+
+    def forward(
+        self, weights: WeightArrays, obs: Tree, state: RecurrentState | None, mask: Tree
+    ) -> tuple[network.Outputs, Fields]:
+        """The first half of `act`: the network's outputs, and the field `state` that a recurrent one began from."""
+        module = self.model.module(weights.params)
+        before = None if state is None else network.reset_state(module, state.arrays, state.is_first)
+        observed = self.model.observe(obs, weights.scales)
+        outputs = network.step(module, observed, state=before, mask=self.model.mask(obs, mask))
+        return outputs, {} if state is None else {"state": before}
+
+    def choose(self, outputs: network.Outputs, noise: Noise | None) -> Fields:
+        """The second half of `act`: the `action`, and the exploration's own fields."""
+        if noise is None:
+            return {"action": self.exploration.greedy(outputs)}
+        action, fields = self.exploration.explore(outputs, noise.draws, noise.levels)
+        return {**fields, "action": action}
+
+    def draw(self, key: jax.Array, rows: int) -> Tree:
+        """One step's random numbers. They depend on no weights, so `jax.vmap` can draw many steps' ahead."""
+        blank = jax.tree.map(jnp.zeros_like, self.model.shapes)
+        return self.exploration.noise(self.model.blank_outputs(blank, rows), key)
