@@ -17,7 +17,7 @@ ENV_PARAMS_KEY = "env_params"
 RESUMES_KEY = "resumes"
 
 
-@internal_attributes("policy", "envs_per_worker", "columns")
+@internal_attributes("policy", "envs_per_worker", "columns", "has_envs")
 class WorkerGroup(ActorGroup):
     """Actors that answer `sample(length)` and `evaluate(quotas, greedy, max_episode_steps)`, as a `Worker` does."""
 
@@ -28,6 +28,9 @@ class WorkerGroup(ActorGroup):
 
     columns: int
     """The columns of each fragment."""
+
+    has_envs = False
+    """Whether they step real envs, which take memory. Fakes do not."""
 
     @property
     @internal

@@ -68,6 +68,7 @@ class RolloutWorkers(WorkerGroup):
     """
 
     policy: Policy | Policies
+    has_envs = True
 
     masked_policies: set[str]
     """The policies that got masks from infos. Their exported files need one."""
