@@ -44,9 +44,9 @@ from .league.matchmaking import prioritized_opponent as prioritized_opponent
 from .league.matchmaking import seat_against as seat_against
 from .learning.gradients import Gradients as Gradients
 from .learning.learner import Learner as Learner
-from .learning.objective import LearningStep as LearningStep
 from .learning.store.policy_store import PolicyStore as PolicyStore
 from .learning.trainer import Trainer as Trainer
+from .learning.updates.objective import LearningStep as LearningStep
 from .losses.appo import APPOLoss as APPOLoss
 from .losses.context import Loss as Loss
 from .losses.context import LossContext as LossContext

@@ -13,9 +13,9 @@ import numpy as np
 
 from flowrl.batch import Batch
 from flowrl.errors import ConfigError
-from flowrl.learning.minibatches import Layout, split
-from flowrl.learning.objective import Evaluated, Objective
-from flowrl.learning.update import Report, TargetRule, TrainState, Update, UpdateByUpdate
+from flowrl.learning.updates.minibatches import Layout, split
+from flowrl.learning.updates.objective import Evaluated, Objective
+from flowrl.learning.updates.update import Report, TargetRule, TrainState, Update, UpdateByUpdate
 from flowrl.limits import check_memory, say_bytes
 from flowrl.policies import backend
 

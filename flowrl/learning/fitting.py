@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from flowrl.errors import ConfigError
-from flowrl.learning.objective import Objective
+from flowrl.learning.updates.objective import Objective
 from flowrl.policies.model import Model
 
 

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from flowrl.batch import Batch
 from flowrl.learning.devices import CompiledUpdate
-from flowrl.learning.minibatches import Layout
-from flowrl.learning.objective import Objective
-from flowrl.learning.update import Report, TargetRule, TrainState
+from flowrl.learning.updates.minibatches import Layout
+from flowrl.learning.updates.objective import Objective
+from flowrl.learning.updates.update import Report, TargetRule, TrainState
 from flowrl.policies.model import Params
 
 

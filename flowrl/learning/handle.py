@@ -12,8 +12,8 @@ import numpy as np
 
 from flowrl.batch import Batch
 from flowrl.learning.gradients import Gradients
-from flowrl.learning.objective import Evaluated, Objective, Snapshot
 from flowrl.learning.transitions import outputs_for
+from flowrl.learning.updates.objective import Evaluated, Objective, Snapshot
 from flowrl.policies import backend
 from flowrl.policies.weights import Weights
 

@@ -23,13 +23,13 @@ from flowrl.learning import devices, fitting
 from flowrl.learning.gradients import Gradients
 from flowrl.learning.guarding import GuardedUpdate
 from flowrl.learning.handle import LearnerHandle
-from flowrl.learning.minibatches import Layout, checked_layout
-from flowrl.learning.objective import LearningStep, Objective
-from flowrl.learning.precision import require_wide_layers
 from flowrl.learning.saved_policies import SavedPolicies, naming_misfit
 from flowrl.learning.single_trainer import SingleTrainer
 from flowrl.learning.transitions import outputs_for
-from flowrl.learning.update import Report, TargetRule, TrainState
+from flowrl.learning.updates.minibatches import Layout, checked_layout
+from flowrl.learning.updates.objective import LearningStep, Objective
+from flowrl.learning.updates.precision import require_wide_layers
+from flowrl.learning.updates.update import Report, TargetRule, TrainState
 from flowrl.limits import MAX_UPDATES
 from flowrl.losses.context import Loss, Prepare
 from flowrl.policies.encoding.actions import warn_of_bounds

@@ -11,8 +11,8 @@ from numpy.testing import assert_allclose
 import flowrl
 from flowrl import Batch, NonFiniteError, Policy, Spaces
 from flowrl.learning import devices
-from flowrl.learning.masked_gradient import masked_gradient
-from flowrl.learning.objective import LearningStep, Objective, Snapshot
+from flowrl.learning.updates.masked_gradient import masked_gradient
+from flowrl.learning.updates.objective import LearningStep, Objective, Snapshot
 from tests.learning.test_learner import make, numbers, paying
 
 VALID = np.array([True, False])

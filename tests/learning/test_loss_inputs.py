@@ -10,8 +10,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import flowrl
 from flowrl import Batch, Learner, NStepReturns, Policy, Spaces, Weights
-from flowrl.learning.minibatches import Layout
 from flowrl.learning.transitions import as_transitions, in_rows_of
+from flowrl.learning.updates.minibatches import Layout
 from flowrl.policies.encoding.narrowing import Narrowing
 from flowrl.testing import FakeLearner, fake_batches
 from tests.learning.test_learner import TwoNumbers, make, paying

@@ -16,8 +16,8 @@ from flowrl.dataflow.operator import Chain, Operator
 from flowrl.envs.factory import EnvFactory, Spaces
 from flowrl.envs.remote.actors import RemoteEnvs
 from flowrl.learning.learner import Learner
-from flowrl.learning.objective import LearningStep
 from flowrl.learning.store.policy_store import PolicyStore
+from flowrl.learning.updates.objective import LearningStep
 from flowrl.limits import MAX_UNITS
 from flowrl.losses.context import Loss
 from flowrl.ops.evaluation import Evaluate

@@ -14,9 +14,9 @@ import optax
 
 from flowrl.batch import Batch
 from flowrl.errors import ConfigError, check_count, suggest
-from flowrl.learning.masked_gradient import masked_gradient
-from flowrl.learning.precision import in_bfloat16
 from flowrl.learning.transitions import as_transitions
+from flowrl.learning.updates.masked_gradient import masked_gradient
+from flowrl.learning.updates.precision import in_bfloat16
 from flowrl.losses.context import Loss, LossContext, Prepare
 from flowrl.policies.model import Model, Params
 from flowrl.visibility import internal

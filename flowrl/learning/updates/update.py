@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import optax
 
 from flowrl.batch import Batch
-from flowrl.learning import minibatches
-from flowrl.learning.objective import Evaluated, Objective, Snapshot
+from flowrl.learning.updates import minibatches
+from flowrl.learning.updates.objective import Evaluated, Objective, Snapshot
 from flowrl.policies.model import Params
 
 

@@ -1,0 +1,1 @@
+"""The pure functions of an update: the objective, its gradient, minibatches and the optimizers' steps."""
