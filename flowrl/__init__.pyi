@@ -66,6 +66,7 @@ from .ops.batches import MixInReplay as MixInReplay
 from .ops.batches import SelectPolicies as SelectPolicies
 from .ops.batches import StandardizeFields as StandardizeFields
 from .ops.evaluation import Evaluate as Evaluate
+from .ops.fragments import ConcatBatches as ConcatBatches
 from .ops.gradients import ApplyGradients as ApplyGradients
 from .ops.gradients import AverageGradients as AverageGradients
 from .ops.gradients import ComputeGradients as ComputeGradients
@@ -77,7 +78,6 @@ from .ops.replay import UpdatePriorities as UpdatePriorities
 from .ops.replay_ratio import ReplayRatio as ReplayRatio
 from .ops.results import Evaluation as Evaluation
 from .ops.results import TrainResult as TrainResult
-from .ops.rollout import ConcatBatches as ConcatBatches
 from .ops.rollout import ParallelRollouts as ParallelRollouts
 from .ops.sequences import Sequences as Sequences
 from .ops.train import TrainOneStep as TrainOneStep

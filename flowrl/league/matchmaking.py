@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from flowrl.envs.multi_agent import Agent
+from flowrl.envs.interfaces import Agent
 from flowrl.policies.roster import Roster
 
 MAIN, MAIN_EXPLOITER, LEAGUE_EXPLOITER = "main", "main_exploiter", "league_exploiter"

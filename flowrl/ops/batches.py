@@ -3,41 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from flowrl.batch import Batch
-from flowrl.dataflow.context import Context
-from flowrl.dataflow.generic import Filter, Shuffle, Take, Tap
-from flowrl.dataflow.operator import Fork, Operator
-from flowrl.dataflow.plan.aggregate import Aggregate
-from flowrl.dataflow.plan.gathers import Gather, Prefetch
-from flowrl.dataflow.plan.merge import Merge
+from flowrl.dataflow.context import Context, Item
+from flowrl.dataflow.operator import Operator
 from flowrl.dataflow.plan.wiring import Site
 from flowrl.errors import ConfigError, check_count, check_positive, suggest
+from flowrl.ops.fragments import FragmentSource
 from flowrl.ops.results import expect
-from flowrl.ops.rollout import ConcatBatches, ParallelRollouts
+from flowrl.trees import Array, State
 
 DEVIATION_FLOOR = 1e-8
 
-_KEEP_THE_POLICY = (
-    ParallelRollouts,
-    Aggregate,
-    Gather,
-    Prefetch,
-    Merge,
-    Fork,
-    ConcatBatches,
-    Filter,
-    Shuffle,
-    Take,
-    Tap,
-)
-"""Stages that are known to hand on batches under the policy that acted."""
 
-
-class SelectPolicies(Operator[Any, Any]):
+class SelectPolicies(Operator[Item, Item]):
     """Takes batches, gradients or results, and yields those of the named policies. Keeps nothing.
 
     >>> from flowrl.testing import fake_batches
@@ -51,14 +32,14 @@ class SelectPolicies(Operator[Any, Any]):
 
     def check(self, site: Site) -> None:
         steps = [earlier.step for earlier in site.upstream()]
-        if all(isinstance(step, _KEEP_THE_POLICY) for step in steps):
-            sources = [step.policy for step in steps if isinstance(step, ParallelRollouts)]
+        if all(step.keeps_policy for step in steps):
+            sources = [step.policy for step in steps if isinstance(step, FragmentSource)]
             acting = {name for one in sources for name in (one.roster.names if hasattr(one, "roster") else [one.name])}
             for name in self.policies:
                 if name not in acting:
                     raise site.error(f"no workers before it act with a policy {name!r}; {suggest(name, acting)}")
 
-    def process(self, item: Any) -> Iterator[Any]:
+    def process(self, item: Item) -> Iterator[Item]:
         if not isinstance(policy := getattr(item, "policy", None), str):
             raise TypeError(f"it takes batches, gradients or results, but got a {type(item).__name__}")
         if policy in self.policies:
@@ -119,10 +100,10 @@ class MixInReplay(Operator[Batch, Batch]):
         yield item
         yield from (window[index] for index in drawn)
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> State:
         return {"windows": dict(self._windows), "owed": dict(self._owed), "rng": self._rng.bit_generator.state}
 
-    def set_state(self, state: dict[str, Any]) -> None:
+    def set_state(self, state: State) -> None:
         self._windows, self._owed = dict(state["windows"]), dict(state["owed"])
         self._rng.bit_generator.state = state["rng"]
 
@@ -134,7 +115,7 @@ def _names(step: object, names: tuple[str, ...], example: str) -> tuple[str, ...
     return names
 
 
-def _standardized(batch: Batch, name: str) -> Any:
+def _standardized(batch: Batch, name: str) -> Array:
     if name not in batch:
         raise ValueError(
             f"the batch has no field {name!r}; {suggest(name, batch.fields)} "

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -18,7 +17,7 @@ from flowrl.learning.trainer import Trainer
 from flowrl.losses.no_target import NoTargetError
 from flowrl.ops.results import TrainResult, expect
 from flowrl.ops.train import Trains, UpdateTargetNetwork, require_training
-from flowrl.trees import map_leaves
+from flowrl.trees import State, map_leaves
 
 _NO_TARGET = "gradients are computed from a snapshot of the weights, which has no target network; use TrainOneStep"
 
@@ -85,12 +84,12 @@ class AverageGradients(Operator[Gradients, Gradients]):
 
     def __init__(self, count: int) -> None:
         self.count = check_count("AverageGradients", "count", count)
-        self._sums: dict[str, dict[str, Any]] = {}
+        self._sums: dict[str, State] = {}
 
     def process(self, item: Gradients) -> Iterator[Gradients]:
         expect(item, Gradients, "put it after ComputeGradients")
         trees = map_leaves(lambda mean: np.asarray(mean, np.float32) * item.rows, [item.values, item.metrics])
-        group: dict[str, Any] = {"trees": trees, "rows": item.rows, "count": 1}
+        group: State = {"trees": trees, "rows": item.rows, "count": 1}
         version = item.weights_version
         if (earlier := self._sums.get(item.policy)) is not None:
             group, version = map_leaves(lambda new, old: new + old, group, earlier), min(version, earlier["version"])
@@ -105,10 +104,10 @@ class AverageGradients(Operator[Gradients, Gradients]):
     def held(self) -> int:
         return sum(group["count"] for group in self._sums.values())
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> State:
         return {"sums": dict(self._sums)}
 
-    def set_state(self, state: dict[str, Any]) -> None:
+    def set_state(self, state: State) -> None:
         self._sums = dict(state["sums"])
 
     def _take_mean(self, policy: str) -> Gradients:

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from flowrl.batch import Batch
 from flowrl.dataflow.operator import Operator
-from flowrl.trees import map_leaves, named_leaves
+from flowrl.trees import Array, State, map_leaves, named_leaves
 from flowrl.visibility import internal
 
 
@@ -41,10 +39,10 @@ class Joining(Operator[Batch, Batch]):
     def join(self, item: Batch) -> Iterator[Batch]:
         raise NotImplementedError
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> State:
         return {"last": list(self._last.values())}
 
-    def set_state(self, state: dict[str, Any]) -> None:
+    def set_state(self, state: State) -> None:
         self._last = {source_of(batch): batch for batch in state["last"]}
 
 
@@ -80,7 +78,7 @@ def prefixed(item: Batch, count: int, earlier: Batch | None, overlap: int = 0, *
         return item
     end = 0 if earlier is None else earlier.length - overlap
 
-    def prepend(new: NDArray[Any], old: NDArray[Any] | None = None) -> NDArray[Any]:
+    def prepend(new: Array, old: Array | None = None) -> Array:
         if old is None:
             before = np.zeros((count, *new.shape[1:]), new.dtype)
         else:

@@ -7,17 +7,16 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from flowrl.batch import Batch
 from flowrl.dataflow.plan.wiring import Site
 from flowrl.errors import check_count, check_fraction
+from flowrl.ops.fragments import FragmentSource
 from flowrl.ops.joining import Joining, links_up, prefixed, source_of, with_stepped
 from flowrl.ops.results import expect
-from flowrl.ops.rollout import ParallelRollouts
 from flowrl.ops.sequences import Sequences
 from flowrl.replay.buffer import ReplayBuffer
-from flowrl.trees import map_leaves, named_leaves
+from flowrl.trees import Array, map_leaves, named_leaves
 
 logger = logging.getLogger("flowrl")
 
@@ -50,7 +49,7 @@ class NStepReturns(Joining):
 
     def check(self, site: Site) -> None:
         sources = [earlier.step for earlier in site.upstream() if not earlier.inputs]
-        self._one_group = len(sources) == 1 and isinstance(sources[0], ParallelRollouts)
+        self._one_group = len(sources) == 1 and isinstance(sources[0], FragmentSource)
         self._before_sequences = False  # Until a later Sequences says otherwise.
         for earlier in site.upstream():
             if isinstance(earlier.step, Sequences):
@@ -62,7 +61,7 @@ class NStepReturns(Joining):
         source = site
         while source.inputs:
             source = source.inputs[0]
-        policy: Any = source.step.policy if isinstance(source.step, ParallelRollouts) else None
+        policy: Any = source.step.policy if isinstance(source.step, FragmentSource) else None
         if policy is not None and any(kind.model.recurrent for kind in getattr(policy, "kinds", {"": policy}).values()):
             raise site.error(
                 f"Replay draws single transitions, so a recurrent network would miss the {self.n - 1} observations "
@@ -122,7 +121,7 @@ class NStepReturns(Joining):
         length = last.length
         shift = length - (self.n - 1)
 
-        def pad(leaf: NDArray[Any]) -> NDArray[Any]:
+        def pad(leaf: Array) -> Array:
             return leaf if len(leaf) < length else np.concatenate([leaf[shift:], np.zeros_like(leaf[:shift])])
 
         while last.valid[shift:].any():  # More than once where fragments are shorter than n - 1.

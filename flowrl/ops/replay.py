@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Iterator
-from typing import Any, Never
+from collections.abc import Iterator, Mapping
+from typing import Never
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from flowrl.replay.buffer import ReplayBuffer, ShardRef, Stored
 from flowrl.replay.by_policy import PolicyShards
 from flowrl.replay.frames import has_frames
 from flowrl.replay.shard import shard_of
+from flowrl.trees import Array, Tree
 
 MAX_OPEN_UPDATES = 16
 """Priority updates that may be on their way to the shards before `UpdatePriorities` waits for the oldest."""
@@ -240,7 +241,7 @@ def _buffer(step: object, replay: ReplayBuffer) -> ReplayBuffer:
     return replay
 
 
-def _td_errors(outputs: Any) -> Any:
+def _td_errors(outputs: Mapping[str, Tree]) -> Array:
     if "td_error" not in outputs:
         raise ValueError("priorities need the loss to return {'td_error': ...} among its outputs")
-    return outputs["td_error"]
+    return np.asarray(outputs["td_error"])

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from flowrl.dataflow.plan.schedules import Schedule, Scheduled
 from flowrl.dataflow.plan.step import Stages, walk
 from flowrl.errors import WiringError, check_positive
 from flowrl.ops.replay import Replay, StoreToReplay
 from flowrl.replay.buffer import ReplayBuffer
+from flowrl.trees import State
 
 
 class ReplayRatio(Schedule):
@@ -69,10 +69,10 @@ class ReplayRatio(Schedule):
             return f"training to catch up with {self!r}"
         return f"more rows to be stored, under {self!r}"
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> State:
         return {"credit": [self._credit(shard) for shard in range(self.replay.count)]}
 
-    def set_state(self, state: dict[str, Any]) -> None:
+    def set_state(self, state: State) -> None:
         if len(state["credit"]) == self.replay.count:
             for shard, credit in enumerate(state["credit"]):
                 self._spent[self._life(shard)] = max(0.0, self._earned(shard) - credit)

@@ -1,13 +1,16 @@
-"""The items that training yields."""
+"""The items that training yields, and how stages word their refusals."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 from flowrl.batch import DEFAULT_POLICY, Batch
+from flowrl.dataflow.plan.wiring import Site
+from flowrl.errors import ConfigError
 from flowrl.rollout.episodes import Episode
+from flowrl.trees import Tree
 
 EPISODES = "episodes"
 """The topic under which a run records finished training episodes."""
@@ -58,7 +61,7 @@ class TrainResult:
     updates: int = 0
     metrics: Mapping[str, float] = dataclasses.field(default_factory=dict)
     batch: Batch | None = dataclasses.field(default=None, repr=False)
-    outputs: Mapping[str, Any] = dataclasses.field(default_factory=dict, repr=False)
+    outputs: Mapping[str, Tree] = dataclasses.field(default_factory=dict, repr=False)
     weights_lag: int | None = None
     episodes: tuple[Episode, ...] = dataclasses.field(default=(), repr=False)
     evaluation: Evaluation | None = dataclasses.field(default=None, repr=False)
@@ -68,3 +71,12 @@ def expect(item: object, kind: type, remedy: str) -> None:
     """Raises unless a stage was handed the kind of item that it takes."""
     if not isinstance(item, kind):
         raise TypeError(f"it takes a {kind.__name__}, but got a {type(item).__name__}; {remedy}")
+
+
+@contextlib.contextmanager
+def naming(site: Site) -> Iterator[None]:
+    """Turns a `ConfigError` into the `WiringError` of this stage."""
+    try:
+        yield
+    except ConfigError as error:
+        raise site.error(str(error)) from error

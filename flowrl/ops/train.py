@@ -9,11 +9,11 @@ from flowrl.batch import DEFAULT_POLICY, Batch
 from flowrl.dataflow.context import Context
 from flowrl.dataflow.operator import In, Operator
 from flowrl.dataflow.plan.wiring import Site
-from flowrl.errors import ConfigError, check_count, check_fraction, check_positive
+from flowrl.errors import check_count, check_fraction, check_positive
 from flowrl.learning.single_trainer import as_trainer, check_trainer
 from flowrl.learning.trainer import PolicyLearner, Trainer
-from flowrl.ops.results import EPISODES, TrainResult, expect
-from flowrl.ops.rollout import known_shape
+from flowrl.ops.fragments import known_shape
+from flowrl.ops.results import EPISODES, TrainResult, expect, naming
 from flowrl.rollout.episodes import Episode
 from flowrl.trees import Tree
 from flowrl.visibility import internal
@@ -84,10 +84,8 @@ class TrainOneStep(Trains[Batch]):
         if not self.driver_only and site.actors is not self.learner:
             raise site.error(f"it runs on {self.learner!r}; put it after Replay({self.learner!r}), before the gather")
         if (shape := known_shape(site)) is not None:
-            try:
+            with naming(site):
                 as_trainer(self.learner).check_batch_shape(*shape)
-            except ConfigError as error:
-                raise site.error(str(error)) from error
 
     def process(self, item: Batch) -> Iterator[TrainResult]:
         expect(item, Batch, "to train again on a result's batch, put Map(lambda result: result.batch) before it")

@@ -23,6 +23,7 @@ class TransferToDevice(Operator[Batch, Batch]):
     """
 
     driver_only = True
+    keeps_length = True
     advice = "keep observations in their smallest dtype, such as uint8 for images"
 
     def __init__(self, *, num_devices: int | None = None) -> None:

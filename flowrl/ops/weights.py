@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from flowrl.dataflow.actors.group import ActorGroup
 from flowrl.dataflow.context import Context
@@ -13,6 +13,7 @@ from flowrl.errors import ConfigError, check_count
 from flowrl.learning.single_trainer import as_trainer, check_trainer
 from flowrl.learning.trainer import Trainer
 from flowrl.ops.train import require_training
+from flowrl.trees import State
 
 T = TypeVar("T")
 
@@ -56,8 +57,9 @@ class BroadcastWeights(Operator[T, T]):
                     f"{self.learner!r} and {step.learner!r} both write the weights of {policy!r}; "
                     "give each learner a Policy of its own"
                 )
+        acts_with = getattr(self.workers, "policy", policy)  # A user's own group of actors may have one.
         read_there = any(other.actors is self.workers and self.learner in other.step.uses() for other in site.plan)
-        if site.plan and getattr(self.workers, "policy", policy) is not policy and not read_there:
+        if site.plan and acts_with is not policy and not read_there:
             raise site.error(
                 f"{self.workers!r} neither act with {policy!r} nor run a stage that uses {self.learner!r}; "
                 "give the workers and the learner the same Policy"
@@ -71,10 +73,10 @@ class BroadcastWeights(Operator[T, T]):
             self._publish()
         yield item
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> State:
         return {"published_updates": self._published_updates}
 
-    def set_state(self, state: dict[str, Any]) -> None:
+    def set_state(self, state: State) -> None:
         self._published_updates = min(state["published_updates"], self.learner.updates)
 
     def _publish(self) -> None:

@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
 from flowrl.dataflow.plan.wiring import Site
-from flowrl.errors import ConfigError
+from flowrl.ops.fragments import FragmentSource
 from flowrl.ops.nstep import NStepReturns
-from flowrl.ops.rollout import ParallelRollouts
+from flowrl.ops.results import naming
 from flowrl.ops.sequences import Sequences
 from flowrl.replay.buffer import ReplayBuffer
 from flowrl.replay.memory import check_fits
 from flowrl.runtime.locality import on_this_machine
 from flowrl.trees import Tree
 
+if TYPE_CHECKING:
+    from flowrl.envs.spaces import Space
+
 Kind = TypeVar("Kind")
 
 
 def check_storing(site: Site, replay: ReplayBuffer) -> None:
     """Raises `WiringError` unless the buffer can take what reaches the stage at `site`."""
-    rollouts, sequences = _nearest(site, ParallelRollouts), _nearest(site, Sequences)
+    rollouts, sequences = _nearest(site, FragmentSource), _nearest(site, Sequences)
     length = replay.sequence_length
     if sequences is not None and length is None:
         setting = "sequence_length" if rollouts is None else f"sequence_length={rollouts.fragment_length}"
@@ -45,24 +48,21 @@ def check_storing(site: Site, replay: ReplayBuffer) -> None:
             )
         returns = _nearest(site, NStepReturns)
         replay.sequence_rows = rows = sequences.burn_in + length + (0 if returns is None else returns.n - 1)
-    spaces = getattr(rollouts.policy, "spaces", None)  # The policy of fake workers has none.
-    if spaces is not None and on_this_machine(replay.executor):
+    if (spaces := rollouts.spaces) is not None and on_this_machine(replay.executor):
         fields = {
             "obs": _blank(spaces.observation_space, rows + 1),
             "action": _blank(spaces.action_space, rows),
             "reward": np.zeros((rows, 1), np.float32),
         }
-        try:
+        with naming(site):
             check_fits(fields, capacity=replay.capacity, sequence_length=length, prioritized=replay.priority_alpha > 0)
-        except ConfigError as error:
-            raise site.error(str(error)) from error
 
 
 def _nearest(site: Site, kind: type[Kind]) -> Kind | None:
     return next((earlier.step for earlier in site.upstream() if isinstance(earlier.step, kind)), None)
 
 
-def _blank(space: Any, rows: int) -> Tree:
+def _blank(space: Space, rows: int) -> Tree:
     """One column of a space's values, which takes no memory."""
     from flowrl.envs.spaces import map_space  # It loads Gymnasium, which a test of one operator does without.
 

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator
 
 from flowrl.dataflow.plan.gathers import Gather, SyncGather
 from flowrl.dataflow.plan.wiring import Site
 from flowrl.dataflow.resource import with_dependencies
-from flowrl.errors import ConfigError, check_count
+from flowrl.errors import check_count
 from flowrl.learning.devices import find_devices, is_accelerator
 from flowrl.learning.learner import Learner
 from flowrl.learning.trainer import Trainer
 from flowrl.limits import MAX_ACTORS, MAX_ROWS, MAX_UPDATES, check_memory, machine_bytes
 from flowrl.losses.ppo import GAE
+from flowrl.ops.fragments import ConcatBatches, FragmentSource, known_shape
 from flowrl.ops.gradients import ComputeGradients
 from flowrl.ops.nstep import NStepReturns
 from flowrl.ops.replay import Replay
-from flowrl.ops.rollout import ConcatBatches, ParallelRollouts, known_shape
+from flowrl.ops.results import naming
 from flowrl.ops.sequences import Sequences
 from flowrl.ops.train import TrainOneStep
 from flowrl.rollout.workers import RolloutWorkers, row_bytes
@@ -27,11 +27,11 @@ from flowrl.runtime.locality import on_this_machine
 def check_sizes(source: Site) -> None:
     """Raises `WiringError` if the rows of this `ParallelRollouts` cannot fit at some stage of its plan."""
     rollouts, workers = source.step, source.actors
-    if not isinstance(rollouts, ParallelRollouts) or not isinstance(workers, RolloutWorkers):
+    if not isinstance(rollouts, FragmentSource) or not isinstance(workers, RolloutWorkers):
         return
     each_bytes = row_bytes(workers)
     for site in source.plan:
-        with _naming(site):
+        with naming(site):
             if isinstance(site.step, Gather):
                 check_count(None, "max_in_flight", site.step.max_in_flight, maximum=MAX_ACTORS)
             if site is source or source in site.upstream():
@@ -41,19 +41,11 @@ def check_sizes(source: Site) -> None:
         if isinstance(site.step, TrainOneStep | ComputeGradients):
             for learner in _learners(site):
                 widest = _widest_layer(learner)  # An error in making the network is not this stage's.
-                with _naming(site):
+                with naming(site):
                     _check_updates(site, learner, widest)
 
 
-@contextlib.contextmanager
-def _naming(site: Site) -> Iterator[None]:
-    try:
-        yield
-    except ConfigError as error:
-        raise site.error(str(error)) from error
-
-
-def _check_fragments(site: Site, source: Site, rollouts: ParallelRollouts, each_bytes: int) -> None:
+def _check_fragments(site: Site, source: Site, rollouts: FragmentSource, each_bytes: int) -> None:
     step, columns = site.step, rollouts.columns
     rows = columns * check_count(None, "fragment_length", rollouts.fragment_length, maximum=MAX_ROWS)
     remedy = "lower fragment_length or envs_per_worker"
