@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from flowrl.dataflow.actors.executor import Executor
 from flowrl.dataflow.actors.group import ActorGroup
@@ -32,7 +31,7 @@ class Actors(ActorGroup):
 
     def __init__(
         self,
-        make: Callable[[int], Any],
+        make: Callable[[int], object],
         *,
         count: int,
         executor: str | Executor = "ray",
@@ -59,6 +58,6 @@ class Actors(ActorGroup):
         if not self.executor.inline and on_this_machine(self.executor):
             check_processes(self.name, self.count)
 
-    def factory(self) -> Callable[[int, int], Any]:
+    def factory(self) -> Callable[[int, int], object]:
         make = self._make
         return lambda index, restart: make(index)

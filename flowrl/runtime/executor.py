@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from flowrl.dataflow.actors.executor import ActorRef, ActorSpec, Executor, Shared
 from flowrl.dataflow.actors.inline import InlineExecutor
 from flowrl.errors import ConfigError, suggest
@@ -38,12 +36,12 @@ class RayExecutor(Executor):
 
         return RayActor(spec, factory, restart)
 
-    def share(self, value: Any) -> Shared:
+    def share(self, value: object) -> Shared:
         from flowrl.runtime.ray_calls import Packed
 
         return Packed(value)
 
-    def stash(self, value: Any) -> Shared:
+    def stash(self, value: object) -> Shared:
         from flowrl.runtime.ray_calls import Packed
 
         return Packed(value, inline_limit_bytes=0)

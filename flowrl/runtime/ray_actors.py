@@ -5,50 +5,45 @@ from __future__ import annotations
 import os
 import sys
 import threading
-from typing import Any
+from concurrent.futures import Future
 
 import ray
+from ray.actor import ActorMethod
 
 from flowrl.dataflow.actors.executor import ActorRef, ActorSpec, Call, Shared
 from flowrl.dataflow.actors.placement import PlacementError
 from flowrl.errors import ActorLostError
 from flowrl.runtime.health import RayLostError
 from flowrl.runtime.local_modules import collect
-from flowrl.runtime.placement.placing import POLL_S, GroupState, Search
+from flowrl.runtime.placement.placing import POLL_S, GroupState, NodeSearch, PlacedActor
 from flowrl.runtime.placement.reservations import SETTLE_S, Reservation
 from flowrl.runtime.ray_calls import Packed, RayCall
-from flowrl.runtime.ray_host import RayHost, Surroundings
+from flowrl.runtime.ray_compat import Handle, actor_id
+from flowrl.runtime.ray_host import ProcessSetup, RayHost
 from flowrl.runtime.session import SESSION
 
 # Ray's head would keep a record of every call, which grows to hundreds of megabytes.
-_RemoteHost: Any = ray.remote(enable_task_events=False)(RayHost)  # type: ignore[call-overload]
+_RemoteHost = ray.remote(enable_task_events=False)(RayHost)  # type: ignore[call-overload]
 
 
-class RayActor(ActorRef):
-    """An actor, as the process that started it holds it. Calls queue here until it has room.
-
-    Attributes:
-        node: Ray's id of its node, once that is known.
-        gone: Whether it was killed or lost, or found no room.
-    """
+class RayActor(PlacedActor):
+    """An actor, as the process that started it holds it. Calls queue here until it has room."""
 
     def __init__(self, spec: ActorSpec, factory: Shared, restart: int) -> None:
         self.label = spec.label
         self.group_state = GroupState.of(spec)
-        self.node: str | None = None
-        self.gone = False
-        self.handle: Any = None
-        self._entry: Any = None
+        self.handle: Handle | None = None
+        self._entry: ActorMethod | None = None
         self._error: BaseException | None = None
         self._reservation: Reservation | None = None
-        self._queued: list[tuple[RayCall, str, tuple[Any, ...]]] = []
+        self._queued: list[tuple[RayCall, str, tuple[object, ...]]] = []
         self._open: dict[int, RayCall] = {}
         self._milestones: dict[str, RayCall] = {}
         self._lock = threading.Lock()
         self._stop, tried = threading.Event(), threading.Event()
         SESSION.raise_if_lost(ask=restart > 0)  # The actor that it replaces may have gone with Ray.
         SESSION.add_dependent(self)
-        arguments = spec, (factory, restart, self._surroundings(spec)), tried
+        arguments = spec, (factory, restart, self._process_setup(spec)), tried
         self._search = threading.Thread(
             target=self._find_room, args=arguments, name=f"flowrl {self.label}", daemon=True
         )
@@ -61,13 +56,13 @@ class RayActor(ActorRef):
             self.kill()
             raise
 
-    def call(self, method: str, *args: Any) -> Call:
+    def call(self, method: str, *args: object) -> Call:
         call = RayCall(self.label)
         if method in ("build", "close"):
             self._milestones[method] = call
         with self._lock:
             if (error := self._error) is None:
-                if self.handle is None:
+                if self._entry is None:
                     self._queued.append((call, method, args))
                 else:
                     call.send(self._entry, method, args)
@@ -95,22 +90,22 @@ class RayActor(ActorRef):
         if self.handle is not None and ray.is_initialized() and SESSION.lost is None:
             ray.kill(self.handle)
             if not closed:
-                Reservation.release_those_of(self.handle._actor_id.hex())
+                Reservation.release_those_of(actor_id(self.handle))
         if self._reservation is not None:
             self._reservation.release()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return RayPeer, (self.label, self.handle, self.handle is None or self.starting())
 
-    def _surroundings(self, spec: ActorSpec) -> Surroundings:
+    def _process_setup(self, spec: ActorSpec) -> ProcessSetup:
         if SESSION.embedded:
-            return Surroundings(env_vars=spec.env_vars, paths=[os.path.abspath(p) for p in sys.path], modules=None)
+            return ProcessSetup(env_vars=spec.env_vars, paths=[os.path.abspath(p) for p in sys.path], modules=None)
         self.group_state.modules = self.group_state.modules or Packed(collect())
-        return Surroundings(env_vars=spec.env_vars, paths=None, modules=self.group_state.modules)
+        return ProcessSetup(env_vars=spec.env_vars, paths=None, modules=self.group_state.modules)
 
-    def _find_room(self, spec: ActorSpec, for_host: tuple[Shared, int, Surroundings], tried: threading.Event) -> None:
+    def _find_room(self, spec: ActorSpec, for_host: tuple[Shared, int, ProcessSetup], tried: threading.Event) -> None:
         try:
-            options, self._reservation = Search(spec, self.group_state, self._stop, tried.set).run()
+            options, self._reservation = NodeSearch(spec, self.group_state, self._stop, tried.set).run()
             handle = _RemoteHost.options(**options).remote(spec.label, spec.index, *for_host)
             if self._reservation is not None:
                 self.node = self._reservation.node
@@ -119,7 +114,7 @@ class RayActor(ActorRef):
             with self._lock:
                 self.handle, self._entry = handle, handle.enter
                 for call, method, args in self._queued:
-                    call.send(self._entry, method, args)
+                    call.send(handle.enter, method, args)
                 self._queued.clear()
         except Exception as error:
             self.give_up(ActorLostError(f"{self.label} was killed") if self._stop.is_set() else error)
@@ -129,7 +124,7 @@ class RayActor(ActorRef):
     def _forget(self, key: int) -> None:
         self._open.pop(key, None)
 
-    def _located(self, future: Any) -> None:
+    def _located(self, future: Future[str]) -> None:
         if future.exception() is None:
             self.node = future.result()
         else:
@@ -148,18 +143,18 @@ class RayActor(ActorRef):
 class RayPeer(ActorRef):
     """An actor, as other actors hold it."""
 
-    def __init__(self, label: str, handle: Any, starting: bool) -> None:
+    def __init__(self, label: str, handle: Handle | None, starting: bool) -> None:
         self.label = label
         self.handle = handle
         self._entry = None if handle is None else handle.enter
         self._starting = starting
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return RayPeer, (self.label, self.handle, self._starting)
 
-    def call(self, method: str, *args: Any) -> Call:
+    def call(self, method: str, *args: object) -> Call:
         call = RayCall(self.label)
-        if self.handle is None:
+        if self._entry is None:
             call.fail(ActorLostError(f"{self.label} is waiting for room on the cluster"))
         else:
             call.send(self._entry, method, args)

@@ -11,11 +11,14 @@ from typing import Any
 import ray
 import ray.cloudpickle
 import ray.exceptions
+from ray.actor import ActorMethod
 
 from flowrl.dataflow.actors.executor import Call, Shared, TransferError
 from flowrl.errors import ActorLostError, FlowrlError
+from flowrl.runtime.ray_compat import Ref, on_completed
 from flowrl.runtime.wire import MAX_INLINE_BYTES, pack, unpack
 
+# Ray gives the cause only as text. These word a message, and decide nothing.
 _CAUSES = (
     (r"low on memory|memory pressure|OutOfMemoryError", "its node ran out of memory"),
     (r"node has died|node died|NodeDiedError|missed too many heartbeats|node was terminated", "its node died"),
@@ -30,9 +33,9 @@ class Packed(Shared):
     Ray stores a large argument again on every call, so a large value goes by one shared object.
     """
 
-    def __init__(self, value: Any, inline_limit_bytes: int = MAX_INLINE_BYTES) -> None:
+    def __init__(self, value: object, inline_limit_bytes: int = MAX_INLINE_BYTES) -> None:
         data = quick if isinstance(quick := pack(value), bytes) else ray.cloudpickle.dumps(value)
-        self._data: Any = data if len(data) <= inline_limit_bytes else ray.put(data)
+        self._data: bytes | Ref = data if len(data) <= inline_limit_bytes else ray.put(data)
 
     def get(self) -> Any:
         return pickle.loads(self._data if isinstance(self._data, bytes) else ray.get(self._data))
@@ -48,16 +51,16 @@ class RayCall(Call):
 
     def __init__(self, label: str) -> None:
         self._label = label
-        self._ref: Any = None
+        self._ref: Ref | None = None
         self._outcome: Any = None
         self._callbacks: list[Callable[[], None]] | None = []  # None once it is done.
         self._pending = threading.Lock()
         self._pending.acquire()
 
-    def send(self, entry: Any, method: str, args: tuple[Any, ...]) -> None:
+    def send(self, entry: ActorMethod, method: str, args: tuple[object, ...]) -> None:
         """Sends it through a `RayHost`'s `enter`."""
         self._ref = ref = entry.remote(pack((method, args)))
-        ref._on_completed(self._settle)  # What `ref.future()` uses, without the cost of a Future.
+        on_completed(ref, self._settle)
 
     def fail(self, error: BaseException) -> None:
         self._settle(error)
@@ -92,7 +95,7 @@ class RayCall(Call):
                 return
         callback()
 
-    def _settle(self, outcome: Any) -> None:
+    def _settle(self, outcome: object) -> None:
         with self._settling:
             if (callbacks := self._callbacks) is None:
                 return

@@ -1,6 +1,6 @@
-"""Every change that flowrl makes to how Ray starts. None of them has a public switch.
+"""Every use of Ray's private parts. None of them has a public counterpart.
 
-`patch.object` raises if a later Ray has renamed what it replaces, so none can fail silently.
+`patch.object` raises if a later Ray has renamed what it replaces, so no patch can fail silently.
 """
 
 from __future__ import annotations
@@ -12,13 +12,68 @@ import pathlib
 import secrets
 import subprocess
 import tempfile
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
 from unittest import mock
 
+if TYPE_CHECKING:
+    from ray import ObjectRef
+    from ray.actor import ActorHandle
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+Handle: TypeAlias = "ActorHandle[Any]"
+Ref: TypeAlias = "ObjectRef[Any]"
+
 QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
+
+# With no dashboard nobody reads them, and every call would pay for them.
+_NO_STATISTICS = {
+    "enable_metrics_collection": False,
+    "enable_timeline": False,
+    "event_stats": False,
+    "task_events_report_interval_ms": 0,
+}
 _LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # Despite its name, it works on Linux too.
 _MAX_TMPDIR_LENGTH = 38  # Ray's sockets lie below it, and a socket's path has at most 107 bytes.
+
+
+def init_private(cpus: int) -> None:
+    """Starts a Ray of this process's own. Without `address="local"` it would join any cluster that it finds."""
+    import ray
+
+    options = dict(_NO_STATISTICS)
+    ray.init("local", num_cpus=cpus, include_dashboard=False, logging_level=logging.ERROR, _system_config=options)
+
+
+def in_actor() -> bool:
+    """Whether Ray started this process."""
+    import ray
+
+    return bool(ray.get_runtime_context().worker.mode == ray.WORKER_MODE)
+
+
+def on_completed(ref: Ref, callback: Callable[[object], None]) -> None:
+    """Gives `callback` the value or the error. This is what `ref.future()` uses, without the cost of a Future."""
+    ref._on_completed(callback)
+
+
+def actor_id(handle: Handle) -> str:
+    return str(handle._actor_id.hex())
+
+
+def free_resources() -> Mapping[str, Mapping[str, float]]:
+    """What is free on each node, by the node's id."""
+    from ray._private.state import available_resources_per_node
+
+    free: Mapping[str, Mapping[str, float]] = available_resources_per_node()
+    return free
+
+
+def preferring(node: str) -> NodeAffinitySchedulingStrategy:
+    """Places an actor on this node, or on another if it is full. A plain soft affinity would wait for room."""
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    return NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True)
 
 
 @contextlib.contextmanager
@@ -96,7 +151,7 @@ def logging_ray_notices() -> Iterator[None]:
     """Ray prints a paragraph to stdout for each lost actor. This logs it instead; what actors print still shows."""
     from ray._private import worker
 
-    def log(notice: dict[str, Any], ignore_prefix: bool) -> None:
+    def log(notice: Mapping[str, list[str]], ignore_prefix: bool) -> None:
         logging.getLogger("flowrl.ray").debug("%s", "\n".join(notice["lines"]))
 
     with mock.patch.object(worker, "print_to_stdstream", log):

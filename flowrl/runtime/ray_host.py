@@ -20,7 +20,7 @@ _DEFAULT_ENV_VARS = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Surroundings:
+class ProcessSetup:
     """What a process needs before it can load a group's code.
 
     Attributes:
@@ -36,14 +36,14 @@ class Surroundings:
 class RayHost(Host):
     """A host that first makes its process fit for the group's code."""
 
-    def __init__(self, label: str, index: int, factory: Shared, restart: int, surroundings: Surroundings) -> None:
+    def __init__(self, label: str, index: int, factory: Shared, restart: int, setup: ProcessSetup) -> None:
         unshield_children()
-        os.environ.update({**_DEFAULT_ENV_VARS, **os.environ, **surroundings.env_vars})
-        if surroundings.paths is not None:
+        os.environ.update({**_DEFAULT_ENV_VARS, **os.environ, **setup.env_vars})
+        if setup.paths is not None:
             SESSION.embedded = True
-            sys.path[:] = dict.fromkeys([*surroundings.paths, *sys.path])
-        if surroundings.modules is not None:
-            install(surroundings.modules.get())
+            sys.path[:] = dict.fromkeys([*setup.paths, *sys.path])
+        if setup.modules is not None:
+            install(setup.modules.get())
         super().__init__(label, index, factory, restart)
 
     def enter(self, message: Message) -> Message:
@@ -55,4 +55,4 @@ class RayHost(Host):
         return own_node()
 
     def __repr__(self) -> str:
-        return getattr(self, "label", "actor")  # Ray puts this before what the actor prints.
+        return str(vars(self).get("label", "actor"))  # Ray puts this before what the actor prints.

@@ -9,7 +9,7 @@ import secrets
 import threading
 import warnings
 import weakref
-from typing import Any, Protocol
+from typing import Protocol
 
 from flowrl.errors import ConfigError, FlowrlError
 from flowrl.runtime.address import check_answers, is_loopback, job_address, same_address
@@ -20,6 +20,8 @@ from flowrl.runtime.health import RECONNECT_VARIABLE, Health, RayLostError, Serv
 from flowrl.runtime.ray_compat import (
     QUIET,
     environment,
+    in_actor,
+    init_private,
     keeping_loopback_address,
     logging_ray_notices,
     loopback_only,
@@ -31,13 +33,6 @@ from flowrl.runtime.ray_compat import (
 
 logger = logging.getLogger("flowrl")
 
-# With no dashboard nobody reads them, and every call would pay for them.
-_NO_STATISTICS = {
-    "enable_metrics_collection": False,
-    "enable_timeline": False,
-    "event_stats": False,
-    "task_events_report_interval_ms": 0,
-}
 _TIME_TO_SAVE_S = 600
 """How much longer than usual Ray lets a driver live that has lost the head."""
 
@@ -124,12 +119,12 @@ class Session:
         if self._owns_connection:
             self._address = address or job_address()
             self._start(self._address)
+        elif in_actor():  # Its host has set `embedded` as its driver has it.
+            return
         else:
-            context = ray.get_runtime_context()
-            if context.worker.mode == ray.WORKER_MODE:  # An actor's host has set `embedded` as its driver has it.
-                return
-            if address is not None and address != "auto" and not same_address(address, context.gcs_address):
-                raise ConfigError(f"cannot attach to {address}: ray.init() has connected to {context.gcs_address}")
+            connected = ray.get_runtime_context().gcs_address
+            if address is not None and address != "auto" and not same_address(address, connected):
+                raise ConfigError(f"cannot attach to {address}: ray.init() has connected to {connected}")
             self.embedded = False
         self._health = self._cleanup.enter_context(Health(self._servers(), patience, self._lose))
 
@@ -179,16 +174,16 @@ class Session:
         """Ray's processes die with the thread that started them, so that thread must outlive the caller's."""
         import ray
 
-        options: dict[str, Any] = {}
-        if address is None:
-            options = {"include_dashboard": False, "num_cpus": usable_cpus(), "_system_config": dict(_NO_STATISTICS)}
         errors: list[Exception] = []
         started, stop = threading.Event(), threading.Event()
 
         def hold() -> None:
             shield_children()
             try:
-                ray.init(address=address or "local", logging_level=logging.ERROR, **options)
+                if address is None:
+                    init_private(usable_cpus())
+                else:
+                    ray.init(address, logging_level=logging.ERROR)
             except Exception as error:
                 errors.append(error)
             started.set()

@@ -17,7 +17,7 @@ import numpy as np
 MAX_INLINE_BYTES = 90_000
 """Ray puts a value of over 100 KB into its object store, from where arrays are read with no copy."""
 
-Message: TypeAlias = bytes | tuple[Any]
+Message: TypeAlias = bytes | tuple[object]
 """A pickle, or a value for Ray to serialize."""
 
 _ON_EVERY_NODE = {"builtins", "collections", "copyreg", "flowrl", "numpy"}
@@ -27,21 +27,20 @@ _GO_BY_NAME = (type, types.FunctionType, types.BuiltinFunctionType)
 class _Pickler(pickle.Pickler):
     array_bytes = 0
 
-    def reducer_override(self, value: Any) -> Any:
-        kind = type(value)
-        if kind is np.ndarray and value.dtype.kind in "biuf":
+    def reducer_override(self, value: object) -> tuple[type, tuple[object, ...]] | types.NotImplementedType:
+        if type(value) is np.ndarray and value.dtype.kind in "biuf":
             self.array_bytes += value.nbytes
             if self.array_bytes > MAX_INLINE_BYTES:
                 raise pickle.PicklingError("its arrays are large")
             data = value.tobytes()
             return np.ndarray, (value.shape, value.dtype.str, bytearray(data) if value.flags.writeable else data)
-        module = (value if isinstance(value, _GO_BY_NAME) else kind).__module__
+        module = (value if isinstance(value, _GO_BY_NAME) else type(value)).__module__
         if isinstance(value, np.ndarray) or module.partition(".")[0] not in _ON_EVERY_NODE:
             raise pickle.PicklingError("it is not plain data")
         return NotImplemented
 
 
-def pack(value: Any) -> Message:
+def pack(value: object) -> Message:
     """What to hand to Ray for this value."""
     file = io.BytesIO()
     try:

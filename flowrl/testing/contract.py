@@ -5,15 +5,16 @@ from __future__ import annotations
 import contextlib
 import copy
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Generic, TypeVar
 
 import cloudpickle
 
+from flowrl.dataflow.actors.group import start_on
 from flowrl.dataflow.actors.inline import InlineExecutor
 from flowrl.dataflow.operator import Operator, not_an_operator
 from flowrl.dataflow.plan.step import Stages, walk
 from flowrl.dataflow.plan.wiring import check_wiring, plan_resources
-from flowrl.dataflow.resource import close_resources, start_resources
+from flowrl.dataflow.resource import close_resources
 from flowrl.dataflow.runner.pipeline import StageFailedError
 from flowrl.dataflow.stream import Stream
 from flowrl.dataflow.telemetry import Ledger
@@ -21,6 +22,7 @@ from flowrl.errors import ConfigError, FlowrlError
 from flowrl.runs.saving.state import check_storable
 from flowrl.testing.bench import Bench
 from flowrl.testing.fingerprint import Fingerprint, difference, fingerprint
+from flowrl.trees import State
 
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -61,13 +63,13 @@ def check_operator(operator: Operator[In, Out], items: Iterable[In]) -> list[Out
             "return everything that process() changes from get_state(), and take it back in set_state()",
         )
     trial.check_flushing()
-    if not any(getattr(step, "driver_only", False) for _, step in walk(trial.stages)):
+    if not any(isinstance(step, Operator) and step.driver_only for _, step in walk(trial.stages)):
         trial.check_on_worker()
     return outputs
 
 
-class _Trial:
-    def __init__(self, operator: Operator[Any, Any], items: list[Any]) -> None:
+class _Trial(Generic[In, Out]):
+    def __init__(self, operator: Operator[In, Out], items: list[In]) -> None:
         if not items:
             raise ConfigError("check_operator needs some items to try the operator on")
         plan = (Stream(items) | operator).stages
@@ -84,10 +86,10 @@ class _Trial:
     def failure(self, problem: str, remedy: str, stage: str | None = None) -> AssertionError:
         return AssertionError(f"{stage or self._label} {problem}.\nTo fix it, {remedy}.")
 
-    def run(self, *, restoring: bool = False) -> tuple[list[Any], Fingerprint]:
+    def run(self, *, restoring: bool = False) -> tuple[list[Out], Fingerprint]:
         """The outputs, and a fingerprint of everything that the run led to."""
         items = copy.deepcopy(self._items)
-        outputs: list[Any] = []
+        outputs: list[Out] = []
         given = fingerprint(items, "items")
         when_yielded: list[Fingerprint] = []
 
@@ -164,7 +166,7 @@ class _Trial:
                     "context.weights(learner); or set driver_only = True if it belongs after the gather",
                 ) from cause
 
-    def _save(self, bench: Bench) -> dict[str, Any]:
+    def _save(self, bench: Bench) -> dict[str, State]:
         states = {name: node.operator.get_state() for name, node in bench.nodes.items()}
         for name, state in states.items():
             try:
@@ -180,7 +182,7 @@ class _Trial:
     @contextlib.contextmanager
     def _started(self, on_error: str | None) -> Iterator[Ledger]:
         resources = list(self._resources.values())
-        start_resources(resources, InlineExecutor())
+        start_on(InlineExecutor(), resources)
         try:
             yield Ledger(self._resources)
         except StageFailedError as failed:
@@ -196,7 +198,7 @@ class _Trial:
             close_resources(resources)
 
 
-def _kept(state: Any, *, listed: bool = False) -> list[Fingerprint]:
+def _kept(state: State, *, listed: bool = False) -> list[Fingerprint]:
     """Everything in a state that could be an item. A number outside a list is more likely a count."""
     found = [] if isinstance(state, int | float | None) and not listed else [fingerprint(state, "")]
     if isinstance(state, dict | list | tuple):

@@ -6,7 +6,7 @@ import hashlib
 import pickle
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import cloudpickle
 import numpy as np
@@ -18,7 +18,7 @@ Fingerprint: TypeAlias = tuple[tuple[str, str], ...]
 """Each part of a value: its path, and some text that stands for its contents."""
 
 
-def fingerprint(value: Any, name: str) -> Fingerprint:
+def fingerprint(value: object, name: str) -> Fingerprint:
     """What `value` holds now. NaNs equal one another, and arrays must agree in dtype, shape and every bit."""
     return tuple(_describe(value, name, ()))
 
@@ -32,14 +32,15 @@ def difference(expected: Fingerprint, found: Fingerprint) -> str | None:
     return None
 
 
-def _describe(value: Any, path: str, within: tuple[int, ...]) -> Iterator[tuple[str, str]]:
+def _describe(value: object, path: str, within: tuple[int, ...]) -> Iterator[tuple[str, str]]:
     kind = type(value).__name__
-    parts: Iterable[tuple[str, Any]]
+    parts: Iterable[tuple[str, object]]
     if id(value) in within:
         yield path, "a cycle"
         return
     if isinstance(value, Batch):
-        extras = {name: getattr(value, name) for name in ("policy", "origins", "blocks", "env_steps")}
+        extras = {"policy": value.policy, "origins": value.origins, "blocks": value.blocks}
+        extras["env_steps"] = value.env_steps
         parts = ((f".{name}", part) for name, part in {**value.fields, **extras}.items())
     elif isinstance(value, Mapping):
         parts = sorted(((f"[{key!r}]", part) for key, part in value.items()), key=lambda pair: pair[0])
@@ -56,7 +57,7 @@ def _describe(value: Any, path: str, within: tuple[int, ...]) -> Iterator[tuple[
         yield from _describe(part, path + suffix, (*within, id(value)))
 
 
-def _leaf(value: Any) -> str | None:
+def _leaf(value: object) -> str | None:
     if value is None or isinstance(value, int | float | complex | str | bytes | range | type | Resource):
         return repr(value)
     if isinstance(value, set | frozenset):

@@ -7,7 +7,7 @@ import contextlib
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from flowrl.dataflow.actors.group import ActorGroup
 from flowrl.dataflow.runner.run import Run
@@ -78,8 +78,8 @@ def explore(
             ) from error
 
 
-def _arrivals(plan: Stream[Any], seed: int, order: Iterable[int | str], fault_rate: float) -> Arrivals:
-    if not hasattr(plan, "stages"):
+def _arrivals(plan: Stream[T], seed: int, order: Iterable[int | str], fault_rate: float) -> Arrivals:
+    if not isinstance(plan, Stream | ParallelStream):
         raise ConfigError(f"the first argument must be a plan, not a {type(plan).__name__}")
     plan.check()
     groups = [resource for resource in plan.resources.values() if isinstance(resource, ActorGroup)]
@@ -90,8 +90,7 @@ def _arrivals(plan: Stream[Any], seed: int, order: Iterable[int | str], fault_ra
 
 
 def _run(plan: Stream[T], arrivals: Arrivals) -> list[T]:
-    running: Any = Run(plan.stages, executor=arrivals).results()
-    with contextlib.closing(running):
+    with contextlib.closing(Run(plan.stages, executor=arrivals).results()) as running:
         results = list(itertools.islice(running, MAX_RESULTS + 1))
     if len(results) > MAX_RESULTS:
         raise ConfigError(f"the plan has not ended after {MAX_RESULTS} results; add | Take(n) to it")

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
+from typing import TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -16,9 +17,12 @@ from flowrl.learning.learner import Learner
 from flowrl.policies.network import step
 from flowrl.rollout.workers import RolloutWorkers
 from flowrl.testing.probes import Probe
+from flowrl.trees import Array
+
+T = TypeVar("T")
 
 
-def check_probe(plan: Stream[Any], *, gamma: float, updates: int = 500, tolerance: float = 0.1) -> None:
+def check_probe(plan: Stream[T], *, gamma: float, updates: int = 500, tolerance: float = 0.1) -> None:
     """Trains a plan inline, and raises `AssertionError` unless it has learned its probe's values and actions.
 
     The value is the network's `value`, or else its highest `q`. The action is the greedy one.
@@ -34,8 +38,7 @@ def check_probe(plan: Stream[Any], *, gamma: float, updates: int = 500, toleranc
     check_count("check_probe", "updates", updates)
     check_positive("check_probe", "tolerance", tolerance)
     probe, learner = _parts(plan)
-    running: Any = Run(plan.stages, executor=InlineExecutor()).results()
-    with contextlib.closing(running):
+    with contextlib.closing(Run(plan.stages, executor=InlineExecutor()).results()) as running:
         any(learner.updates >= updates for _ in running)
     expected = probe.values(gamma)
     values, actions = _learned(learner, np.stack([probe.observe(state) for state in expected]))
@@ -53,7 +56,7 @@ def check_probe(plan: Stream[Any], *, gamma: float, updates: int = 500, toleranc
         )
 
 
-def _parts(plan: Stream[Any]) -> tuple[type[Probe], Learner]:
+def _parts(plan: Stream[T]) -> tuple[type[Probe], Learner]:
     resources = list(plan.resources.values())
     for workers in (resource for resource in resources if isinstance(resource, RolloutWorkers)):
         env = workers.env.maker
@@ -65,7 +68,7 @@ def _parts(plan: Stream[Any]) -> tuple[type[Probe], Learner]:
     raise ConfigError("check_probe needs a plan with a Learner, and RolloutWorkers whose env is one of PROBES")
 
 
-def _learned(learner: Learner, obs: Any) -> tuple[Any, Any]:
+def _learned(learner: Learner, obs: Array) -> tuple[jax.Array, jax.Array]:
     model, weights = learner.policy.model, learner.weights()
     outputs = step(
         model.module(weights.params),

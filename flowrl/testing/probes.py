@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import types
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar, SupportsInt
 
 import gymnasium as gym
 import numpy as np
 from numpy.typing import NDArray
 
 
-class Probe(gym.Env[NDArray[np.float32], Any]):
+class Probe(gym.Env[NDArray[np.float32], np.int64]):
     """Two actions, and one of two states, observed as [-1] or [1]. By default an episode is one step."""
 
     starts: ClassVar[tuple[int, ...]] = (0,)
@@ -36,12 +36,14 @@ class Probe(gym.Env[NDArray[np.float32], Any]):
         """Updates `state`, and returns the reward and whether the episode is terminated or truncated."""
         raise NotImplementedError
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[NDArray[np.float32], dict[str, Any]]:
+    def reset(
+        self, *, seed: int | None = None, options: object = None
+    ) -> tuple[NDArray[np.float32], dict[str, object]]:
         super().reset(seed=seed)
         self.state = self.starts[self.np_random.integers(len(self.starts))]
         return self.observe(self.state), {}
 
-    def step(self, action: Any) -> tuple[NDArray[np.float32], float, bool, bool, dict[str, Any]]:
+    def step(self, action: SupportsInt) -> tuple[NDArray[np.float32], float, bool, bool, dict[str, object]]:
         reward, terminated, truncated = self.move(int(action))
         return self.observe(self.state), reward, terminated, truncated, {}
 

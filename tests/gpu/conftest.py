@@ -19,7 +19,6 @@ import jax
 from jaxlib import xla_client
 
 from flowrl.learning import devices
-from flowrl.policies import backend
 
 
 def pytest_configure(config):
@@ -104,5 +103,4 @@ def without_cpu_backend():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(jax, "devices", listed)
-        patch.setattr(backend, "_copy_to_cpu", functools.cache(backend._copy_to_cpu.__wrapped__))
         yield

@@ -13,8 +13,8 @@ from gymnasium.spaces import Box, Discrete
 from numpy.testing import assert_allclose
 
 import flowrl
+from flowrl.policies.inference.runner import PolicyRunner
 from flowrl.policies.weights import Weights
-from flowrl.rollout.acting import Actor
 from tests.learning.on_devices import run
 from tests.learning.test_learner import SPACES, TwoNumbers, climb, make, numbers, paying
 from tests.plans.toys import same
@@ -143,9 +143,9 @@ def test_the_ratio_to_a_cpu_workers_probabilities_is_near_one_and_is_no_fault(py
         learner.set_state(state)
 
         def largest_log_ratio(params):
-            actor = Actor(policy, rows, seed=0)
-            actor.load(Weights(0, params, {}), np.zeros(rows, np.float32))
-            fields = {name: value[None] for name, value in actor.act(obs[0], np.ones(rows, bool), greedy=False).items()}
+            runner, levels = PolicyRunner(policy, rows, seed=0), np.zeros(rows, np.float32)
+            acted, _ = runner.act(runner.load(Weights(0, params, {})), obs[0], levels=levels, greedy=False)
+            fields = {name: value[None] for name, value in acted.items()}
             _, outputs = learner.train(flowrl.Batch(obs=obs, reward=np.ones((1, rows), np.float32), **fields))
             return np.abs(outputs["log_ratio"]).max()
 

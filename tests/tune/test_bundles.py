@@ -34,13 +34,13 @@ def test_each_worker_has_one_and_only_default_cores_are_shared(settings, cores, 
 
 def test_shards_go_beside_the_driver():
     made = layout(apex(ApexConfig(num_workers=2, num_shards=2)), gpus=1)
-    assert (made.bundles, made.seats["replay"]) == ([{"CPU": 1, "GPU": 1}, CORE, CORE], ({}, [0, 0]))
+    assert (made.bundles, made.assignments["replay"]) == ([{"CPU": 1, "GPU": 1}, CORE, CORE], ({}, [0, 0]))
 
 
 def test_remote_envs_have_theirs():
     made = layout(ppo(PPOConfig(num_workers=2, envs_per_worker=2, remote_envs="lockstep", env_cpus=0.5)))
     assert made.bundles == [CORE] * 3 + [{"CPU": 0.5}] * 4
-    assert made.seats["workers[1].envs"] == ({"CPU": 0.5}, [5, 6])
+    assert made.assignments["workers[1].envs"] == ({"CPU": 0.5}, [5, 6])
 
 
 def test_actors_that_must_share_a_node_share_a_bundle():

@@ -7,16 +7,15 @@ import dataclasses
 import json
 import math
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import ray
 from ray.util.placement_group import PlacementGroup
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from flowrl.dataflow.actors.executor import ActorSpec
 from flowrl.dataflow.actors.placement import Placement, PlacementError, needs_of
-from flowrl.runtime.placement.nodes import Amounts, live_nodes, say_amounts, say_room, times_over
+from flowrl.runtime.placement.nodes import actor_options, live_nodes, say_amounts, say_room, times_over
 from flowrl.runtime.session import SESSION
 
 VARIABLE = "FLOWRL_BUNDLES"
@@ -49,7 +48,7 @@ class Layout:
     """Bundles of resources, and for each group, what one actor takes and each actor's bundle."""
 
     bundles: list[dict[str, float]] = dataclasses.field(default_factory=list)
-    seats: dict[str | None, tuple[dict[str, float], list[int]]] = dataclasses.field(default_factory=dict)
+    assignments: dict[str | None, tuple[dict[str, float], list[int]]] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, groups: Sequence[Group], cores: float) -> Layout:
@@ -76,7 +75,7 @@ class Layout:
         for index in range(group.size):
             if bound and group.anchors:
                 anchor, number = group.anchors[index % len(group.anchors)]
-                places.append(self.seats[anchor][1][number])
+                places.append(self.assignments[anchor][1][number])
             elif bound and group.placement.together and places:
                 places.append(places[0])
             elif needs:
@@ -86,7 +85,7 @@ class Layout:
                 places.append(index % len(self.bundles))
             bundle = self.bundles[places[-1]]
             bundle |= {name: round(bundle.get(name, 0.0) + amount, 4) for name, amount in needs.items()}
-        self.seats[group.name] = needs, places
+        self.assignments[group.name] = needs, places
 
     def describe(self, held: PlacementGroup) -> str:
         """For `VARIABLE`. Raises `PlacementError` if these bundles do not fit into those that are held."""
@@ -96,7 +95,7 @@ class Layout:
                 f"the plan needs the bundles {self.bundles}, and its trial holds {have}; "
                 "leave tune.with_resources out, and mutate no setting that changes the actors"
             )
-        return json.dumps({"id": held.id.hex(), "seats": self.seats})
+        return json.dumps({"id": held.id.hex(), "assignments": self.assignments})
 
 
 def request(groups: Sequence[Group]) -> list[dict[str, float]]:
@@ -111,18 +110,10 @@ def request(groups: Sequence[Group]) -> list[dict[str, float]]:
     return bundles
 
 
-def held_options(spec: ActorSpec) -> dict[str, Any] | None:
+def held_options(spec: ActorSpec) -> dict[str, object] | None:
     """Ray's options that put this actor into its bundle, or None if none is held for it."""
-    layout: Mapping[str, Any] = json.loads(os.environ.get(VARIABLE, "{}"))
-    if spec.group not in layout.get("seats", ()):
+    layout = json.loads(os.environ.get(VARIABLE, "{}"))
+    if spec.group not in layout.get("assignments", ()):
         return None
-    needs: Amounts
-    needs, places = layout["seats"][spec.group]
-    held = PlacementGroup(ray.PlacementGroupID.from_hex(layout["id"]))
-    return {
-        "num_cpus": needs.get("CPU", 0),
-        "num_gpus": needs.get("GPU", 0),
-        "memory": needs.get("memory"),
-        "resources": {name: amount for name, amount in needs.items() if name not in ("CPU", "GPU", "memory")},
-        "scheduling_strategy": PlacementGroupSchedulingStrategy(held, places[spec.index]),
-    }
+    needs, places = layout["assignments"][spec.group]
+    return actor_options(needs, PlacementGroup(ray.PlacementGroupID.from_hex(layout["id"])), places[spec.index])

@@ -6,7 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import ray
-from ray._private.state import available_resources_per_node
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from flowrl.runtime.ray_compat import free_resources
 
 Amounts = Mapping[str, float]
 MAX_LISTED = 8
@@ -34,13 +37,25 @@ def times_over(needs: Amounts, room: Amounts) -> float:
 
 def roomiest(nodes: Mapping[str, Node], everyone: Amounts, one: Amounts) -> Node | None:
     """The node with the most free room for `everyone`, among those that could hold `one`."""
-    free, here = available_resources_per_node(), own_node()
+    free, here = free_resources(), own_node()
 
     def merit(node: Node) -> tuple[bool, bool, float, bool]:
         now = times_over(everyone, free.get(node.id, {}))
         return now >= 1, times_over(everyone, node.total) >= 1, now, node.id == here
 
     return max((node for node in nodes.values() if times_over(one, node.total) >= 1), key=merit, default=None)
+
+
+def actor_options(needs: Amounts, group: PlacementGroup, bundle: int) -> dict[str, object]:
+    """Ray's options for an actor that takes these resources from one bundle of a placement group."""
+    custom = dict(needs)
+    return {
+        "num_cpus": custom.pop("CPU", 0),
+        "num_gpus": custom.pop("GPU", 0),
+        "memory": custom.pop("memory", None),
+        "resources": custom,
+        "scheduling_strategy": PlacementGroupSchedulingStrategy(group, bundle),
+    }
 
 
 def say_amounts(amounts: Amounts) -> str:
@@ -50,7 +65,7 @@ def say_amounts(amounts: Amounts) -> str:
 
 def say_room(names: Sequence[str]) -> str:
     """A line for each node, with how much of these resources is free there."""
-    nodes, free, here = live_nodes(), available_resources_per_node(), own_node()
+    nodes, free, here = live_nodes(), free_resources(), own_node()
     ranked = sorted(nodes.values(), key=lambda node: (node.id != here, [-node.total.get(name, 0) for name in names]))
     lines = [f"The cluster has {len(nodes)} node{'s' * (len(nodes) != 1)}:"]
     for node in ranked[:MAX_LISTED]:

@@ -7,17 +7,18 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from flowrl.dataflow.actors.executor import ActorSpec
+from flowrl.dataflow.actors.executor import ActorRef, ActorSpec, Shared
 from flowrl.dataflow.actors.group import ActorGroup
 from flowrl.dataflow.actors.placement import PlacementError, needs_of
 from flowrl.runtime.placement.bundles import held_options
 from flowrl.runtime.placement.nodes import (
     Amounts,
     Node,
+    actor_options,
     live_nodes,
     own_node,
     roomiest,
@@ -26,6 +27,7 @@ from flowrl.runtime.placement.nodes import (
     times_over,
 )
 from flowrl.runtime.placement.reservations import Reservation
+from flowrl.runtime.ray_compat import preferring
 from flowrl.runtime.session import SESSION
 
 logger = logging.getLogger("flowrl")
@@ -33,10 +35,10 @@ logger = logging.getLogger("flowrl")
 POLL_S = 0.1
 
 
-class Room(NamedTuple):
+class Allocation(NamedTuple):
     """Where an actor goes: Ray's options for it, and what to release when it ends."""
 
-    options: dict[str, Any]
+    options: dict[str, object]
     reservation: Reservation | None
 
 
@@ -47,7 +49,7 @@ class GroupState:
         self.spec = spec
         self.home: str | None = None
         self.warned = False
-        self.modules: Any = None
+        self.modules: Shared | None = None
 
     @classmethod
     def of(cls, spec: ActorSpec) -> GroupState:
@@ -69,7 +71,20 @@ class GroupState:
         return self.home
 
 
-class Search:
+class PlacedActor(ActorRef):
+    """An actor that others can be placed beside.
+
+    Attributes:
+        node: Ray's id of its node, once that is known.
+        gone: Whether it was killed or lost, or found no room.
+    """
+
+    group_state: GroupState
+    node: str | None = None
+    gone = False
+
+
+class NodeSearch:
     """One actor's search for room. It blocks, so it runs on a thread.
 
     Args:
@@ -89,13 +104,13 @@ class Search:
         self._on_waiting = on_waiting
         self._deadline = time.monotonic() + spec.placement.wait_s
 
-    def run(self) -> Room:
+    def run(self) -> Allocation:
         """Returns the room, or raises `PlacementError`."""
         if (options := held_options(self._spec)) is not None:
-            return Room(options, None)
+            return Allocation(options, None)
         return self._strictly() if self._placement.strict else self._as_well_as_possible()
 
-    def _as_well_as_possible(self) -> Room:
+    def _as_well_as_possible(self) -> Allocation:
         spec, nodes = self._spec, live_nodes()
         wish, firm = self._wished_node(nodes), _firm(spec)
         avoid = wish if wish is not None and self._crowds(nodes, wish) else None
@@ -113,7 +128,7 @@ class Search:
             )
         return room
 
-    def _strictly(self) -> Room:
+    def _strictly(self) -> Allocation:
         needs, placement = self._spec.needs, self._placement
         if placement.beside is None and not placement.together:
             nodes = live_nodes()
@@ -130,7 +145,9 @@ class Search:
                 if time.monotonic() > self._deadline or self._stop.wait(POLL_S):
                     raise self._no_room(needs, waited=True)
         if not needs:
-            return Room({"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(wish, soft=False)}, None)
+            return Allocation(
+                {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(wish, soft=False)}, None
+            )
         if times_over(needs, nodes[wish].total) < 1:
             raise self._no_room(needs, waited=False)
         return self._reserve(needs, on=wish) or self._wait_for(needs, nodes, wish)
@@ -143,9 +160,10 @@ class Search:
             return None if beside is None else own_node()
         if not (members := beside.members):
             return None
-        anchor: Any = members[spec.index % len(members)].ref
+        anchor = members[spec.index % len(members)].ref
+        assert isinstance(anchor, PlacedActor)
         if beside.placement.together and (home := anchor.group_state.find_home(nodes)) and anchor.node not in nodes:
-            return str(home)
+            return home
         while anchor.node is None and not anchor.gone and time.monotonic() < self._deadline:
             self._on_waiting()
             if self._stop.wait(POLL_S):
@@ -159,7 +177,7 @@ class Search:
         by_default = self._placement.cpus is None and not spec.cpus
         return shares_one_node and by_default and len(nodes) > 1 and spec.index >= nodes[wish].total.get("CPU", 0)
 
-    def _try(self, needs: Amounts, nodes: Mapping[str, Node], wish: str | None, avoid: str | None) -> Room | None:
+    def _try(self, needs: Amounts, nodes: Mapping[str, Node], wish: str | None, avoid: str | None) -> Allocation | None:
         """Room that is free now: on the wished node, or else off the avoided one, or else anywhere."""
         open_nodes = {
             key for key, node in nodes.items() if times_over(needs, Reservation.left_of(node.total, key)) >= 1
@@ -172,7 +190,7 @@ class Search:
             return room
         return self._reserve(needs) if open_nodes else None
 
-    def _wait_for(self, needs: Amounts, nodes: Mapping[str, Node], on: str | None) -> Room:
+    def _wait_for(self, needs: Amounts, nodes: Mapping[str, Node], on: str | None) -> Allocation:
         # Embedded Ray cannot grow, so only a reservation that is being given back is worth waiting for.
         if SESSION.embedded and all(times_over(needs, Reservation.left_of(n.total, n.id)) < 1 for n in nodes.values()):
             raise self._no_room(needs, waited=False)
@@ -183,7 +201,7 @@ class Search:
 
     def _reserve(
         self, needs: Amounts, *, on: str | None = None, off: str | None = None, patient: bool = False
-    ) -> Room | None:
+    ) -> Allocation | None:
         reservation = Reservation(needs, on=on, off=off)
         granted = False
         try:
@@ -191,17 +209,7 @@ class Search:
         finally:
             if not granted:
                 reservation.release()
-        if not granted:
-            return None
-        custom = dict(needs)
-        options = {
-            "num_cpus": custom.pop("CPU", 0),
-            "num_gpus": custom.pop("GPU", 0),
-            "memory": custom.pop("memory", None),
-            "resources": custom,
-            "scheduling_strategy": PlacementGroupSchedulingStrategy(reservation.group, 0),
-        }
-        return Room(options, reservation)
+        return Allocation(actor_options(needs, reservation.group, 0), reservation) if granted else None
 
     def _no_room(self, needs: Amounts, *, waited: bool) -> PlacementError:
         spec, placement = self._spec, self._placement
@@ -226,10 +234,10 @@ def _firm(spec: ActorSpec) -> Amounts:
     return needs_of(spec.placement, default_cpus=0)
 
 
-def _unreserved(wish: str | None, nodes: Mapping[str, Node], avoid: str | None = None, turn: int = 0) -> Room:
+def _unreserved(wish: str | None, nodes: Mapping[str, Node], avoid: str | None = None, turn: int = 0) -> Allocation:
     """Room for an actor that reserves nothing. With no wish, such actors take turns over the nodes with cores."""
     others = sorted(key for key, node in nodes.items() if key != avoid and node.total.get("CPU"))
     node = wish or (others[turn % len(others)] if others else own_node())
-    strategy = NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True)
+    strategy = preferring(node)
     # Ray puts an actor that asks for nothing at all on a random node, whatever its soft affinity. Hence one byte.
-    return Room({"num_cpus": 0, "memory": 1, "scheduling_strategy": strategy}, None)
+    return Allocation({"num_cpus": 0, "memory": 1, "scheduling_strategy": strategy}, None)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import threading
 import time
 import uuid
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import ray
 from ray.util import placement_group, placement_group_table, remove_placement_group
@@ -37,7 +37,7 @@ class Reservation:
         self._released = False
         selector = None if on is None and off is None else [{_NODE_LABEL: on or f"!{off}"}]
         name = f"{_prefix(ray.get_runtime_context().get_actor_id())}{uuid.uuid4().hex}"
-        self.group: Any = placement_group([dict(needs)], name=name, bundle_label_selector=selector)
+        self.group = placement_group([dict(needs)], name=name, bundle_label_selector=selector)
 
     def wait(self, deadline: float, stop: threading.Event, *, patient: bool) -> bool:
         """Whether it was granted in time. Unless it is `patient`, it gives up as soon as Ray finds no room."""
