@@ -9,7 +9,7 @@ demo: $(READY)  ## Train APPO on CartPole, over Ray actors, to a return of 450.
 	$(BIN)/flowrl train appo --env CartPole-v1 --stop-return 450 --stop-env-steps 2000000
 
 test: $(READY)  ## Run the tests, the docstring examples and the manual's examples.
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 test-slow: $(READY)  ## Run the long learning and endurance tests.
 	$(BIN)/pytest -m slow

@@ -1,3 +1,4 @@
+import gc
 import importlib.metadata
 import os
 import tempfile
@@ -19,10 +20,20 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.option.markexpr != "slow" and not config.option.gpu:  # Those test the code that real runs get.
         os.environ.setdefault("XLA_FLAGS", FAST_COMPILING)
+        # Many tests compile the same small functions, which a real run would not bother to cache.
+        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+        gc.set_threshold(100_000, 50, 100)  # Tracing makes many objects, and each full collection walks all of JAX.
     if "FLOWRL_CACHE_DIR" not in os.environ:  # The run's processes share a cache, which starts empty.
         folder = tempfile.TemporaryDirectory(prefix="flowrl-cache-", ignore_cleanup_errors=True)
         config.add_cleanup(folder.cleanup)
         os.environ["FLOWRL_CACHE_DIR"] = folder.name
+
+
+def pytest_collection_modifyitems(items):
+    """Puts the files that start processes first, so that the short ones even out the two workers' ends."""
+    tests = [item for item in items if isinstance(item, pytest.Function)]
+    starting = {test.path for test in tests if "ray" in test.fixturenames or "subprocess" in vars(test.module)}
+    items.sort(key=lambda item: item.path not in starting)
 
 
 @pytest.fixture(scope="session")

@@ -234,7 +234,7 @@ def test_a_run_whose_reader_is_gone_still_saves_on_a_signal(tmp_path, display):
 @pytest.mark.parametrize(
     ("number", "status", "plan"),
     [
-        (signal.SIGINT, 130, ["my_own_plan:on_ray", "--size", "1"]),
+        pytest.param(signal.SIGINT, 130, ["my_own_plan:on_ray", "--size", "1"], marks=pytest.mark.slow),
         (signal.SIGTERM, 143, ["appo", *SMALL, "--num-workers", "1"]),
     ],
 )

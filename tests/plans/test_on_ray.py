@@ -17,7 +17,7 @@ def on_ray(name, **settings):
     return plan.insert_after("ParallelRollouts", SlowFirstWorker())
 
 
-@pytest.mark.parametrize("name", ["ppo", "dqn"])
+@pytest.mark.parametrize("name", ["ppo", pytest.param("dqn", marks=pytest.mark.slow)])
 def test_a_synchronous_plan_gives_the_same_weights_inline_and_on_ray_with_a_slow_worker(name):
     settings = {"hidden_sizes": (), "normalize_obs": True, "normalize_rewards": True, "minibatches": 2}
     settings |= {"epsilon_env_steps": 64, "learning_rate": 0.01}
@@ -42,7 +42,7 @@ def test_appo_bounds_each_workers_staleness_by_its_own_requests_and_starves_nobo
         assert all(version >= earlier for (_, earlier), (version, _) in zip(history, history[2:], strict=False))
 
 
-@pytest.mark.parametrize("prefetch_batches", [0, 1])
+@pytest.mark.parametrize("prefetch_batches", [pytest.param(0, marks=pytest.mark.slow), 1])
 def test_apex_trains_on_both_workers_through_both_shards(prefetch_batches):
     plan = on_ray("apex", network=Linear, num_shards=2, prefetch_batches=prefetch_batches)
     assert ("train/Prefetch" in plan.stage_names) == bool(prefetch_batches)

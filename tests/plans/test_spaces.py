@@ -107,7 +107,6 @@ SMALL_NETWORK = {"hidden_sizes": (16,), "learning_rate": 0.01}
     ("name", "env", "settings"),
     [
         ("ppo", Nested, {**SMALL_NETWORK, "normalize_obs": True}),
-        ("appo", Nested, SMALL_NETWORK),
         ("sac", NestedBoxes, {**SMALL_NETWORK, "temperature": 0.05, "batch_size": 64, "rows_per_env_step": 8}),
         ("impala", MaskInInfo, SMALL_NETWORK),
         ("a3c", MaskInObservation, SMALL_NETWORK),
@@ -115,7 +114,8 @@ SMALL_NETWORK = {"hidden_sizes": (16,), "learning_rate": 0.01}
         ("apex", MaskInObservation, SMALL_NETWORK),
         ("sac", MaskInInfo, SMALL_NETWORK),
         ("r2d2", MaskInInfo, {**SMALL_NETWORK, "memory_size": 4}),
-        ("a2c", Pixels, CNN),
+        pytest.param("appo", Nested, SMALL_NETWORK, marks=pytest.mark.slow),
+        pytest.param("a2c", Pixels, CNN, marks=pytest.mark.slow),
         *[pytest.param(name, LargerPixels, CNN, marks=pytest.mark.slow) for name in ("ppo", "dqn")],
     ],
     ids=lambda value: getattr(value, "__name__", value if isinstance(value, str) else ""),
@@ -133,3 +133,11 @@ def test_a_plan_learns_the_answer_and_its_exported_policy_gives_it(name, env, se
         rewards.append(one.step(policy.act(obs, mask=info.get("action_mask")))[1])
     assert np.mean(rewards) >= 0.95
     assert dtypes == ({"uint8"} if pixels else set())
+
+
+def test_pixels_reach_the_learner_as_bytes_and_the_exported_policy_takes_them(tmp_path):
+    dtypes = set()
+    plan = make_plan("a2c", env=Pixels, **CNN) | flowrl.Tap(lambda result: dtypes.add(result.batch.obs.dtype.name))
+    flowrl.train(plan, stop_updates=2, run_dir=tmp_path, progress=False)
+    assert dtypes == {"uint8"}
+    assert flowrl.load_policy(tmp_path).act(Pixels().reset(seed=0)[0]) in Pixels.action_space

@@ -5,7 +5,7 @@ import pytest
 
 from tests.runtime.apart import ROOT, environment, observe
 
-pytestmark = pytest.mark.timeout(700)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(700)]  # Each starts a cluster, and waits for nodes to die.
 
 
 @pytest.fixture(scope="module")
@@ -76,13 +76,11 @@ def benchmark(home, name, flags):
     return done.stdout
 
 
-@pytest.mark.slow
 def test_apex_goes_on_learning_without_a_worker_a_shard_and_a_node(tmp_path):
     flags = "--plans apex --mark 60 --kill-every-env-steps 3000 --quick-health-checks"
     assert "apex: passed" in benchmark(tmp_path, "cluster_faults.py", flags)
 
 
-@pytest.mark.slow
 def test_a_short_soak_replaces_each_killed_worker_and_keeps_memory_flat(tmp_path):
     flags = "--minutes 0.25 --kill-every-s 6 --mark 0 --capacity 10000 --noise-mb 20"
     assert "soak: passed" in benchmark(tmp_path, "soak.py", flags)
