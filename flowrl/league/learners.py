@@ -191,7 +191,7 @@ class LearnerActors(ReplayBuffer, Trainer):
             )
 
     def _finds_gpus(self) -> bool:
-        if devices.is_accelerator(devices.find_devices(None)[0]):
+        if devices.finds_accelerator():
             return True
         if not isinstance(self.executor, RayExecutor):
             return False
@@ -246,7 +246,7 @@ class _LearnerHost:
         index: int,
         restart: int,
     ) -> None:
-        if has_gpus and index == restart == 0 and not devices.is_accelerator(devices.find_devices(None)[0]):
+        if has_gpus and index == restart == 0 and not devices.finds_accelerator():
             logger.warning(
                 "the learners have reserved GPUs, but JAX finds none, so they train on the CPU; install JAX's GPU build"
             )

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from flowrl.trees import Tree
 
 
 class Gradients(NamedTuple):
@@ -17,7 +19,7 @@ class Gradients(NamedTuple):
     """
 
     policy: str
-    values: dict[str, dict[str, Any]]
-    metrics: dict[str, dict[str, Any]]
+    values: dict[str, dict[str, Tree]]
+    metrics: dict[str, dict[str, Tree]]
     rows: int
     weights_version: int

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import NoReturn
 
 import jax
 import numpy as np
@@ -13,9 +13,12 @@ import numpy as np
 from flowrl.batch import Batch
 from flowrl.learning.gradients import Gradients
 from flowrl.learning.transitions import outputs_for
+from flowrl.learning.updates.minibatches import Fields
 from flowrl.learning.updates.objective import Evaluated, Objective, Snapshot
 from flowrl.policies import backend
+from flowrl.policies.network import Module
 from flowrl.policies.weights import Weights
+from flowrl.trees import Tree
 
 
 class LearnerHandle:
@@ -28,11 +31,11 @@ class LearnerHandle:
         self._objective = objective
         self._guards_filler = False
 
-    def compile(self, function: Callable[[Any, Batch], Any]) -> Callable[[Weights, Batch], Any]:
+    def compile(self, function: Callable[[Module, Batch], Tree]) -> Callable[[Weights, Batch], Tree]:
         """See `Learner.compile`."""
         return self._objective.model.compile(function)
 
-    def outputs(self, weights: Weights, batch: Batch) -> dict[str, Any]:
+    def outputs(self, weights: Weights, batch: Batch) -> dict[str, Tree]:
         """See `Learner.outputs`."""
         given = self._objective.for_loss(batch, warns=False)  # The learner does, once for all workers.
         return outputs_for(batch, given, self._outputs(*_arguments(weights, given, 0)))
@@ -47,38 +50,38 @@ class LearnerHandle:
         return Gradients(self.policy_name, values, metrics, batch.valid_rows, weights.version)
 
     @functools.cached_property
-    def _outputs(self) -> Any:
-        def outputs(at: Snapshot, fields: Any) -> dict[str, Any]:
+    def _outputs(self) -> Callable[[Snapshot, Fields], Fields]:
+        def outputs(at: Snapshot, fields: Fields) -> dict[str, Tree]:
             evaluated = _evaluate(self._objective, at._replace(target=at.params), fields)
             return {name: value for step in evaluated.values() for name, value in step.outputs.items()}
 
         return jax.jit(outputs)
 
     @functools.cached_property
-    def _gradients(self) -> Any:
-        def gradients(guards_filler: bool, at: Snapshot, fields: Any) -> Any:
+    def _gradients(self) -> Callable[[bool, Snapshot, Fields], Tree]:
+        def gradients(guards_filler: bool, at: Snapshot, fields: Fields) -> Tree:
             objective = dataclasses.replace(self._objective, guards_filler=guards_filler)
             evaluated = _evaluate(objective, at, fields).items()
             return {name: step.gradients for name, step in evaluated}, {name: step.metrics for name, step in evaluated}
 
         return jax.jit(gradients, static_argnums=0)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return LearnerHandle, (self.name, self.policy_name, self.weights_key, self._objective)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"on a worker, the learner {self.__dict__.get('name')!r} is a handle, with no {name!r}")
 
     def __repr__(self) -> str:
         return self.name
 
 
-def _evaluate(objective: Objective, at: Snapshot, fields: Any) -> dict[str, Evaluated]:
+def _evaluate(objective: Objective, at: Snapshot, fields: Fields) -> dict[str, Evaluated]:
     batch = objective.prepared(at, Batch.unchecked(fields))
     return {name: objective.evaluate(name, at, batch) for name in objective.steps}
 
 
-def _arguments(weights: Weights, batch: Batch, seed: int) -> tuple[Snapshot, Any]:
+def _arguments(weights: Weights, batch: Batch, seed: int) -> tuple[Snapshot, Fields]:
     key = np.array([0, seed], np.uint32)
     updates = backend.to_cpu(np.int32(weights.version))  # One array on the CPU keeps the whole call there.
     return Snapshot(

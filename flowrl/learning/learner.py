@@ -8,7 +8,7 @@ import functools
 import itertools
 import logging
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -19,10 +19,12 @@ from flowrl.batch import DEFAULT_POLICY, Batch
 from flowrl.dataflow.context import derive_seed
 from flowrl.dataflow.resource import Resource
 from flowrl.errors import ConfigError, NonFiniteError, check_count
-from flowrl.learning import devices, fitting
+from flowrl.learning import fitting
+from flowrl.learning.compiled import CompiledUpdate
+from flowrl.learning.devices import Devices
 from flowrl.learning.gradients import Gradients
-from flowrl.learning.guarding import GuardedUpdate
 from flowrl.learning.handle import LearnerHandle
+from flowrl.learning.local_devices import local_devices
 from flowrl.learning.saved_policies import SavedPolicies, naming_misfit
 from flowrl.learning.single_trainer import SingleTrainer
 from flowrl.learning.transitions import outputs_for
@@ -34,8 +36,10 @@ from flowrl.limits import MAX_UPDATES
 from flowrl.losses.context import Loss, Prepare
 from flowrl.policies.encoding.actions import warn_of_bounds
 from flowrl.policies.moments import to_start_from
+from flowrl.policies.network import Module
 from flowrl.policies.policy import Policy
 from flowrl.policies.weights import Weights
+from flowrl.trees import State, Tree
 from flowrl.visibility import internal, internal_attributes
 
 logger = logging.getLogger("flowrl")
@@ -82,7 +86,7 @@ class Learner(Resource, SingleTrainer):
         epochs: int = 1,
         minibatches: int = 1,
         shuffle: Literal["columns", "rows"] = "columns",
-        schedules: Mapping[str, Callable[[Any], Any]] | None = None,
+        schedules: Mapping[str, optax.Schedule] | None = None,
         num_devices: int | None = None,
         bfloat16: bool = False,
         seed: int = 0,
@@ -116,7 +120,8 @@ class Learner(Resource, SingleTrainer):
 
         It outlives the run. On a GPU its arrays are overwritten by the next update.
         """
-        return devices.on_ordinary_devices(self._current)
+        state = self._current  # JAX will not combine the arrays of the one-thread CPU with any others, so copy those.
+        return state if state.key.devices() <= set(jax.local_devices()) else jax.device_put(jax.device_get(state))
 
     @property
     def _current(self) -> TrainState:
@@ -124,7 +129,7 @@ class Learner(Resource, SingleTrainer):
             raise ConfigError(f"{self.name} has not been started; run its plan, or use it in a with block")
         return self._state
 
-    def train(self, batch: Batch) -> tuple[dict[str, float], dict[str, Any]]:
+    def train(self, batch: Batch) -> tuple[dict[str, float], dict[str, Tree]]:
         """Runs all of a batch's updates. Returns their mean metrics, and the loss's outputs in row order.
 
         A step that did not run, because it was not due or all rows were filler, has no metrics.
@@ -139,36 +144,36 @@ class Learner(Resource, SingleTrainer):
         dense &= self.prepare is None  # It may mask rows.
         layout = self._layout(given.length, given.columns // given.blocks, given.blocks, dense)
         order = layout.shuffle(self.seed, self.updates)
-        state, report = self._update.train(self._current, self._scales, given, order, layout)
-        if self._compiled.in_place:
+        state, report = self._compiled.train(self._current, self._scales, given, order, layout)
+        if self._devices.in_place:
             self._state, self._weights = state, None
-        return self._adopt(state, report), outputs_for(batch, given, report.outputs)
+        return self._accept(state, report), outputs_for(batch, given, report.outputs)
 
     def apply(self, gradients: Gradients) -> dict[str, float]:
         """Makes one update from gradients that were computed elsewhere, and returns their metrics."""
-        return self._adopt(
+        return self._accept(
             *self._compiled.apply(self._current, gradients.values, gradients.metrics, gradients.rows > 0)
         )
 
     def weights(self) -> Weights:
         """An immutable snapshot of the current weights, with the normalizers that training will use next."""
         if self._weights is None:
-            params, variables = map(self._compiled.to_host, (self._current.params, self._current.variables))
+            params, variables = map(self._devices.to_host, (self._current.params, self._current.variables))
             self._weights = Weights(self.updates, params, self._scales, variables)
         return self._weights
 
-    def module(self) -> Any:
+    def module(self) -> Module:
         """The Flax module with the current weights. It takes observations that are already normalized."""
         return self.policy.model.module(jax.tree.map(jnp.asarray, dict(self.weights().params)))
 
-    def compile(self, function: Callable[[Any, Batch], Any]) -> Callable[[Weights, Batch], Any]:
+    def compile(self, function: Callable[[Module, Batch], Tree]) -> Callable[[Weights, Batch], Tree]:
         """Compiles `function(model, batch)` for the CPU, with the batch as a loss would get it.
 
         The result takes `(context.weights(learner), batch)` and returns NumPy arrays. It works on workers.
         """
         return self.policy.model.compile(function)
 
-    def outputs(self, weights: Weights, batch: Batch) -> dict[str, Any]:
+    def outputs(self, weights: Weights, batch: Batch) -> dict[str, Tree]:
         """The loss's outputs at these weights, which also stand in for the target. It works on workers."""
         return self.shared_handle.outputs(weights, batch)
 
@@ -183,16 +188,16 @@ class Learner(Resource, SingleTrainer):
     def _layout(self, length: int, columns: int, blocks: int, dense: bool) -> Layout:
         by_rows = self.shuffle == "rows" and not self.policy.model.recurrent
         return checked_layout(
-            length, columns, blocks, self.epochs, self.minibatches, by_rows, len(self._devices), dense
+            length, columns, blocks, self.epochs, self.minibatches, by_rows, len(self._devices.members), dense
         )
 
     def keep_target(self, *, every_updates: int, tau: float) -> None:
         """Keeps a target network from now on, which moves inside the compiled call. See `UpdateTargetNetwork`."""
-        self._compile(TargetRule(every_updates, tau))
+        self._compiled = CompiledUpdate(self._objective, TargetRule(every_updates, tau), self._devices)
         self._add_target()
 
     @internal
-    def like(self, policy: Policy, seed: int, state: dict[str, Any] | None) -> Learner:
+    def like(self, policy: Policy, seed: int, state: State) -> Learner:
         """A started learner for another policy of the same kind. It shares this one's compiled functions.
 
         It has the saved `state`, or else the first weights that `seed` gives.
@@ -211,12 +216,12 @@ class Learner(Resource, SingleTrainer):
             step.paths(self.policy.model)
         if self.bfloat16:
             require_wide_layers(self.policy.model)
-        devices.check_state_fits(self._objective, self._devices)
+        fitting.check_state_fits(self._objective, in_place=self._devices.in_place)
 
     def start(self) -> None:
         self._state = None
         self._initial_optimizers = jax.jit(self._objective.initial_optimizers)
-        self._compile(None)
+        self._compiled = CompiledUpdate(self._objective, None, self._devices)
         model = self.policy.model
         warn_of_bounds(self.policy.name, model.decoder.space)
         trained = {path for step in self.steps.values() for path in step.paths(model)}
@@ -237,24 +242,24 @@ class Learner(Resource, SingleTrainer):
         in_float32 = dataclasses.replace(self._objective, bfloat16=False)  # A CPU would only be slower.
         return LearnerHandle(self.name, self.policy.name, self.weights_key, in_float32)
 
-    def get_state(self) -> dict[str, Any]:
-        state = jax.tree.map(np.array, self._current) if self._compiled.in_place else jax.device_get(self._current)
+    def get_state(self) -> State:
+        state = jax.tree.map(np.array, self._current) if self._devices.in_place else jax.device_get(self._current)
         optimizers = {name: jax.tree.leaves(optimizer) for name, optimizer in state.optimizers.items()}
         return {**state._asdict(), "optimizers": optimizers, "scales": self._scales}
 
-    def check_state(self, state: dict[str, Any]) -> None:
+    def check_state(self, state: State) -> None:
         fitting.check_params(self.policy.model, state["params"])
         if "optimizers" in state:
             fitting.check_optimizers(self._objective, state["optimizers"])
 
-    def set_state(self, state: dict[str, Any]) -> None:
+    def set_state(self, state: State) -> None:
         optimizers = {
             name: jax.tree.unflatten(jax.tree.structure(optimizer), state["optimizers"][name])
             for name, optimizer in self._current.optimizers.items()
         }
         variables = {name: state["variables"].get(name, own) for name, own in self._current.variables.items()}
         restored = TrainState(state["params"], state["target"], optimizers, variables, state["key"], state["updates"])
-        self._take(self._compiled.place(restored), int(restored.updates))
+        self._take(self._compiled.devices.place(restored), int(restored.updates))
         self._scales = state["scales"]
 
     def check_init_from(self, saved: SavedPolicies) -> bool:
@@ -273,23 +278,24 @@ class Learner(Resource, SingleTrainer):
         self.policy.set_state(to_start_from(name, saved.normalizers[name], int(state["updates"])))
         self.set_state({**self.get_state(), "params": state["params"], "scales": state["scales"]})
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in super().__getstate__().items() if name != "_devices"}
 
     def _initialize(self, seed: int) -> None:
         params = self._objective.model.initial_params(seed)
-        key = np.array([0, derive_seed(self.seed, self.policy.name, "loss")], np.uint32)
+        loss_seed = derive_seed(self.seed, self.policy.name, "loss")
+        key, updates = jax.device_put((np.array([0, loss_seed], np.uint32), np.int32(0)))
         variables = self._objective.initial_variables()
-        state = TrainState(params, None, self._initial_optimizers(params), variables, key, np.int32(0))
-        self._take(self._compiled.place(state), 0)
+        state = TrainState(params, None, self._initial_optimizers(params), variables, key, updates)
+        self._take(self._compiled.devices.place(state), 0)
 
     def _add_target(self) -> None:
-        if self._target_rule is not None and self._state is not None and self._state.target is None:
-            self._state = self._compiled.place(self._state._replace(target=self._state.params))
+        if self._compiled.target_rule is not None and self._state is not None and self._state.target is None:
+            self._state = self._compiled.devices.place(self._state._replace(target=self._state.params))
 
     @functools.cached_property
-    def _devices(self) -> list[Any]:
-        return devices.find_devices(self.num_devices)
+    def _devices(self) -> Devices:
+        return local_devices(self.num_devices)
 
     @functools.cached_property
     def _objective(self) -> Objective:
@@ -301,15 +307,7 @@ class Learner(Resource, SingleTrainer):
         """One handle for all calls on the driver, so that they compile once."""
         return self.handle()
 
-    def _compile(self, target_rule: TargetRule | None) -> None:
-        self._target_rule = target_rule
-        self._update = GuardedUpdate(self._objective, target_rule, self._devices)
-
-    @property
-    def _compiled(self) -> devices.CompiledUpdate:
-        return self._update.compiled
-
-    def _adopt(self, state: TrainState, report: Report) -> dict[str, float]:
+    def _accept(self, state: TrainState, report: Report) -> dict[str, float]:
         made, finite, *means = np.asarray(report.numbers).tolist()
         before, updates = self.updates, self.updates + int(made)
         metrics = {

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from flowrl.batch import Batch
-from flowrl.trees import map_leaves
+from flowrl.trees import Array, Tree, map_leaves
 
 
 def as_transitions(batch: Batch) -> Batch:
@@ -24,12 +22,12 @@ def as_transitions(batch: Batch) -> Batch:
     return Batch.unchecked(fields, batch.policy, (), batch.blocks, batch.env_steps)
 
 
-def in_rows_of(batch: Batch, values: NDArray[Any]) -> NDArray[Any]:
+def in_rows_of(batch: Batch, values: Array) -> Array:
     """Puts values for `as_transitions(batch)`, [1, T * B, ...], at the batch's own rows: [T, B, ...]."""
     return values.reshape(batch.columns, batch.length, *values.shape[2:]).swapaxes(0, 1)
 
 
-def outputs_for(batch: Batch, given: Batch, outputs: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
+def outputs_for(batch: Batch, given: Batch, outputs: Mapping[str, Tree]) -> dict[str, Array]:
     """A loss's outputs in the batch's rows, where the loss was `given` either that batch or its transitions."""
     arrays = {name: np.asarray(value) for name, value in outputs.items()}
     return arrays if given.length == batch.length else {name: in_rows_of(batch, one) for name, one in arrays.items()}

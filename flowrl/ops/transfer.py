@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
 
 from flowrl.batch import Batch
@@ -30,10 +29,10 @@ class TransferToDevice(Operator[Batch, Batch]):
         self.num_devices = None if num_devices is None else check_count("TransferToDevice", "num_devices", num_devices)
 
     def setup(self, context: Context) -> None:
-        from flowrl.learning import devices  # Only now, so that operators can be imported without JAX.
+        from flowrl.learning.local_devices import local_devices  # Only now, so that operators load without JAX.
 
-        self._transfer = functools.partial(devices.TransferredBatch.of, devices=devices.find_devices(self.num_devices))
+        self._devices = local_devices(self.num_devices)
 
     def process(self, item: Batch) -> Iterator[Batch]:
         expect(item, Batch, "put it before the stage that trains")
-        yield self._transfer(item)
+        yield self._devices.transfer(item)

@@ -9,16 +9,14 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
+from flowrl.policies.jax_compat import CALLS, Atom, ClosedJaxpr, JaxprEqn, Literal
 from flowrl.trees import Tree
 
 _BILINEAR = ("dot_general", "conv_general_dilated")
-_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 
 
 class _Source(enum.IntEnum):
@@ -37,12 +35,12 @@ def masked_gradient(function: Callable[[Tree], tuple[jax.Array, Tree]], params: 
     return jax.tree.unflatten(jax.tree.structure(params), gradients), extra
 
 
-def _run(traced: ClosedJaxpr, arguments: Sequence[Any], sources: Sequence[_Source]) -> list[Any]:
+def _run(traced: ClosedJaxpr, arguments: Sequence[jax.Array], sources: Sequence[_Source]) -> list[jax.Array]:
     jaxpr = traced.jaxpr
     known = {name: (value, _Source.FORWARD) for name, value in zip(jaxpr.constvars, traced.consts, strict=True)}
     known.update(zip(jaxpr.invars, zip(arguments, sources, strict=True), strict=True))
 
-    def read(atom: Any) -> tuple[Any, _Source]:
+    def read(atom: Atom) -> tuple[Tree, _Source]:
         return (atom.val, _Source.CONSTANT) if isinstance(atom, Literal) else known[atom]
 
     for equation in jaxpr.eqns:
@@ -54,10 +52,10 @@ def _run(traced: ClosedJaxpr, arguments: Sequence[Any], sources: Sequence[_Sourc
     return [read(atom)[0] for atom in jaxpr.outvars]
 
 
-def _apply(equation: JaxprEqn, operands: list[Any], sources: list[_Source]) -> list[Any]:
+def _apply(equation: JaxprEqn, operands: list[jax.Array], sources: list[_Source]) -> list[jax.Array]:
     name = equation.primitive.name
-    if name in _CALLS:
-        return _run(equation.params[_CALLS[name]], operands, sources)
+    if name in CALLS:
+        return _run(equation.params[CALLS[name]], operands, sources)
     if name in ("checkpoint", "remat2"):
         return _run(ClosedJaxpr(equation.params["jaxpr"], ()), operands, sources)
     cotangents = [value for value, source in zip(operands, sources, strict=True) if source == _Source.COTANGENT]
@@ -77,7 +75,7 @@ def _apply(equation: JaxprEqn, operands: list[Any], sources: list[_Source]) -> l
     return [result]
 
 
-def _with_the_rule(parameter: Any, sources: Sequence[_Source]) -> Any:
+def _with_the_rule(parameter: object, sources: Sequence[_Source]) -> object:
     """Rewrites the body of a loop, or the branches of a condition. Any other parameter stays as it is."""
     if type(parameter) is tuple:
         return tuple(_with_the_rule(part, sources) for part in parameter)

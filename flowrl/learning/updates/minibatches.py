@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,13 @@ from numpy.typing import NDArray
 
 from flowrl.batch import Batch
 from flowrl.errors import ConfigError
-from flowrl.trees import map_leaves
+from flowrl.trees import Array, Tree, map_leaves
+
+Fields: TypeAlias = dict[str, Tree]
+"""A batch's fields, or a loss's outputs, by name."""
+
+Order: TypeAlias = NDArray[np.int32]
+"""Which rows or columns each update takes. See `Layout.shuffle`."""
 
 
 class Layout(NamedTuple):
@@ -44,16 +50,7 @@ class Layout(NamedTuple):
     def updates(self) -> int:
         return self.blocks * self.epochs * self.minibatches
 
-    def check(self) -> None:
-        if self.units % self.minibatches:
-            divisors = [n for n in range(1, self.units + 1) if self.units % n == 0]
-            nearest = min(divisors, key=lambda n: abs(n - self.minibatches))
-            raise ConfigError(
-                f"minibatches={self.minibatches} does not divide a batch's {self.units} "
-                f"{'rows' if self.by_rows else 'columns'}; use a divisor, such as {nearest}"
-            )
-
-    def shuffle(self, seed: int, updates: int) -> NDArray[np.int32] | None:
+    def shuffle(self, seed: int, updates: int) -> Order | None:
         """Which units each update takes, as [device, block, update, share], with `units` for padding.
 
         NumPy draws it, since XLA's sort would take longer than the small updates themselves.
@@ -66,7 +63,7 @@ class Layout(NamedTuple):
         order = _padded(order, 2, self.devices, self.units)
         return np.moveaxis(order.reshape(*order.shape[:2], self.devices, -1), 2, 0)
 
-    def select(self, fields: dict[str, Any], chosen: jax.Array) -> Batch:
+    def select(self, fields: Fields, chosen: jax.Array) -> Batch:
         """The minibatch of the chosen units. Single rows become columns with T = 1."""
         real = self.devices == 1 or chosen < self.units
         chosen = jnp.where(real, chosen, 0)
@@ -101,22 +98,27 @@ def checked_layout(
 ) -> Layout:
     """Raises `ConfigError` if the minibatches do not divide a block."""
     layout = Layout(length, columns, blocks, epochs, minibatches, by_rows, devices, dense and devices == 1)
-    layout.check()
+    if (units := layout.units) % minibatches:
+        nearest = min((n for n in range(1, units + 1) if units % n == 0), key=lambda n: abs(n - minibatches))
+        raise ConfigError(
+            f"minibatches={minibatches} does not divide a batch's {units} {'rows' if by_rows else 'columns'}; "
+            f"use a divisor, such as {nearest}"
+        )
     return layout
 
 
-def split(fields: Mapping[str, Any], blocks: int, devices: int) -> dict[str, Any]:
+def split(fields: Mapping[str, Tree], blocks: int, devices: int) -> Fields:
     """The fields as [device, block, T, columns, ...], padded with filler so that the devices get as many."""
 
-    def split_leaf(leaf: NDArray[Any]) -> NDArray[Any]:
+    def split_leaf(leaf: Array) -> Array:
         blocked = _padded(leaf.reshape(len(leaf), blocks, -1, *leaf.shape[2:]), 2, devices, 0)
         return blocked.reshape(len(leaf), blocks, devices, -1, *leaf.shape[2:]).swapaxes(0, 2)
 
-    shares: dict[str, Any] = map_leaves(split_leaf, fields)
+    shares: Fields = map_leaves(split_leaf, fields)
     return shares
 
 
-def _padded(array: NDArray[Any], axis: int, multiple: int, fill: int) -> NDArray[Any]:
+def _padded(array: Array, axis: int, multiple: int, fill: int) -> Array:
     missing = -array.shape[axis] % multiple
     if not missing:
         return array

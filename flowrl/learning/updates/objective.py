@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +16,19 @@ from flowrl.batch import Batch
 from flowrl.errors import ConfigError, check_count, suggest
 from flowrl.learning.transitions import as_transitions
 from flowrl.learning.updates.masked_gradient import masked_gradient
+from flowrl.learning.updates.minibatches import Fields
 from flowrl.learning.updates.precision import in_bfloat16
-from flowrl.losses.context import Loss, LossContext, Prepare
-from flowrl.policies.model import Model, Params
+from flowrl.losses.context import Loss, LossContext, LossResult, Prepare
+from flowrl.policies.jax_compat import read_inputs
+from flowrl.policies.model import Model
+from flowrl.policies.network import Module
+from flowrl.policies.weights import Params
+from flowrl.trees import Array, Tree
 from flowrl.visibility import internal
 
 logger = logging.getLogger("flowrl")
+
+Metrics: TypeAlias = Mapping[str, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,16 +73,16 @@ class Snapshot(NamedTuple):
     target: Params | None
     scales: Params
     variables: Params
-    key: Any
-    updates: Any
+    key: jax.Array | Array
+    updates: jax.Array
 
 
 class Evaluated(NamedTuple):
     """One step's gradients and metrics, both means over the valid rows of all devices, and its outputs."""
 
-    gradients: dict[str, Any]
-    metrics: dict[str, Any]
-    outputs: dict[str, Any]
+    gradients: Params
+    metrics: Metrics
+    outputs: Fields
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,19 +96,19 @@ class Objective:
     model: Model
     steps: Mapping[str, LearningStep]
     prepare: Prepare | None
-    schedules: Mapping[str, Callable[[Any], Any]]
+    schedules: Mapping[str, optax.Schedule]
     bfloat16: bool = False
     guards_filler: bool = False
 
-    def module(self, params: Params) -> Any:
+    def module(self, params: Params) -> Module:
         module = self.model.module(params)
         return in_bfloat16(module) if self.bfloat16 else module
 
-    def initial_optimizers(self, params: Params) -> dict[str, Any]:
+    def initial_optimizers(self, params: Params) -> dict[str, optax.OptState]:
         steps = self.steps.items()
         return {name: step.optimizer.init({p: params[p] for p in step.paths(self.model)}) for name, step in steps}
 
-    def initial_variables(self) -> dict[str, Any]:
+    def initial_variables(self) -> Params:
         declared = [getattr(step.loss, "variables", {}) for step in self.steps.values()]
         return {name: jnp.float32(value) for variables in declared for name, value in variables.items()}
 
@@ -143,15 +150,14 @@ class Objective:
         return {}
 
     def _reads_only_discount(self, batch: Batch) -> bool:
-        def losses(discount: jax.Array, steps: jax.Array, params: Params, fields: dict[str, Any]) -> Any:
+        def losses(discount: jax.Array, steps: jax.Array, params: Params, fields: Fields) -> list[LossResult]:
             at = Snapshot(params, params, {}, self.initial_variables(), jnp.zeros(2, jnp.uint32), jnp.int32(0))
             prepared = self._with_added(at, Batch.unchecked({**fields, "discount": discount, "steps": steps}), None)
             observed, context = self.model.with_observations(prepared, {}), self.context(at, 0, None)
             return [step.loss(self.module(params), observed, context) for step in self.steps.values()]
 
-        jaxpr = jax.make_jaxpr(losses)(batch.discount, batch.steps, self.model.shapes, batch.fields).jaxpr
-        read = {id(operand) for equation in jaxpr.eqns for operand in equation.invars}
-        return id(jaxpr.invars[0]) in read and id(jaxpr.invars[1]) not in read
+        discount, steps, *_ = read_inputs(losses, batch.discount, batch.steps, self.model.shapes, batch.fields)
+        return discount and not steps
 
     def prepared(self, at: Snapshot, batch: Batch, axis_name: str | None = None) -> Batch:
         """The batch with clean filler, scaled rewards and the fields of `prepare`. Observations stay raw."""
@@ -171,7 +177,7 @@ class Objective:
         observed = self.model.with_observations(batch, at.scales)
         valid = batch.valid
 
-        def summed_loss(trained: Params) -> tuple[jax.Array, Any]:
+        def summed_loss(trained: Params) -> tuple[jax.Array, Tree]:
             result = step.loss(self.module({**at.params, **trained}), observed, context)
             per_row, metrics, outputs = _checked(result, valid.shape)
             return jnp.where(valid, per_row, 0).sum(), ({"loss": per_row, **metrics}, outputs)
@@ -193,7 +199,7 @@ def _within(path: str, part: str) -> bool:
     return path == part or path.startswith(f"{part}/")
 
 
-def _checked(result: Any, shape: tuple[int, ...]) -> Any:
+def _checked(result: LossResult, shape: tuple[int, ...]) -> LossResult:
     if not (isinstance(result, tuple) and len(result) == 3 and all(isinstance(r, Mapping) for r in result[1:])):
         raise TypeError("a loss must return (per_row, metrics, outputs), where the last two are dicts")
     per_row, metrics, outputs = result

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import jax.numpy as jnp
 from flax import nnx
 
 from flowrl.errors import ConfigError
 from flowrl.policies.model import Model
+from flowrl.policies.network import Module
 
 WIDE = 128
 """A linear layer with fewer inputs or outputs stays in float32. That spares the heads, whose digits matter most."""
 
 
-def in_bfloat16(module: Any) -> Any:
+def in_bfloat16(module: Module) -> Module:
     """Switches a module's convolutions and wide linear layers over, and returns it."""
     for layer in _wide_layers(module):
         layer.dtype = jnp.bfloat16
@@ -31,7 +30,7 @@ def require_wide_layers(model: Model) -> None:
         )
 
 
-def _wide_layers(module: Any) -> list[Any]:
+def _wide_layers(module: Module) -> list[nnx.Conv | nnx.Linear]:
     return [
         layer
         for _, layer in nnx.iter_modules(module)

@@ -4,17 +4,32 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple, Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from flowrl.batch import Batch
-from flowrl.learning.updates import minibatches
-from flowrl.learning.updates.objective import Evaluated, Objective, Snapshot
-from flowrl.policies.model import Params
+from flowrl.learning.updates.minibatches import Fields, Layout
+from flowrl.learning.updates.objective import Metrics, Objective, Snapshot
+from flowrl.policies.weights import Params
+from flowrl.trees import Tree
+
+Flag: TypeAlias = jax.Array | bool
+"""A traced boolean, or a Python one where it is known while tracing, which spares the selections."""
+
+
+class DeviceAxis(Protocol):
+    """What an update needs of its `Devices`."""
+
+    @property
+    def axis_name(self) -> str | None: ...
+
+    def total(self, value: jax.Array) -> jax.Array: ...
+
+    def gather(self, share: jax.Array, columns: int) -> jax.Array: ...
 
 
 class TrainState(NamedTuple):
@@ -22,13 +37,16 @@ class TrainState(NamedTuple):
 
     params: Params
     target: Params | None
-    optimizers: dict[str, Any]
+    optimizers: dict[str, optax.OptState]
     variables: Params
-    key: Any
-    updates: Any
+    key: jax.Array
+    updates: jax.Array
 
     def snapshot(self, scales: Params) -> Snapshot:
         return Snapshot(self.params, self.target, scales, self.variables, self.key, self.updates)
+
+
+_Round: TypeAlias = Callable[[TrainState, Tree], tuple[TrainState, Tree]]
 
 
 class TargetRule(NamedTuple):
@@ -50,8 +68,8 @@ class Report:
         names: Each metric's step and name.
     """
 
-    numbers: Any
-    outputs: dict[str, Any]
+    numbers: jax.Array
+    outputs: Fields
     names: tuple[tuple[str, str], ...] = dataclasses.field(metadata={"static": True})
 
 
@@ -66,11 +84,11 @@ class Update:
 
     objective: Objective
     target_rule: TargetRule | None
-    axis_name: str | None = None
+    devices: DeviceAxis
     in_place: bool = False
 
     def train(
-        self, state: TrainState, scales: Params, fields: dict[str, Any], order: Any, layout: minibatches.Layout
+        self, state: TrainState, scales: Params, fields: Fields, order: jax.Array | None, layout: Layout
     ) -> tuple[TrainState, Report]:
         """Runs every block, epoch and minibatch.
 
@@ -82,34 +100,46 @@ class Update:
             layout: How `fields` and `order` were made.
         """
 
-        def train_block(state: TrainState, block: Any) -> tuple[TrainState, Any]:
+        def train_block(state: TrainState, block: Tree) -> tuple[TrainState, Tree]:
             fields, order = block
             fields = self._prepare(state, scales, fields, layout.dense)
             if order is not None:
-                fields = jax.tree.map(lambda leaf: self._whole(leaf, layout), fields)
+                fields = jax.tree.map(lambda leaf: self.devices.gather(leaf, layout.columns), fields)
             updates = layout.epochs * layout.minibatches
             state, (sums, outputs) = self._scan(
                 lambda state, chosen: self._once(state, scales, fields, chosen, layout), state, order, updates
             )
             if order is None:
-                outputs = jax.tree.map(lambda leaf: self._whole(leaf[-1], layout), outputs)
+                outputs = jax.tree.map(lambda leaf: self.devices.gather(leaf[-1], layout.columns), outputs)
             else:
-                outputs = jax.tree.map(lambda leaf: self._total(layout.scatter(leaf, order)), outputs)
+                outputs = jax.tree.map(lambda leaf: self.devices.total(layout.scatter(leaf, order)), outputs)
             return state, (sums, outputs)
 
         after, (sums, outputs) = self._scan(train_block, state, (fields, order), layout.blocks)
         return after, self._summed(state.updates, after, sums, outputs)
 
-    def apply(self, state: TrainState, name: str, evaluated: Evaluated, run: Any) -> tuple[TrainState, Any]:
+    def apply_gradients(
+        self, state: TrainState, gradients: Mapping[str, Params], metrics: Mapping[str, Metrics], any_rows: Flag
+    ) -> tuple[TrainState, Report]:
+        """Makes one update from each step's gradients."""
+        updates = state.updates
+        for name in self.objective.steps:
+            state, _ = self._step(state, name, gradients[name], metrics[name], any_rows & self._is_due(state, name))
+        state = self._count_update(state, any_rows)
+        return state, self._report(updates, state, metrics, {})
+
+    def _step(
+        self, state: TrainState, name: str, gradients: Params, metrics: Metrics, run: Flag
+    ) -> tuple[TrainState, jax.Array]:
         """Takes one step's gradients through its optimizer, if `run` is true. Also returns whether it was left out."""
         step = self.objective.steps[name]
-        before = {path: state.params[path] for path in evaluated.gradients}
-        changes, optimizer = step.optimizer.update(evaluated.gradients, state.optimizers[name], before)
+        before = {path: state.params[path] for path in gradients}
+        changes, optimizer = step.optimizer.update(gradients, state.optimizers[name], before)
         own = {key: state.variables[key] for key in getattr(step.loss, "variables", {})}
-        adapted = step.loss.adapt(own, evaluated.metrics) if own else {}  # type: ignore[attr-defined]
+        adapted = step.loss.adapt(own, metrics) if own else {}  # type: ignore[attr-defined]
         params, left_out = optax.apply_updates(before, changes), jnp.bool(False)
         if self.in_place:
-            left_out = run & ~_finite([evaluated.metrics], params.values())
+            left_out = run & ~_finite([metrics], params.values())
             run = run & ~left_out
         params, optimizer, adapted = jax.tree.map(
             lambda new, old: _where(run, new, old), (params, optimizer, adapted), (before, state.optimizers[name], own)
@@ -121,11 +151,11 @@ class Update:
         )
         return changed, left_out
 
-    def is_due(self, state: TrainState, name: str) -> Any:
+    def _is_due(self, state: TrainState, name: str) -> Flag:
         every = self.objective.steps[name].every_updates
         return True if every == 1 else (state.updates + 1) % every == 0
 
-    def count_update(self, state: TrainState, happened: Any) -> TrainState:
+    def _count_update(self, state: TrainState, happened: Flag) -> TrainState:
         """Ends an update: counts it, and moves the target if that is due."""
         state = state._replace(updates=state.updates + happened)
         if self.target_rule is None or state.target is None:
@@ -138,8 +168,13 @@ class Update:
             target[path] = _where(due, new if tau == 1 else old + tau * (new - old), old)
         return state._replace(target=target)
 
-    def report(
-        self, updates: Any, after: TrainState, metrics: dict[str, dict[str, Any]], outputs: Any, left_out: Any = False
+    def _report(
+        self,
+        updates: jax.Array,
+        after: TrainState,
+        metrics: Mapping[str, Metrics],
+        outputs: Fields,
+        left_out: jax.Array | int = 0,
     ) -> Report:
         """Sums up what has happened since the count of updates was `updates`."""
         finite = _finite(metrics.values(), [after.params[path] for path in self.objective.model.trainable])
@@ -147,7 +182,7 @@ class Update:
         numbers = [after.updates - updates, finite & jnp.logical_not(left_out), *named.values()]
         return Report(jnp.array(numbers, jnp.float32), outputs, tuple(named))
 
-    def _summed(self, updates: Any, after: TrainState, sums: Any, outputs: Any) -> Report:
+    def _summed(self, updates: jax.Array, after: TrainState, sums: Tree, outputs: Fields) -> Report:
         metrics = {
             step: {name: total.sum() / jnp.maximum(rows.sum(), 1) for name, total in totals.items()}
             for step, (totals, rows, _) in sums.items()
@@ -156,39 +191,31 @@ class Update:
             name: blocks.swapaxes(0, 1).reshape(blocks.shape[1], -1, *blocks.shape[3:])
             for name, blocks in outputs.items()
         }
-        return self.report(updates, after, metrics, outputs, sum(left_out.sum() for *_, left_out in sums.values()))
+        return self._report(updates, after, metrics, outputs, sum(left_out.sum() for *_, left_out in sums.values()))
 
-    def _prepare(self, state: TrainState, scales: Params, fields: Any, dense: bool) -> Any:
+    def _prepare(self, state: TrainState, scales: Params, fields: Fields, dense: bool) -> Fields:
         batch = _batch(fields, dense)
-        return self.objective.prepared(state.snapshot(scales), batch, self.axis_name).fields
+        return self.objective.prepared(state.snapshot(scales), batch, self.devices.axis_name).fields
 
     def _once(
-        self, state: TrainState, scales: Params, fields: Any, chosen: Any, layout: minibatches.Layout
-    ) -> tuple[TrainState, Any]:
+        self, state: TrainState, scales: Params, fields: Fields, chosen: jax.Array | None, layout: Layout
+    ) -> tuple[TrainState, Tree]:
         batch = _batch(fields, layout.dense) if chosen is None else layout.select(fields, chosen)
-        rows = self._total(batch.valid.sum())
+        rows = self.devices.total(batch.valid.sum())
         any_rows = layout.dense or rows > 0
-        sums, outputs, happened = {}, {}, any_rows
+        sums, happened = {}, any_rows
+        outputs: Fields = {}
         for name in self.objective.steps:
-            evaluated = self.objective.evaluate(name, state.snapshot(scales), batch, self.axis_name)
-            run = any_rows & self.is_due(state, name)
-            state, left_out = self.apply(state, name, evaluated, run)
+            evaluated = self.objective.evaluate(name, state.snapshot(scales), batch, self.devices.axis_name)
+            run = any_rows & self._is_due(state, name)
+            state, left_out = self._step(state, name, evaluated.gradients, evaluated.metrics, run)
             totals = {metric: jnp.where(run, mean * rows, 0) for metric, mean in evaluated.metrics.items()}
             sums[name] = totals, run * rows, left_out
             outputs.update(evaluated.outputs)
             happened = happened & ~left_out if self.in_place else happened
-        return self.count_update(state, happened), (sums, outputs)
+        return self._count_update(state, happened), (sums, outputs)
 
-    def _total(self, value: Any) -> Any:
-        return value if self.axis_name is None else jax.lax.psum(value, self.axis_name).astype(value.dtype)
-
-    def _whole(self, share: Any, layout: minibatches.Layout) -> Any:
-        """Joins the devices' columns, without the padding that evened them out."""
-        if self.axis_name is None:
-            return share
-        return jax.lax.all_gather(share, self.axis_name, axis=1, tiled=True)[:, : layout.columns]
-
-    def _scan(self, function: Callable[[Any, Any], Any], carry: Any, inputs: Any, length: int) -> tuple[Any, Any]:
+    def _scan(self, function: _Round, carry: TrainState, inputs: Tree, length: int) -> tuple[TrainState, Tree]:
         """`lax.scan`, without the cost of a loop where there is only one round."""
         return jax.lax.scan(function, carry, inputs, length) if length > 1 else _loop(function, carry, inputs, 1)
 
@@ -200,34 +227,34 @@ class UpdateByUpdate(Update):
     of the Nature CNN takes ten times as long.
     """
 
-    def __init__(self, objective: Objective, target_rule: TargetRule | None) -> None:
-        super().__init__(objective, target_rule)
+    def __init__(self, objective: Objective, target_rule: TargetRule | None, devices: DeviceAxis) -> None:
+        super().__init__(objective, target_rule, devices)
         vars(self).update(
             _prepare=jax.jit(self._prepare, static_argnums=3),
             _once=jax.jit(self._once, static_argnums=4),
             _summed=jax.jit(self._summed),
         )
 
-    def _scan(self, function: Callable[[Any, Any], Any], carry: Any, inputs: Any, length: int) -> tuple[Any, Any]:
+    def _scan(self, function: _Round, carry: TrainState, inputs: Tree, length: int) -> tuple[TrainState, Tree]:
         return _loop(function, carry, inputs, length)
 
 
-def _batch(fields: Any, dense: bool) -> Batch:
+def _batch(fields: Fields, dense: bool) -> Batch:
     """A constant `valid` lets XLA drop every mask."""
     return Batch.unchecked({**fields, "valid": jnp.ones_like(fields["valid"])} if dense else fields)
 
 
-def _where(condition: Any, new: Any, old: Any) -> Any:
+def _where(condition: Flag, new: jax.Array, old: jax.Array) -> jax.Array:
     return jnp.asarray(new if condition is True else jnp.where(condition, new, old), old.dtype)
 
 
-def _finite(metrics: Iterable[dict[str, Any]], params: Iterable[Any]) -> jax.Array:
+def _finite(metrics: Iterable[Metrics], params: Iterable[jax.Array]) -> jax.Array:
     """Whether some steps' losses and gradients, and these parameters, are all finite."""
     numbers = [means[name] for means in metrics for name in ("loss", "gradient_norm")]
     return jnp.isfinite(jnp.stack([*numbers, *(array.sum() for array in params)])).all()
 
 
-def _loop(function: Callable[[Any, Any], Any], carry: Any, inputs: Any, length: int) -> tuple[Any, Any]:
+def _loop(function: _Round, carry: TrainState, inputs: Tree, length: int) -> tuple[TrainState, Tree]:
     results = []
     for index in range(length):
         carry, result = function(carry, jax.tree.map(operator.itemgetter(index), inputs))

@@ -8,7 +8,7 @@ from flowrl.dataflow.plan.gathers import Gather, SyncGather
 from flowrl.dataflow.plan.wiring import Site
 from flowrl.dataflow.resource import with_dependencies
 from flowrl.errors import check_count
-from flowrl.learning.devices import find_devices, is_accelerator
+from flowrl.learning.devices import finds_accelerator
 from flowrl.learning.learner import Learner
 from flowrl.learning.trainer import Trainer
 from flowrl.limits import MAX_ACTORS, MAX_ROWS, MAX_UPDATES, check_memory, machine_bytes
@@ -92,7 +92,7 @@ def _check_updates(site: Site, learner: Learner, widest: int) -> None:
             f"updates on a batch of {rows:,} rows, with a layer of {widest:,} units,",
             needed,
             "use smaller batches or narrower layers",
-            on_this_machine=_is_local(site) and not is_accelerator(find_devices(None)[0]),
+            on_this_machine=_is_local(site) and not finds_accelerator(),
         )
 
 

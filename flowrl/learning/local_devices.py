@@ -1,0 +1,104 @@
+"""The devices of one machine: `jax.jit` for one, and `jax.pmap` for several."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from flowrl.batch import Batch
+from flowrl.learning.devices import Devices, Train, find_devices
+from flowrl.learning.updates.minibatches import Fields, Layout, Order, split
+from flowrl.learning.updates.objective import Objective
+from flowrl.learning.updates.update import Report, TargetRule, TrainState, Update, UpdateByUpdate
+from flowrl.policies import backend
+from flowrl.policies.weights import Params
+
+MAX_ONE_THREAD_PRODUCTS = 2**23
+"""Up to this many multiplications in an update's largest layer, sharing it among threads costs more than it saves."""
+
+
+def local_devices(count: int | None) -> Devices:
+    """The first `count` of this machine's GPUs, or of its CPU devices if it has none. All of them by default."""
+    members = find_devices(count)
+    return Jit(members) if len(members) == 1 else Pmap(members)
+
+
+class Jit(Devices):
+    """One device."""
+
+    def suited_to(self, objective: Objective, layout: Layout) -> Devices:
+        if self.in_place or objective.model.has_convolutions():
+            return self
+        rows = layout.length * layout.columns // layout.minibatches
+        largest = max((math.prod(array.shape) for array in objective.model.shapes.values()), default=0)
+        return Jit([backend.one_thread_cpu()]) if rows * largest <= MAX_ONE_THREAD_PRODUCTS else self
+
+    def compile(self, objective: Objective, target_rule: TargetRule | None) -> Train:
+        whole = functools.partial(_on_one_device, Update(objective, target_rule, self, self.in_place))
+        one_update: Train = jax.jit(whole, static_argnums=4, donate_argnums=(0,) if self.in_place else ())
+        many_updates, device = one_update, self.members[0]
+        if not self.in_place and objective.model.has_convolutions():
+            many_updates = functools.partial(_on_one_device, UpdateByUpdate(objective, target_rule, self))
+
+        def train(
+            state: TrainState, scales: Params, fields: Fields, order: Order | None, layout: Layout
+        ) -> tuple[TrainState, Report]:
+            state = state if state.key.device is device else self.place(state)
+            return (many_updates if layout.updates > 1 else one_update)(state, scales, fields, order, layout)
+
+        return train
+
+    def sharding(self, *, split: bool) -> jax.Device:
+        return self.members[0]
+
+    def arrange(self, batch: Batch) -> Fields:
+        return batch.fields  # Compiled code splits them into blocks for free.
+
+    def total(self, value: jax.Array) -> jax.Array:
+        return value
+
+    def gather(self, share: jax.Array, columns: int) -> jax.Array:
+        return share
+
+
+class Pmap(Devices):
+    """Several devices, which each take some of a minibatch's columns or rows."""
+
+    axis_name: str = "devices"
+
+    def compile(self, objective: Objective, target_rule: TargetRule | None) -> Train:
+        train: Train = jax.pmap(
+            Update(objective, target_rule, self, self.in_place).train,
+            axis_name=self.axis_name,
+            in_axes=(None, None, 0, 0),
+            out_axes=None,
+            static_broadcasted_argnums=4,
+            donate_argnums=(0,) if self.in_place else (),
+            devices=self.members,
+        )
+        return train
+
+    def sharding(self, *, split: bool) -> jax.sharding.Sharding:
+        mesh = jax.sharding.Mesh(np.array(self.members), (self.axis_name,))
+        return jax.NamedSharding(mesh, jax.P(self.axis_name) if split else jax.P())
+
+    def arrange(self, batch: Batch) -> Fields:
+        return split(batch.fields, batch.blocks, len(self.members))
+
+    def total(self, value: jax.Array) -> jax.Array:
+        return jnp.astype(jax.lax.psum(value, self.axis_name), value.dtype)
+
+    def gather(self, share: jax.Array, columns: int) -> jax.Array:
+        whole: jax.Array = jax.lax.all_gather(share, self.axis_name, axis=1, tiled=True)
+        return whole[:, :columns]
+
+
+def _on_one_device(
+    update: Update, state: TrainState, scales: Params, fields: Fields, order: Order | None, layout: Layout
+) -> tuple[TrainState, Report]:
+    fields, share = jax.tree.map(lambda leaf: leaf[0], (split(fields, layout.blocks, 1), order))
+    return update.train(state, scales, fields, share, layout)
