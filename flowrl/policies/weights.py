@@ -13,6 +13,11 @@ Params: TypeAlias = Mapping[str, Tree]
 """Arrays by name, such as a network's by path. They are NumPy's on the host, and JAX's in compiled code."""
 
 
+def weights_key(policy: str) -> str:
+    """The key under which a policy's weights are published to workers."""
+    return f"weights/{policy}"
+
+
 class WeightArrays(NamedTuple):
     """What acting reads of `Weights`, as a tree that compiled code takes."""
 

@@ -8,20 +8,21 @@ from typing import TYPE_CHECKING, Any
 import gymnasium as gym
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
-from flowrl.envs.layout import Array, check_form, take_rows
+from flowrl.envs.layout import check_form, take_rows
 from flowrl.envs.masks import Choices, flatten_mask
 from flowrl.envs.previous import Previous
 from flowrl.envs.spaces import leaf_spaces, map_space
 from flowrl.envs.validation.faults import bounds
 from flowrl.errors import ConfigError, suggest
 from flowrl.policies.encoding.actions import ActionDecoder, warn_of_bounds
-from flowrl.runs.export.policy_file import PolicyFile
+from flowrl.runs.export.policy_file import Json, PolicyFile
 from flowrl.runs.export.stored_program import StoredProgram
 from flowrl.runs.paths import local_path
 from flowrl.runs.saving.checkpoint import Checkpoint
 from flowrl.runs.saving.checkpoints import find_checkpoint
-from flowrl.trees import Tree, named_leaves
+from flowrl.trees import Array, Tree, named_leaves
 from flowrl.visibility import internal
 
 if TYPE_CHECKING:
@@ -57,9 +58,9 @@ class ExportedPolicy:
         self._decoder = ActionDecoder(self.action_space)
         warn_of_bounds(self.name, self.action_space)
         self._rng = np.random.default_rng(seed)
-        self._state: list[Any] | None = None
+        self._state: list[Array] | None = None
 
-    def act(self, obs: Any, *, sample: bool = False, mask: Any = None, reward: Any = None) -> Any:
+    def act(self, obs: Tree, *, sample: bool = False, mask: Tree = None, reward: ArrayLike | None = None) -> Tree:
         """The action for one observation, or the actions for a batch of them, along the first axis of each leaf.
 
         A recurrent policy remembers what it has seen, for each row, until `reset()`. One that observes its
@@ -94,7 +95,7 @@ class ExportedPolicy:
         for current, initial in zip(self._state, self._initial_state, strict=True):
             current[rows] = initial
 
-    def _as_batch(self, obs: Any) -> tuple[Tree, int, bool]:
+    def _as_batch(self, obs: Tree) -> tuple[Tree, int, bool]:
         """Observations with a batch axis and the space's dtypes, their number, and whether they had no such axis."""
         space, problem = self.observation_space, "obs must be one observation, or a batch of them"
         try:
@@ -117,14 +118,14 @@ class ExportedPolicy:
                     raise ValueError(f"{path} is {leaf}, which is outside {part}")
         return (take_rows(arrays, None), 1, True) if single else (arrays, len(first), False)
 
-    def _memory(self, rows: int) -> list[Any]:
+    def _memory(self, rows: int) -> list[Array]:
         if self._state is None:
             return [np.repeat(leaf[None], rows, axis=0) for leaf in self._initial_state]
         if self._state and len(self._state[0]) != rows:
             raise ValueError(f"the policy remembers {len(self._state[0])} rows, but got {rows}; call reset() first")
         return self._state
 
-    def _masks(self, obs: Tree, mask: Any, rows: int, single: bool) -> list[Array]:
+    def _masks(self, obs: Tree, mask: Tree, rows: int, single: bool) -> list[Array]:
         if not self._takes_mask:
             if mask is not None:
                 raise ValueError("this policy takes no action mask")
@@ -152,7 +153,7 @@ class ExportedPolicy:
         return f"ExportedPolicy({self.name!r}, {self.observation_space} -> {self.action_space}, updates={self.updates})"
 
 
-def _rewards(reward: Any, begun: Array) -> Array:
+def _rewards(reward: ArrayLike | None, begun: Array) -> Array:
     """The `previous_reward` of each row, which is 0 where an episode begins."""
     if reward is None and begun.any():
         raise ValueError("this policy observes the previous reward; pass reward=, or call reset() for a new episode")
@@ -185,9 +186,9 @@ def load_policy(
     return ExportedPolicy(PolicyFile.read(file), network=network, seed=seed)
 
 
-def policy_entry(checkpoint: Checkpoint, name: str | None) -> dict[str, Any]:
+def policy_entry(checkpoint: Checkpoint, name: str | None) -> Json:
     """A checkpoint's file name and env for the named policy, or for its only one."""
-    policies: dict[str, dict[str, Any]] = checkpoint.summary["policies"]
+    policies: dict[str, Json] = checkpoint.summary["policies"]
     if any(part.group == "policies" for part in checkpoint.left_out):
         raise ConfigError(
             f"{checkpoint.path} was saved without its exported policies; a run with "

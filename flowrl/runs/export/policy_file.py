@@ -7,17 +7,21 @@ import io
 import json
 import pathlib
 import zipfile
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
+from gymnasium import spaces
 from numpy.typing import NDArray
 
+from flowrl.envs.spaces import Space
 from flowrl.errors import ConfigError
+from flowrl.policies.weights import Params, WeightArrays
 from flowrl.runs.formats import refuse_newer
+from flowrl.trees import Array, Tree
 
-if TYPE_CHECKING:
-    import gymnasium as gym
+Json: TypeAlias = dict[str, Any]
+"""An object in a description or a manifest."""
 
 FORMAT_VERSION = 1
 SUFFIX = ".flowrl"
@@ -56,29 +60,33 @@ class PolicyFile:
 
     name: str
     updates: int
-    observation_space: gym.Space[Any]
-    action_space: gym.Space[Any]
-    network_observation_space: gym.Space[Any]
+    observation_space: Space
+    action_space: Space
+    network_observation_space: Space
     observe_previous: bool
     global_state: bool
     takes_mask: bool
     needs_mask: bool
-    recipe: Mapping[str, Any]
-    params: Mapping[str, Any]
-    scales: Mapping[str, Any]
+    recipe: Json
+    params: Params
+    scales: Params
     level: NDArray[np.float32]
-    initial_state: Sequence[Any]
+    initial_state: Sequence[Tree]
     program: bytes
     source: str = "memory"
+
+    @property
+    def weights(self) -> WeightArrays:
+        return WeightArrays(dict(self.params), dict(self.scales))
 
     def to_bytes(self) -> bytes:
         packed = io.BytesIO()
         with zipfile.ZipFile(packed, "w") as archive:
-            writer = _Writer(archive)
+            writer, fields = _Writer(archive), vars(self)
             description = {
                 "format_version": FORMAT_VERSION,
-                **{key: getattr(self, key) for key in _PLAIN},
-                **{key: writer.space(getattr(self, key)) for key in _SPACES},
+                **{key: fields[key] for key in _PLAIN},
+                **{key: writer.space(fields[key]) for key in _SPACES},
                 "params": {path: writer.array(array) for path, array in self.params.items()},
                 "scales": {name: writer.array(array) for name, array in self.scales.items()},
                 "level": writer.array(self.level),
@@ -105,7 +113,7 @@ class PolicyFile:
         with zipfile.ZipFile(path) as archive:
             description, reader = json.loads(archive.read(DESCRIPTION)), _Reader(archive)
             refuse_newer(path, description["format_version"], FORMAT_VERSION)
-            fields: dict[str, Any] = {key: description[key] for key in _PLAIN}
+            fields: Json = {key: description[key] for key in _PLAIN}
             if wrong := [key for key, kind in _PLAIN.items() if not isinstance(fields[key], kind)]:
                 raise ValueError(f"its {wrong[0]} is {fields[wrong[0]]!r}")
             fields |= {key: reader.space(description[key]) for key in _SPACES}
@@ -127,15 +135,13 @@ class _Writer:
         self._archive = archive
         self._count = 0
 
-    def array(self, value: Any) -> dict[str, Any]:
+    def array(self, value: Tree) -> Json:
         array, file = np.asarray(value), f"arrays/{self._count}"
         self._archive.writestr(file, array.tobytes())
         self._count += 1
         return {"file": file, "dtype": array.dtype.name, "shape": list(array.shape)}
 
-    def space(self, space: Any) -> dict[str, Any]:
-        from gymnasium import spaces
-
+    def space(self, space: Space) -> Json:
         if isinstance(space, spaces.Dict):  # As pairs, because JSON would turn a number that is a key into text.
             return {"kind": "Dict", "parts": [[key, self.space(space[key])] for key in sorted(space.spaces)]}
         if isinstance(space, spaces.Tuple):
@@ -146,6 +152,7 @@ class _Writer:
             return {"kind": "MultiDiscrete", "nvec": self.array(space.nvec), "start": self.array(space.start)}
         if isinstance(space, spaces.Box):
             return {"kind": "Box", "low": self.array(space.low), "high": self.array(space.high)}
+        assert isinstance(space, spaces.Discrete)
         return {"kind": "Discrete", "n": int(space.n), "start": int(space.start), "dtype": np.dtype(space.dtype).name}
 
 
@@ -155,12 +162,10 @@ class _Reader:
     def __init__(self, archive: zipfile.ZipFile) -> None:
         self._archive = archive
 
-    def array(self, entry: Mapping[str, Any]) -> NDArray[Any]:
+    def array(self, entry: Json) -> Array:
         return np.frombuffer(self._archive.read(entry["file"]), np.dtype(entry["dtype"])).reshape(entry["shape"])
 
-    def space(self, entry: Mapping[str, Any]) -> gym.Space[Any]:
-        from gymnasium import spaces
-
+    def space(self, entry: Json) -> Space:
         match entry["kind"]:
             case "Dict":
                 return spaces.Dict({key: self.space(part) for key, part in entry["parts"]})

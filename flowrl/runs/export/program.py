@@ -6,18 +6,20 @@ import contextlib
 import functools
 import logging
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import DTypeLike
 
 from flowrl.envs.multi_agent import STATE_KEY
 from flowrl.envs.spaces import map_space
-from flowrl.policies import network
 from flowrl.policies.encoding.narrowing import input_dtype
-from flowrl.policies.model import Params
+from flowrl.policies.functions import Noise, PolicyFunctions, RecurrentState
 from flowrl.policies.policy import Policy
+from flowrl.policies.weights import WeightArrays
+from flowrl.trees import Tree
 
 logger = logging.getLogger("flowrl")
 
@@ -29,7 +31,7 @@ class Program(NamedTuple):
     the order of their names, and then the level of exploration. `masks` holds one mask if `takes_mask`, or none.
     """
 
-    exported: Any
+    exported: jax.export.Exported
     takes_mask: bool
 
 
@@ -37,7 +39,7 @@ class Program(NamedTuple):
 def _without_source_locations() -> Iterator[None]:
     """Keeps the paths of the user's files out of a program that they may hand to others."""
     option = "jax_traceback_in_locations_limit"
-    before = getattr(jax.config, option)
+    before = jax.config.values[option]
     jax.config.update(option, 0)
     try:
         yield
@@ -46,38 +48,32 @@ def _without_source_locations() -> Iterator[None]:
 
 
 @_without_source_locations()
-def compile_program(policy: Policy, params: Params, scales: Params, *, global_state: bool) -> Program:
+def compile_program(policy: Policy, weights: WeightArrays, *, global_state: bool) -> Program:
     """The weights give only their shapes. The env's global state is left out, since only a critic reads it."""
-    model, exploration = policy.model, policy.exploration
-    level = exploration.levels(env_steps=0, worker=0, num_workers=1, num_envs=1)
-    constants, layout = jax.tree.flatten((dict(params), dict(scales), level))
-    states, state_layout = jax.tree.flatten(model.initial_state(params, 1))
+    model, functions = policy.model, PolicyFunctions(policy.model, policy.exploration)
+    level = policy.exploration.levels(env_steps=0, worker=0, num_workers=1, num_envs=1)
+    constants, layout = jax.tree.flatten((weights, level))
+    states, state_layout = jax.tree.flatten(model.initial_state(weights.params, 1))
     given = map_space(lambda leaf: leaf, policy.spaces.observation_space)
     left_out = {STATE_KEY: given.pop(STATE_KEY)} if global_state else {}
     leaves, obs_layout = jax.tree.flatten(given)
     no_state = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), left_out)
 
-    def act_on_one(constants: Any, obs: Any, state: Any, mask: Any, key: Any, env_state: Any = no_state) -> Any:
-        params, scales, level = jax.tree.unflatten(layout, constants)
+    def act_on_one(constants: Tree, obs: Tree, state: Tree, mask: Tree, key: Tree, env_state: Tree = no_state) -> Tree:
+        weights, level = jax.tree.unflatten(layout, constants)
         obs = jax.tree.unflatten(obs_layout, obs)
         if left_out:
             obs |= jax.tree.map(jnp.asarray, env_state)
         obs, state, mask = jax.tree.map(lambda leaf: leaf[None], (obs, state, mask))
-        outputs = network.step(
-            model.module(params),
-            model.observe(obs, scales),
-            state=jax.tree.unflatten(state_layout, state),
-            is_first=jnp.zeros(1, bool),
-            mask=model.mask(obs, mask[0] if mask else None),
-        )
-        explored, _ = exploration.explore(outputs, exploration.noise(outputs, jax.random.wrap_key_data(key)), level)
-        return jax.tree.map(
-            lambda leaf: leaf[0], (exploration.greedy(outputs), explored, jax.tree.leaves(outputs.state))
-        )
+        state = RecurrentState(jax.tree.unflatten(state_layout, state), jnp.zeros(1, bool)) if state else None
+        outputs, _ = functions.forward(weights, obs, state, mask[0] if mask else None)
+        noise = Noise(policy.exploration.noise(outputs, jax.random.wrap_key_data(key)), level)
+        greedy, explored = (functions.choose(outputs, one)["action"] for one in (None, noise))
+        return jax.tree.map(lambda leaf: leaf[0], (greedy, explored, jax.tree.leaves(outputs.state)))
 
     if left_out:
         blank = [np.zeros(leaf.shape, input_dtype(leaf)) for leaf in leaves]
-        others: Any = constants, blank, [leaf[0] for leaf in states], [], np.zeros(2, np.uint32)
+        others: Tree = constants, blank, [leaf[0] for leaf in states], [], np.zeros(2, np.uint32)
         act_on_state = functools.partial(act_on_one, *jax.tree.map(jnp.asarray, others))
         if jax.export.export(jax.jit(act_on_state))(no_state).module_kept_var_idx:
             logger.warning(
@@ -88,10 +84,10 @@ def compile_program(policy: Policy, params: Params, scales: Params, *, global_st
             )
     (rows,) = jax.export.symbolic_shape("rows")
 
-    def each_row(shape: Any, dtype: Any) -> jax.ShapeDtypeStruct:
+    def each_row(shape: tuple[int, ...], dtype: DTypeLike) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((rows, *shape), jax.dtypes.canonicalize_dtype(dtype))
 
-    def export(masks: list[jax.ShapeDtypeStruct]) -> Any:
+    def export(masks: list[jax.ShapeDtypeStruct]) -> jax.export.Exported:
         # Mapped over single rows, so that the user's network never meets a batch size that is only a symbol.
         act = jax.jit(jax.vmap(act_on_one, in_axes=(None, 0, 0, 0, 0)))
         obs = [each_row(leaf.shape, input_dtype(leaf)) for leaf in leaves]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -18,22 +18,22 @@ from flowrl.policies.exploration import ApexEpsilons, EpsilonGreedy, Exploration
 from flowrl.policies.network import Network
 from flowrl.policies.networks.built_in import ActorCritic, QActorCritic, QNetwork
 from flowrl.policies.policy import Policy
-from flowrl.runs.export.policy_file import PolicyFile
+from flowrl.runs.export.policy_file import Json, PolicyFile
 
 _NETWORKS = (ActorCritic, QActorCritic, QNetwork)
 _EXPLORATIONS = (ApexEpsilons, EpsilonGreedy, Exploration, GaussianNoise, RandomAtFirst)
-_BUILT_IN: dict[str, Any] = {kind.__name__: kind for kind in (*_NETWORKS, *_EXPLORATIONS)}
+_BUILT_IN: dict[str, Callable[..., Any]] = {kind.__name__: kind for kind in (*_NETWORKS, *_EXPLORATIONS)}
 """All that a file can name, by public name."""
 
 
-def describe(policy: Policy) -> dict[str, Any]:
+def describe(policy: Policy) -> Json:
     """The version of JAX, and the name and options of the network and of the exploration."""
     network: Any = policy.network
-    options: Mapping[str, Any] = {}
+    options: Mapping[str, object] = {}
     if isinstance(network, functools.partial) and not network.args:
         network, options = network.func, network.keywords
     exploration = policy.exploration
-    settings: Mapping[str, Any] = vars(exploration) if dataclasses.is_dataclass(exploration) else {}
+    settings: Mapping[str, object] = vars(exploration) if dataclasses.is_dataclass(exploration) else {}
     return {
         "jax": jax.__version__,
         "network": _part(network, options),
@@ -62,7 +62,7 @@ def rebuild(file: PolicyFile, network: Network | None) -> Policy:
     return policy
 
 
-def _part(maker: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+def _part(maker: object, options: Mapping[str, object]) -> Json:
     name = getattr(maker, "__name__", type(maker).__name__)
     if _BUILT_IN.get(name) is maker:
         try:
@@ -72,7 +72,7 @@ def _part(maker: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     return {"name": name, "built_in": False, "options": {}}
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
     raise TypeError(f"{value!r} is not JSON")

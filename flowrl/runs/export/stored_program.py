@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -13,6 +13,10 @@ import numpy as np
 from flowrl.errors import ConfigError
 from flowrl.policies import backend
 from flowrl.runs.export.policy_file import PolicyFile
+from flowrl.trees import Tree
+
+if TYPE_CHECKING:
+    from flowrl.policies.network import Network
 
 logger = logging.getLogger("flowrl")
 
@@ -25,9 +29,9 @@ class StoredProgram:
         network: If given, the program is compiled from this, and the stored one is not used.
     """
 
-    def __init__(self, file: PolicyFile, network: Callable[..., Any] | None) -> None:
+    def __init__(self, file: PolicyFile, network: Network | None) -> None:
         self._file = file
-        self._constants = backend.to_cpu(jax.tree.leaves((dict(file.params), dict(file.scales), file.level)))
+        self._constants = backend.to_cpu(jax.tree.leaves((file.weights, file.level)))
         self._trusted = False
         if network is not None:
             self._compile_anew(network, f"the policy {file.name!r} cannot run on that network")
@@ -37,7 +41,7 @@ class StoredProgram:
         except Exception as error:  # JAX has no one error for a program that is too old or too new.
             self._fall_back(error)
 
-    def __call__(self, *arguments: Any) -> Any:
+    def __call__(self, *arguments: Tree) -> Tree:
         try:
             result = self._act(self._constants, *arguments)
         except Exception as error:  # Some programs are refused only when they are first compiled.
@@ -70,7 +74,7 @@ class StoredProgram:
             reason = f"{type(error).__name__}: {error}".partition("\n")[0]
             raise ConfigError(f"{self._file.source} is damaged: its parts do not fit together ({reason})") from error
 
-    def _compile_anew(self, network: Callable[..., Any] | None, problem: str) -> None:
+    def _compile_anew(self, network: Network | None, problem: str) -> None:
         # These load Flax, which a stored program does without.
         from flowrl.runs.export.program import compile_program
         from flowrl.runs.export.recipe import rebuild
@@ -80,21 +84,21 @@ class StoredProgram:
             policy = rebuild(file, network)
         except ConfigError as error:
             raise ConfigError(f"{problem}: {error}") from error
-        program = compile_program(policy, file.params, file.scales, global_state=file.global_state)
+        program = compile_program(policy, file.weights, global_state=file.global_state)
         self._act, self._trusted = _callable(program.exported), True
 
 
-def _load(program: bytes) -> Any:
+def _load(program: bytes) -> Callable[..., Tree]:
     with jax.enable_x64(True):  # Or the dtypes of a program from JAX's 64-bit mode would be misread.
         return _callable(jax.export.deserialize(bytearray(program)))
 
 
-def _callable(exported: jax.export.Exported) -> Callable[..., Any]:
+def _callable(exported: jax.export.Exported) -> Callable[..., Tree]:
     """Runs a program with the dtypes that it was made for, whether or not this process is in 64-bit mode."""
     call, dtypes = jax.jit(exported.call), [aval.dtype for aval in exported.in_avals]
     has_64_bits = any(aval.dtype.itemsize == 8 for aval in (*exported.in_avals, *exported.out_avals))
 
-    def run(*arguments: Any) -> Any:
+    def run(*arguments: Tree) -> Tree:
         leaves, structure = jax.tree.flatten(arguments)
         with jax.enable_x64(has_64_bits):
             cast = [one if one.dtype == dtype else one.astype(dtype) for one, dtype in zip(leaves, dtypes, strict=True)]
