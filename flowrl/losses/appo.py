@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +12,9 @@ from flowrl.batch import Batch
 from flowrl.losses.context import LossContext, LossResult
 from flowrl.losses.ppo import clipped_surrogate
 from flowrl.losses.returns import vtrace
-from flowrl.policies.network import unroll
+from flowrl.policies.network import Module, unroll
+from flowrl.policies.weights import Params
+from flowrl.trees import Tree
 
 KL_WEIGHT_RANGE = (1e-4, 100.0)
 """Keeps the adaptive weight where it can come back from within a few dozen updates."""
@@ -44,13 +44,13 @@ class APPOLoss:
     def variables(self) -> dict[str, float]:
         return {"kl_weight": self.kl_weight} if self.kl_target is not None and self.kl_weight else {}
 
-    def adapt(self, variables: Mapping[str, Any], metrics: Mapping[str, Any]) -> dict[str, Any]:
+    def adapt(self, variables: Params, metrics: Params) -> dict[str, Tree]:
         assert self.kl_target is not None
         kl = metrics["kl"]
         factor = jnp.where(kl > 2 * self.kl_target, 1.5, jnp.where(kl < self.kl_target / 2, 0.5, 1.0))
         return {"kl_weight": jnp.clip(variables["kl_weight"] * factor, *KL_WEIGHT_RANGE)}
 
-    def __call__(self, model: Any, batch: Batch, context: LossContext) -> LossResult:
+    def __call__(self, model: Module, batch: Batch, context: LossContext) -> LossResult:
         every = unroll(model, batch, slice(None))
         values, current = every.value, jax.tree.map(lambda leaf: leaf[:-1], every.distribution)
         target = unroll(context.target, batch).distribution

@@ -11,6 +11,9 @@ import jax.numpy as jnp
 
 from flowrl.batch import Batch
 from flowrl.losses.no_target import NoTargetError
+from flowrl.policies.network import Module
+from flowrl.policies.weights import Params
+from flowrl.trees import Tree
 from flowrl.visibility import internal_attributes
 
 
@@ -29,14 +32,14 @@ class LossContext:
     """
 
     key: Any = None
-    updates: Any = 0
-    schedules: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    variables: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    target_model: Any = None
+    updates: int | jax.Array = 0
+    schedules: Params = dataclasses.field(default_factory=dict)
+    variables: Params = dataclasses.field(default_factory=dict)
+    target_model: Module = None
     axis_name: str | None = None
 
     @property
-    def target(self) -> Any:
+    def target(self) -> Module:
         """The target network."""
         if self.target_model is None:
             raise NoTargetError("the loss reads a target network; add UpdateTargetNetwork(learner, ...) to the plan")
@@ -51,7 +54,7 @@ class LossContext:
             noise = jax.random.normal(self.key, (shares, columns, length, *rest))
         return noise[0 if self.axis_name is None else jax.lax.axis_index(self.axis_name)].swapaxes(0, 1)
 
-    def total(self, value: Any) -> Any:
+    def total(self, value: Tree) -> Tree:
         """The sum over devices."""
         return value if self.axis_name is None else jax.lax.psum(value, self.axis_name)
 
@@ -68,7 +71,7 @@ class LossContext:
 
 LossResult: TypeAlias = tuple[jax.Array, Mapping[str, jax.Array], Mapping[str, jax.Array]]
 
-Loss: TypeAlias = Callable[[Any, Batch, LossContext], LossResult]
+Loss: TypeAlias = Callable[[Module, Batch, LossContext], LossResult]
 """`loss(model, batch, context) -> (per_row, metrics, outputs)`.
 
 `per_row` is [T, B]; the learner averages it over the valid rows. Metrics are [T, B], averaged the same way,
@@ -78,5 +81,5 @@ A loss with coefficients that adapt has a dict `variables` of their first values
 `adapt(variables, metrics)` that returns the next ones after each update.
 """
 
-Prepare: TypeAlias = Callable[[Any, Batch, LossContext], Mapping[str, jax.Array]]
+Prepare: TypeAlias = Callable[[Module, Batch, LossContext], Mapping[str, jax.Array]]
 """`prepare(model, batch, context)` returns fields to add to a batch, once, before its epochs."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
 
 import jax.numpy as jnp
 import optax
@@ -12,7 +11,7 @@ from flowrl.batch import Batch
 from flowrl.losses.context import LossContext, LossResult
 from flowrl.losses.td import bootstrap, squash, unsquash, weighted
 from flowrl.policies.distributions import MASKED_LOGIT, pick
-from flowrl.policies.network import unroll, unroll_both
+from flowrl.policies.network import Module, unroll, unroll_both
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,7 +29,7 @@ class DQNLoss:
     rescale_values: bool = False
     huber_delta: float = 1.0
 
-    def __call__(self, model: Any, batch: Batch, context: LossContext) -> LossResult:
+    def __call__(self, model: Module, batch: Batch, context: LossContext) -> LossResult:
         now, later = unroll_both(model, batch)
         next_q = unroll(context.target, batch, slice(1, None)).q
         next_values = pick(next_q, jnp.argmax(later.q if self.double else next_q, axis=-1))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ import jax.numpy as jnp
 from flowrl.batch import Batch
 from flowrl.losses.context import LossContext, LossResult
 from flowrl.losses.returns import vtrace
-from flowrl.policies.network import Outputs, unroll
+from flowrl.policies.network import Module, Outputs, unroll
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -33,7 +32,7 @@ class _Terms:
 class PolicyGradientLoss(_Terms):
     """-A log p(action) + value_weight (V - target)^2 / 2 - entropy_weight H. It needs the fields of `GAE`."""
 
-    def __call__(self, model: Any, batch: Batch, context: LossContext) -> LossResult:
+    def __call__(self, model: Module, batch: Batch, context: LossContext) -> LossResult:
         outputs = unroll(model, batch)
         return self._result(outputs, outputs.distribution.log_prob(batch.action), batch.advantage, batch.value_target)
 
@@ -47,7 +46,7 @@ class IMPALALoss(_Terms):
     max_rho: float = 1.0
     max_c: float = 1.0
 
-    def __call__(self, model: Any, batch: Batch, context: LossContext) -> LossResult:
+    def __call__(self, model: Module, batch: Batch, context: LossContext) -> LossResult:
         every = unroll(model, batch, slice(None))
         outputs = jax.tree.map(lambda leaf: leaf[:-1], every)
         log_prob = outputs.distribution.log_prob(batch.action)

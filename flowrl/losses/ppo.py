@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ import jax.numpy as jnp
 from flowrl.batch import Batch
 from flowrl.losses.context import LossContext, LossResult
 from flowrl.losses.returns import gae
-from flowrl.policies.network import unroll
+from flowrl.policies.network import Module, unroll
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -22,7 +21,7 @@ class GAE:
     gae_lambda: float = 0.95
     standardize: bool = True
 
-    def __call__(self, model: Any, batch: Batch, context: LossContext) -> dict[str, jax.Array]:
+    def __call__(self, model: Module, batch: Batch, context: LossContext) -> dict[str, jax.Array]:
         targets, advantages = gae(
             batch, unroll(model, batch, slice(None)).value, gamma=self.gamma, gae_lambda=self.gae_lambda
         )
@@ -42,7 +41,7 @@ class PPOLoss:
     value_weight: float = 0.5
     entropy_weight: float = 0.0
 
-    def __call__(self, model: Any, batch: Batch, context: LossContext) -> LossResult:
+    def __call__(self, model: Module, batch: Batch, context: LossContext) -> LossResult:
         outputs = unroll(model, batch)
         log_ratio = jnp.where(batch.valid, outputs.distribution.log_prob(batch.action) - batch.log_prob, 0)
         ratio = jnp.exp(log_ratio)

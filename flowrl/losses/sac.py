@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +10,10 @@ import jax.numpy as jnp
 from flowrl.batch import Batch
 from flowrl.losses.context import LossContext, LossResult
 from flowrl.losses.td import bootstrap, critics_loss
-from flowrl.policies.distributions import MASKED_LOGIT, Categorical, pick
-from flowrl.policies.network import Outputs, action_values, unroll, unroll_both
+from flowrl.policies.distributions import MASKED_LOGIT, Categorical, Distribution, pick
+from flowrl.policies.network import Module, Outputs, action_values, unroll, unroll_both
+from flowrl.policies.weights import Params
+from flowrl.trees import Tree
 
 TEMPERATURE_RANGE = (1e-6, 1e6)
 DISCRETE_ENTROPY_SHARE = 0.5
@@ -29,7 +29,7 @@ class SACCriticLoss:
     gamma: float = 0.99
     temperature: float = 1.0
 
-    def __call__(self, model: Any, batch: Batch, context: LossContext) -> LossResult:
+    def __call__(self, model: Module, batch: Batch, context: LossContext) -> LossResult:
         now, later = unroll_both(model, batch)
         target = unroll(context.target, batch, slice(1, None))
         value, entropy = _value_and_entropy(later.distribution, context.target, target, context)
@@ -56,13 +56,13 @@ class SACActorLoss:
     def variables(self) -> dict[str, float]:
         return {"temperature": self.temperature}  # A fixed one too, because the critics' loss reads it.
 
-    def adapt(self, variables: Mapping[str, Any], metrics: Mapping[str, Any]) -> dict[str, Any]:
+    def adapt(self, variables: Params, metrics: Params) -> dict[str, Tree]:
         if not self.temperature_rate:  # Not a checkpoint's, so that a resumed run can be given another.
             return self.variables
         change = self.temperature_rate * jnp.clip(metrics["target_entropy"] - metrics["entropy"], -1, 1)
         return {"temperature": jnp.clip(variables["temperature"] * jnp.exp(change), *TEMPERATURE_RANGE)}
 
-    def __call__(self, model: Any, batch: Batch, context: LossContext) -> LossResult:
+    def __call__(self, model: Module, batch: Batch, context: LossContext) -> LossResult:
         outputs = unroll(model, batch)
         value, entropy = _value_and_entropy(outputs.distribution, model, outputs, context)
         temperature = jnp.asarray(context.variables.get("temperature", self.temperature))
@@ -73,7 +73,7 @@ class SACActorLoss:
             {},
         )
 
-    def _target_entropy(self, distribution: Any) -> jax.Array:
+    def _target_entropy(self, distribution: Distribution) -> jax.Array:
         if self.target_entropy is not None:
             return jnp.asarray(self.target_entropy)
         if not isinstance(distribution, Categorical):
@@ -82,7 +82,7 @@ class SACActorLoss:
 
 
 def _value_and_entropy(
-    distribution: Any, critics: Any, outputs: Outputs, context: LossContext
+    distribution: Distribution, critics: Module, outputs: Outputs, context: LossContext
 ) -> tuple[jax.Array, jax.Array]:
     """The lowest critic's value under a policy, and its entropy: exactly for choices, and else from one draw."""
     if isinstance(distribution, Categorical):

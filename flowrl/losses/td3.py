@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
 
 import jax.numpy as jnp
 
 from flowrl.batch import Batch
 from flowrl.losses.context import LossContext, LossResult
 from flowrl.losses.td import bootstrap, critics_loss
-from flowrl.policies.network import action_values, unroll
+from flowrl.policies.network import Module, action_values, unroll
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,7 +24,7 @@ class TD3CriticLoss:
     target_noise: float = 0.2
     target_noise_clip: float = 0.5
 
-    def __call__(self, model: Any, batch: Batch, context: LossContext) -> LossResult:
+    def __call__(self, model: Module, batch: Batch, context: LossContext) -> LossResult:
         later = unroll(context.target, batch, slice(1, None))
         action = later.distribution.mode()
         if self.target_noise:
@@ -39,6 +38,6 @@ class TD3CriticLoss:
 class TD3ActorLoss:
     """Minus the first critic's value of the actor's action. Train only the actor with it."""
 
-    def __call__(self, model: Any, batch: Batch, context: LossContext) -> LossResult:
+    def __call__(self, model: Module, batch: Batch, context: LossContext) -> LossResult:
         outputs = unroll(model, batch)
         return -action_values(model, outputs, outputs.distribution.mode())[..., 0], {}, {}

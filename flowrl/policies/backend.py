@@ -43,10 +43,6 @@ def cpu_device() -> jax.Device:
         return _own_cpu()
 
 
-def cpu_sharding() -> jax.sharding.Sharding:
-    return jax.sharding.make_single_device_sharding(cpu_device())
-
-
 _own_cpu = functools.cache(jax_compat.new_cpu_device)
 
 

@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Self
+from collections.abc import Iterable
+from typing import Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from flowrl.trees import Tree
+
 MASKED_LOGIT = -1e9
 """Stands for minus infinity, which would make an all-masked row NaN."""
 
 LOG_STD_RANGE = (-20.0, 2.0)
+
+_Layout: TypeAlias = tuple[tuple[str, ...], tuple[tuple[str, object], ...]]
+"""The names of a distribution's arrays, and its other attributes with their values."""
 
 
 class Distribution:
@@ -23,27 +29,27 @@ class Distribution:
     """
 
     def __init_subclass__(cls) -> None:
-        def flatten(self: Distribution) -> tuple[list[Any], Any]:
+        def flatten(self: Distribution) -> tuple[list[Tree], _Layout]:
             arrays = {name: value for name, value in sorted(vars(self).items()) if not _is_static(value)}
             static = tuple(item for item in sorted(vars(self).items()) if item[0] not in arrays)
             return list(arrays.values()), (tuple(arrays), static)
 
-        def unflatten(layout: Any, arrays: Any) -> Distribution:
+        def unflatten(layout: _Layout, arrays: Iterable[Tree]) -> Distribution:
             rebuilt = object.__new__(cls)
             vars(rebuilt).update(zip(layout[0], arrays, strict=True), **dict(layout[1]))
             return rebuilt
 
         jax.tree_util.register_pytree_node(cls, flatten, unflatten)
 
-    def sample(self, key: jax.Array) -> Any:
+    def sample(self, key: jax.Array) -> Tree:
         """One action for each row."""
         raise NotImplementedError(f"{type(self).__name__} needs a sample(key) method")
 
-    def mode(self) -> Any:
+    def mode(self) -> Tree:
         """The most likely action, which greedy evaluation takes."""
         raise NotImplementedError(f"{type(self).__name__} needs a mode() method")
 
-    def log_prob(self, action: Any) -> jax.Array:
+    def log_prob(self, action: Tree) -> jax.Array:
         """One number for each row."""
         raise NotImplementedError(f"{type(self).__name__} needs a log_prob(action) method")
 
@@ -59,27 +65,31 @@ class Distribution:
         """KL(self || other)."""
         raise NotImplementedError(f"{type(self).__name__} needs a kl(other) method for this loss")
 
-    def masked(self, mask: Any) -> Self:
+    def masked(self, mask: Tree) -> Self:
         """The same, without the actions whose mask is false."""
         raise NotImplementedError(f"{type(self).__name__} does not support action masks")
 
-    def noise(self, key: jax.Array) -> Any:
+    def noise(self, key: jax.Array) -> Tree:
         """Random numbers for `from_noise`, which depend on shapes alone. Workers draw many steps' at once."""
         return jax.random.key_data(key)
 
-    def from_noise(self, noise: Any) -> Any:
+    def from_noise(self, noise: Tree) -> Tree:
         """The sample that `noise` leads to."""
         return self.sample(jax.random.wrap_key_data(noise))
 
 
-class Categorical(Distribution):
+class SampledFromNoise(Distribution):
+    """A distribution that defines `noise` and `from_noise` in place of `sample`."""
+
+    def sample(self, key: jax.Array) -> Tree:
+        return self.from_noise(self.noise(key))
+
+
+class Categorical(SampledFromNoise):
     """A choice among the entries of the last axis of `logits`."""
 
     def __init__(self, logits: jax.Array) -> None:
         self.logits = logits
-
-    def sample(self, key: jax.Array) -> jax.Array:
-        return self.from_noise(self.noise(key))
 
     def noise(self, key: jax.Array) -> jax.Array:
         return jax.random.gumbel(key, self.logits.shape)
@@ -105,15 +115,12 @@ class Categorical(Distribution):
         return type(self)(jnp.where(mask, self.logits, MASKED_LOGIT))
 
 
-class Gaussian(Distribution):
+class Gaussian(SampledFromNoise):
     """Independent normal distributions along the last axis. `log_std` is kept between -20 and 2."""
 
     def __init__(self, mean: jax.Array, log_std: jax.Array) -> None:
         self.mean = mean
         self.log_std = jnp.broadcast_to(jnp.clip(log_std, *LOG_STD_RANGE), mean.shape)
-
-    def sample(self, key: jax.Array) -> jax.Array:
-        return self.from_noise(self.noise(key))
 
     def noise(self, key: jax.Array) -> jax.Array:
         return jax.random.normal(key, self.mean.shape)
@@ -137,14 +144,11 @@ class Gaussian(Distribution):
         return jnp.sum(0.5 * (jnp.exp(2 * log_ratio) + gap**2 - 1) - log_ratio, axis=-1)
 
 
-class SquashedGaussian(Distribution):
+class SquashedGaussian(SampledFromNoise):
     """The tanh of a `Gaussian`, so between -1 and 1 (Haarnoja et al., 2018)."""
 
     def __init__(self, mean: jax.Array, log_std: jax.Array) -> None:
         self.inner = Gaussian(mean, log_std)
-
-    def sample(self, key: jax.Array) -> jax.Array:
-        return self.from_noise(self.noise(key))
 
     def noise(self, key: jax.Array) -> jax.Array:
         return self.inner.noise(key)

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Any
 
-import gymnasium as gym
 import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
+from flowrl.envs.spaces import Space
 from flowrl.errors import ConfigError, check_count, check_fraction
 from flowrl.policies.distributions import MASKED_LOGIT, Categorical
 from flowrl.policies.encoding.actions import require_bounded, require_discrete
 from flowrl.policies.network import Outputs
+from flowrl.trees import Tree
 
 MIN_WORKERS_FOR_OWN_EPSILON = 8
 """With fewer workers than this, `ApexEpsilons` gives each env its own epsilon instead."""
@@ -30,23 +30,23 @@ class Exploration:
     level_name: str | None = None
     """What `levels` are called in the reports, if they mean anything."""
 
-    def check(self, action_space: gym.Space[Any]) -> None:
+    def check(self, action_space: Space) -> None:
         """Raises `ConfigError` for a space that it cannot explore."""
 
     def levels(self, *, env_steps: int, worker: int, num_workers: int, num_envs: int) -> NDArray[np.float32]:
         """How much each of a worker's envs explores. Plain NumPy, called once for each fragment."""
         return np.zeros(num_envs, np.float32)
 
-    def noise(self, outputs: Outputs, key: jax.Array) -> Any:
+    def noise(self, outputs: Outputs, key: jax.Array) -> Tree:
         """One step's random numbers. They may depend on the outputs' shapes, but not their values."""
         return outputs.distribution.noise(key)
 
-    def explore(self, outputs: Outputs, noise: Any, levels: jax.Array) -> tuple[Any, dict[str, jax.Array]]:
+    def explore(self, outputs: Outputs, noise: Tree, levels: jax.Array) -> tuple[Tree, dict[str, jax.Array]]:
         """The actions, and further fields for the batch."""
         action = outputs.distribution.from_noise(noise)
         return action, {"log_prob": outputs.distribution.log_prob(action)}
 
-    def greedy(self, outputs: Outputs) -> Any:
+    def greedy(self, outputs: Outputs) -> Tree:
         """The actions for evaluation."""
         return outputs.distribution.mode()
 
@@ -57,14 +57,14 @@ class _RandomWithEpsilon(Exploration):
     reads = "q"
     level_name = "epsilon"
 
-    def check(self, action_space: gym.Space[Any]) -> None:
+    def check(self, action_space: Space) -> None:
         require_discrete(action_space)
 
     def noise(self, outputs: Outputs, key: jax.Array) -> jax.Array:
         rows, actions = outputs.q.shape
         return jax.random.uniform(key, (rows, 1 + actions))
 
-    def explore(self, outputs: Outputs, noise: Any, levels: jax.Array) -> tuple[Any, dict[str, jax.Array]]:
+    def explore(self, outputs: Outputs, noise: Tree, levels: jax.Array) -> tuple[Tree, dict[str, jax.Array]]:
         random_scores = jnp.where(outputs.q > MASKED_LOGIT, noise[:, 1:], -1)
         return jnp.argmax(jnp.where(noise[:, :1] < levels[:, None], random_scores, outputs.q), axis=-1), {}
 
@@ -127,7 +127,7 @@ class GaussianNoise(Exploration):
             raise ConfigError("GaussianNoise: std must be below 1, which is half the action's range")
         check_count("GaussianNoise", "random_env_steps", self.random_env_steps, minimum=0)
 
-    def check(self, action_space: gym.Space[Any]) -> None:
+    def check(self, action_space: Space) -> None:
         require_bounded(action_space)
 
     def levels(self, *, env_steps: int, worker: int, num_workers: int, num_envs: int) -> NDArray[np.float32]:
@@ -136,7 +136,7 @@ class GaussianNoise(Exploration):
     def noise(self, outputs: Outputs, key: jax.Array) -> jax.Array:
         return jax.random.normal(key, self.greedy(outputs).shape)
 
-    def explore(self, outputs: Outputs, noise: Any, levels: jax.Array) -> tuple[Any, dict[str, jax.Array]]:
+    def explore(self, outputs: Outputs, noise: Tree, levels: jax.Array) -> tuple[Tree, dict[str, jax.Array]]:
         noisy = jnp.clip(self.greedy(outputs) + levels[:, None] * noise, -1, 1)
         return jnp.where(levels[:, None] < 1, noisy, jax.lax.erf(noise / math.sqrt(2))), {}
 
@@ -151,19 +151,19 @@ class RandomAtFirst(Exploration):
     def __post_init__(self) -> None:
         check_count("RandomAtFirst", "env_steps", self.env_steps, minimum=0)
 
-    def check(self, action_space: gym.Space[Any]) -> None:
+    def check(self, action_space: Space) -> None:
         require_bounded(action_space, or_discrete=True)
 
     def levels(self, *, env_steps: int, worker: int, num_workers: int, num_envs: int) -> NDArray[np.float32]:
         return np.full(num_envs, env_steps < self.env_steps, np.float32)
 
-    def noise(self, outputs: Outputs, key: jax.Array) -> Any:
+    def noise(self, outputs: Outputs, key: jax.Array) -> Tree:
         own, uniform = jax.random.split(key)
         distribution = outputs.distribution
         shape = (distribution.logits if isinstance(distribution, Categorical) else distribution.mode()).shape
         return distribution.noise(own), jax.random.uniform(uniform, shape, minval=-1)
 
-    def explore(self, outputs: Outputs, noise: Any, levels: jax.Array) -> tuple[Any, dict[str, jax.Array]]:
+    def explore(self, outputs: Outputs, noise: Tree, levels: jax.Array) -> tuple[Tree, dict[str, jax.Array]]:
         distribution, random = outputs.distribution, noise[1]
         if isinstance(distribution, Categorical):
             random = jnp.argmax(jnp.where(distribution.logits > MASKED_LOGIT, random, -2), axis=-1)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from flowrl.trees import Array, State
 
 logger = logging.getLogger("flowrl")
 
@@ -27,7 +29,7 @@ class Moments(NamedTuple):
         return cls(0, np.zeros(shape), np.ones(shape))
 
     @classmethod
-    def of(cls, values: NDArray[Any]) -> Moments:
+    def of(cls, values: Array) -> Moments:
         """Over the first axis."""
         if len(values) == 0:
             return cls.empty(values.shape[1:])
@@ -44,7 +46,7 @@ class Moments(NamedTuple):
         return Moments(total, self.mean + share * gap, variance)
 
 
-def to_start_from(policy: str, saved: Mapping[str, Mapping[str, Any]], updates: int) -> dict[str, Mapping[str, Any]]:
+def to_start_from(policy: str, saved: Mapping[str, State], updates: int) -> dict[str, State]:
     """The normalizers' state for a run that begins with a saved policy, which `updates` updates have trained.
 
     Only workers take statistics, so a policy that was trained without any, as from logged data, has learned

@@ -55,7 +55,7 @@ class Outputs(NamedTuple):
         features: What the network's method `action_values(features, action)` takes, for DDPG, TD3 and SAC.
     """
 
-    distribution: Tree = None
+    distribution: Any = None
     value: Tree = None
     q: Tree = None
     state: Tree = None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Self
+from typing import Self
 
 import gymnasium as gym
 import jax
@@ -19,6 +19,8 @@ from flowrl.policies.exploration import Exploration
 from flowrl.policies.model import Model
 from flowrl.policies.moments import Moments
 from flowrl.policies.network import Network
+from flowrl.policies.weights import Params, weights_key
+from flowrl.trees import Array, State, Tree
 from flowrl.visibility import internal, internal_attributes
 
 VARIANCE_FLOOR = 1e-8
@@ -81,7 +83,7 @@ class Policy(Resource):
     @internal
     def weights_key(self) -> str:
         """The key under which its weights are published to workers."""
-        return f"weights/{self.name}"
+        return weights_key(self.name)
 
     @functools.cached_property
     @internal
@@ -98,7 +100,7 @@ class Policy(Resource):
         model, reads, rows = self.model, self.exploration.reads, 3
         self.exploration.check(self.spaces.action_space)
 
-        def act(params: Any) -> Any:
+        def act(params: Params) -> Tree:
             outputs = model.blank_outputs(params, rows)
             if getattr(outputs, reads) is None:
                 raise ConfigError(f"the network must return Outputs({reads}=...) for this plan to act with it")
@@ -119,7 +121,7 @@ class Policy(Resource):
         self.moments = self._empty_moments()
 
     def handle(self) -> Self:
-        handle = self._without_state("network", "exploration", "normalize_obs", "normalize_rewards_gamma", "model")
+        handle = self.without_state("network", "exploration", "normalize_obs", "normalize_rewards_gamma", "model")
         handle._env = self.spaces
         handle.moments = self._empty_moments()
         return handle
@@ -128,24 +130,23 @@ class Policy(Resource):
         self.moments = {name: moments.merge(message[name]) for name, moments in self.moments.items()}
 
     @internal
-    def scales(self) -> dict[str, Any]:
+    def scales(self) -> dict[str, Array]:
         """The normalizers as they stand, in the form that compiled code takes."""
         scales = {}
         for name, moments in self.moments.items():
-            if name != "return":
-                scales[f"{name}_mean"] = moments.mean
-            scales["reward_scale" if name == "return" else f"{name}_scale"] = (
-                moments.variance + VARIANCE_FLOOR
-            ) ** -0.5
-        scales = {name: np.array(value, np.float32) for name, value in scales.items()}
+            scale = np.array((moments.variance + VARIANCE_FLOOR) ** -0.5, np.float32)
+            if name == "return":
+                scales["reward_scale"] = scale
+            else:
+                scales |= {f"{name}_mean": np.array(moments.mean, np.float32), f"{name}_scale": scale}
         for array in scales.values():
             array.flags.writeable = False  # They go into snapshots, which inline workers share with the learner.
         return scales
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> dict[str, State]:
         return {name: moments._asdict() for name, moments in self.moments.items()}
 
-    def check_state(self, state: dict[str, Any]) -> None:
+    def check_state(self, state: dict[str, State]) -> None:
         own = self._empty_moments()
         for name in sorted(own.keys() | state.keys()):
             setting = {"obs": "observations", "return": "rewards"}.get(name, f"observations ({name})")
@@ -154,7 +155,7 @@ class Policy(Resource):
             if (shape := np.shape(state[name]["mean"])) != own[name].mean.shape:
                 raise ConfigError(f"its observations had the shape {shape}, and now have {own[name].mean.shape}")
 
-    def set_state(self, state: dict[str, Any]) -> None:
+    def set_state(self, state: dict[str, State]) -> None:
         self.moments = {name: Moments(**moments) for name, moments in state.items()}
 
     def _empty_moments(self) -> dict[str, Moments]:

@@ -13,15 +13,20 @@ import numpy as np
 from flowrl.dataflow.actors.executor import Shared
 from flowrl.dataflow.actors.group import ActorGroup
 from flowrl.dataflow.resource import Resource
-from flowrl.envs.multi_agent import Agent
+from flowrl.envs.interfaces import Agent
+from flowrl.envs.spaces import Space
 from flowrl.errors import ConfigError
 from flowrl.policies.exploration import Exploration
 from flowrl.policies.policy import Policy
 from flowrl.policies.weights import Weights
+from flowrl.trees import Array, Tree
 from flowrl.visibility import internal, internal_attributes
 
 LISTING_PREFIX = "policy/"
 MATCH_DATA_KEY = "match_data"
+
+MatchData: TypeAlias = Mapping[str, Any]
+"""What a user gives a store for its `Match` to read, in any form."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,11 +36,11 @@ class Roster:
     trainable: tuple[str, ...] = ()
     frozen: tuple[str, ...] = ()
     scripted: tuple[str, ...] = ()
-    data: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    data: MatchData = dataclasses.field(default_factory=dict)
 
     @classmethod
     @internal
-    def of(cls, listings: Mapping[str, Listing], data: Mapping[str, Any]) -> Roster:
+    def of(cls, listings: Mapping[str, Listing], data: MatchData) -> Roster:
         # Sorted, since a replacement worker hears of them in the order of their last change.
         listed = sorted(listings.items(), key=lambda item: item[1].number)
         return cls(
@@ -53,7 +58,7 @@ class Roster:
 Match: TypeAlias = Callable[[Sequence[Agent], np.random.Generator, Roster], Mapping[Agent, str]]
 """`match(agents, rng, roster)` names a policy for each agent. It runs on a worker, when the agents appear."""
 
-Script: TypeAlias = Callable[[Any, Any, gym.Space[Any], np.random.Generator], Any]
+Script: TypeAlias = Callable[[Tree, Array | None, Space, np.random.Generator], Tree]
 """`script(obs, mask, action_space, rng)` returns the env's own action. `mask` is a flat boolean array, or None."""
 
 
@@ -69,7 +74,7 @@ def match_by_name(agents: Sequence[Agent], rng: np.random.Generator, roster: Ros
     return matched
 
 
-def random_script(obs: Any, mask: Any, action_space: gym.Space[Any], rng: np.random.Generator) -> Any:
+def random_script(obs: Tree, mask: Array | None, action_space: Space, rng: np.random.Generator) -> Tree:
     """A scripted policy: any allowed action, with equal chances."""
     if isinstance(action_space, gym.spaces.Discrete):
         allowed = np.arange(action_space.n) if mask is None else np.flatnonzero(mask)
@@ -107,7 +112,7 @@ class Listing(Shared):
     def get(self) -> Self:
         return self  # It travels as it is, so that Ray can follow the reference in its weights_ref.
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return self
 
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from flowrl.batch import Batch
 from flowrl.errors import ConfigError
+from flowrl.trees import Tree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Timeline:
     stepped from but that are not valid, such as a burn-in, it advances and passes no gradient.
     """
 
-    start: Any
+    start: Tree
     is_first: jax.Array
     stepped: jax.Array
     valid: jax.Array
@@ -37,14 +37,14 @@ class Timeline:
         last = jnp.zeros((1, batch.columns), bool)
         return cls(start, batch.is_first, jnp.concatenate([stepped, last]), jnp.concatenate([batch.valid, last]))
 
-    def __getitem__(self, key: Any) -> Timeline:
+    def __getitem__(self, key: str | int) -> Timeline:
         """The timeline of one part of the state."""
         return dataclasses.replace(self, start=self.start[key])
 
-    def scan(self, advance: Callable[[Any, Any], tuple[Any, Any]], initial: Any, rows: Any) -> Any:
+    def scan(self, advance: Callable[[Tree, Tree], tuple[Tree, Tree]], initial: Tree, rows: Tree) -> Tree:
         """Stacks the results of `advance(state, row) -> (next state, result)` for the T + 1 rows."""
 
-        def one_row(state: Any, row: Any) -> tuple[Any, Any]:
+        def one_row(state: Tree, row: Tree) -> tuple[Tree, Tree]:
             inputs, is_first, stepped, valid = row
             state = where_rows(is_first, initial, state)
             after, result = advance(state, inputs)
@@ -59,6 +59,6 @@ def _at_precision_of(new: jax.Array, old: jax.Array) -> jax.Array:
     return new.astype(old.dtype) if new.dtype == jnp.float64 and old.dtype == jnp.float32 else new
 
 
-def where_rows(mask: Any, chosen: Any, other: Any) -> Any:
+def where_rows(mask: Tree, chosen: Tree, other: Tree) -> Tree:
     """Each row of `other`'s arrays, or of `chosen`'s where the mask is true."""
     return jax.tree.map(lambda a, b: jnp.where(jnp.expand_dims(mask, range(1, b.ndim)), a, b), chosen, other)

@@ -60,7 +60,7 @@ class Actor:
             return jax.vmap(lambda key: exploration.noise(outputs, key))(keys)
 
         self._act = jax.jit(act)
-        self._draw = jax.jit(draw, out_shardings=backend.cpu_sharding())
+        self._draw = jax.jit(draw, out_shardings=jax.sharding.make_single_device_sharding(backend.cpu_device()))
 
     def seed_noise(self, seed: int) -> None:
         """Starts the exploration's random numbers afresh."""

@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import logging
-from typing import Any
+import math
+from collections.abc import Callable
+from typing import TypeAlias
 
 import gymnasium as gym
 import numpy as np
-from numpy.typing import NDArray
 
 from flowrl.envs.spaces import (
     LEAF_KINDS,
     NO_BOUND,
     SUPPORTED,
+    Space,
     choice_sizes,
     leaf_spaces,
     map_space,
     middle_and_half_range,
 )
 from flowrl.errors import ConfigError
+from flowrl.trees import Array, Tree, map_leaves
 
 logger = logging.getLogger("flowrl")
+
+_Leaf: TypeAlias = gym.spaces.Box | gym.spaces.Discrete | gym.spaces.MultiDiscrete | gym.spaces.MultiBinary
 
 WIDE_HALF_RANGE = 1e6
 """A Box that reaches this far from its middle was hardly meant to be explored from end to end."""
@@ -41,7 +46,7 @@ class ActionDecoder:
         mask_size: The length of an action mask.
     """
 
-    def __init__(self, space: gym.Space[Any]) -> None:
+    def __init__(self, space: Space) -> None:
         leaves = [leaf for _, leaf in leaf_spaces(space)]
         if not leaves or not all(isinstance(leaf, LEAF_KINDS) for leaf in leaves):
             raise ConfigError(f"actions must be {SUPPORTED}, but the env has {space}")
@@ -54,61 +59,43 @@ class ActionDecoder:
         width = len(self.choices) + self.continuous
         self.shape: tuple[int, ...] = () if isinstance(space, gym.spaces.Discrete) else (width,)
         self._start = space.start if isinstance(space, gym.spaces.Discrete) else None
-        starts = {_Choices: 0, _Range: len(self.choices)}
+        starts = {False: 0, True: len(self.choices)}
 
-        def part(leaf: Any) -> _Part:
-            kind = _Range if isinstance(leaf, gym.spaces.Box) else _Choices
-            made = kind(leaf, starts[kind])
-            starts[kind] = made.entries.stop
-            return made
+        def decoder(leaf: _Leaf) -> Callable[[Array], Array]:
+            is_box = isinstance(leaf, gym.spaces.Box)
+            entries = slice(starts[is_box], starts[is_box] + math.prod(shape := leaf.shape or ()))
+            starts[is_box], values = entries.stop, _to_values(leaf)
+            return lambda actions: values(actions[:, entries]).astype(leaf.dtype).reshape(-1, *shape)
 
-        self._parts = map_space(part, space)
+        self._decoders = map_space(decoder, space)
 
-    def decode(self, actions: NDArray[Any]) -> Any:
+    def decode(self, actions: Array) -> Tree:
         """Takes one action for each env. For a Dict or a Tuple it returns one array for each leaf."""
         space = self.space
         if self._start is not None:
             return actions.astype(space.dtype) + self._start if self._start else actions.astype(space.dtype)
-        if isinstance(self._parts, _Part):
-            return self._parts.decode(actions)
-        return map_space(lambda _, part: part.decode(actions), space, self._parts)
+        if callable(self._decoders):
+            return self._decoders(actions)
+        return map_leaves(lambda decode: decode(actions), self._decoders)
 
 
-class _Part:
-    """One leaf of the space, and its entries in the flat action."""
+def _to_values(space: _Leaf) -> Callable[[Array], Array]:
+    """What makes the env's values of one leaf's entries in the flat action."""
+    if not isinstance(space, gym.spaces.Box):
+        start = np.ravel(getattr(space, "start", 0))
+        return lambda entries: entries.astype(np.int64) + start
+    low, high = space.low.ravel(), space.high.ravel()
+    middle, half_range = middle_and_half_range(low, high)
 
-    def __init__(self, space: Any, start: int) -> None:
-        self.entries = slice(start, start + int(np.prod(space.shape)))
-        self._space = space
-
-    def decode(self, actions: NDArray[Any]) -> NDArray[Any]:
-        return self._values(actions[:, self.entries]).astype(self._space.dtype).reshape(-1, *self._space.shape)
-
-    def _values(self, entries: NDArray[Any]) -> NDArray[Any]:
-        raise NotImplementedError
-
-
-class _Choices(_Part):
-    def _values(self, entries: NDArray[Any]) -> NDArray[Any]:
-        values: NDArray[Any] = entries.astype(np.int64) + np.ravel(getattr(self._space, "start", 0))
-        return values
-
-
-class _Range(_Part):
-    def __init__(self, space: Any, start: int) -> None:
-        super().__init__(space, start)
-        self._low, self._high = space.low.ravel(), space.high.ravel()
-        self._middle, self._half_range = middle_and_half_range(self._low, self._high)
-
-    def _values(self, entries: NDArray[Any]) -> NDArray[Any]:
-        scaled = self._middle + entries * self._half_range
-        if self._space.dtype.kind != "f":
-            scaled = np.rint(scaled)
-        clipped: NDArray[Any] = np.minimum(np.maximum(scaled, self._low), self._high)
+    def scale(entries: Array) -> Array:
+        scaled = middle + entries * half_range
+        clipped: Array = np.minimum(np.maximum(scaled if low.dtype.kind == "f" else np.rint(scaled), low), high)
         return clipped
 
+    return scale
 
-def warn_of_bounds(policy: str, space: gym.Space[Any]) -> None:
+
+def warn_of_bounds(policy: str, space: Space) -> None:
     """Names the Boxes whose bounds give actions of another size than the env is likely to want."""
     for path, box in leaf_spaces(space, "action_space"):
         if not isinstance(box, gym.spaces.Box):
@@ -128,13 +115,13 @@ def warn_of_bounds(policy: str, space: gym.Space[Any]) -> None:
         )
 
 
-def require_discrete(space: gym.Space[Any]) -> None:
+def require_discrete(space: Space) -> None:
     """Refuses the spaces whose actions cannot each have a value of their own."""
     if not isinstance(space, gym.spaces.Discrete):
         raise ConfigError(f"Q-learning needs Discrete actions, but the env has {space}; try ppo or appo")
 
 
-def require_bounded(space: gym.Space[Any], *, or_discrete: bool = False) -> None:
+def require_bounded(space: Space, *, or_discrete: bool = False) -> None:
     """Refuses the spaces that a policy which is trained through a critic's gradient cannot act in."""
     if or_discrete and isinstance(space, gym.spaces.Discrete):
         return

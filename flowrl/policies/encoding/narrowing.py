@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import gymnasium as gym
 import jax
 import numpy as np
 from numpy.typing import NDArray
 
 from flowrl.batch import Batch
-from flowrl.envs.spaces import leaf_spaces
-from flowrl.trees import Tree, Withheld, map_named_leaves
+from flowrl.envs.spaces import Space, leaf_spaces
+from flowrl.trees import Array, Tree, Withheld, map_named_leaves
 
 jax.tree_util.register_pytree_node(Withheld, lambda held: ((), held.reason), lambda reason, _: Withheld(reason))
 
-_NARROW: dict[np.dtype[Any], Any] = {
+_NARROW: dict[np.dtype, type[np.generic]] = {
     np.dtype(np.int64): np.int32,
     np.dtype(np.uint64): np.uint32,
     np.dtype(np.float64): np.float32,
 }
 
 
-def fits_32_bits(array: NDArray[Any]) -> bool:
+def fits_32_bits(array: Array) -> bool:
     """Whether JAX keeps the values: integers exactly, and floats to float32's precision."""
     if (narrow := _NARROW.get(array.dtype)) is None or jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype:
         return True
@@ -31,7 +29,7 @@ def fits_32_bits(array: NDArray[Any]) -> bool:
     return bool((array.astype(narrow) == array).all())
 
 
-def input_dtype(space: gym.Space[Any]) -> np.dtype[Any]:
+def input_dtype(space: Space) -> np.dtype:
     """The dtype in which a compiled policy takes one leaf of an observation, with or without JAX's 64-bit mode.
 
     A choice may wrap around, because the encoder subtracts a start that has wrapped around alike.
@@ -45,7 +43,7 @@ def input_dtype(space: gym.Space[Any]) -> np.dtype[Any]:
 class Narrowing:
     """Prepares the observations of one space, and batches that hold them, for a compiled call."""
 
-    def __init__(self, space: gym.Space[Any]) -> None:
+    def __init__(self, space: Space) -> None:
         leaves = leaf_spaces(space, "obs")
         self._boxes = {path for path, leaf in leaves if isinstance(leaf, gym.spaces.Box)}
         self._has_wide_boxes = any(path in self._boxes and leaf.dtype in _NARROW for path, leaf in leaves)
@@ -62,7 +60,7 @@ class Narrowing:
             if (type(tree) is np.ndarray and tree.itemsize < 8) or name == "replay_id":
                 continue
 
-            def narrow(path: str, leaf: NDArray[Any], name: str = name) -> Any:
+            def narrow(path: str, leaf: Array, name: str = name) -> Array | Withheld:
                 if fits_32_bits(leaf) or (name == "obs" and path not in self._boxes):
                     return leaf
                 changed[name] = True
@@ -73,7 +71,7 @@ class Narrowing:
             return batch
         return Batch.unchecked(dict(fields), batch.policy, batch.origins, batch.blocks, batch.env_steps)
 
-    def _observation(self, path: str, leaf: NDArray[Any]) -> NDArray[Any]:
+    def _observation(self, path: str, leaf: Array) -> Array:
         if path not in self._boxes or leaf.dtype not in _NARROW:
             return leaf
         if (narrowed := _as_float32(leaf)) is None:
@@ -84,7 +82,7 @@ class Narrowing:
         return narrowed
 
 
-def _field(path: str, leaf: NDArray[Any], batch: Batch) -> NDArray[Any] | Withheld:
+def _field(path: str, leaf: Array, batch: Batch) -> Array | Withheld:
     if len(leaf) == batch.length:
         in_use = batch.valid | batch.fields.get("stepped", False)
         leaf = np.where(np.expand_dims(in_use, tuple(range(2, leaf.ndim))), leaf, 0)
@@ -96,7 +94,7 @@ def _field(path: str, leaf: NDArray[Any], batch: Batch) -> NDArray[Any] | Withhe
     )
 
 
-def _as_float32(array: NDArray[Any]) -> NDArray[np.float32] | None:
+def _as_float32(array: Array) -> NDArray[np.float32] | None:
     try:
         with np.errstate(all="ignore", over="raise"):
             return array.astype(np.float32)
@@ -104,6 +102,6 @@ def _as_float32(array: NDArray[Any]) -> NDArray[np.float32] | None:
         return None
 
 
-def _largest(array: NDArray[Any]) -> Any:
+def _largest(array: Array) -> float:
     finite = array[np.isfinite(array)]
-    return finite[np.abs(finite).argmax()]
+    return float(finite[np.abs(finite).argmax()])

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from typing import Any
 
-import gymnasium as gym
 import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 from numpy.typing import ArrayLike, NDArray
 
-from flowrl.envs.spaces import LEAF_KINDS, SUPPORTED, choice_sizes, leaf_spaces, map_space
+from flowrl.envs.spaces import LEAF_KINDS, SUPPORTED, Space, choice_sizes, leaf_spaces, map_space
 from flowrl.errors import ConfigError
+from flowrl.policies.weights import Params
 from flowrl.trees import Tree
 
 NORMALIZED_LIMIT = 10.0
@@ -24,7 +22,7 @@ MIN_IMAGE_SIDE = 16
 MAX_PIXEL_VALUE = 2**16 - 1
 
 
-def image_shape(space: gym.Space[Any]) -> tuple[int, int, int] | None:
+def image_shape(space: Space) -> tuple[int, int, int] | None:
     """The height, width and channels of a Box or MultiBinary that holds an image, or None.
 
     An image has two sides of at least 16, channels before or after them, and perhaps a stack in front. A uint8
@@ -58,7 +56,7 @@ class ObservationEncoder:
         normalizable: The shapes of the leaves that can be normalized, by path: `obs`, or `obs/key`.
     """
 
-    def __init__(self, space: gym.Space[Any]) -> None:
+    def __init__(self, space: Space) -> None:
         leaves = leaf_spaces(space, "obs")
         if not leaves or not all(isinstance(leaf, LEAF_KINDS) for _, leaf in leaves):
             raise ConfigError(
@@ -73,11 +71,11 @@ class ObservationEncoder:
         paths = iter(leaves)
         self._paths = map_space(lambda _: next(paths)[0], space)
 
-    def encode(self, obs: Tree, scales: Mapping[str, Any] | None = None) -> Tree:
+    def encode(self, obs: Tree, scales: Params | None = None) -> Tree:
         """Takes observations with any leading axes. `scales` holds `<path>_mean` and `<path>_scale` for some."""
 
-        def encode_leaf(space: Any, leaf: Any, path: str) -> jax.Array:
-            if (shape := image_shape(space)) is not None:
+        def encode_leaf(space: Space, leaf: Tree, path: str) -> jax.Array:
+            if isinstance(space, spaces.Box | spaces.MultiBinary) and (shape := image_shape(space)):
                 return _encode_image(space, leaf, shape)
             if not isinstance(space, spaces.Box):
                 return _encode_choices(space, leaf)
@@ -94,7 +92,7 @@ class ObservationEncoder:
         return map_space(lambda leaf: jnp.zeros((rows, *leaf.shape)), self.encoded_space)
 
 
-def _encoded_space(space: Any) -> gym.Space[Any]:
+def _encoded_space(space: Space) -> Space:
     if isinstance(space, spaces.Dict):
         return spaces.Dict({key: _encoded_space(space[key]) for key in sorted(space.keys())})
     if isinstance(space, spaces.Tuple):
@@ -104,11 +102,11 @@ def _encoded_space(space: Any) -> gym.Space[Any]:
     return spaces.Box(-np.inf, np.inf, shape, np.float32)
 
 
-def _encode_choices(space: Any, leaf: Any) -> jax.Array:
-    if isinstance(space, spaces.MultiBinary):
-        return jnp.asarray(leaf, jnp.float32)
+def _encode_choices(space: Space, leaf: Tree) -> jax.Array:
     if isinstance(space, spaces.Discrete):
         return jax.nn.one_hot(jnp.asarray(leaf, jnp.int32) - _wrapped(space.start), int(space.n))
+    if not isinstance(space, spaces.MultiDiscrete):
+        return jnp.asarray(leaf, jnp.float32)
     sizes = choice_sizes(space)
     leading = jnp.shape(leaf)[: jnp.ndim(leaf) - len(space.shape)]
     values = jnp.asarray(leaf, jnp.int32).reshape(*leading, len(sizes))
@@ -122,7 +120,7 @@ def _wrapped(values: ArrayLike) -> NDArray[np.int32]:
     return np.asarray(values).astype(np.int32)
 
 
-def _encode_image(space: spaces.Box | spaces.MultiBinary, leaf: Any, shape: tuple[int, int, int]) -> jax.Array:
+def _encode_image(space: spaces.Box | spaces.MultiBinary, leaf: Tree, shape: tuple[int, int, int]) -> jax.Array:
     leading, sides = jnp.ndim(leaf) - len(space.shape), _sides(space)
     assert sides is not None
     moved = jnp.moveaxis(leaf, [leading + side for side in sides], [leading, leading + 1])

@@ -23,4 +23,4 @@ class Inference(Protocol):
     """Runs one `Act`, on inputs whose shapes stay the same."""
 
     def load(self, weights: WeightArrays) -> LoadedAct:
-        """Readies weights for acting. Any number can be loaded at once, and they share what was compiled."""
+        """Readies weights for acting. Many can be loaded at once, and they share what was compiled."""

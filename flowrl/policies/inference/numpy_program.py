@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -24,7 +24,7 @@ MAX_NUMBERS = 100_000
 MAX_PRODUCTS = 1_000_000
 """XLA is faster past this many operations in a call, numbers that they write, or products in their matrices."""
 
-_Operation: TypeAlias = Callable[..., Array]
+_Operation: TypeAlias = Callable[..., Any]
 
 _ELEMENT_WISE: dict[str, _Operation] = {
     "abs": np.abs,
@@ -75,10 +75,10 @@ class NumpyProgram:
         traced, shapes = jax.make_jaxpr(function, return_shape=True)(fixed, *arguments)
         if traced.effects:
             raise UnsuitableError
-        self._unflatten = jax.tree.structure(shapes).unflatten
+        self._structure: Any = jax.tree.structure(shapes)
         self._dtypes = [aval.dtype for aval in traced.in_avals]
         self._fixed = len(jax.tree.leaves(fixed))
-        self._constants: list[Tree] = [None] * len(self._dtypes)
+        self._constants: list[Any] = [None] * len(self._dtypes)
         self._made: dict[int, tuple[JaxprEqn, int, list[int]]] = {}
         self._outputs = self._read(traced, list(range(len(self._dtypes))))
         self._binding, self._steps = self._needed_steps()
@@ -94,7 +94,7 @@ class NumpyProgram:
 
     def run(self, bound: list[Array], *arguments: Tree) -> Tree:
         values = self._compute(bound, self._fixed, arguments, self._steps)
-        return self._unflatten([values[slot] for slot in self._outputs])
+        return self._structure.unflatten([values[slot] for slot in self._outputs])
 
     @np.errstate(all="ignore")  # As in XLA, an overflow gives infinity and no warning.
     def _compute(self, known: list[Array], first_slot: int, inputs: Tree, steps: list[_Step]) -> list[Array]:
@@ -168,7 +168,7 @@ def _transposes(equation: JaxprEqn) -> bool:
     return order is not None and list(order) != sorted(order)
 
 
-def _alike(one: Tree, other: Tree) -> bool:
+def _alike(one: Any, other: Any) -> bool:
     return bool(one.shape == other.shape and one.dtype == other.dtype)
 
 

@@ -50,7 +50,7 @@ class PolicyRunner:
             keys = jax.random.split(jax.random.wrap_key_data(seed_and_chunk, impl="threefry2x32"), NOISE_STEPS)
             return jax.vmap(lambda key: functions.draw(key, rows))(keys)
 
-        self._draw = jax.jit(draw, out_shardings=backend.cpu_sharding())
+        self._draw = jax.jit(draw, out_shardings=jax.sharding.make_single_device_sharding(backend.cpu_device()))
         self.seed_noise(seed)
 
     def seed_noise(self, seed: int) -> None:
@@ -64,7 +64,7 @@ class PolicyRunner:
         self.act(blank, obs, levels=levels, greedy=False, is_first=is_first, ready=ready)
 
     def load(self, weights: Weights) -> LoadedWeights:
-        """Readies weights for `act`. Any number can be loaded at once."""
+        """Readies weights for `act`. Many can be loaded at once."""
         return LoadedWeights(weights.version, self._inference.load(weights.arrays()))
 
     def act(

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
-import gymnasium as gym
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from flowrl.envs.spaces import Space
 from flowrl.errors import ConfigError, check_positive
-from flowrl.policies.distributions import MASKED_LOGIT, Categorical, Distribution, Gaussian
+from flowrl.policies.distributions import MASKED_LOGIT, Categorical, Distribution, Gaussian, SampledFromNoise
 from flowrl.policies.encoding.actions import ActionDecoder
+from flowrl.trees import Tree
 
 
 class ActionHead(nnx.Module):
@@ -24,7 +25,7 @@ class ActionHead(nnx.Module):
     not depend on the observation and begins at `initial_std`, a share of half the range. All are independent.
     """
 
-    def __init__(self, action_space: gym.Space[Any], *, initial_std: float = 1.0) -> None:
+    def __init__(self, action_space: Space, *, initial_std: float = 1.0) -> None:
         decoder = ActionDecoder(action_space)
         log_std = math.log(check_positive("the network", "initial_std", initial_std))
         if log_std and not decoder.continuous:
@@ -44,20 +45,17 @@ class ActionHead(nnx.Module):
         return Factored(self.choices, Categorical(_by_choice(logits, self.choices, MASKED_LOGIT)), gaussian)
 
 
-class Factored(Distribution):
+class Factored(SampledFromNoise):
     """Independent choices of the given sizes, padded to one width, and perhaps a Gaussian after them."""
 
     def __init__(self, sizes: tuple[int, ...], choices: Categorical, gaussian: Gaussian | None) -> None:
         self.sizes, self.choices, self.gaussian = sizes, choices, gaussian
 
-    def sample(self, key: jax.Array) -> jax.Array:
-        return self.from_noise(self.noise(key))
-
-    def noise(self, key: jax.Array) -> Any:
+    def noise(self, key: jax.Array) -> Tree:
         first, second = jax.random.split(key)
         return self.choices.noise(first), None if self.gaussian is None else self.gaussian.noise(second)
 
-    def from_noise(self, noise: Any) -> jax.Array:
+    def from_noise(self, noise: Tree) -> jax.Array:
         return self._joined(self.choices.from_noise(noise[0]), lambda gaussian: gaussian.from_noise(noise[1]))
 
     def mode(self) -> jax.Array:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import gymnasium as gym
 import jax
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from flowrl.envs.multi_agent import STATE_KEY
+from flowrl.envs.spaces import Space
 from flowrl.errors import check_count
 from flowrl.limits import MAX_LAYERS
 from flowrl.policies.distributions import Categorical, Deterministic, Distribution, SquashedGaussian
@@ -18,7 +19,8 @@ from flowrl.policies.encoding.actions import ActionDecoder, require_bounded, req
 from flowrl.policies.network import Inputs, Outputs
 from flowrl.policies.networks.action_head import ActionHead
 from flowrl.policies.networks.layers import MLP, RELU_GAIN
-from flowrl.policies.networks.torso import Torso
+from flowrl.policies.networks.torso import Torso, TorsoOptions
+from flowrl.trees import Tree
 from flowrl.visibility import internal_attributes
 
 
@@ -27,7 +29,7 @@ class _OnOneTorso(nnx.Module):
     takes_timelines = True
     torso: Torso
 
-    def initial_state(self) -> Any:
+    def initial_state(self) -> Tree:
         return self.torso.initial_state()
 
 
@@ -39,13 +41,13 @@ class ActorCritic(_OnOneTorso):
 
     def __init__(
         self,
-        observation_space: gym.Space[Any],
-        action_space: gym.Space[Any],
+        observation_space: Space,
+        action_space: Space,
         rngs: nnx.Rngs,
         *,
         hidden_sizes: Sequence[int] = (64, 64),
         initial_std: float = 1.0,
-        **torso: Any,
+        **torso: Unpack[TorsoOptions],
     ) -> None:
         self.state_torso = None
         if isinstance(observation_space, gym.spaces.Dict) and STATE_KEY in observation_space.spaces:
@@ -76,13 +78,13 @@ class QNetwork(_OnOneTorso):
 
     def __init__(
         self,
-        observation_space: gym.Space[Any],
-        action_space: gym.Space[Any],
+        observation_space: Space,
+        action_space: Space,
         rngs: nnx.Rngs,
         *,
         hidden_sizes: Sequence[int] = (64, 64),
         dueling: bool = True,
-        **torso: Any,
+        **torso: Unpack[TorsoOptions],
     ) -> None:
         require_discrete(action_space)
         self.torso = Torso(observation_space, rngs, **torso)
@@ -116,14 +118,14 @@ class QActorCritic(nnx.Module):
 
     def __init__(
         self,
-        observation_space: gym.Space[Any],
-        action_space: gym.Space[Any],
+        observation_space: Space,
+        action_space: Space,
         rngs: nnx.Rngs,
         *,
         hidden_sizes: Sequence[int] = (256, 256),
         critics: int = 2,
         deterministic: bool = False,
-        **torso: Any,
+        **torso: Unpack[TorsoOptions],
     ) -> None:
         require_bounded(action_space, or_discrete=not deterministic)
         decoder = ActionDecoder(action_space)
@@ -138,7 +140,7 @@ class QActorCritic(nnx.Module):
         critics = check_count("the network", "critics", critics, maximum=MAX_LAYERS)
         self.critic["mlps"] = nnx.List(MLP(sizes, rngs) for _ in range(critics))
 
-    def initial_state(self) -> Any:
+    def initial_state(self) -> Tree:
         state = self.actor["torso"].initial_state()
         return None if state is None else {"actor": state, "critic": state}
 

@@ -14,6 +14,7 @@ from flax import nnx
 from flowrl.errors import ConfigError, check_count, quoted
 from flowrl.limits import MAX_LAYERS, MAX_UNITS, check_memory
 from flowrl.policies.timeline import Timeline
+from flowrl.trees import Tree
 
 RELU_GAIN = math.sqrt(2)
 
@@ -85,7 +86,7 @@ class ImpalaCNN(nnx.Module):
 
     def __init__(self, shape: Sequence[int], rngs: nnx.Rngs) -> None:
         height, width, channels = shape
-        self.stages = nnx.List[Any]()
+        self.stages = nnx.List[nnx.List[nnx.Conv]]()
         for outputs in (16, 32, 32):
             inputs = [channels] + [outputs] * 4
             self.stages.append(nnx.List(_convolution(size, outputs, 3, rngs, gain=1.0) for size in inputs))
@@ -118,7 +119,7 @@ class Memory(nnx.Module):
     def initial_state(self) -> dict[str, jax.Array]:
         return {name: jnp.zeros(self.size) for name in (("cell", "hidden") if self.kind == "lstm" else ("hidden",))}
 
-    def __call__(self, x: jax.Array, state: Any) -> tuple[jax.Array, Any]:
+    def __call__(self, x: jax.Array, state: Tree) -> tuple[jax.Array, Tree]:
         """The output and the next state."""
         driven = self.from_input(x)
         if isinstance(state, Timeline):
@@ -159,5 +160,5 @@ def _convolution(
     return nnx.Conv(inputs, outputs, (side, side), kernel_init=_scaled_uniform(gain), rngs=rngs, **options)
 
 
-def _scaled_uniform(gain: float) -> Any:
+def _scaled_uniform(gain: float) -> jax.nn.initializers.Initializer:
     return jax.nn.initializers.variance_scaling(gain**2, "fan_in", "uniform")

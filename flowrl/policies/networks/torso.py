@@ -3,20 +3,28 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
-import gymnasium as gym
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from flowrl.envs.spaces import leaf_spaces
+from flowrl.envs.spaces import Space, leaf_spaces
 from flowrl.errors import ConfigError, check_count, suggest
 from flowrl.limits import MAX_UNITS
 from flowrl.policies.encoding.observations import MIN_IMAGE_SIDE
 from flowrl.policies.networks.layers import MLP, ImpalaCNN, Memory, NatureCNN
+from flowrl.trees import Tree
 
 CNNS: dict[str, type[NatureCNN | ImpalaCNN]] = {"nature": NatureCNN, "impala": ImpalaCNN}
+
+
+class TorsoOptions(TypedDict, total=False):
+    """The keyword arguments that a network passes on to its `Torso`."""
+
+    cnn: Literal["auto", "nature", "impala"]
+    memory: Literal["none", "lstm", "gru"]
+    memory_size: int
 
 
 class Torso(nnx.Module):
@@ -37,7 +45,7 @@ class Torso(nnx.Module):
 
     def __init__(
         self,
-        observation_space: gym.Space[Any],
+        observation_space: Space,
         rngs: nnx.Rngs,
         *,
         cnn: Literal["auto", "nature", "impala"] = "auto",
@@ -57,18 +65,18 @@ class Torso(nnx.Module):
                 self.size += math.prod(leaf.shape)
         if cnn != "auto" and not len(self.cnns):
             raise ConfigError("cnn would have no effect, because the observations hold no image")
-        remembers = memory != "none"
-        if remembers:
+        self.embedding = self.memory = None
+        if memory != "none":
             check_count("the network", "memory_size", memory_size, maximum=MAX_UNITS)
-        self.embedding = MLP((self.size, memory_size), rngs) if remembers else None
-        self.memory = Memory(memory, memory_size, memory_size, rngs) if memory != "none" else None
-        self.size += remembers * memory_size
+            self.embedding = nnx.data(MLP((self.size, memory_size), rngs))
+            self.memory = nnx.data(Memory(memory, memory_size, memory_size, rngs))
+            self.size += memory_size
 
-    def initial_state(self) -> Any:
+    def initial_state(self) -> Tree:
         """One row's state, or None without memory."""
         return None if self.memory is None else self.memory.initial_state()
 
-    def __call__(self, obs: Any, state: Any = None) -> tuple[jax.Array, Any]:
+    def __call__(self, obs: Tree, state: Tree = None) -> tuple[jax.Array, Tree]:
         """The vectors, [N, size], and the next state."""
         parts = [
             self.cnns[str(index)](leaf) if str(index) in self.cnns else leaf.reshape(len(leaf), -1)
