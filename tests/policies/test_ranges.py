@@ -12,9 +12,10 @@ import flowrl
 from flowrl import Batch, Policy, Spaces, Weights
 from flowrl.envs.previous import Previous
 from flowrl.policies.encoding.actions import ActionDecoder, warn_of_bounds
+from flowrl.policies.inference import numpy_program
+from flowrl.policies.inference.runner import PolicyRunner
 from flowrl.policies.moments import Moments, to_start_from
 from flowrl.policies.timeline import Timeline
-from flowrl.rollout.acting import Actor
 
 FLOAT_MAX = np.finfo(np.float32).max
 
@@ -27,13 +28,16 @@ class Echo(nnx.Module):
         return flowrl.Outputs(flowrl.Deterministic(jnp.concatenate(jax.tree.leaves(inputs.obs), axis=-1)))
 
 
-def test_a_policy_acts_on_large_observations_in_numpy_and_compiled():
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_policy_acts_on_large_observations_in_numpy_and_compiled(compiled, monkeypatch):
     space = Tuple([Box(0, 2**41, (1,), np.int64), MultiDiscrete([2], start=[2**32 - 1])])
-    actor = Actor(Policy(Spaces(space, Box(-1, 1, (3,))), Echo), 1, 0)
+    policy = Policy(Spaces(space, Box(-1, 1, (3,))), Echo)
     obs, levels = (np.array([[2**40]]), np.array([[2**32]])), np.zeros(1, np.float32)
-    actor.load(Weights(0, {}, {}), levels)
-    assert actor.act(obs, None, greedy=True)["action"].tolist() == [[2**40, 0, 1]]
-    assert actor.call(({}, {}, levels), obs, None, None, None, greedy=True)[0]["action"].tolist() == [[2**40, 0, 1]]
+    if compiled:
+        monkeypatch.setattr(numpy_program, "MAX_STEPS", 0)
+    runner = PolicyRunner(policy, 1, 0)
+    fields, _ = runner.act(runner.load(Weights(0, {}, {})), obs, levels=levels, greedy=True)
+    assert fields["action"].tolist() == [[2**40, 0, 1]]
 
 
 @pytest.mark.parametrize(
