@@ -61,14 +61,14 @@ def one_thread_cpu() -> jax.Device:
 
 
 @functools.cache
-def _copy_to_cpu(device: jax.Device) -> Callable[[Tree], Tree]:
+def _copy_to(device: jax.Device) -> Callable[[Tree], Tree]:
     # One compiled call moves a whole tree in a fraction of the time of device_put, which goes leaf by leaf.
     return jax.jit(lambda tree: tree, out_shardings=jax.sharding.make_single_device_sharding(device))
 
 
 def to_device(tree: Tree, device: jax.Device) -> Tree:
     """Commits NumPy arrays to a device. Compiled calls that take them then run there too."""
-    return _copy_to_cpu(device)(tree)
+    return _copy_to(device)(tree)
 
 
 def to_cpu(tree: Tree) -> Tree:
