@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 
 from flowrl.dataflow.resource import Resource
-from flowrl.dataflow.telemetry import Facts, Ledger
+from flowrl.dataflow.telemetry import Telemetry, TelemetrySink
 from flowrl.errors import WiringError
 from flowrl.visibility import internal
 
@@ -50,7 +50,8 @@ class Context:
         stage: str,
         *,
         seed: int,
-        facts: Facts,
+        telemetry: TelemetrySink | None = None,
+        facts: TelemetrySink | None = None,
         resources: Mapping[str, Any],
         shard: int | None = None,
         actor: Any = None,
@@ -61,30 +62,32 @@ class Context:
         self.actor = actor
         self.seed = seed
         self.resources = resources
-        self._facts = facts
+        sink = telemetry or facts
+        assert sink is not None
+        self._telemetry = sink
         self._published = published
 
     def log(self, name: str, value: float) -> None:
         """Logs a metric. A report shows the mean of the values since the report before."""
-        self._facts.log(name, float(value))
+        self._telemetry.log(name, float(value))
 
     def count(self, name: str, amount: int = 1) -> None:
         """Adds to a counter. Reports show the total."""
-        self._facts.count(name, int(amount))
+        self._telemetry.count(name, int(amount))
 
     def record(self, topic: str, values: Iterable[Any]) -> None:
         """Hands values, such as finished episodes, to whoever subscribed to the topic."""
-        self._facts.record(topic, values)
+        self._telemetry.record(topic, values)
 
     def subscribe(self, topic: str) -> deque[Any]:
         """Returns a queue that the run fills with the topic's records. Only on the driver."""
-        if not isinstance(self._facts, Ledger):
+        if not isinstance(self._telemetry, Telemetry):
             raise WiringError(f"{self.stage}: only stages after the gather can subscribe to {topic!r}")
-        return self._facts.subscribe(topic)
+        return self._telemetry.subscribe(topic)
 
     def notify(self, resource: Resource, message: Any) -> None:
         """Passes a message to `resource.receive` on the driver. From an actor it goes with the reply."""
-        self._facts.notify(resource.name, message)
+        self._telemetry.notify(resource.name, message)
 
     def published(self, key: str, default: Any = None) -> Any:
         """The newest value that was published to this actor under `key` before the current request."""

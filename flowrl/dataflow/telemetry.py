@@ -1,4 +1,4 @@
-"""Counters, metrics, records and messages: the facts that travel beside a plan's items."""
+"""Counters, metrics, records and messages: what travels beside a plan's items."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from flowrl.dataflow.resource import Resource
 MAX_UNREAD_RECORDS = 100_000
 """A subscriber that falls further behind loses its oldest records."""
 
-Fact = tuple[str, str, Any]
+Entry = tuple[str, str, Any]
 
 
-class Facts(Protocol):
+class TelemetrySink(Protocol):
     """Where a stage's context writes."""
 
     def log(self, name: str, value: float) -> None: ...
@@ -24,31 +24,31 @@ class Facts(Protocol):
     def notify(self, resource: str, message: Any) -> None: ...
 
 
-class Envelope:
-    """Collects facts on an actor until the next reply takes them to the driver."""
+class TelemetryBuffer:
+    """Collects entries on an actor until the next reply takes them to the driver."""
 
     def __init__(self) -> None:
-        self._facts: list[Fact] = []
+        self._entries: list[Entry] = []
 
     def log(self, name: str, value: float) -> None:
-        self._facts.append(("log", name, value))
+        self._entries.append(("log", name, value))
 
     def count(self, name: str, amount: int) -> None:
-        self._facts.append(("count", name, amount))
+        self._entries.append(("count", name, amount))
 
     def record(self, topic: str, values: Iterable[Any]) -> None:
-        self._facts.append(("record", topic, list(values)))
+        self._entries.append(("record", topic, list(values)))
 
     def notify(self, resource: str, message: Any) -> None:
-        self._facts.append(("notify", resource, message))
+        self._entries.append(("notify", resource, message))
 
-    def take(self) -> list[Fact]:
-        facts, self._facts = self._facts, []
-        return facts
+    def take(self) -> list[Entry]:
+        entries, self._entries = self._entries, []
+        return entries
 
 
-class Ledger:
-    """Adds up a run's facts on the driver. Stages write to it; only reports read it."""
+class Telemetry:
+    """Adds up a run's entries on the driver. Stages write to it; only reports read it."""
 
     def __init__(self, resources: Mapping[str, Resource]) -> None:
         self.counters: dict[str, int] = {}
@@ -79,9 +79,9 @@ class Ledger:
     def notify(self, resource: str, message: Any) -> None:
         self._resources[resource].receive(message)
 
-    def enter(self, facts: Iterable[Fact]) -> None:
-        """Takes the facts of an actor's reply."""
-        for kind, name, value in facts:
+    def enter(self, entries: Iterable[Entry]) -> None:
+        """Takes the entries of an actor's reply."""
+        for kind, name, value in entries:
             getattr(self, kind)(name, value)
 
     def subscribe(self, topic: str) -> deque[Any]:
@@ -106,3 +106,8 @@ class Ledger:
     def _total(self, name: str) -> tuple[float, float]:
         earlier, recent = self._earlier.get(name, (0.0, 0.0)), self._sums.get(name, (0.0, 0.0))
         return earlier[0] + recent[0], earlier[1] + recent[1]
+
+
+Ledger = Telemetry
+Envelope = TelemetryBuffer
+Facts = TelemetrySink

@@ -9,7 +9,7 @@ Span = tuple[str, float, float]
 """A stage's name, the `perf_counter` time at which it began some work, and how long that took."""
 
 Totals = tuple[int, int, float, float, int]
-"""The fields of a `Tally`, as a tuple because that is several times cheaper to send."""
+"""The fields of a `StageStats`, as a tuple because that is several times cheaper to send."""
 
 
 class _Borrowed(threading.local):
@@ -21,7 +21,7 @@ BORROWED = _Borrowed()
 
 
 @dataclasses.dataclass(slots=True)
-class Tally:
+class StageStats:
     """One stage's totals. `first_s` is the part of `own_s` spent on first items, which compile."""
 
     items_in: int = 0
@@ -40,7 +40,7 @@ class Tally:
         """Own time without the first item."""
         return self.own_s - self.first_s
 
-    def add(self, other: Tally) -> None:
+    def add(self, other: StageStats) -> None:
         self.items_in += other.items_in
         self.items_out += other.items_out
         self.own_s += other.own_s

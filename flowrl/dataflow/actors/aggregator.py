@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from flowrl.dataflow.actors.executor import ActorRef, Call
-from flowrl.dataflow.actors.host import Life, Outcome, Reply, Request
+from flowrl.dataflow.actors.host import Incarnation, Outcome, Reply, Request
 from flowrl.dataflow.sources import ParallelSource
 from flowrl.dataflow.timing import BORROWED
 from flowrl.errors import FlowrlError
@@ -22,18 +22,18 @@ class Round(NamedTuple):
         timeout_s: A worker that takes longer counts as hung.
     """
 
-    requests: dict[Life, Request]
-    introduced: dict[Life, ActorRef]
+    requests: dict[Incarnation, Request]
+    introduced: dict[Incarnation, ActorRef]
     timeout_s: float | None
 
 
-class Relay:
+class Aggregator:
     """Asks workers, and keeps nothing from one round to the next but the way to reach them."""
 
     def __init__(self, index: int, restart: int) -> None:
-        self._workers: dict[Life, ActorRef] = {}
+        self._workers: dict[Incarnation, ActorRef] = {}
         self.round = Round({}, {}, None)
-        self.outcomes: dict[Life, Outcome] = {}
+        self.outcomes: dict[Incarnation, Outcome] = {}
 
     def begin(self, round_: Round) -> None:
         """Takes the round that the next `ask()` is to make."""
@@ -44,29 +44,29 @@ class Relay:
         """Returns the workers' items, and leaves the rest of what became of each request in `outcomes`."""
         round_, items = self.round, []
         calls = {
-            life: self._workers[life].call("serve", *request)
-            for life, request in round_.requests.items()
-            if life in self._workers  # Else it was lost in a round that the driver had not yet heard of.
+            incarnation: self._workers[incarnation].call("serve", *request)
+            for incarnation, request in round_.requests.items()
+            if incarnation in self._workers  # Else it was lost in a round that the driver had not yet heard of.
         }
         deadline = None if round_.timeout_s is None else time.monotonic() + round_.timeout_s
-        for life, call in calls.items():
+        for incarnation, call in calls.items():
             try:
                 _wait(call, deadline)
                 outcome = call.result()
             except (FlowrlError, TimeoutError) as error:
                 outcome = error.with_traceback(None)
-                del self._workers[life]
+                del self._workers[incarnation]
             if isinstance(outcome, Reply):
                 items += outcome.items
                 outcome = outcome._replace(items=[])
-            self.outcomes[life] = outcome
+            self.outcomes[incarnation] = outcome
         return items
 
 
-class Relayed(ParallelSource[Any]):
+class AggregatorSource(ParallelSource[Any]):
     """The first stage on an aggregator, which takes the place of `Aggregate` there."""
 
-    def produce(self, actor: Relay) -> Iterator[Any]:
+    def produce(self, actor: Aggregator) -> Iterator[Any]:
         yield from actor.ask()
         self.finished = not actor.round.requests
 

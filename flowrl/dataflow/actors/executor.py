@@ -44,7 +44,7 @@ class Call(abc.ABC):
 
 
 class ActorRef(abc.ABC):
-    """A running `Host`. It serves each caller's calls one at a time, in order."""
+    """A running `ActorHost`. It serves each caller's calls one at a time, in order."""
 
     @abc.abstractmethod
     def call(self, method: str, *args: Any) -> Call:
@@ -108,7 +108,7 @@ class Executor(abc.ABC):
     @abc.abstractmethod
     @internal
     def spawn(self, spec: ActorSpec, factory: Shared, restart: int) -> ActorRef:
-        """Starts a `Host`, without waiting for it. Raises `PlacementError` if it can never fit."""
+        """Starts a `ActorHost`, without waiting for it. Raises `PlacementError` if it can never fit."""
 
     @abc.abstractmethod
     @internal

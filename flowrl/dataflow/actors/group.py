@@ -151,7 +151,7 @@ class ActorGroup(Resource):
 
     @internal
     def replace(self, index: int, restart: int, reason: str) -> None:
-        """Replaces the given life of an actor, unless that has been done. Raises past the caps."""
+        """Replaces the given incarnation of an actor, unless that has been done. Raises past the caps."""
         with self._lock:
             lost = self.members[index]
             if lost.restart != restart:

@@ -14,7 +14,7 @@ from flowrl.dataflow.context import Context, derive_seed
 from flowrl.dataflow.failure import Failure
 from flowrl.dataflow.plan.step import Stages, Step
 from flowrl.dataflow.runner.pipeline import NOTHING, Pipeline, StageFailedError, yielded
-from flowrl.dataflow.telemetry import Envelope, Fact
+from flowrl.dataflow.telemetry import Entry, TelemetryBuffer
 from flowrl.dataflow.timing import Span, Totals
 
 
@@ -31,9 +31,9 @@ class Program:
 
 
 Request: TypeAlias = tuple[int, Shared | None, Shared | None, Updates]
-"""The arguments of `Host.serve`."""
+"""The arguments of `ActorHost.serve`."""
 
-Life: TypeAlias = tuple[int, int]
+Incarnation: TypeAlias = tuple[int, int]
 """An actor's index, and how often it had been replaced."""
 
 Outcome: TypeAlias = "Reply | Failure | Exception"
@@ -41,21 +41,21 @@ Outcome: TypeAlias = "Reply | Failure | Exception"
 
 
 class Reply(NamedTuple):
-    """One request's items, with the facts and timings that go beside them.
+    """One request's items, with the telemetry and timings that go beside them.
 
     Attributes:
-        relayed: From an aggregator, what became of its workers' requests, without their items.
+        worker_outcomes: From an aggregator, what became of its workers' requests, without their items.
     """
 
     items: list[Any]
-    facts: list[Fact]
+    telemetry: list[Entry]
     totals: list[Totals]
     spans: list[Span]
     ended: bool
-    relayed: dict[Life, Outcome] | None = None
+    worker_outcomes: dict[Incarnation, Outcome] | None = None
 
 
-class Host:
+class ActorHost:
     """Lives on each actor. Its methods return a `Failure` instead of raising."""
 
     def __init__(self, label: str, index: int, factory: Shared, restart: int) -> None:
@@ -101,13 +101,13 @@ class Host:
         except Exception as error:
             return self._failure(error, "a request")
 
-    def relay(self, round_: Any, *request: Any) -> Reply | Failure:
+    def serve_round(self, round_: Any, *request: Any) -> Reply | Failure:
         """The same on an aggregator, whose source makes this round of requests to workers."""
         if (broken := self.build()) is not None:
             return broken
         self._target.begin(round_)
         reply = self.serve(*request)
-        return reply._replace(relayed=self._target.outcomes) if isinstance(reply, Reply) else reply
+        return reply._replace(worker_outcomes=self._target.outcomes) if isinstance(reply, Reply) else reply
 
     def forget(self, key: int) -> None:
         """Drops the stages of a run that has closed."""
@@ -142,15 +142,15 @@ class Host:
 class _Shard:
     """One parallel stream's stages on one actor."""
 
-    def __init__(self, host: Host, target: Any, program: Program) -> None:
+    def __init__(self, host: ActorHost, target: Any, program: Program) -> None:
         self._handles = program.handles
-        self._envelope = Envelope()
+        self._telemetry = TelemetryBuffer()
 
         def make_context(name: str, step: Step) -> Context:
             return Context(
                 name,
                 seed=derive_seed(program.seed, name, host.index, host.restart),
-                facts=self._envelope,
+                telemetry=self._telemetry,
                 resources={used: program.handles[used] for used in program.uses[name]},
                 shard=host.index,
                 actor=target,
@@ -176,7 +176,7 @@ class _Shard:
         pipeline, entry = self._pipeline, self._entry
         items, self._early = self._early, []
         if not self._ended and not entry.cancelled:
-            entry.tally.count_input()
+            entry.stats.count_input()
             pipeline.push(entry, self._produce(target))
             items += self._drain()
             if self._source.finished:
@@ -189,7 +189,7 @@ class _Shard:
             spans = [(name, started + to_wall_clock, took) for name, started, took in pipeline.spans]
             pipeline.spans.clear()
         totals = [node.totals() for node in pipeline.nodes]
-        return Reply(items, self._envelope.take(), totals, spans, self._ended)
+        return Reply(items, self._telemetry.take(), totals, spans, self._ended)
 
     def _produce(self, target: Any) -> Iterator[Any]:
         if not self._source.finished:
@@ -200,3 +200,6 @@ class _Shard:
         while (item := pump()) is not NOTHING:
             items.append(item)
         return items
+
+
+Host = ActorHost

@@ -10,12 +10,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Self
 
 from flowrl.dataflow.actors.executor import ActorRef, ActorSpec, Call, Executor, Shared
-from flowrl.dataflow.actors.host import Host
+from flowrl.dataflow.actors.host import ActorHost
 from flowrl.dataflow.actors.stash import Filed
 from flowrl.dataflow.timing import BORROWED
 from flowrl.errors import ActorLostError
 
-_REQUESTS = ("serve", "relay")
+_REQUESTS = ("serve", "serve_round")
 
 
 class InlineCall(Call):
@@ -59,7 +59,7 @@ class InlineActor(ActorRef):
 
     def __init__(self, spec: ActorSpec, factory: Shared, restart: int) -> None:
         self.spec = spec
-        self._host: Host | None = Host(spec.label, spec.index, factory, restart)
+        self._host: ActorHost | None = ActorHost(spec.label, spec.index, factory, restart)
         self._waiting: deque[InlineCall] = deque()
         self._lock = threading.RLock()  # A buffer in the driver may be used from both sides of a Prefetch.
 

@@ -26,12 +26,12 @@ class Sent:
 
 @dataclasses.dataclass(slots=True)
 class Member:
-    """One life of one actor.
+    """One incarnation of one actor.
 
     Attributes:
-        restart: How often the actor had been replaced before this life.
+        restart: How often the actor had been replaced before this incarnation.
         built: The call that makes its object.
-        fruitless: How many lives in a row, this one included, are replacements that have not answered.
+        fruitless: How many incarnations in a row, this one included, are replacements that have not answered.
     """
 
     index: int

@@ -1,7 +1,7 @@
 """Decides which stage limits a run, and says what to change.
 
-Work is done in lanes: the driver's thread, each `Prefetch`'s thread, and each group of actors that have
-processes of their own. Columns overlap, so the busiest one sets the pace, and its costliest stage is the
+Work is done in tracks: the driver's thread, each `Prefetch`'s thread, and each group of actors that have
+processes of their own. Tracks overlap, so the busiest one sets the pace, and its costliest stage is the
 bottleneck. Only work counts, never waiting, so a branch that a schedule holds back cannot be blamed.
 """
 
@@ -15,7 +15,7 @@ from flowrl.dataflow.operator import Operator
 from flowrl.dataflow.plan.aggregate import Aggregate
 from flowrl.dataflow.plan.gathers import Gather, SyncGather
 from flowrl.dataflow.plan.wiring import Site
-from flowrl.dataflow.timing import Tally
+from flowrl.dataflow.timing import StageStats
 
 DRIVER = "driver"
 
@@ -41,7 +41,7 @@ class Measured:
     """
 
     site: Site
-    tally: Tally
+    stats: StageStats
     thread: str
     remote: bool = False
     lockstep: bool = False
@@ -50,7 +50,7 @@ class Measured:
     replies: int = 0
 
     @property
-    def lane(self) -> tuple[bool, str]:
+    def track(self) -> tuple[bool, str]:
         return self.remote, self.site.actors.name if self.remote and self.site.actors else self.thread
 
     @property
@@ -60,17 +60,17 @@ class Measured:
 
     @property
     def load_s(self) -> float:
-        """The time that it took of its lane, without first items."""
-        return max(0.0, self.tally.steady_s) / self.width
+        """The time that it took of its track, without first items."""
+        return max(0.0, self.stats.steady_s) / self.width
 
 
 def steady_elapsed_s(stages: Sequence[Measured], elapsed_s: float) -> float:
-    """The run's time without first items, which pass the lanes in turn, though groups start side by side."""
+    """The run's time without first items, which pass the tracks in turn, though groups start side by side."""
     first_s: dict[tuple[bool, str], float] = defaultdict(float)
     load_s: dict[tuple[bool, str], float] = defaultdict(float)
     for stage in stages:
-        first_s[stage.lane] += stage.tally.first_s / stage.width
-        load_s[stage.lane] += stage.load_s
+        first_s[stage.track] += stage.stats.first_s / stage.width
+        load_s[stage.track] += stage.load_s
     on_threads = sum(seconds for (remote, _), seconds in first_s.items() if not remote)
     on_actors = max((seconds for (remote, _), seconds in first_s.items() if remote), default=0.0)
     return max(elapsed_s - on_threads - on_actors, *load_s.values(), 1e-9)
@@ -78,7 +78,7 @@ def steady_elapsed_s(stages: Sequence[Measured], elapsed_s: float) -> float:
 
 def judge(stages: Sequence[Measured], steady_s: float) -> tuple[str | None, str]:
     """Returns the bottleneck's name, if there is one yet, and a sentence about it."""
-    if not any(stage.tally.items_in > 1 and stage.load_s for stage in stages):
+    if not any(stage.stats.items_in > 1 and stage.load_s for stage in stages):
         return None, "Too few items have passed to name a bottleneck: first items do not count, as they compile."
     explained = sum(stage.load_s for stage in stages) / steady_s
     gathers = [stage for stage in stages if stage.replies >= MIN_REPLIES]
@@ -91,10 +91,10 @@ def judge(stages: Sequence[Measured], steady_s: float) -> tuple[str | None, str]
         )
     if explained < LEAST_EXPLAINED:
         return None, "The run was too short to name a bottleneck: most of it went to starting and compiling."
-    lanes: dict[tuple[bool, str], list[Measured]] = defaultdict(list)
+    tracks: dict[tuple[bool, str], list[Measured]] = defaultdict(list)
     for stage in stages:
-        lanes[(False, stage.thread) if stage.lockstep else stage.lane].append(stage)
-    busiest = max(lanes.values(), key=lambda lane: sum(stage.load_s for stage in lane))
+        tracks[(False, stage.thread) if stage.lockstep else stage.track].append(stage)
+    busiest = max(tracks.values(), key=lambda track: sum(stage.load_s for stage in track))
     worst = max(busiest, key=lambda stage: stage.load_s)
     share = f"{worst.load_s / steady_s:.0%} of {_whose_time(worst)}"
     return worst.site.name, f"The bottleneck is {worst.site.name}, which takes {share}: {_advice(worst)}."

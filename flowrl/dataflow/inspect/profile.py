@@ -12,10 +12,10 @@ from flowrl.dataflow.inspect.outline import one_line
 from flowrl.dataflow.plan.editing import resolve
 from flowrl.dataflow.plan.step import walk
 from flowrl.dataflow.plan.wiring import locate
-from flowrl.dataflow.runner.gathers import GatherInlet
+from flowrl.dataflow.runner.gathers import RunningGather
 from flowrl.dataflow.runner.run import Run
 from flowrl.dataflow.sources import ParallelSource, Source
-from flowrl.dataflow.timing import Tally
+from flowrl.dataflow.timing import StageStats
 from flowrl.visibility import internal_attributes
 
 WIDTH = 100
@@ -121,7 +121,7 @@ def profile_of(run: Run, *, elapsed_s: float | None = None) -> Profile:
     return Profile(
         stages=tuple(_summarize(stage, steady_s) for stage in measured),
         elapsed_s=elapsed_s,
-        weights_lag=run.ledger.mean("weights_lag"),
+        weights_lag=run.telemetry.mean("weights_lag"),
         bottleneck=bottleneck,
         verdict=one_line(verdict),
     )
@@ -132,47 +132,47 @@ def _measure(run: Run, elapsed_s: float) -> list[Measured]:
     found: dict[str, Measured] = {}
     for loop in run.assembly.dispatcher.loops:
         for node in loop.pipeline.nodes:
-            tally = Tally(*node.totals())
-            found[node.name] = Measured(site=sites[node.name], tally=tally, thread=loop.name, queue_depth=tally.held)
-        for inlet in loop.inlets:
-            head = found[inlet.node.name]
-            head.queue_depth = inlet.queued_sum / max(1, inlet.delivered)
-            head.waiting_s = inlet.waited_s
-            if isinstance(inlet, GatherInlet):
-                remote = not inlet.actors.executor.inline
+            stats = StageStats(*node.totals())
+            found[node.name] = Measured(site=sites[node.name], stats=stats, thread=loop.name, queue_depth=stats.held)
+        for running in loop.sources:
+            head = found[running.node.name]
+            head.queue_depth = running.queued_sum / max(1, running.delivered)
+            head.waiting_s = running.waited_s
+            if isinstance(running, RunningGather):
+                remote = not running.actors.executor.inline
                 # Inline actors do their work while the thread "waits", and their own stages have that time.
-                head.waiting_s, head.replies = (inlet.waited_s, inlet.delivered) if remote else (0.0, 0)
-                for name, tally in inlet.tallies().items():
+                head.waiting_s, head.replies = (running.waited_s, running.delivered) if remote else (0.0, 0)
+                for name, stats in running.stage_stats().items():
                     found[name] = Measured(
                         site=sites[name],
-                        tally=tally,
+                        stats=stats,
                         thread=loop.name,
                         remote=remote,
-                        lockstep=inlet.synchronous,
-                        queue_depth=tally.held,
+                        lockstep=running.synchronous,
+                        queue_depth=stats.held,
                     )
     for source in found.values():
         if source.remote and isinstance(source.site.step, ParallelSource):
-            worked_s = sum(stage.tally.own_s for stage in found.values() if stage.lane == source.lane)
+            worked_s = sum(stage.stats.own_s for stage in found.values() if stage.track == source.track)
             source.waiting_s = max(0.0, elapsed_s - worked_s / source.width)
     return [found[name] for name, _ in walk(run.stages)]
 
 
 def _summarize(stage: Measured, steady_s: float) -> StageProfile:
-    tally, group = stage.tally, stage.site.actors
+    stats, group = stage.stats, stage.site.actors
     if group is not None:
         runs_on = f"{group.name} ({group.count} actor{'s' * (group.count > 1)}, {group.executor!r})"
     else:
         runs_on = DRIVER if stage.thread == DRIVER else f"thread of {stage.thread}"
-    later_items = tally.items_in - (1 if group is None else group.count)
+    later_items = stats.items_in - (1 if group is None else group.count)
     return StageProfile(
         name=stage.site.name,
         runs_on=runs_on,
-        items_in=0 if isinstance(stage.site.step, Source | ParallelSource) else tally.items_in,
-        items_out=tally.items_out,
-        own_s=tally.own_s,
-        first_s=tally.first_s,
-        item_s=tally.steady_s / later_items if later_items > 0 else None,
+        items_in=0 if isinstance(stage.site.step, Source | ParallelSource) else stats.items_in,
+        items_out=stats.items_out,
+        own_s=stats.own_s,
+        first_s=stats.first_s,
+        item_s=stats.steady_s / later_items if later_items > 0 else None,
         busy=stage.load_s / steady_s,
         waiting_s=stage.waiting_s,
         queue_depth=float(stage.queue_depth),

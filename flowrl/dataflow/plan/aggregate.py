@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from flowrl.dataflow.actors.aggregator import Relay
+from flowrl.dataflow.actors.aggregator import Aggregator
 from flowrl.dataflow.actors.executor import Executor
 from flowrl.dataflow.actors.group import ActorGroup
 from flowrl.dataflow.actors.placement import Placement
@@ -85,4 +85,4 @@ class Aggregators(ActorGroup):
         self.executor = self.workers.executor  # Held resources have had their say first.
 
     def factory(self) -> Callable[[int, int], Any]:
-        return Relay
+        return Aggregator

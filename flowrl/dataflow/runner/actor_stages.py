@@ -15,7 +15,7 @@ from flowrl.dataflow.actors.member import Sent
 from flowrl.dataflow.plan.step import Stages, walk
 from flowrl.dataflow.runner.pipeline import fresh_copy
 from flowrl.dataflow.sources import ParallelSource
-from flowrl.dataflow.timing import Tally, Totals
+from flowrl.dataflow.timing import StageStats, Totals
 from flowrl.errors import FlowrlError, WiringError
 
 _keys = itertools.count()
@@ -25,7 +25,7 @@ class ActorStages:
     """A parallel source and its stages, packed for its actors.
 
     Attributes:
-        totals: The stages' latest numbers, from each life of each actor.
+        totals: The stages' latest numbers, from each incarnation of each actor.
     """
 
     def __init__(self, stages: Stages, prefix: str, seed: int, *, trace: bool) -> None:
@@ -60,12 +60,12 @@ class ActorStages:
             with contextlib.suppress(FlowrlError, TimeoutError):
                 call.result(max(0.0, deadline - time.monotonic()))
 
-    def tallies(self) -> dict[str, Tally]:
+    def stage_stats(self) -> dict[str, StageStats]:
         """The totals of each stage, over all actors."""
-        summed = {name: Tally() for name in self._steps}
+        summed = {name: StageStats() for name in self._steps}
         for totals in list(self.totals.values()):
-            for tally, numbers in zip(summed.values(), totals, strict=True):
-                tally.add(Tally(*numbers))
+            for stats, numbers in zip(summed.values(), totals, strict=True):
+                stats.add(StageStats(*numbers))
         return summed
 
     def _pack(self, version: int, *, whole: bool) -> Shared:

@@ -7,29 +7,29 @@ from typing import Any
 
 from flowrl.dataflow.actors.aggregator import Round
 from flowrl.dataflow.actors.executor import Call
-from flowrl.dataflow.actors.host import Life, Outcome, Reply
+from flowrl.dataflow.actors.host import Incarnation, Outcome, Reply
 from flowrl.dataflow.actors.member import Member, Sent
 from flowrl.dataflow.runner.actor_stages import ActorStages
-from flowrl.dataflow.runner.gathers import AsyncInlet
-from flowrl.dataflow.timing import Tally
+from flowrl.dataflow.runner.gathers import RunningAsyncGather
+from flowrl.dataflow.timing import StageStats
 
 _STARTED = -1
 """The event that says that a replacement worker has started."""
 
 
-class AggregatedInlet(AsyncInlet):
+class RunningAggregatedGather(RunningAsyncGather):
     """Its shards are the aggregators. It still decides what each worker is sent, and replaces the lost ones."""
 
     def __init__(self, workers: ActorStages, *args: Any) -> None:
         super().__init__(*args)
-        self.shipments.append(workers)
-        self._shipped = workers
+        self.all_stages.append(workers)
+        self._worker_stages = workers
         self._workers = workers.actors
         count = self.actors.count
         self._unended = [list(range(shard, self._workers.count, count)) for shard in range(count)]
-        # What a lost aggregator passed on is unknown, so each life of one has a record of its own.
-        self._routes: dict[int, tuple[Member, dict[Life, Sent]]] = {}
-        self._awaited: set[Life] = set()
+        # What a lost aggregator passed on is unknown, so each incarnation of one has a record of its own.
+        self._routes: dict[int, tuple[Member, dict[Incarnation, Sent]]] = {}
+        self._awaited: set[Incarnation] = set()
 
     def deliver(self, event: int) -> None:
         if event == _STARTED:
@@ -47,11 +47,11 @@ class AggregatedInlet(AsyncInlet):
         starting = [worker.label for worker in self._workers.members if not worker.built.done()]
         return super().waiting_for() + (f", and for {', '.join(starting[:4])} to start" if starting else "")
 
-    def tallies(self) -> dict[str, Tally]:
-        tallies = super().tallies()
-        aggregate = next(iter(tallies.values()))
+    def stage_stats(self) -> dict[str, StageStats]:
+        stage_stats = super().stage_stats()
+        aggregate = next(iter(stage_stats.values()))
         aggregate.items_in = aggregate.items_out  # As a source, it has counted requests.
-        return tallies
+        return stage_stats
 
     def _timeout_s(self) -> float | None:
         """Twice the workers', so that an aggregator is not taken for hung while it waits for one that is."""
@@ -69,8 +69,8 @@ class AggregatedInlet(AsyncInlet):
 
     def _await_start(self, worker: Member) -> None:
         """Counts a start as a request in flight, so that the run waits for it."""
-        if (life := (worker.index, worker.restart)) not in self._awaited:
-            self._awaited.add(life)
+        if (incarnation := (worker.index, worker.restart)) not in self._awaited:
+            self._awaited.add(incarnation)
             self.in_flight += 1
             worker.built.on_done(functools.partial(self.post, _STARTED))
 
@@ -82,25 +82,25 @@ class AggregatedInlet(AsyncInlet):
             workers = [self._workers.members[index] for index in self._unended[member.index]]
             # A round would wait for one that is starting. Only a direct call's loss can have left no other.
             for worker in [worker for worker in workers if not worker.ref.starting()] or workers:
-                if (life := (worker.index, worker.restart)) not in route:
-                    route[life], round_.introduced[life] = Sent(), worker.ref
-                round_.requests[life] = self._shipped.request(route[life])
-        return member.ref.call("relay", round_, *self.shipment.request(member.sent))
+                if (incarnation := (worker.index, worker.restart)) not in route:
+                    route[incarnation], round_.introduced[incarnation] = Sent(), worker.ref
+                round_.requests[incarnation] = self._worker_stages.request(route[incarnation])
+        return member.ref.call("serve_round", round_, *self.stages.request(member.sent))
 
     def _collect(self, shard: int) -> Reply | None:
         reply = super()._collect(shard)
-        if reply is not None and reply.relayed:
-            for life, outcome in reply.relayed.items():
-                self._take(shard, life, outcome)
+        if reply is not None and reply.worker_outcomes:
+            for incarnation, outcome in reply.worker_outcomes.items():
+                self._take(shard, incarnation, outcome)
         return reply
 
-    def _take(self, shard: int, life: Life, outcome: Outcome) -> None:
-        index, restart = life
+    def _take(self, shard: int, incarnation: Incarnation, outcome: Outcome) -> None:
+        index, restart = incarnation
         worker = self._workers.members[index]
         if isinstance(outcome, TimeoutError):
             late = f"{self.node.name}: {worker.label} sent no reply for {self._worker_timeout_s():g} s"
             self._workers.replace(index, restart, late)
-        elif (reply := self._accept(self._shipped, worker, restart, outcome)) is not None:
-            self._ledger.enter(reply.facts)
+        elif (reply := self._accept(self._worker_stages, worker, restart, outcome)) is not None:
+            self._telemetry.enter(reply.telemetry)
             if reply.ended and index in self._unended[shard]:
                 self._unended[shard] = [other for other in self._unended[shard] if other != index]

@@ -1,11 +1,11 @@
-"""Turns a plan's description into running loops, nodes and inlets."""
+"""Turns a plan's description into running loops, nodes and sources."""
 
 from __future__ import annotations
 
 import random
 from collections.abc import Callable, Mapping
 
-from flowrl.dataflow.actors.aggregator import Relayed
+from flowrl.dataflow.actors.aggregator import AggregatorSource
 from flowrl.dataflow.actors.group import ActorGroup
 from flowrl.dataflow.actors.inline import InlineExecutor
 from flowrl.dataflow.context import Context, derive_seed
@@ -17,14 +17,14 @@ from flowrl.dataflow.plan.schedules import Schedule
 from flowrl.dataflow.plan.step import Stage, Stages, Step, walk
 from flowrl.dataflow.resource import Resource
 from flowrl.dataflow.runner.actor_stages import ActorStages
-from flowrl.dataflow.runner.aggregated_gather import AggregatedInlet
-from flowrl.dataflow.runner.gathers import AsyncInlet, SyncInlet
+from flowrl.dataflow.runner.aggregated_gather import RunningAggregatedGather
+from flowrl.dataflow.runner.gathers import RunningAsyncGather, RunningSyncGather
 from flowrl.dataflow.runner.loop import Dispatcher, Loop
 from flowrl.dataflow.runner.pipeline import Node, Pipeline, fresh_copy
-from flowrl.dataflow.runner.prefetch import PrefetchInlet
-from flowrl.dataflow.runner.sources import Gates, Inlet, IterableInlet
+from flowrl.dataflow.runner.prefetch import RunningPrefetch
+from flowrl.dataflow.runner.sources import Gates, RunningIterable, RunningSource
 from flowrl.dataflow.sources import ParallelSource, Source
-from flowrl.dataflow.telemetry import Ledger
+from flowrl.dataflow.telemetry import Telemetry
 from flowrl.dataflow.timing import Span
 
 
@@ -34,7 +34,7 @@ class Assembly:
     def __init__(
         self,
         resources: Mapping[str, Resource],
-        ledger: Ledger,
+        telemetry: Telemetry,
         *,
         seed: int,
         inline: InlineExecutor | None,
@@ -42,7 +42,7 @@ class Assembly:
     ) -> None:
         self.dispatcher = Dispatcher()
         self.schedules: dict[str, Schedule] = {}
-        self._ledger = ledger
+        self._telemetry = telemetry
         self._seed = seed
         self._trace = trace
         self._no_threads = inline is not None
@@ -51,8 +51,8 @@ class Assembly:
         self.main = self._new_loop("driver")
 
     @property
-    def inlets(self) -> list[Inlet]:
-        return [inlet for loop in self.dispatcher.loops for inlet in loop.inlets]
+    def sources(self) -> list[RunningSource]:
+        return [running for loop in self.dispatcher.loops for running in loop.sources]
 
     @property
     def nodes(self) -> dict[str, Node]:
@@ -69,26 +69,30 @@ class Assembly:
             head = self._add_prefetch(step, name, upstream, prefix, loop, gates)
         else:
             head = loop.pipeline.add_junction(name)
-            inlet: Inlet
+            running: RunningSource
             if isinstance(step, Gather):
-                inlet = self._gather_inlet(step, upstream, prefix, head, loop, gates)
+                running = self._running_gather(step, upstream, prefix, head, loop, gates)
             else:
                 assert isinstance(step, Source)
-                inlet = IterableInlet(step, head, loop.pipeline, loop.mailbox, gates)
-            loop.inlets.append(inlet)
-            self.dispatcher.sources.append(inlet)
+                running = RunningIterable(step, head, loop.pipeline, loop.events, gates)
+            loop.sources.append(running)
+            self.dispatcher.sources.append(running)
         return loop.pipeline.add_operators(stages[cut + 1 :], prefix, [head])
 
-    def _gather_inlet(self, step: Gather, stages: Stages, prefix: str, head: Node, loop: Loop, gates: Gates) -> Inlet:
+    def _running_gather(
+        self, step: Gather, stages: Stages, prefix: str, head: Node, loop: Loop, gates: Gates
+    ) -> RunningSource:
         def ship(part: Stages) -> ActorStages:
             return ActorStages(part, prefix, self._seed, trace=self._trace is not None)
 
-        place = head, loop.pipeline, loop.mailbox, gates, self._ledger, self._trace
+        place = head, loop.pipeline, loop.events, gates, self._telemetry, self._trace
         for cut, stage in enumerate(stages):
             if isinstance(stage.step, Aggregate):
-                relayed = Stage(stage.name, Relayed(stage.step._aggregators))
-                return AggregatedInlet(ship(stages[:cut]), step, ship((relayed, *stages[cut + 1 :])), *place)
-        return (SyncInlet if isinstance(step, SyncGather) else AsyncInlet)(step, ship(stages), *place)
+                relayed = Stage(stage.name, AggregatorSource(stage.step._aggregators))
+                return RunningAggregatedGather(
+                    ship(stages[:cut]), step, ship((relayed, *stages[cut + 1 :])), *place
+                )
+        return (RunningSyncGather if isinstance(step, SyncGather) else RunningAsyncGather)(step, ship(stages), *place)
 
     def _add_merge(self, merge: Merge, name: str, prefix: str, loop: Loop, gates: Gates) -> Node:
         schedule = self.schedules[name] = fresh_copy(merge.schedule)
@@ -107,7 +111,7 @@ class Assembly:
         threaded = self._new_loop(name)
         self.add(upstream, prefix, threaded, gates)
         head = loop.pipeline.add_junction(name)
-        loop.inlets.append(PrefetchInlet(step, head, threaded, loop, self.dispatcher))
+        loop.sources.append(RunningPrefetch(step, head, threaded, loop, self.dispatcher))
         return head
 
     def _new_loop(self, name: str) -> Loop:
@@ -116,4 +120,4 @@ class Assembly:
 
     def _make_context(self, name: str, step: Step) -> Context:
         resources = {resource.name: resource for resource in step.uses()}
-        return Context(name, seed=derive_seed(self._seed, name), facts=self._ledger, resources=resources)
+        return Context(name, seed=derive_seed(self._seed, name), telemetry=self._telemetry, resources=resources)

@@ -16,9 +16,9 @@ from flowrl.dataflow.failure import Failure
 from flowrl.dataflow.plan.gathers import Gather
 from flowrl.dataflow.runner.actor_stages import ActorStages
 from flowrl.dataflow.runner.pipeline import Node, Pipeline
-from flowrl.dataflow.runner.sources import Gates, Inlet, Mailbox
-from flowrl.dataflow.telemetry import Ledger
-from flowrl.dataflow.timing import Span, Tally
+from flowrl.dataflow.runner.sources import EventQueue, Gates, RunningSource
+from flowrl.dataflow.telemetry import Telemetry
+from flowrl.dataflow.timing import Span, StageStats
 from flowrl.errors import ActorLostError, StageError
 
 
@@ -29,26 +29,26 @@ class _Request:
     submitted_at: float
 
 
-class GatherInlet(Inlet):
+class RunningGather(RunningSource):
     """What both gathers share: requests to a group's actors, and what to do with each reply."""
 
     def __init__(
         self,
         gather: Gather,
-        shipment: ActorStages,
+        stages: ActorStages,
         node: Node,
         pipeline: Pipeline,
-        mailbox: Mailbox,
+        events: EventQueue,
         gates: Gates,
-        ledger: Ledger,
+        telemetry: Telemetry,
         trace: Callable[[str, list[Span]], None] | None,
     ) -> None:
-        super().__init__(shipment.source, node, pipeline, mailbox, gates)
-        self.shipment = shipment
-        self.shipments = [shipment]
-        self.actors = shipment.actors
+        super().__init__(stages.source, node, pipeline, events, gates)
+        self.stages = stages
+        self.all_stages = [stages]
+        self.actors = stages.actors
         self._own_timeout_s = gather.timeout_s
-        self._ledger = ledger
+        self._telemetry = telemetry
         self._trace = trace
         self._open: list[deque[_Request]] = [deque() for _ in range(self.actors.count)]
         self._live = frozenset(range(self.actors.count))  # Replaced, not changed, as other threads read it.
@@ -58,7 +58,7 @@ class GatherInlet(Inlet):
         raise NotImplementedError
 
     def can_produce(self) -> bool:
-        return not self.ended and any(self.shipment.source.not_ready(shard) is None for shard in self._live)
+        return not self.ended and any(self.stages.source.not_ready(shard) is None for shard in self._live)
 
     def check_timeouts(self) -> None:
         if self.actors.executor.inline:
@@ -81,7 +81,7 @@ class GatherInlet(Inlet):
             now = time.monotonic()
             names = ", ".join(f"{r.member.label} (asked {now - r.submitted_at:.0f} s ago)" for r in oldest[:4])
             return f"a reply from {names}" + (f" and {len(oldest) - 4} more" if len(oldest) > 4 else "")
-        reasons = [self.shipment.source.not_ready(shard) for shard in sorted(self._live)]
+        reasons = [self.stages.source.not_ready(shard) for shard in sorted(self._live)]
         if reasons and None not in reasons:
             return str(reasons[0])
         for schedule, branch in self._gates:
@@ -89,15 +89,15 @@ class GatherInlet(Inlet):
                 return schedule.explain(branch)
         return super().waiting_for()
 
-    def tallies(self) -> dict[str, Tally]:
+    def stage_stats(self) -> dict[str, StageStats]:
         """The totals of each stage on the actors, over all of them."""
-        return {name: tally for shipment in self.shipments for name, tally in shipment.tallies().items()}
+        return {name: stats for stages in self.all_stages for name, stats in stages.stage_stats().items()}
 
     def _timeout_s(self) -> float | None:
         return self._own_timeout_s or self.actors.timeout_s
 
     def _may_ask(self, shard: int) -> bool:
-        if self.shipment.source.not_ready(shard) is not None:
+        if self.stages.source.not_ready(shard) is not None:
             return False
         for schedule, _ in self._gates:  # noqa: SIM110 - A generator would cost more than the calls.
             if not schedule.allows(self, shard):
@@ -116,10 +116,10 @@ class GatherInlet(Inlet):
 
         call.on_done(arrived)
         if type(member.ref) is InlineActor:
-            self._mailbox.inline.append(member.ref)
+            self._events.inline.append(member.ref)
 
     def _send(self, member: Member) -> Call:
-        return member.ref.call("serve", *self.shipment.request(member.sent))
+        return member.ref.call("serve", *self.stages.request(member.sent))
 
     def _collect(self, shard: int) -> Reply | None:
         """The shard's oldest reply, or None if its actor was lost, and has been replaced."""
@@ -128,24 +128,24 @@ class GatherInlet(Inlet):
             outcome = request.call.result()
         except (ActorLostError, TransferError) as error:
             outcome = error
-        if (reply := self._accept(self.shipment, request.member, request.member.restart, outcome)) is not None:
-            self.node.tally.items_in += len(reply.items)
+        if (reply := self._accept(self.stages, request.member, request.member.restart, outcome)) is not None:
+            self.node.stats.items_in += len(reply.items)
             if reply.ended:
                 self._live -= {shard}
         return reply
 
-    def _accept(self, shipment: ActorStages, member: Member, restart: int, outcome: Outcome) -> Reply | None:
-        """Notes a reply from this life of an actor, or replaces the actor, or raises what went wrong."""
+    def _accept(self, stages: ActorStages, member: Member, restart: int, outcome: Outcome) -> Reply | None:
+        """Notes a reply from this incarnation of an actor, or replaces the actor, or raises what went wrong."""
         if isinstance(outcome, Reply):
             if member.restart == restart:
                 member.fruitless = 0
-            shipment.totals[member.index, restart] = outcome.totals
+            stages.totals[member.index, restart] = outcome.totals
             if self._trace is not None:
                 self._trace(member.label, outcome.spans)
             return outcome
         name = self.node.name
         if isinstance(outcome, ActorLostError):
-            shipment.actors.replace(member.index, restart, f"{name}: {outcome}")
+            stages.actors.replace(member.index, restart, f"{name}: {outcome}")
             return None
         if isinstance(outcome, TransferError):
             message = f"{name} failed: {outcome}; all that its actors yield, record or notify must be picklable"
@@ -159,7 +159,7 @@ class GatherInlet(Inlet):
             self.end(items)
 
 
-class AsyncInlet(GatherInlet):
+class RunningAsyncGather(RunningGather):
     """Has `max_in_flight` slots for each shard, and refills each as soon as its items have passed."""
 
     def _prepare(self, gather: Gather) -> None:
@@ -182,7 +182,7 @@ class AsyncInlet(GatherInlet):
     def deliver(self, event: int) -> None:
         self._delivered_shard = event
         if (reply := self._collect(event)) is not None:
-            self._ledger.enter(reply.facts)
+            self._telemetry.enter(reply.telemetry)
             self._push(reply.items)
 
     def passed(self) -> None:
@@ -190,7 +190,7 @@ class AsyncInlet(GatherInlet):
         self._free.append(self._delivered_shard)
 
 
-class SyncInlet(GatherInlet):
+class RunningSyncGather(RunningGather):
     """Runs one round at a time. A lost shard's replacement is asked again, so rounds stay whole."""
 
     synchronous = True
@@ -213,14 +213,14 @@ class SyncInlet(GatherInlet):
     def deliver(self, event: int) -> None:
         if (reply := self._collect(event)) is not None:
             self._replies[event] = reply
-        elif self.shipment.source.not_ready(event) is None:
+        elif self.stages.source.not_ready(event) is None:
             self._ask(event)
             return
         self._awaited -= 1
         if self._awaited == 0:
             items = []
-            for shard in sorted(self._replies):  # Facts go in shard order too, so that sums repeat exactly.
-                self._ledger.enter(self._replies[shard].facts)
+            for shard in sorted(self._replies):  # Telemetry goes in shard order too, so that sums repeat exactly.
+                self._telemetry.enter(self._replies[shard].telemetry)
                 items += self._replies[shard].items
             self._replies = {}
             self._push(items)

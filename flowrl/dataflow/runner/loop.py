@@ -12,7 +12,7 @@ from typing import Any
 
 from flowrl.dataflow.actors.inline import InlineExecutor
 from flowrl.dataflow.runner.pipeline import NOTHING, Pipeline
-from flowrl.dataflow.runner.sources import END, Inlet, Mailbox
+from flowrl.dataflow.runner.sources import END, EventQueue, RunningSource
 from flowrl.dataflow.timing import Span
 from flowrl.errors import StallError, printable
 
@@ -28,7 +28,7 @@ class Dispatcher:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.loops: list[Loop] = []
-        self.sources: list[Inlet] = []
+        self.sources: list[RunningSource] = []
         self.paused = False
 
     def dispatch(self) -> None:
@@ -36,12 +36,12 @@ class Dispatcher:
         sources, turn = self.sources, 0
         untried = 0 if self.paused else len(sources)
         while untried:
-            inlet = sources[turn % len(sources)]
-            submitted = not inlet.ended and inlet.submit()
+            running = sources[turn % len(sources)]
+            submitted = not running.ended and running.submit()
             untried = (len(sources) if submitted else untried) - 1  # A schedule may now let the others go.
             turn += 1
-        if len(self.loops) > 1 and self.loops[0].mailbox.inline:
-            self.loops[0].mailbox.wake()
+        if len(self.loops) > 1 and self.loops[0].events.inline:
+            self.loops[0].events.wake()
         if not self.paused and self.idle():
             self._end_or_stall()
 
@@ -50,26 +50,26 @@ class Dispatcher:
         for loop in self.loops:
             if loop.busy:
                 return False
-            for inlet in loop.inlets:
-                if inlet.in_flight and not inlet.ended:
+            for running in loop.sources:
+                if running.in_flight and not running.ended:
                     return False
         return True
 
     def waiting(self) -> str:
         """One line for each source that has not ended, with what it waits for."""
         with self.lock:
-            live = [inlet for inlet in self.sources if not inlet.ended]
-            return "\n".join(printable(f"  {inlet.node.name} waits for {inlet.waiting_for()}") for inlet in live)
+            live = [running for running in self.sources if not running.ended]
+            return "\n".join(printable(f"  {running.node.name} waits for {running.waiting_for()}") for running in live)
 
     def _end_or_stall(self) -> None:
-        live = [inlet for inlet in self.sources if not inlet.ended]
+        live = [running for running in self.sources if not running.ended]
         if len(live) == len(self.sources):
             raise StallError(f"the plan cannot go on, because no source may be asked:\n{self.waiting()}")
-        for inlet in live:  # They depend on a source that has ended, as sampling depends on collecting.
-            if not inlet.delivered:
-                logger.warning("%s ends with nothing, while it waits for %s", inlet.node.name, inlet.waiting_for())
-            inlet.in_flight += 1
-            inlet.post(END)
+        for running in live:  # They depend on a source that has ended, as sampling depends on collecting.
+            if not running.delivered:
+                logger.warning("%s ends with nothing, while it waits for %s", running.node.name, running.waiting_for())
+            running.in_flight += 1
+            running.post(END)
 
 
 class Loop:
@@ -86,15 +86,15 @@ class Loop:
     ) -> None:
         self.name = name
         self.pipeline = pipeline
-        self.mailbox = Mailbox()
-        self.inlets: list[Inlet] = []
+        self.events = EventQueue()
+        self.sources: list[RunningSource] = []
         self.done = False
         self.busy = True
         self._dispatcher = dispatcher
         self._order = order
         self._rng = rng
         self._trace = trace
-        self._delivering: Inlet | None = None
+        self._delivering: RunningSource | None = None
         self._waited_s = 0.0
         self._next_timeout_check = 0.0
         pipeline.spans = None if trace is None else []
@@ -108,19 +108,19 @@ class Loop:
             self._settle()
         if self.done:
             return NOTHING
-        inlet, event = self._wait()
-        if inlet is None or inlet.ended:
+        running, event = self._wait()
+        if running is None or running.ended:
             return NOTHING
-        inlet.waited_s += self._waited_s
-        inlet.queued_sum += inlet.arrived - inlet.delivered - 1
-        inlet.delivered += 1
+        running.waited_s += self._waited_s
+        running.queued_sum += running.arrived - running.delivered - 1
+        running.delivered += 1
         self._waited_s = 0.0
         self.busy = True
         if event is END:
-            inlet.end()
+            running.end()
         else:
-            inlet.deliver(event)
-            self._delivering = inlet
+            running.deliver(event)
+            self._delivering = running
         return self.pipeline.pump()
 
     def _settle(self) -> None:
@@ -132,10 +132,10 @@ class Loop:
                 self._delivering.passed()
                 self._delivering = None
             done = True
-            for inlet in self.inlets:
-                if inlet.node.cancelled and not inlet.ended:
-                    inlet.stop()
-                done = done and inlet.ended
+            for running in self.sources:
+                if running.node.cancelled and not running.ended:
+                    running.stop()
+                done = done and running.ended
             # A thread that has ended stays busy until it has said so, as that flushes the stages after it.
             self.done, self.busy = done, done and self is not self._dispatcher.loops[0]
             self._dispatcher.dispatch()
@@ -146,14 +146,14 @@ class Loop:
             self._trace(self.name, [(name, started + to_wall_clock, took) for name, started, took in spans])
             spans.clear()
 
-    def _wait(self) -> tuple[Inlet | None, Any]:
-        events, inline = self.mailbox.events, self.mailbox.inline
+    def _wait(self) -> tuple[RunningSource | None, Any]:
+        events, inline = self.events.queue, self.events.inline
         started = time.perf_counter()
         if started >= self._next_timeout_check:
             self._next_timeout_check = started + TIMEOUT_CHECK_S
-            for inlet in self.inlets:
-                if not inlet.ended:
-                    inlet.check_timeouts()
+            for running in self.sources:
+                if not running.ended:
+                    running.check_timeouts()
         while inline:
             with self._dispatcher.lock:
                 index = self._order.choose(inline, self._rng, idle=events.empty())

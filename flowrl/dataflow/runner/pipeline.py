@@ -12,7 +12,7 @@ from flowrl.dataflow.context import Context
 from flowrl.dataflow.failure import Failure
 from flowrl.dataflow.operator import Fork, Operator
 from flowrl.dataflow.plan.step import Stages, Step
-from flowrl.dataflow.timing import BORROWED, Span, Tally, Totals
+from flowrl.dataflow.timing import BORROWED, Span, StageStats, Totals
 
 NOTHING: Final = object()
 """Stands for "no item yet". It never enters a stream."""
@@ -25,7 +25,17 @@ class Node:
     """A running stage."""
 
     __slots__ = (
-        "cancelled", "closed", "inputs", "last", "name", "open_inputs", "operator", "plain_type", "tally", "targets",
+        "cancelled",
+        "closed",
+        "inputs",
+        "last",
+        "name",
+        "open_inputs",
+        "operator",
+        "plain_type",
+        "stats",
+        "tally",
+        "targets",
     )  # fmt: skip
 
     def __init__(self, name: str, operator: Operator[Any, Any], inputs: Iterable[Node]) -> None:
@@ -38,7 +48,7 @@ class Node:
         self.cancelled = False  # Nobody wants its items.
         self.last: Any = NOTHING
         self.plain_type: type | None = None  # A type of its items that is known not to be a JAX array.
-        self.tally = Tally()
+        self.stats = self.tally = StageStats()
         for node in self.inputs:
             node.targets.insert(0, self)  # Reversed, so that the first branch ends up on top of the stack.
 
@@ -53,9 +63,9 @@ class Node:
         yield from yielded(self.operator.flush(), "flush")
 
     def totals(self) -> Totals:
-        tally = self.tally
-        first_s = tally.own_s if tally.items_in <= 1 else tally.first_s
-        return tally.items_in, tally.items_out, tally.own_s, first_s, self.operator.held()
+        stats = self.stats
+        first_s = stats.own_s if stats.items_in <= 1 else stats.first_s
+        return stats.items_in, stats.items_out, stats.own_s, first_s, self.operator.held()
 
 
 class PassOn(Operator[Any, Any]):
@@ -140,10 +150,10 @@ class Pipeline:
             if node.cancelled:
                 stack.pop()
                 continue
-            tally = node.tally
+            stats = node.stats
             try:
                 if kind == _INPUT:
-                    tally.count_input()
+                    stats.count_input()
                     work = node.operator.process(work)
                     if type(work) is not types.GeneratorType:
                         work = iter(yielded(work, "process"))
@@ -155,7 +165,7 @@ class Pipeline:
                 raise self.blame(error, node.name) from error
             started, now = now, clock()
             borrowed_before_s, borrowed_s = borrowed_s, BORROWED.seconds
-            tally.own_s += now - started - (borrowed_s - borrowed_before_s)
+            stats.own_s += now - started - (borrowed_s - borrowed_before_s)
             if spans is not None:
                 spans.append((node.name, started, now - started))
             if item is NOTHING:
@@ -165,7 +175,7 @@ class Pipeline:
                 elif node.operator.finished and not node.closed:
                     self._close(node)
                 continue
-            tally.items_out += 1
+            stats.items_out += 1
             node.last = item
             if not node.targets:
                 return item

@@ -9,7 +9,7 @@ from typing import Any
 from flowrl.dataflow.plan.gathers import Prefetch
 from flowrl.dataflow.runner.loop import Dispatcher, Loop
 from flowrl.dataflow.runner.pipeline import NOTHING, Node
-from flowrl.dataflow.runner.sources import END, Inlet
+from flowrl.dataflow.runner.sources import END, RunningSource
 
 JOIN_TIMEOUT_S = 5.0
 """How long closing waits for the thread. Only an upstream stage that blocks for ever outlasts it."""
@@ -20,11 +20,11 @@ class _Raised:
     error: BaseException
 
 
-class PrefetchInlet(Inlet):
+class RunningPrefetch(RunningSource):
     """Feeds the results of an upstream loop to the loop downstream."""
 
     def __init__(self, step: Prefetch, node: Node, upstream: Loop, loop: Loop, dispatcher: Dispatcher) -> None:
-        super().__init__(step, node, loop.pipeline, loop.mailbox, gates=())
+        super().__init__(step, node, loop.pipeline, loop.events, gates=())
         self._upstream = upstream
         self._dispatcher = dispatcher
         self._room = threading.Semaphore(step.depth)
@@ -35,17 +35,17 @@ class PrefetchInlet(Inlet):
         if isinstance(event, _Raised):
             raise event.error
         self._room.release()
-        self.node.tally.count_input()
+        self.node.stats.count_input()
         self._pipeline.push(self.node, (event,))
 
     def stop(self) -> None:
         super().stop()
         self._stopping = True
-        for inlet in self._upstream.inlets:
-            inlet.stop()
+        for running in self._upstream.sources:
+            running.stop()
         self._upstream.busy = False
         self._room.release()
-        self._upstream.mailbox.wake()
+        self._upstream.events.wake()
 
     def close(self) -> None:
         self.stop()

@@ -15,10 +15,10 @@ from flowrl.dataflow.plan.step import Stages
 from flowrl.dataflow.plan.wiring import check_wiring, plan_resources
 from flowrl.dataflow.resource import close_resources, start_resources
 from flowrl.dataflow.runner.assembly import Assembly
-from flowrl.dataflow.runner.gathers import GatherInlet
+from flowrl.dataflow.runner.gathers import RunningGather
 from flowrl.dataflow.runner.pipeline import NOTHING, StageFailedError
-from flowrl.dataflow.runner.prefetch import PrefetchInlet
-from flowrl.dataflow.telemetry import Ledger
+from flowrl.dataflow.runner.prefetch import RunningPrefetch
+from flowrl.dataflow.telemetry import Telemetry
 from flowrl.dataflow.timing import Span
 
 logger = logging.getLogger("flowrl")
@@ -62,7 +62,7 @@ class Run:
         self.resources = plan_resources(stages)
         seeds = (seed, *(resource.seed for resource in self.resources.values()), 0)
         self.seed = next(value for value in seeds if value is not None)
-        self.ledger = Ledger(self.resources)
+        self.telemetry = self.ledger = Telemetry(self.resources)
         self.closed = False
         self._executor = executor
         self._trace = trace
@@ -74,10 +74,10 @@ class Run:
         resources = list(self.resources.values())
         start_resources(resources, self._executor)
         inline = self._executor if isinstance(self._executor, InlineExecutor) else None
-        self.assembly = Assembly(self.resources, self.ledger, seed=self.seed, inline=inline, trace=self._trace)
+        self.assembly = Assembly(self.resources, self.telemetry, seed=self.seed, inline=inline, trace=self._trace)
         self._cleanup.callback(self._forget_programs)
         self._cleanup.callback(close_resources, resources)
-        self._cleanup.callback(self._close_inlets)
+        self._cleanup.callback(self._close_sources)
         try:
             self._begin(restore)
         except BaseException as error:
@@ -99,9 +99,9 @@ class Run:
             restore.stages(self)
         for loop in self.assembly.dispatcher.loops:
             loop.pipeline.begin()
-        for inlet in self.assembly.inlets:
-            if isinstance(inlet, PrefetchInlet):
-                inlet.thread.start()
+        for running in self.assembly.sources:
+            if isinstance(running, RunningPrefetch):
+                running.thread.start()
 
     @property
     def done(self) -> bool:
@@ -130,7 +130,7 @@ class Run:
         try:
             while not main.done and not dispatcher.idle() and time.monotonic() < deadline:
                 if main.busy:
-                    main.mailbox.wake()  # If this was the last request, there will be nothing to wait for.
+                    main.events.wake()  # If this was the last request, there will be nothing to wait for.
                 if (item := self._work(main.advance)) is not NOTHING:
                     self._drained.append(item)
             while (item := self._work(main.pipeline.pump)) is not NOTHING:
@@ -180,17 +180,17 @@ class Run:
             logger.warning("no result for %.0f s:\n%s", now - self._result_at, self.assembly.dispatcher.waiting())
             self._quiet_s *= 2
 
-    def _close_inlets(self) -> None:
+    def _close_sources(self) -> None:
         self.assembly.dispatcher.paused = True
-        for inlet in self.assembly.inlets:
-            inlet.close()
+        for running in self.assembly.sources:
+            running.close()
         self.assembly.main.flush_trace()
 
     def _forget_programs(self) -> None:
-        for inlet in self.assembly.inlets:
-            if isinstance(inlet, GatherInlet):
-                for shipment in inlet.shipments:
-                    shipment.forget()
+        for running in self.assembly.sources:
+            if isinstance(running, RunningGather):
+                for stages in running.all_stages:
+                    stages.forget()
 
 
 def _public(error: BaseException) -> BaseException:

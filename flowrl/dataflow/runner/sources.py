@@ -17,23 +17,23 @@ Gates = Sequence[tuple[Schedule, str]]
 """The schedules that a source is under, each with the source's branch in it."""
 
 
-class Mailbox:
+class EventQueue:
     """Where one thread's sources announce replies. It is the only thing that the thread blocks on."""
 
     def __init__(self) -> None:
-        self.events: queue.SimpleQueue[tuple[Inlet | None, Any]] = queue.SimpleQueue()
+        self.queue: queue.SimpleQueue[tuple[RunningSource | None, Any]] = queue.SimpleQueue()
         self.inline: list[InlineActor] = []
 
     def wake(self) -> None:
-        self.events.put((None, None))
+        self.queue.put((None, None))
 
 
-class Inlet:
+class RunningSource:
     """A running source. A request is in flight from its submitting until its items have passed the plan."""
 
     synchronous = False
 
-    def __init__(self, source: Step, node: Node, pipeline: Pipeline, mailbox: Mailbox, gates: Gates) -> None:
+    def __init__(self, source: Step, node: Node, pipeline: Pipeline, events: EventQueue, gates: Gates) -> None:
         self.source = source
         self.node = node
         self.in_flight = 0
@@ -43,7 +43,7 @@ class Inlet:
         self.delivered = 0
         self.queued_sum = 0
         self._pipeline = pipeline
-        self._mailbox = mailbox
+        self._events = events
         self._gates = gates
 
     def submit(self) -> bool:
@@ -81,7 +81,7 @@ class Inlet:
     def post(self, event: Any) -> None:
         """Announces a reply. Any thread may call it."""
         self.arrived += 1
-        self._mailbox.events.put((self, event))
+        self._events.queue.put((self, event))
 
     def end(self, items: Sequence[Any] = ()) -> None:
         """Pushes its last items, after which the stages downstream are flushed."""
@@ -100,11 +100,11 @@ class Inlet:
             schedule.submitted(branch, self, shards)
 
 
-class IterableInlet(Inlet):
+class RunningIterable(RunningSource):
     """Reads an iterable, one item for each request."""
 
-    def __init__(self, source: Source, node: Node, pipeline: Pipeline, mailbox: Mailbox, gates: Gates) -> None:
-        super().__init__(source, node, pipeline, mailbox, gates)
+    def __init__(self, source: Source, node: Node, pipeline: Pipeline, events: EventQueue, gates: Gates) -> None:
+        super().__init__(source, node, pipeline, events, gates)
         self._items = self._read(source)
 
     def submit(self) -> bool:
@@ -115,7 +115,7 @@ class IterableInlet(Inlet):
         return True
 
     def deliver(self, event: None) -> None:
-        self.node.tally.count_input()
+        self.node.stats.count_input()
         self._pipeline.push(self.node, itertools.islice(self._items, 1))
 
     def close(self) -> None:

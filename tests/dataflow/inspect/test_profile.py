@@ -28,7 +28,7 @@ from flowrl.dataflow.inspect.bottleneck import Measured, judge
 from flowrl.dataflow.inspect.profile import profile_of
 from flowrl.dataflow.plan.wiring import locate
 from flowrl.dataflow.runner.run import Run
-from flowrl.dataflow.timing import Tally
+from flowrl.dataflow.timing import StageStats
 
 
 @pytest.fixture
@@ -210,7 +210,7 @@ def verdict_for(gather, *, on_actors_s, on_driver_s, elapsed_s):
     plan = calls(None, count=4, executor="ray") | gather | Map(str) | Map(str) | Map(str)
     seconds = [on_actors_s, 0, on_driver_s, on_driver_s + 1, on_driver_s]
     stages = [
-        Measured(site=site, tally=Tally(1000, 1000, own_s), thread="driver")
+        Measured(site=site, stats=StageStats(1000, 1000, own_s), thread="driver")
         for site, own_s in zip(locate(plan.stages), seconds, strict=True)
     ]
     stages[0].remote, stages[0].lockstep, stages[1].replies = True, isinstance(gather, SyncGather), 1000

@@ -31,12 +31,12 @@ from flowrl import (
     TrainOneStep,
     WiringError,
 )
-from flowrl.dataflow.actors.host import Host
+from flowrl.dataflow.actors.host import ActorHost
 from flowrl.dataflow.actors.inline import InlineExecutor
 from flowrl.dataflow.inspect.bottleneck import Measured, judge
 from flowrl.dataflow.plan.wiring import locate
 from flowrl.dataflow.runner.run import Run
-from flowrl.dataflow.timing import Tally
+from flowrl.dataflow.timing import StageStats
 from flowrl.testing import FakeLearner, FakeWorkers, explore, run_plan
 from tests.dataflow.parts import Numbered, group
 
@@ -74,7 +74,7 @@ def test_the_driver_gets_one_reply_for_each_round_of_many_workers():
     with Run((aggregated(group(16)) | AsyncGather(1) | Take(80)).stages) as run:
         while not run.done:
             run.advance()
-        assert [inlet.delivered for inlet in run.assembly.inlets] == [10]
+        assert [running.delivered for running in run.assembly.sources] == [10]
 
 
 def test_a_stage_that_finishes_on_the_aggregators_ends_the_stream():
@@ -84,10 +84,10 @@ def test_a_stage_that_finishes_on_the_aggregators_ends_the_stream():
 def test_steps_and_episodes_are_counted_once_and_a_drain_leaves_nothing_in_flight():
     plan = training()
     with Run(plan.stages) as run:
-        while run.ledger.counters.get("updates", 0) < 30:
+        while run.telemetry.counters.get("updates", 0) < 30:
             run.advance()
         with run.drained(10.0):
-            counters = dict(run.ledger.counters)
+            counters = dict(run.telemetry.counters)
             assert not any(member.ref.has_work for name in ("workers", "aggregators") for member in members(plan, name))
     with flowrl.start(plan) as run:
         results = [next(run) for _ in range(30)]
@@ -140,7 +140,7 @@ def test_after_a_lost_aggregator_its_workers_go_on_where_they_were_and_get_what_
 
 def test_a_value_on_its_way_through_an_aggregator_does_not_undo_a_newer_one():
     share = InlineExecutor().share
-    host = Host("actors[0]", 0, share(lambda index, restart: index), 0)
+    host = ActorHost("actors[0]", 0, share(lambda index, restart: index), 0)
     host.invoke("__int__", (), {"news": (2, share("new"))})
     host.invoke("__int__", (), {"news": (1, share("old")), "other": (1, share("kept"))})
     assert host.published == {"news": "new", "other": "kept"}
@@ -248,6 +248,6 @@ def test_on_ray_it_goes_on_after_a_hung_worker_and_a_dead_aggregator_and_carries
 )
 def test_the_profile_suggests_it_when_calls_to_many_workers_take_the_time(count, advice):
     sites = locate((Numbered(group(count)) | AsyncGather()).stages)
-    stages = [Measured(site=site, tally=Tally(500, 500, 1.0), thread="driver", replies=500) for site in sites]
+    stages = [Measured(site=site, stats=StageStats(500, 500, 1.0), thread="driver", replies=500) for site in sites]
     stages[1].waiting_s = 1.0
     assert judge(stages, steady_s=10.0)[1].endswith(advice)

@@ -61,7 +61,7 @@ def test_facts_arrive_even_when_no_item_does():
 
     run = Run((Numbered(group(2), [3, 4]) | Counts() | Filter(lambda _: False) | AsyncGather()).stages)
     assert list(run.results()) == []
-    assert run.ledger.counters == {"seen": 7}
+    assert run.telemetry.counters == {"seen": 7}
 
 
 def test_every_shard_and_every_life_has_a_seed_of_its_own():
@@ -113,10 +113,10 @@ def test_on_ray_nothing_is_lost_and_neither_a_slow_actor_nor_a_slow_driver_does_
         assert time.process_time() - cpu_s < 0.1 * (time.monotonic() - wall_s)
 
         with Run((Numbered(actors) | AsyncGather(2) | Tap(lambda _: time.sleep(0.02))).stages) as run:
-            (inlet,) = run.assembly.inlets
-            while inlet.delivered < 20:
+            (running,) = run.assembly.sources
+            while running.delivered < 20:
                 run.advance()
-                assert inlet.arrived - inlet.delivered <= inlet.in_flight <= 4
+                assert running.arrived - running.delivered <= running.in_flight <= 4
 
 
 def test_a_shard_that_is_finished_from_the_start_produces_nothing():

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import flowrl
 from flowrl import AsyncGather, Chunk, Concurrently, Filter, Flatten, Fork, Map, Prefetch, RoundRobin, Stream, Take
 from flowrl.dataflow.plan.step import walk
-from flowrl.dataflow.runner.gathers import AsyncInlet, GatherInlet
+from flowrl.dataflow.runner.gathers import RunningAsyncGather, RunningGather
 from flowrl.dataflow.runner.pipeline import NOTHING
 from flowrl.dataflow.runner.run import Run
 from flowrl.testing import FakeLearner, FakeWorkers, run_plan
@@ -99,11 +99,11 @@ def test_nothing_is_lost_or_repeated_and_requests_stay_bounded(described, seed):
         while not run.done:
             if (item := run.advance()) is not NOTHING:
                 results.append(item)
-            for inlet in run.assembly.inlets:
-                if isinstance(inlet, GatherInlet) and not inlet.ended:
-                    most = limits[inlet.node.name] * inlet.actors.count
-                    assert inlet.arrived - inlet.delivered <= most
-                    assert inlet.in_flight <= (most if isinstance(inlet, AsyncInlet) else 1)
+            for running in run.assembly.sources:
+                if isinstance(running, RunningGather) and not running.ended:
+                    most = limits[running.node.name] * running.actors.count
+                    assert running.arrived - running.delivered <= most
+                    assert running.in_flight <= (most if isinstance(running, RunningAsyncGather) else 1)
     assert collections.Counter(results) == collections.Counter(expected)
 
 
