@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from flowrl.dataflow.actors.executor import Executor
 
 
-@internal_attributes("handle_version")
+@internal_attributes("handle_version", "holds_weights", "source_config")
 class Resource:
     """Something with a name and a state that stages share: workers, a learner, a buffer, or your own.
 
@@ -33,6 +33,12 @@ class Resource:
 
     handle_version: int = 0
     """Raise this when actors need a new `handle()`. Their next requests will carry it."""
+
+    holds_weights: bool = False
+    """Whether its state is a policy's weights or normalizers."""
+
+    source_config: object = None
+    """The config that made it, which a run records."""
 
     _users: int = 0
 
@@ -63,6 +69,11 @@ class Resource:
 
     def set_state(self, state: Any) -> None:
         """Takes back what `get_state()` returned, after `start()`."""
+
+    @internal
+    def starting_fresh(self) -> str | None:
+        """What a resume says of it if the checkpoint lacks its state, or None if it has none."""
+        return None if type(self).get_state is Resource.get_state else "is not in the checkpoint, and starts fresh"
 
     def handle(self) -> Any:
         """Returns what stages on actors get in this resource's place. It must not hold the state.

@@ -85,6 +85,7 @@ class _Description(Generic[T]):
         return drawing.to_html(self.stages)
 
 
+@internal_attributes("origin")
 class Stream(_Description[T]):
     """A source and its stages, ending on the driver. Building one starts nothing; iterating runs it.
 
@@ -95,6 +96,9 @@ class Stream(_Description[T]):
     >>> list(plan.replace("Take", Take(4)))
     [0, 1, 4, 9]
     """
+
+    origin: object = None
+    """What `Config.plan` noted of the call that returned it. An edit, or `Stream(plan)`, drops it."""
 
     def __init__(self, items: Iterable[T]) -> None:
         self.stages = _stages_of(items)

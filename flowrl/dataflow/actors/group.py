@@ -167,7 +167,8 @@ class ActorGroup(Resource):
                     "reply, so the fault is unlikely to pass"
                 )
             self.restarts += 1
-            logger.warning("%s; replacing it (restart %d of %d)", reason, self.restarts, self.max_restarts)
+            message = "%s; replacing it (restart %d of %d)"
+            logger.warning(message, reason, self.restarts, self.max_restarts, extra={"restart": True})
             self.members[index] = self._spawn(index, restart + 1, lost.fruitless + 1)
             self.on_replaced(index)
 

@@ -6,7 +6,7 @@ import contextlib
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, Protocol, Self
 
 from flowrl.dataflow.actors.executor import Executor
@@ -153,7 +153,7 @@ class Run:
             return item
         raise failed
 
-    def results(self) -> Iterator[Any]:
+    def results(self) -> Generator[Any, None, None]:
         """Opens the run, yields its results, and closes it."""
         with self:
             while not self.done:
