@@ -4,9 +4,18 @@ from __future__ import annotations
 
 import math
 import re
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Any, Self, TypeAlias
 
 from flowrl.errors import ConfigError, quoted
+
+Value: TypeAlias = Any
+"""A setting's value. Its field, which a user may declare, decides its form."""
+
+Annotation: TypeAlias = Any
+"""The type that a field declares, such as `int | None`."""
+
+Settings: TypeAlias = Mapping[str, Value]
 
 NUMBER = re.compile(r"[-+]?(\d++(_\d++)*+(\.(\d++(_\d++)*+)?)?|\.\d++)([eE][-+]?\d{1,3})?")
 THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}\.\d{3}")
@@ -51,7 +60,7 @@ def read_float(text: str) -> float:
     return SpelledFloat.of(text) if THOUSANDS.fullmatch(text) else float(text)
 
 
-def read_bare(text: str) -> Any:
+def read_bare(text: str) -> str | float | None:
     """Reads YAML's plain scalars as its version 1.2 does, in which `3e-4` is a number."""
     for words in (_WORDS, _WORDS_OF_FLOATS):
         if text.lower() in words:
@@ -68,7 +77,7 @@ def read_bare(text: str) -> Any:
     return text
 
 
-def settle(name: str, value: Any) -> Any:
+def settle(name: str, value: object) -> object:
     """A value for a place that declares no type, such as an env's argument."""
     if isinstance(value, Ambiguous):
         raise ConfigError(

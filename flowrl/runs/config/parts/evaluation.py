@@ -1,0 +1,48 @@
+"""The settings of a plan's evaluation."""
+
+from __future__ import annotations
+
+from flowrl.dataflow.operator import Chain, Operator
+from flowrl.limits import MAX_ACTORS
+from flowrl.ops.evaluation import Evaluate
+from flowrl.ops.results import TrainResult
+from flowrl.policies.roster import Match
+from flowrl.runs.config.base import option
+from flowrl.runs.config.parts.network import NetworkSettings
+from flowrl.runs.config.parts.optimizer import AnyLearner
+from flowrl.runs.config.parts.workers import ActorSettings
+
+
+class EvaluationSettings(NetworkSettings, ActorSettings):
+    """Greedy episodes on workers of their own. It needs no training workers."""
+
+    eval_every_updates: int = option(0, "Updates between greedy evaluations. 0 turns them off.", at_least=0)
+    eval_episodes: int = option(10, "Episodes in each evaluation.", at_least=1)
+    eval_workers: int = option(
+        0, "Workers that evaluate while training goes on. With 0, training waits.", at_least=0, at_most=MAX_ACTORS
+    )
+
+    def check(self) -> None:
+        super().check()
+        if not self.eval_every_updates:
+            self.refuse_idle("eval_episodes", "eval_workers", because="eval_every_updates is 0")
+
+    def make_evaluation(self, learner: AnyLearner, *, match: Match | None = None) -> Operator[TrainResult, TrainResult]:
+        """An `Evaluate` stage with workers of its own, or no stage at all if evaluation is off."""
+        if not self.eval_every_updates:
+            return Chain()
+        envs = min(32, -(-self.eval_episodes // max(1, self.eval_workers)))
+        workers = self._workers(
+            learner.policy,
+            name="eval_workers",
+            num_workers=self.eval_workers,
+            envs_per_worker=envs,
+            match=match,
+            clip_rewards=self.clip_rewards,
+            cpus=self.worker_cpus or 0.0,  # It is idle most of the time, so it reserves no core unless asked to.
+            remote_min_batch=min(self.remote_min_batch, envs),
+        )
+        parallel = self.eval_workers > 0
+        return Evaluate(
+            learner, workers, every_updates=self.eval_every_updates, episodes=self.eval_episodes, parallel=parallel
+        )

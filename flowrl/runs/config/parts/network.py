@@ -1,0 +1,75 @@
+"""The settings of a plan's network, and of what it sees and learns from."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Literal, TypeAlias
+
+from flowrl.batch import DEFAULT_POLICY
+from flowrl.envs.factory import EnvFactory, Spaces
+from flowrl.learning.store.policy_store import PolicyStore
+from flowrl.limits import MAX_UNITS
+from flowrl.losses.context import Loss
+from flowrl.policies.exploration import Exploration
+from flowrl.policies.network import Module, Network
+from flowrl.policies.policy import Policy
+from flowrl.runs.config.agents import make_store
+from flowrl.runs.config.base import option
+from flowrl.runs.config.parts.env import EnvSettings
+
+AnyPolicy: TypeAlias = Policy | PolicyStore
+
+
+class NetworkSettings(EnvSettings):
+    """The discount, the built-in network and the normalizers."""
+
+    gamma: float = option(0.99, "The discount.", at_least=0, at_most=1)
+    hidden_sizes: tuple[int, ...] = option(
+        (64, 64), "The built-in network's hidden layers.", at_least=1, at_most=MAX_UNITS
+    )
+    cnn: Literal["auto", "nature", "impala"] = option("auto", "For images: nature, impala, or auto by their size.")
+    normalize_obs: bool = option(False, "Standardize observations by their running mean and variance.")
+    normalize_rewards: bool = option(False, "Divide rewards by the running deviation of the discounted return.")
+    clip_rewards: bool = option(False, "Train on rewards cut off at -1 and 1. Reported returns stay the env's own.")
+
+    def make_network(self, built_in: Callable[..., Module], own: Network | None = None, *fields: str) -> Network:
+        """The user's own network, or else the built-in one with `hidden_sizes` and the named fields."""
+        fields = ("hidden_sizes", *self._torso_fields(), *fields)
+        if own is None:
+            return functools.partial(built_in, **{name: getattr(self, name) for name in fields})
+        self.refuse_idle(*fields, because="the plan was given a network of your own")
+        return own
+
+    def make_loss(self, built_in: Callable[..., Loss], own: Loss | None = None, *fields: str) -> Loss:
+        """The user's own loss, or else the built-in one with the named fields."""
+        if own is None:
+            return built_in(**{name: getattr(self, name) for name in fields})
+        # The discount also serves n-step returns, GAE and reward normalization.
+        self.refuse_idle(*set(fields) - {"gamma"}, because="the plan was given a loss of your own")
+        return own
+
+    def make_policy(self, network: Network, *, exploration: Exploration | None = None) -> AnyPolicy:
+        """A `Policy`, or for an env with many agents, a `PolicyStore`."""
+        make = functools.partial(self.make_kind, network, exploration=exploration)
+        if (agents := self.make_env().agent_spaces) is None:
+            self.refuse_idle("policies", "policy_cache", because="the env has one agent")
+            return make(self.make_env(), name=DEFAULT_POLICY)
+        return make_store(agents, make, shared=self.policies == "shared", cache_size=self.policy_cache, seed=self.seed)
+
+    def make_kind(
+        self, network: Network, spaces: EnvFactory | Spaces, *, name: str, exploration: Exploration | None = None
+    ) -> Policy:
+        """One `Policy` with this config's normalizers, for a `PolicyStore` that the plan puts together itself."""
+        return Policy(
+            spaces,
+            network,
+            exploration=exploration,
+            normalize_obs=self.normalize_obs,
+            normalize_rewards_gamma=self.gamma if self.normalize_rewards else None,
+            name=name,
+        )
+
+    def _torso_fields(self) -> tuple[str, ...]:
+        """Only those in use, so that `make_network` also serves a network without a `Torso`."""
+        return () if self.cnn == "auto" else ("cnn",)

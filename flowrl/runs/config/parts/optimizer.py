@@ -1,0 +1,89 @@
+"""The settings of a plan's optimizer, and the learner that is made from them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TypeAlias, overload
+
+import optax
+
+from flowrl.learning.learner import Learner
+from flowrl.learning.store.policy_store import PolicyStore
+from flowrl.learning.updates.objective import LearningStep
+from flowrl.losses.context import Loss
+from flowrl.policies.policy import Policy
+from flowrl.runs.config.base import option
+from flowrl.runs.config.parts.env import EnvSettings
+from flowrl.runs.config.parts.network import AnyPolicy
+from flowrl.runs.config.scalars import Value
+
+Losses: TypeAlias = Loss | Mapping[str, Loss]
+Optimizer: TypeAlias = optax.GradientTransformation | None
+AnyLearner: TypeAlias = Learner | PolicyStore
+
+
+class OptimizerSettings(EnvSettings):
+    """Adam, and the devices that run it."""
+
+    learning_rate: float = option(3e-4, "Adam's step size.", at_least=0)
+    decay_updates: int | None = option(None, "Updates over which the step size moves to its final value.", at_least=1)
+    final_learning_rate: float = option(0.0, "The step size after decay_updates.", at_least=0)
+    max_gradient_norm: float | None = option(0.5, "Larger gradients are scaled down to this norm.", above=0)
+    num_devices: int | None = option(None, "Devices that share each update. By default, all.", at_least=1)
+    bfloat16: bool = option(False, "For a GPU: train with convolutions and wide layers computing in bfloat16.")
+
+    def check(self) -> None:
+        super().check()
+        if self.decay_updates is None:
+            self.refuse_idle("final_learning_rate", because="decay_updates is not set")
+
+    def make_optimizer(self, *, every_updates: int = 1) -> optax.GradientTransformation:
+        """Adam with this step size, decay and gradient clipping, for a step that runs that often."""
+        final = self.learning_rate if self.decay_updates is None else self.final_learning_rate
+        # Always a schedule, so that the optimizer's state has one structure whatever the settings.
+        step_size = optax.linear_schedule(self.learning_rate, final, self.decay_updates or 1)
+        adam = optax.adam(lambda count: step_size((count + 1) * every_updates - 1), eps=1e-5)
+        clip = optax.identity() if self.max_gradient_norm is None else optax.clip_by_global_norm(self.max_gradient_norm)
+        return optax.flatten(optax.chain(clip, adam))
+
+    @overload
+    def make_learner(self, policy: Policy, loss: Losses, optimizer: Optimizer = None, **options: Value) -> Learner: ...
+    @overload
+    def make_learner(
+        self, policy: AnyPolicy, loss: Losses, optimizer: Optimizer = None, **options: Value
+    ) -> AnyLearner: ...
+    def make_learner(
+        self,
+        policy: AnyPolicy,
+        loss: Losses,
+        optimizer: Optimizer = None,
+        *,
+        every_updates: Mapping[str, int] | None = None,
+        **options: Value,
+    ) -> AnyLearner:
+        """A `Learner` with these options, and the user's own optimizer or else `make_optimizer()`.
+
+        Several losses are steps, in order, and each trains the part of the network that its key names.
+        `every_updates` then says which of them run less often. A store gets a learner for each of its kinds,
+        and is returned itself.
+        """
+        if optimizer is not None:
+            idle = ("learning_rate", "decay_updates", "final_learning_rate", "max_gradient_norm")
+            self.refuse_idle(*idle, because="the plan was given an optimizer of your own")
+        options = {"num_devices": self.num_devices, "bfloat16": self.bfloat16, "seed": self.seed, **options}
+
+        def step(part: str, own: Loss) -> LearningStep:
+            every = (every_updates or {}).get(part, 1)
+            adam = optimizer or self.make_optimizer(every_updates=every)
+            return LearningStep(own, adam, params=(part,), every_updates=every)
+
+        def learner(kind: Policy) -> Learner:
+            if isinstance(loss, Mapping):
+                return Learner(kind, steps={part: step(part, own) for part, own in loss.items()}, **options)
+            return Learner(kind, loss, optimizer or self.make_optimizer(), **options)
+
+        if not isinstance(policy, PolicyStore):
+            return learner(policy)
+        for kind in policy.kinds.values():
+            policy.add_learner(learner(kind))
+        return policy
