@@ -2,21 +2,31 @@
 
 from __future__ import annotations
 
-from typing import Any, Protocol
+from typing import Protocol, TypedDict
 
 from flowrl.dataflow.resource import held_resources
 from flowrl.dataflow.runner.pipeline import PassOn
 from flowrl.dataflow.runner.run import Run
 from flowrl.errors import FlowrlError
+from flowrl.learning.trainer import Trainer
 from flowrl.runs.saving.state import UnstorableError, check_storable
+from flowrl.trees import State
 
 
 class Holder(Protocol):
     """A resource, an operator or a schedule."""
 
-    def get_state(self) -> Any: ...
+    def get_state(self) -> State: ...
 
-    def set_state(self, state: Any) -> None: ...
+    def set_state(self, state: State) -> None: ...
+
+
+class Entry(TypedDict):
+    """What a checkpoint keeps under a holder's name."""
+
+    kind: str
+    uses: list[str]
+    state: State
 
 
 def stages_of(run: Run) -> dict[str, Holder]:
@@ -27,19 +37,20 @@ def stages_of(run: Run) -> dict[str, Holder]:
 
 def check_saveable(run: Run) -> None:
     """Finds a state that cannot be stored at the start, rather than at the first checkpoint."""
-    holders: dict[str, Any] = {**run.resources, **stages_of(run)}
+    holders: dict[str, Holder] = {**run.resources, **stages_of(run)}
     for name, holder in holders.items():
         if is_users(holder):
             state_of(name, holder)
-        elif kind_of(holder) == "PolicyStore":
-            checked(name, holder.match_data, "match_data")
+        elif isinstance(holder, Trainer):
+            for path, value in holder.users_data().items():
+                checked(name, value, path)
 
 
-def state_of(name: str, holder: Holder) -> Any:
+def state_of(name: str, holder: Holder) -> State:
     return checked(name, holder.get_state())
 
 
-def checked(name: str, value: Any, path: str = "state") -> Any:
+def checked(name: str, value: State, path: str = "state") -> State:
     """Returns the value if a checkpoint can hold it."""
     try:
         check_storable(value, path)
@@ -48,8 +59,7 @@ def checked(name: str, value: Any, path: str = "state") -> Any:
     return value
 
 
-def entry_of(holder: Holder, state: Any) -> dict[str, Any]:
-    """What a checkpoint keeps under the holder's name."""
+def entry_of(holder: Holder, state: State) -> Entry:
     return {"kind": kind_of(holder), "uses": [used.name for used in held_resources(holder)], "state": state}
 
 

@@ -6,26 +6,27 @@ import contextlib
 import logging
 import traceback
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from flowrl.dataflow.resource import Resource
 from flowrl.dataflow.runner.run import Run
 from flowrl.errors import ConfigError, FlowrlError
-from flowrl.policies.moments import to_start_from
+from flowrl.learning.saved_policies import SavedPolicies, naming_misfit
+from flowrl.learning.trainer import Trainer
 from flowrl.replay.buffer import ReplayBuffer
 from flowrl.runs.saving.checkpoint import MANIFEST, Checkpoint
 from flowrl.runs.saving.checkpoints import Checkpoints
-from flowrl.runs.saving.holders import kind_of, stages_of
+from flowrl.runs.saving.holders import Entry, Holder, kind_of, stages_of
+from flowrl.trees import State
 
 logger = logging.getLogger("flowrl")
 
 
 @contextlib.contextmanager
-def state_to_resume(checkpoint: Checkpoint, others: Checkpoints) -> Iterator[dict[str, Any]]:
+def state_to_resume(checkpoint: Checkpoint, others: Checkpoints) -> Iterator[State]:
     """The checkpoint's state, with what it left out taken from the newest other one that has it."""
     with contextlib.ExitStack() as stack:
         state = stack.enter_context(checkpoint.streamed())
-        earlier: dict[str, Any] = {}
+        earlier: dict[str, State] = {}
         for part in checkpoint.left_out:
             lacks = f"the checkpoint {checkpoint.path.name} was saved without {part.name}"
             if part.group == "actors":
@@ -57,7 +58,7 @@ def naming_edits(checkpoint: Checkpoint) -> Iterator[None]:
 class Resuming:
     """Restores everything that the plan and the checkpoint both have. The rest starts fresh."""
 
-    def __init__(self, checkpoint: Checkpoint, state: Mapping[str, Any]) -> None:
+    def __init__(self, checkpoint: Checkpoint, state: State) -> None:
         self._checkpoint, self._state = checkpoint, state
 
     def check(self, run: Run) -> None:
@@ -65,7 +66,8 @@ class Resuming:
         saved = self._state["resources"]
         for name, resource in run.resources.items():
             if _same_kind(saved.get(name), resource):
-                _check_fit(resource, saved[name]["state"])
+                with naming_misfit(resource):
+                    resource.check_state(saved[name]["state"])
         if saved and run.resources and not saved.keys() & run.resources.keys():
             raise ConfigError(f"the checkpoint has none of this plan's resources; it has {', '.join(saved)}")
 
@@ -97,61 +99,27 @@ class Resuming:
 class Initializing:
     """Takes only the weights and the normalizers from a checkpoint, for each policy of the same name."""
 
-    def __init__(self, state: Mapping[str, Any]) -> None:
-        saved = state["resources"]
-        self._normalizers = {name: entry["state"] for name, entry in saved.items() if entry["kind"] == "Policy"}
-        learners = [entry for entry in saved.values() if entry["kind"] == "Learner"]
-        self._weights = {used: one["state"] for one in learners for used in one["uses"] if used in self._normalizers}
-        self._stores = {name: entry["state"] for name, entry in saved.items() if entry["kind"] == "PolicyStore"}
+    def __init__(self, state: State) -> None:
+        self._saved = SavedPolicies(state["resources"])
+        self._takers: list[Trainer] = []
 
     def check(self, run: Run) -> None:
-        learners, stores = self._learners(run), self._stores_in(run)
-        for store in stores:
-            _check_fit(store, {"policies": self._shared_policies(store)})
-        if not learners and not stores:
-            if bool(self._stores) != any(kind_of(one) == "PolicyStore" for one in run.resources.values()):
-                raise ConfigError("init_from: only one of the two runs has a PolicyStore, for an env with many agents")
-            names = [*self._weights, *[own["name"] for saved in self._stores.values() for own in saved["policies"]]]
-            raise ConfigError(f"init_from: this plan trains none of the saved policies ({', '.join(names) or 'none'})")
-        for learner in learners:
-            _check_fit(learner, {"params": self._weights[learner.policy.name]["params"]})
-            _check_fit(learner.policy, self._normalizers[learner.policy.name])
+        trainers = [one for one in run.resources.values() if isinstance(one, Trainer)]
+        self._takers = [trainer for trainer in trainers if trainer.check_init_from(self._saved)]
+        if not self._takers:
+            raise self._saved.refusal(plan_has_store=any(trainer.policy is trainer for trainer in trainers))
 
     def resources(self, run: Run) -> None:
-        for store in self._stores_in(run):
-            store.init_from(self._shared_policies(store))
-        for learner in self._learners(run):
-            name = learner.policy.name
-            saved = self._weights[name]
-            learner.policy.set_state(to_start_from(name, self._normalizers[name], int(saved["updates"])))
-            learner.set_state({**learner.get_state(), "params": saved["params"], "scales": saved["scales"]})
+        for trainer in self._takers:
+            trainer.init_from_saved(self._saved)
 
     def stages(self, run: Run) -> None:
         pass
 
-    def _stores_in(self, run: Run) -> list[Any]:
-        stores = [one for one in run.resources.values() if kind_of(one) == "PolicyStore" and one.name in self._stores]
-        return [store for store in stores if self._shared_policies(store)]
 
-    def _shared_policies(self, store: Any) -> list[dict[str, Any]]:
-        names, saved = store.roster.names, self._stores[store.name]["policies"]
-        return [{**own, "learner": None} for own in saved if own["name"] in names and own["weights"] is not None]
-
-    def _learners(self, run: Run) -> list[Any]:
-        resources: list[Any] = list(run.resources.values())
-        return [one for one in resources if kind_of(one) == "Learner" and one.policy.name in self._weights]
-
-
-def _same_kind(saved: Mapping[str, Any] | None, holder: object) -> bool:
+def _same_kind(saved: Entry | None, holder: object) -> bool:
     return saved is not None and saved["kind"] == kind_of(holder)
 
 
-def _unused(saved: Mapping[str, Any], holders: Mapping[str, Any]) -> list[str]:
+def _unused(saved: Mapping[str, Entry], holders: Mapping[str, Holder]) -> list[str]:
     return [name for name, entry in saved.items() if name not in holders or not _same_kind(entry, holders[name])]
-
-
-def _check_fit(resource: Resource, state: Any) -> None:
-    try:
-        resource.check_state(state)
-    except ConfigError as error:
-        raise ConfigError(f"the checkpoint does not fit {resource.name}: {error}") from error
