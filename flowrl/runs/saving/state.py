@@ -3,45 +3,48 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
-from flowrl.batch import Batch
+from flowrl.batch import Batch, Origin
 from flowrl.errors import FlowrlError
+from flowrl.learning.gradients import Gradients
+from flowrl.ops.results import Evaluation, TrainResult
 from flowrl.replay.streamed import StreamedArray
+from flowrl.rollout.episodes import Episode
+from flowrl.trees import Array, State
 
 TAG = "$"
 
-Stored: TypeAlias = NDArray[Any] | StreamedArray
+Stored: TypeAlias = Array | StreamedArray
 
-_RECORDS = {
-    "Episode": "flowrl.rollout.episodes",
-    "Evaluation": "flowrl.ops.results",
-    "Gradients": "flowrl.learning.gradients",
-    "Origin": "flowrl.batch",
-    "TrainResult": "flowrl.ops.results",
+_RECORDS: dict[str, type] = {
+    "Episode": Episode,
+    "Evaluation": Evaluation,
+    "Gradients": Gradients,
+    "Origin": Origin,
+    "TrainResult": TrainResult,
 }
-"""flowrl's own items, which operators may hold, and where their classes are now.
+"""flowrl's own items, which operators may hold, by the names under which they are stored.
 
 Only their names and their fields' names are stored. So a class may move, and gain a field with a default.
 """
+_RECORD_NAMES = {kind: name for name, kind in _RECORDS.items()}
 
 
 class UnstorableError(FlowrlError, TypeError):
     """A state holds something that a checkpoint cannot."""
 
 
-def check_storable(state: Any, path: str = "state") -> None:
+def check_storable(state: object, path: str = "state") -> None:
     """Raises `UnstorableError`, naming the part, unless a checkpoint can hold this state."""
     encode(state, [], path)
 
 
-def encode(value: Any, arrays: list[Stored], path: str = "state") -> Any:
+def encode(value: State, arrays: list[Stored], path: str = "state") -> State:
     """Returns JSON data for `value`, and appends its arrays to `arrays`."""
     kind = type(value)
     if value is None or kind in (bool, int, str):
@@ -60,11 +63,9 @@ def encode(value: Any, arrays: list[Stored], path: str = "state") -> Any:
     if kind is Batch:
         parts = [value.fields, value.policy, value.origins, value.blocks, value.env_steps]
         return {TAG: "Batch", "value": encode(parts, arrays, path)}
-    if kind.__name__ in _RECORDS and kind.__module__.startswith("flowrl."):
-        names = (
-            [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else value._fields
-        )
-        return {TAG: kind.__name__, "value": encode({name: getattr(value, name) for name in names}, arrays, path)}
+    if kind in _RECORD_NAMES:
+        names = [one.name for one in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else value._fields
+        return {TAG: _RECORD_NAMES[kind], "value": encode({name: getattr(value, name) for name in names}, arrays, path)}
     if kind is StreamedArray and value.dtype.kind not in "OSUMm":
         arrays.append(value)
         return {TAG: "array", "value": len(arrays) - 1}
@@ -85,7 +86,7 @@ def encode(value: Any, arrays: list[Stored], path: str = "state") -> Any:
     )
 
 
-def decode(data: Any, arrays: Sequence[Stored]) -> Any:
+def decode(data: object, arrays: Sequence[Stored]) -> State:
     """The inverse of `encode`."""
     if isinstance(data, list):
         return [decode(part, arrays) for part in data]
@@ -109,4 +110,4 @@ def decode(data: Any, arrays: Sequence[Stored]) -> Any:
             return range(*value)
         case "Batch":
             return Batch.unchecked(*value)
-    return getattr(importlib.import_module(_RECORDS[tag]), tag)(**value)
+    return _RECORDS[tag](**value)
