@@ -9,7 +9,6 @@ import os
 import pathlib
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +16,7 @@ from numpy.typing import NDArray
 from flowrl.errors import ConfigError
 from flowrl.runs.config.file import UNSTORABLE
 from flowrl.runs.config.options import STOP_CONDITIONS
+from flowrl.runs.config.scalars import Settings
 from flowrl.runs.reporting.metrics import METRICS, read_reports
 from flowrl.runs.saving.folder import CONFIG, RUN
 from flowrl.runs.saving.stored_settings import read_stored_settings
@@ -48,8 +48,8 @@ class PastRun:
     """
 
     path: pathlib.Path
-    settings: Mapping[str, Any]
-    reports: Sequence[Mapping[str, Any]]
+    settings: Settings
+    reports: Sequence[Mapping[str, float | None]]
 
     @classmethod
     def read(cls, path: pathlib.Path) -> PastRun:
@@ -74,7 +74,7 @@ class PastRun:
 
     def curve(self, x: str, y: str) -> Curve:
         """The reports that have both, by rising x. Of those with the same x, the last."""
-        points = {one[x]: one[y] for one in self.reports if one.get(x) is not None and one.get(y) is not None}
+        points = {at: one[y] for one in self.reports if (at := one.get(x)) is not None and one.get(y) is not None}
         return np.array(sorted(points), float), np.array([points[key] for key in sorted(points)], float)
 
 
@@ -121,7 +121,7 @@ def align(curves: Sequence[Curve], *, fill: int = 0) -> Curve:
     return xs, np.stack([np.interp(xs, x, y, left=np.nan, right=np.nan) for x, y in curves])
 
 
-def _read_object(path: pathlib.Path) -> dict[str, Any]:
+def _read_object(path: pathlib.Path) -> dict[str, object]:
     try:
         return {**json.loads(path.read_bytes())}
     except (OSError, ValueError, TypeError, RecursionError):
@@ -134,7 +134,7 @@ def _without_seed(path: pathlib.Path, seed: object) -> str:
     return re.sub(rf"(.*)(?<!\d)0*{re.escape(str(seed))}(?!\d)", r"\1*", os.path.normpath(path))
 
 
-def _show(value: Any) -> str:
+def _show(value: object) -> str:
     if isinstance(value, float):
         return f"{value:.6g}"
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

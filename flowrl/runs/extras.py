@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import importlib
-from typing import Any
+from types import ModuleType
 
 from flowrl.errors import ConfigError
 
 
-def import_extra(module: str, *, extra: str, purpose: str) -> Any:
+def import_extra(module: str, *, extra: str, purpose: str) -> ModuleType:
     """Imports a module that comes with one of flowrl's extras."""
     try:
         return importlib.import_module(module)

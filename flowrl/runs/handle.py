@@ -15,6 +15,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Generic, Self, TypeVar
 
 from flowrl.dataflow.actors.executor import Executor
+from flowrl.dataflow.context import Item
 from flowrl.dataflow.inspect.profile import Profile, profile_of
 from flowrl.dataflow.plan.editing import resolve
 from flowrl.dataflow.plan.gathers import Gather
@@ -173,7 +174,7 @@ class RunHandle(Generic[T]):
         """The run's resources, by name. While it is open they are live."""
         return dict(self._run.resources)
 
-    def last(self, stage: str) -> Any:
+    def last(self, stage: str) -> Item:
         """The last item that a stage yielded, by its name or any unique ending.
 
         Of the stages on actors, only the items of the one just before a gather reach the driver.
@@ -243,4 +244,4 @@ class RunHandle(Generic[T]):
         return f"<RunHandle {self._state}: {', '.join(counts)}, worked {self._worked_s:.1f} s>"
 
 
-_handles: weakref.WeakSet[RunHandle[Any]] = weakref.WeakSet()
+_handles: weakref.WeakSet[RunHandle[Item]] = weakref.WeakSet()

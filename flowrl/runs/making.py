@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from flowrl.dataflow.actors.executor import Executor
 from flowrl.dataflow.inspect.trace import TraceFile
 from flowrl.dataflow.runner.run import Run
 from flowrl.dataflow.sources import ParallelSource
-from flowrl.dataflow.stream import ParallelStream, Stream
+from flowrl.dataflow.stream import AnyStream, ParallelStream, Stream
 from flowrl.errors import ConfigError, check_count
 from flowrl.runtime.executor import as_executor
 
 
-def as_plan(plan: object) -> Stream[Any]:
+def as_plan(plan: object) -> AnyStream:
     """Returns `plan` if it is one. A stream that lacks its gather passes, for the wiring check to explain."""
     if not isinstance(plan, Stream | ParallelStream | ParallelSource):
         hint = "; call the function with its config first" if callable(plan) else ""
@@ -22,7 +20,7 @@ def as_plan(plan: object) -> Stream[Any]:
 
 
 def make_run(
-    plan: Stream[Any], *, seed: int | None, executor: str | Executor | None, trace: TraceFile | None = None
+    plan: AnyStream, *, seed: int | None, executor: str | Executor | None, trace: TraceFile | None = None
 ) -> Run:
     """A run that has been checked, and not yet opened."""
     return Run(

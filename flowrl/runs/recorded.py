@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import pathlib
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any, Self
+from collections.abc import Collection, Iterable
+from typing import Self
 
 from flowrl.dataflow.actors.executor import Executor
 from flowrl.dataflow.inspect.profile import profile_of
 from flowrl.dataflow.inspect.trace import TraceFile
-from flowrl.dataflow.stream import Stream
+from flowrl.dataflow.stream import AnyStream
 from flowrl.errors import ConfigError
 from flowrl.runs.config.options import RunOptions
+from flowrl.runs.config.scalars import Settings
 from flowrl.runs.making import as_plan, make_run
 from flowrl.runs.origin import find_settings
 from flowrl.runs.paths import local_path, trace_path
@@ -41,12 +42,12 @@ class RecordedRun:
 
     def __init__(
         self,
-        plan: Stream[Any],
+        plan: AnyStream,
         options: RunOptions,
         *,
         seed: int | None = None,
         executor: str | Executor | None = None,
-        settings: Mapping[str, Any] | None = None,
+        settings: Settings | None = None,
         reporters: Iterable[Reporter] = (),
     ) -> None:
         options.require_folder()

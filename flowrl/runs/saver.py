@@ -10,9 +10,7 @@ import pathlib
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any, TypeVar
-
-from numpy.typing import NDArray
+from typing import TypeVar
 
 from flowrl.dataflow.actors.group import ReplacedError
 from flowrl.dataflow.failure import describe
@@ -21,12 +19,14 @@ from flowrl.errors import FlowrlError
 from flowrl.replay.buffer import ReplayBuffer
 from flowrl.replay.streamed import StreamedArray, map_streamed
 from flowrl.runs.config.options import RunOptions
+from flowrl.runs.config.scalars import Settings
 from flowrl.runs.export.exporter import PolicyExporter
 from flowrl.runs.reporting.reports import Monitor
 from flowrl.runs.saving.checkpoint import LeftOut, write_checkpoint
 from flowrl.runs.saving.folder import RunFolder
-from flowrl.runs.saving.holders import Holder, checked, entry_of, holds_weights, is_users, stages_of, state_of
+from flowrl.runs.saving.holders import Entry, Holder, checked, entry_of, holds_weights, is_users, stages_of, state_of
 from flowrl.runs.stopping.deadlines import DeadlineError, within
+from flowrl.trees import Array, State
 
 logger = logging.getLogger("flowrl")
 
@@ -61,7 +61,7 @@ class _Reader:
         self._progress()
         return value
 
-    def block(self, name: str, read: Callable[[int, int], NDArray[Any]], start: int, stop: int) -> NDArray[Any]:
+    def block(self, name: str, read: Callable[[int, int], Array], start: int, stop: int) -> Array:
         """Some rows of a streamed array of the buffer `name`."""
         self._progress()
         return read(start, stop)
@@ -107,7 +107,7 @@ class _LastReader(_Reader):
         finally:
             self._progress()
 
-    def block(self, name: str, read: Callable[[int, int], NDArray[Any]], start: int, stop: int) -> NDArray[Any]:
+    def block(self, name: str, read: Callable[[int, int], Array], start: int, stop: int) -> Array:
         self._progress()
         try:
             return within(OWN_TIMEOUT_S, functools.partial(read, start, stop))
@@ -125,7 +125,7 @@ class _LastReader(_Reader):
 class Saver:
     """Writes one run's checkpoints."""
 
-    def __init__(self, run: Run, monitor: Monitor, options: RunOptions, settings: Mapping[str, Any] | None) -> None:
+    def __init__(self, run: Run, monitor: Monitor, options: RunOptions, settings: Settings | None) -> None:
         self._run, self._monitor, self._options, self._settings = run, monitor, options, settings
         self._exporter = PolicyExporter(run.resources)
         self._buffers = {name: one for name, one in run.resources.items() if isinstance(one, ReplayBuffer)}
@@ -183,7 +183,7 @@ class Saver:
 
     def _replay_states(
         self, reader: _Reader, lost: Mapping[str, Mapping[int, str]], stack: contextlib.ExitStack
-    ) -> dict[str, Any]:
+    ) -> dict[str, Entry]:
         """The buffers' entries, whose large arrays can be read until `stack` closes."""
         entries = {}
         for name, buffer in self._buffers.items():
@@ -203,7 +203,7 @@ class Saver:
                     reader.leave_out(LeftOut("actors", f"what only {name}[{index}] held"), reason)
         return entries
 
-    def _summary(self, folder: RunFolder, left_out: list[LeftOut]) -> dict[str, Any]:
+    def _summary(self, folder: RunFolder, left_out: list[LeftOut]) -> dict[str, object]:
         monitor = self._monitor
         unusable = any(part.group == "policies" for part in left_out)
         return {
@@ -244,7 +244,7 @@ class Saver:
         self._progress_at = time.monotonic()
 
 
-def _states(reader: _Reader, group: str, holders: Mapping[str, Holder]) -> dict[str, Any]:
+def _states(reader: _Reader, group: str, holders: Mapping[str, Holder]) -> dict[str, Entry]:
     entries = {}
     for name, holder in holders.items():
         part = LeftOut(group, name, holds_weights(holder))
@@ -253,7 +253,7 @@ def _states(reader: _Reader, group: str, holders: Mapping[str, Holder]) -> dict[
     return entries
 
 
-def _buffer_state(name: str, buffer: ReplayBuffer, stack: contextlib.ExitStack) -> Any:
+def _buffer_state(name: str, buffer: ReplayBuffer, stack: contextlib.ExitStack) -> State:
     if (type(buffer).get_state, type(buffer).set_state) != (ReplayBuffer.get_state, ReplayBuffer.set_state):
         return state_of(name, buffer)  # A subclass's own methods expect whole arrays.
     return checked(name, stack.enter_context(buffer.streamed_state()))

@@ -6,11 +6,10 @@ import dataclasses
 import os
 import pathlib
 from collections.abc import Iterable
-from typing import Any
 
 from flowrl.dataflow.actors.executor import Executor
 from flowrl.dataflow.inspect.profile import Profile
-from flowrl.dataflow.stream import Stream
+from flowrl.dataflow.stream import AnyStream
 from flowrl.runs.config.options import RunOptions
 from flowrl.runs.recorded import RecordedRun
 from flowrl.runs.reporting.reporters import Reporter
@@ -42,7 +41,7 @@ class Outcome:
 
 
 def train(
-    plan: Stream[Any],
+    plan: AnyStream,
     *,
     stop_return: float | None = None,
     stop_env_steps: int | None = None,

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 from flowrl.dataflow.actors.group import ActorGroup
 from flowrl.dataflow.actors.placement import Placement
 from flowrl.dataflow.resource import with_dependencies
-from flowrl.dataflow.stream import Stream
+from flowrl.dataflow.stream import AnyStream
+from flowrl.rollout.group import WorkerGroup
 from flowrl.runtime.placement.bundles import Group
 
 
-def groups_of(plan: Stream[Any], driver: Placement) -> Iterator[Group]:
+def groups_of(plan: AnyStream, driver: Placement) -> Iterator[Group]:
     """The driver, then each group of actors on Ray, after the one that it is beside."""
     yield Group(None, 1, driver, 1.0)
     for group in with_dependencies(plan.resources.values()):
@@ -20,12 +20,11 @@ def groups_of(plan: Stream[Any], driver: Placement) -> Iterator[Group]:
             continue
         if not group.executor.inline:
             yield Group(group.name, group.count, group.placement, group.cpus, _processes(group.placement.beside))
-        workers: Any = group  # Known by their attribute, since importing their class would load JAX.
-        if getattr(workers, "remote_envs", None) is not None and not workers._own_env_executor.inline:
-            placement = workers.remote_envs.placement or Placement()
+        if isinstance(group, WorkerGroup) and (envs := group.remote_envs_in_processes) is not None:
+            placement = envs.placement or Placement()
             for index, process in enumerate(_processes(group)):
                 anchors = [] if placement.beside is None else [process]
-                yield Group(f"{group.name}[{index}].envs", workers.envs_per_worker, placement, 0.0, anchors)
+                yield Group(f"{group.name}[{index}].envs", group.envs_per_worker, placement, 0.0, anchors)
 
 
 def _processes(resource: object) -> list[tuple[str | None, int]]:

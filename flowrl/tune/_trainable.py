@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from flowrl.dataflow.actors.placement import Placement
-from flowrl.dataflow.stream import Stream
+from flowrl.dataflow.stream import AnyStream
 from flowrl.errors import ConfigError, check_count, check_positive
 from flowrl.runs.extras import import_extra
 
@@ -15,7 +15,7 @@ C = TypeVar("C")
 
 
 def trainable(
-    plan: Callable[[C], Stream[Any]],
+    plan: Callable[[C], AnyStream],
     config: C,
     *,
     report_every_s: float = 1.0,

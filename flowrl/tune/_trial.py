@@ -14,7 +14,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import cloudpickle
 import ray
@@ -22,10 +22,11 @@ from ray import tune
 
 from flowrl.dataflow.actors.group import ActorGroup
 from flowrl.dataflow.actors.placement import Placement
-from flowrl.dataflow.stream import Stream
+from flowrl.dataflow.stream import AnyStream
 from flowrl.errors import ConfigError
 from flowrl.limits import check_processes
 from flowrl.runs.config.options import RunOptions
+from flowrl.runs.config.scalars import Settings, Value
 from flowrl.runs.making import as_plan
 from flowrl.runs.origin import settings_of
 from flowrl.runs.recorded import RecordedRun
@@ -41,14 +42,16 @@ from flowrl.tune._groups import groups_of
 
 logger = logging.getLogger("flowrl")
 
+C = TypeVar("C")
+
 
 class Sweep:
     """What all trials share, packed with what another process needs in order to load it."""
 
     def __init__(
         self,
-        plan: Callable[[Any], Any],
-        config: Any,
+        plan: Callable[[C], AnyStream],
+        config: C,
         *,
         driver: Placement,
         report_every_s: float,
@@ -84,7 +87,7 @@ class Sweep:
             with contextlib.suppress(Exception):  # If the trial needs it after all, it will say that it is unknown.
                 importlib.import_module("gymnasium").registry.setdefault(name, cloudpickle.loads(spec))
 
-    def build(self, parameters: Mapping[str, Any]) -> tuple[Stream[Any], dict[str, Any]]:
+    def build(self, parameters: Settings) -> tuple[AnyStream, dict[str, Value]]:
         """A trial's plan, and the settings to record."""
         plan, shared = cloudpickle.loads(self._packed)
         merged = {
@@ -128,7 +131,7 @@ class Trial(tune.Trainable):
     sweep: ClassVar[Sweep]
 
     @classmethod
-    def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
+    def default_resource_request(cls, config: dict[str, Value]) -> tune.PlacementGroupFactory:
         plan, _ = cls.sweep.build(config)
         plan.check()
         groups = list(groups_of(plan, cls.sweep.driver))
@@ -136,14 +139,14 @@ class Trial(tune.Trainable):
             check_processes("a trial", sum(group.size for group in groups), setting="its workers")
         return tune.PlacementGroupFactory(bundles.request(groups))
 
-    def setup(self, config: dict[str, Any]) -> None:
+    def setup(self, config: dict[str, Value]) -> None:
         _keep_to_reserved_gpus()  # First, since the user's modules may start JAX.
         unshield_children()
         self.sweep.move_in()
         self._held = ray.util.get_current_placement_group()
         self._run_dir = pathlib.Path(tempfile.mkdtemp(prefix="flowrl-trial-"))
 
-    def step(self) -> dict[str, Any]:
+    def step(self) -> dict[str, object]:
         recorded = self._recorded
         run, count, period = recorded.run, recorded.monitor.count, self.sweep.report_every_env_steps
         until_s, env_steps = run.elapsed_s + self.sweep.report_every_s, count("env_steps")
@@ -169,7 +172,7 @@ class Trial(tune.Trainable):
         self.cleanup()
         shutil.copytree(checkpoint, self._run_dir)
 
-    def reset_config(self, new_config: dict[str, Any]) -> bool:
+    def reset_config(self, new_config: dict[str, Value]) -> bool:
         self.cleanup()
         return True
 

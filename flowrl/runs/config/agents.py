@@ -10,7 +10,7 @@ import numpy as np
 
 from flowrl.batch import DEFAULT_POLICY
 from flowrl.envs.factory import Spaces
-from flowrl.envs.multi_agent import Agent
+from flowrl.envs.interfaces import Agent
 from flowrl.errors import ConfigError
 from flowrl.learning.store.policy_store import PolicyStore
 from flowrl.policies.policy import Policy
@@ -40,9 +40,9 @@ def make_store(
 ) -> PolicyStore:
     """One kind for each group of agents, and one policy for each group or for each agent."""
     groups = group_agents(agents)
-    seating = {agent: kind if shared else _name(agent) for kind, group in groups.items() for agent in group}
+    assignment = {agent: kind if shared else _name(agent) for kind, group in groups.items() for agent in group}
     kinds = [make_policy(agents[group[0]], name=kind) for kind, group in groups.items()]
-    store = PolicyStore(*kinds, match=FixedSeats(seating), cache_size=cache_size, seed=seed)
+    store = PolicyStore(*kinds, match=FixedSeats(assignment), cache_size=cache_size, seed=seed)
     for kind, group in () if shared else groups.items():
         store.remove(kind)
         for agent in group:

@@ -8,15 +8,17 @@ import functools
 import inspect
 import operator
 import typing
-from collections.abc import Mapping
-from typing import Any, ClassVar, Self, TypeVar
+from typing import ClassVar, Self, TypeAlias, TypeVar
 
 from flowrl.errors import ConfigError, quoted, suggest
+from flowrl.runs.config.scalars import Annotation, Settings, Value
 from flowrl.runs.config.values import coerce
 
 T = TypeVar("T")
 
-REQUIRED: Any = dataclasses.MISSING
+Field: TypeAlias = dataclasses.Field[Value]
+
+REQUIRED = dataclasses.MISSING
 
 
 def option(
@@ -46,7 +48,7 @@ class Config:
     flowrl.errors.ConfigError: unknown setting 'populaton'; did you mean 'population'?
     """
 
-    _declared: ClassVar[dict[str, dataclasses.Field[Any]]] = {}
+    _declared: ClassVar[dict[str, Field]] = {}
 
     def __init_subclass__(cls) -> None:
         inherited = {field.name: field for base in reversed(cls.__mro__[1:]) for field in config_fields(base)}
@@ -61,7 +63,7 @@ class Config:
         del cls.__setattr__, cls.__delattr__
         cls._declared = {**inherited, **{f.name: f for f in dataclasses.fields(cls) if f.name in declared}}
 
-    def __new__(cls, **settings: Any) -> Self:
+    def __new__(cls, **settings: object) -> Self:
         if settings:  # Copying and unpickling pass none.
             check_names(cls, settings)
         return super().__new__(cls)
@@ -90,7 +92,7 @@ def _refuse_change(config: Config, name: str, value: object = None) -> None:
 Config.__setattr__ = Config.__delattr__ = _refuse_change  # type: ignore[method-assign,assignment]
 
 
-def read_setting(name: str, value: Any, kind: Any, field: dataclasses.Field[Any]) -> Any:
+def read_setting(name: str, value: object, kind: Annotation, field: Field) -> Value:
     """A value as the field's type, and within its range. `name` says where it was given, for a message."""
     value = coerce(name, value, kind)
     for number in value if isinstance(value, tuple | list) else (value,):
@@ -98,18 +100,18 @@ def read_setting(name: str, value: Any, kind: Any, field: dataclasses.Field[Any]
     return value
 
 
-def default_of(field: dataclasses.Field[Any]) -> Any:
+def default_of(field: Field) -> Value:
     """A field's default, or `REQUIRED`."""
     return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
 
 
-def field_types(config_class: type) -> dict[str, Any]:
+def field_types(config_class: type) -> dict[str, Annotation]:
     """Each field's type."""
     hints = typing.get_type_hints(config_class)
     return {field.name: hints[field.name] for field in config_fields(config_class)}
 
 
-def check_names(config_class: type, settings: Mapping[str, Any]) -> None:
+def check_names(config_class: type, settings: Settings) -> None:
     """Raises `ConfigError` for an unknown setting, or a required one that is missing."""
     fields = {field.name: field for field in config_fields(config_class)}
     for name in settings:
@@ -120,14 +122,19 @@ def check_names(config_class: type, settings: Mapping[str, Any]) -> None:
             raise ConfigError(f"the setting {name!r} is required")
 
 
-def config_fields(cls: type) -> list[dataclasses.Field[Any]]:
+def config_fields(cls: type) -> list[Field]:
     """The settings of a `Config` or of any dataclass."""
     if issubclass(cls, Config):
         return list(cls._declared.values())
     return [field for field in dataclasses.fields(cls) if field.init] if dataclasses.is_dataclass(cls) else []
 
 
-def _check_range(name: str, field: dataclasses.Field[Any], value: Any) -> None:
+def settings_in(config: object) -> dict[str, Value]:
+    """The value of each setting of a `Config` or of any dataclass."""
+    return {field.name: getattr(config, field.name) for field in config_fields(type(config))}
+
+
+def _check_range(name: str, field: Field, value: object) -> None:
     if not isinstance(value, int | float):
         return
     limits = field.metadata

@@ -11,13 +11,12 @@ import numbers
 import pathlib
 import re
 import tomllib
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 import yaml
 
 from flowrl.errors import ConfigError, quoted
-from flowrl.runs.config.scalars import read_float, settle
+from flowrl.runs.config.scalars import Settings, Value, read_float, settle
 from flowrl.runs.config.yaml_values import CURLY_QUOTES, MAX_BYTES, MAX_DEPTH, TOO_DEEP, TextError, load_yaml
 
 FORMAT_VERSION = 1
@@ -39,12 +38,14 @@ _HINTS = {
 }
 
 
-def read_config_file(path: pathlib.Path) -> dict[str, Any]:
+def read_config_file(path: pathlib.Path) -> dict[str, Value]:
     """The file's settings, with underscores for hyphens in their names. Nothing in it is evaluated."""
     loaders = {".yaml": load_yaml, ".yml": load_yaml, ".toml": _load_toml, ".json": _load_json}
     if path.suffix.lower() not in loaders:
         raise ConfigError(f"{path}: a config file's name must end in .yaml, .yml, .toml or .json")
-    loaded = _load(loaders[path.suffix.lower()], _read_text(path), str(path))
+    text = _read_text(path)
+    with _faults_in(str(path), text):
+        loaded = loaders[path.suffix.lower()](text)
     if not isinstance(loaded, dict):
         found = "is empty" if loaded is None else f"holds only {quoted(loaded)}"
         raise ConfigError(f"{path}: it {found}; a config file holds keys and their values, as `plan: ppo` is in YAML")
@@ -58,17 +59,19 @@ def read_config_file(path: pathlib.Path) -> dict[str, Any]:
     return settings
 
 
-def parse_yaml(text: str, name: str) -> Any:
+def parse_yaml(text: str, name: str) -> object:
     """Parses the value of the setting `name`, as typed in a flag."""
-    return _plain(name, _load(load_yaml, text, name), 1)
+    with _faults_in(name, text):
+        loaded = load_yaml(text)
+    return _plain(name, loaded, 1)
 
 
-def storable(settings: Mapping[str, Any]) -> dict[str, Any]:
+def storable(settings: Settings) -> dict[str, Value]:
     """The settings in a form that comes back the same from a JSON config file.
 
     Those that text cannot say, such as a class, are left out: they can only be defaults, and will be so again.
     """
-    stored = {}
+    stored: dict[str, Value] = {}
     for name, value in settings.items():
         with contextlib.suppress(TypeError, ValueError, yaml.YAMLError):
             data = _as_typed(list(value) if type(value) is tuple else value)
@@ -82,7 +85,7 @@ def storable(settings: Mapping[str, Any]) -> dict[str, Any]:
     return stored
 
 
-def _as_typed(value: Any) -> Any:
+def _as_typed(value: Value) -> object:
     if type(value) in (list, tuple):
         return type(value)(map(_as_typed, value))
     if type(value) is dict:
@@ -117,11 +120,6 @@ def _read_text(path: pathlib.Path) -> str:
         raise ConfigError(f"{path}, line {line}: this is not UTF-8; save the file in that encoding") from None
 
 
-def _load(loader: Callable[[str], Any], text: str, source: str) -> Any:
-    with _faults_in(source, text):
-        return loader(text)
-
-
 @contextlib.contextmanager
 def _faults_in(source: str, text: str = "") -> Iterator[None]:
     """Words a parser's error. It shows the line, because parsers seldom name the key."""
@@ -130,8 +128,8 @@ def _faults_in(source: str, text: str = "") -> Iterator[None]:
     except RecursionError:
         raise ConfigError(f"{source}: {TOO_DEEP}") from None
     except ValueError as error:
-        number, lines = getattr(error, "line", None), text.split("\n")
-        if number is None:
+        lines = text.split("\n")
+        if not isinstance(error, TextError) or (number := error.line) is None:
             raise ConfigError(f"{source}: {error}") from None
         line = "".join(lines[number - 1 : number])
         place = f"{source}, line {number}" if len(lines) > 1 else source
@@ -141,7 +139,7 @@ def _faults_in(source: str, text: str = "") -> Iterator[None]:
         raise ConfigError(f"{place}{shown}: {error}{hint}") from None
 
 
-def _load_toml(text: str) -> Any:
+def _load_toml(text: str) -> object:
     if _DEEP_TOML_KEY.search(text):  # The parser's time grows with the square of a dotted key's length.
         raise TextError(TOO_DEEP)
     try:
@@ -155,7 +153,7 @@ def _load_toml(text: str) -> Any:
         raise TextError(problem, int(line[1]) if line else text.rstrip().count("\n") + 1) from None
 
 
-def _load_json(text: str) -> Any:
+def _load_json(text: str) -> object:
     text = _JSON_TEXT_OR_UNDERSCORE.sub(r"\1", text)  # JSON itself has no 1_000.
     try:
         return json.loads(text, object_pairs_hook=_unique, parse_float=read_float) if text.strip() else None
@@ -168,8 +166,8 @@ def _load_json(text: str) -> Any:
         raise TextError(problem, error.lineno) from None
 
 
-def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    settings: dict[str, Any] = {}
+def _unique(pairs: Iterable[tuple[str, object]]) -> dict[str, Value]:
+    settings: dict[str, Value] = {}
     for key, value in pairs:
         if key in settings:
             raise TextError(f"the key {quoted(key)} is given twice")
@@ -177,7 +175,7 @@ def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return settings
 
 
-def _plain(name: str, value: Any, depth: int, *, typed: bool = False) -> Any:
+def _plain(name: str, value: object, depth: int, *, typed: bool = False) -> object:
     """A copy of plain values. A `typed` value, or element of one, keeps its spelling for its field to judge."""
     if depth > MAX_DEPTH:
         raise ConfigError(f"{name.partition('[')[0]}: {TOO_DEEP}")

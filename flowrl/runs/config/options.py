@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, Self
+from typing import Self
 
 from flowrl.errors import ConfigError
-from flowrl.runs.config.base import Config, config_fields, option
+from flowrl.runs.config.base import Config, field_types, option
+from flowrl.runs.config.scalars import Settings
 from flowrl.runs.paths import local_path
 
 STOP_CONDITIONS = ("stop_return", "stop_env_steps", "stop_updates", "stop_seconds")
@@ -37,9 +37,9 @@ class RunOptions(Config):
                 local_path(name, path)
 
     @classmethod
-    def among(cls, arguments: Mapping[str, Any]) -> Self:
+    def among(cls, arguments: Settings) -> Self:
         """The options among a function's arguments."""
-        return cls(**{field.name: arguments[field.name] for field in config_fields(cls) if field.name in arguments})
+        return cls(**{name: arguments[name] for name in field_types(cls) if name in arguments})
 
     def require_folder(self) -> None:
         """Refuses the options that mean nothing without a folder."""

@@ -8,13 +8,13 @@ import importlib.metadata
 import logging
 import pathlib
 from collections.abc import Iterator
-from typing import Any
 
 from flowrl.dataflow.failure import describe
 from flowrl.errors import ConfigError, suggest
 from flowrl.runs.config.base import field_types
 from flowrl.runs.config.file import read_config_file
 from flowrl.runs.config.options import RunOptions
+from flowrl.runs.config.scalars import Value
 
 logger = logging.getLogger("flowrl")
 
@@ -34,7 +34,7 @@ class Preset:
         first = self.path.read_text(encoding="utf-8-sig", errors="replace").partition("\n")[0]
         return first.lstrip("#").strip() if first.startswith("#") else ""
 
-    def read(self) -> dict[str, Any]:
+    def read(self) -> dict[str, Value]:
         """All of its settings, with `plan`."""
         settings = read_config_file(self.path)
         if settings.get("plan") is None:
@@ -42,7 +42,7 @@ class Preset:
         return settings
 
 
-def load_preset(name: str) -> dict[str, Any]:
+def load_preset(name: str) -> dict[str, Value]:
     """A preset's settings for its plan's config, without its `plan`, stop conditions and other settings of the run.
 
     Use it as in `PPOConfig(**flowrl.load_preset("ppo-mujoco") | {"env": "Walker2d-v5"})`. `flowrl plans` lists

@@ -12,26 +12,29 @@ import sys
 import types
 import typing
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 from flowrl.errors import ConfigError, quoted, suggest
 from flowrl.runs.config.file import parse_yaml
-from flowrl.runs.config.scalars import NUMBER, THOUSANDS, Ambiguous, SpelledFloat, settle
+from flowrl.runs.config.scalars import NUMBER, THOUSANDS, Ambiguous, Annotation, SpelledFloat, Value, settle
 
+_LARGEST = sys.float_info.max
+_UNIONS = (typing.Union, types.UnionType)
+_SEQUENCES = (tuple, list, Sequence)
 _TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
 
-def coerce(name: str, value: Any, kind: Any) -> Any:
+def coerce(name: str, value: object, kind: Annotation) -> Value:
     """Returns `value` as `kind`, or raises `ConfigError`. Types that it does not know pass unchanged."""
-    origin, parts = typing.get_origin(kind) or kind, typing.get_args(kind)
-    if origin in (typing.Union, types.UnionType):
+    origin, parts = _origin(kind), typing.get_args(kind)
+    if origin in _UNIONS:
         return _coerce_union(name, value, parts)
     if choices := choices_of(kind):
         return _coerce_choice(name, value, choices)
-    if origin in (tuple, list, Sequence):
+    if origin in _SEQUENCES:
         return _coerce_sequence(name, value, origin, parts)
     if origin in (dict, Mapping):
-        return _coerce_mapping(name, value, parts[1] if parts else Any)
+        return _coerce_mapping(name, value, parts[1] if parts else object)
     if kind is bool:
         if _folded(value) not in _TRUTH:
             raise ConfigError(f"{name} must be true or false, not {quoted(value)}")
@@ -47,33 +50,38 @@ def coerce(name: str, value: Any, kind: Any) -> Any:
     return settle(name, value)
 
 
-def choices_of(kind: Any) -> dict[str, Any]:
+def choices_of(kind: Annotation) -> dict[str, object]:
     """The values of a `Literal` or an enum, by their names. Other types have none."""
-    if typing.get_origin(kind) is Literal:
+    if _origin(kind) is Literal:
         return {str(choice): choice for choice in typing.get_args(kind)}
     return dict(kind.__members__) if isinstance(kind, enum.EnumType) else {}
 
 
-def main_type(kind: Any) -> Any:
+def main_type(kind: Annotation) -> Annotation:
     """The first of a union's types, or the type itself."""
-    return typing.get_args(kind)[0] if typing.get_origin(kind) in (typing.Union, types.UnionType) else kind
+    return typing.get_args(kind)[0] if _origin(kind) in _UNIONS else kind
 
 
-def is_flag(kind: Any) -> bool:
+def is_flag(kind: Annotation) -> bool:
     """Whether a setting of this type can be given as a bare `--name`."""
     return main_type(kind) is bool
 
 
-def is_sequence(kind: Any) -> bool:
+def is_sequence(kind: Annotation) -> bool:
     """Whether a setting of this type takes several values."""
-    return (typing.get_origin(main_type(kind)) or main_type(kind)) in (tuple, list, Sequence)
+    return _origin(main_type(kind)) in _SEQUENCES
 
 
-def _folded(value: Any) -> str:
+def _origin(kind: Annotation) -> Annotation:
+    """`list` for `list[int]`, and a plain type itself."""
+    return typing.get_origin(kind) or kind
+
+
+def _folded(value: object) -> str:
     return str(value).strip().casefold().replace("-", "_")
 
 
-def _coerce_union(name: str, value: Any, parts: tuple[Any, ...]) -> Any:
+def _coerce_union(name: str, value: object, parts: tuple[Annotation, ...]) -> object:
     if type(None) in parts and (value is None or (isinstance(value, str) and _folded(value) in ("none", "null"))):
         return None
     errors = []
@@ -86,7 +94,7 @@ def _coerce_union(name: str, value: Any, parts: tuple[Any, ...]) -> Any:
     raise errors[0]
 
 
-def _coerce_choice(name: str, value: Any, choices: Mapping[str, Any]) -> Any:
+def _coerce_choice(name: str, value: object, choices: Mapping[str, object]) -> object:
     for spelling in (str, _folded):  # Two choices may differ only in case.
         for label, choice in choices.items():
             if value is choice or spelling(value) in (spelling(label), spelling(getattr(choice, "value", label))):
@@ -94,7 +102,7 @@ def _coerce_choice(name: str, value: Any, choices: Mapping[str, Any]) -> Any:
     raise ConfigError(f"{name} cannot be {quoted(value)}; {suggest(str(value), choices)}")
 
 
-def _coerce_text(name: str, value: Any) -> str:
+def _coerce_text(name: str, value: object) -> str:
     if value is None:
         raise ConfigError(f"{name} needs a value")
     if not isinstance(value, str | os.PathLike):
@@ -105,7 +113,7 @@ def _coerce_text(name: str, value: Any) -> str:
     return text
 
 
-def _coerce_sequence(name: str, value: Any, container: Any, parts: tuple[Any, ...]) -> Any:
+def _coerce_sequence(name: str, value: object, container: type, parts: tuple[Annotation, ...]) -> object:
     if isinstance(value, str):
         value = [word.strip("'\"") for word in value.strip().strip("[]()").replace(",", " ").split()]
     elif isinstance(value, numbers.Number):
@@ -115,7 +123,7 @@ def _coerce_sequence(name: str, value: Any, container: Any, parts: tuple[Any, ..
     fixed = container is tuple and bool(parts) and Ellipsis not in parts
     if fixed and len(value) != len(parts):
         raise ConfigError(f"{name} must have {len(parts)} values, not {len(value)}")
-    kinds = parts if fixed else [parts[0] if parts else Any] * len(value)
+    kinds = parts if fixed else [parts[0] if parts else object] * len(value)
     for element, kind in zip(value[1:], kinds[1:], strict=True):
         if kind in (int, float) and isinstance(element, str) and re.fullmatch(r"0\d+", element):
             raise ConfigError(f"{name} has the element {element}; commas part a list, so write 1,024 as 1024")
@@ -123,7 +131,7 @@ def _coerce_sequence(name: str, value: Any, container: Any, parts: tuple[Any, ..
     return elements if container is list else tuple(elements)
 
 
-def _coerce_mapping(name: str, value: Any, kind: Any) -> dict[Any, Any]:
+def _coerce_mapping(name: str, value: object, kind: Annotation) -> dict[object, object]:
     parsed = parse_yaml(value, name) if isinstance(value, str) else value
     if parsed is not None and not isinstance(parsed, Mapping):
         raise ConfigError(f"{name} must be a mapping, such as '{{gravity: 9.8}}', not {quoted(value)}")
@@ -137,16 +145,16 @@ def _coerce_mapping(name: str, value: Any, kind: Any) -> dict[Any, Any]:
     return mapping
 
 
-def _coerce_number(name: str, value: Any, kind: type) -> int | float:
-    text = value.strip() if isinstance(value, str) else getattr(value, "text", "")
+def _coerce_number(name: str, value: object, kind: type) -> int | float:
+    text = value.strip() if isinstance(value, str) else value.text if isinstance(value, SpelledFloat) else ""
     if kind is int and THOUSANDS.fullmatch(text):
         raise ConfigError(f"{name} is {text}, which can mean two things; write {text.replace('.', '_')} for thousands")
-    number: Any = None
+    number: decimal.Decimal | float | None = None
     if NUMBER.fullmatch(text):
         number = decimal.Decimal(text)
     elif isinstance(value, numbers.Real) and not isinstance(value, bool):
         number = int(value) if isinstance(value, numbers.Integral) else float(value)
-    if number is None or not abs(number) <= sys.float_info.max or (kind is int and number != int(number)):
+    if number is None or not -_LARGEST <= number <= _LARGEST or (kind is int and number != int(number)):
         wanted = "a whole number" if kind is int else "a finite number"
         example = "1000000, 1_000_000 or 1e6" if kind is int else "0.0003 or 3e-4"
         hint = f"; write it as in {example}" if number is None and re.search(r"\d", text) else ""

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import yaml
 
 from flowrl.errors import quoted
-from flowrl.runs.config.scalars import Ambiguous, read_bare
+from flowrl.runs.config.scalars import Ambiguous, Value, read_bare
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 32
@@ -25,6 +25,9 @@ _OTHER_TAGS = (_TUPLE_TAG, *(_STANDARD + name for name in ("bool", "null", "seq"
 _BLANK = "write null for none, and put text that begins with # in quotes"
 _BLANK_IN_BRACES = "write {key: value, key: value}, with a space after each colon and no comma within a number"
 
+_Event: TypeAlias = Any
+"""One of the parser's events. The user's text decides which, and PyYAML does not type their attributes."""
+
 
 class TextError(ValueError):
     """A fault in a config's text, and its line from 1, if that is known."""
@@ -35,11 +38,11 @@ class TextError(ValueError):
 
 
 class _Anchored(NamedTuple):
-    value: Any
+    value: object
     size: int
 
 
-def load_yaml(text: str) -> Any:
+def load_yaml(text: str) -> object:
     """The one document that has content, or None. Aliases of one anchor share its value."""
     try:
         events = yaml.parse(text, _PARSER)
@@ -59,12 +62,12 @@ def load_yaml(text: str) -> Any:
 
 
 class _Builder:
-    def __init__(self, events: Iterator[Any]) -> None:
+    def __init__(self, events: Iterator[_Event]) -> None:
         self._events = events
         self._anchored: dict[str, _Anchored] = {}
         self._size = 0  # At the least, of the text so far with its aliases written out.
 
-    def build(self, event: Any, depth: int) -> Any:
+    def build(self, event: _Event, depth: int) -> Value:
         if depth > MAX_DEPTH:
             _refuse(TOO_DEEP, event)
         if isinstance(event, yaml.AliasEvent):
@@ -84,11 +87,11 @@ class _Builder:
             self._anchored[event.anchor] = _Anchored(value, self._size - before)
         return value
 
-    def _children(self) -> Iterator[Any]:
+    def _children(self) -> Iterator[_Event]:
         while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
             yield event
 
-    def _alias(self, event: Any) -> Any:
+    def _alias(self, event: _Event) -> object:
         if event.anchor not in self._anchored:
             _refuse(f"the alias *{event.anchor} must come after the whole value of &{event.anchor}", event)
         value, size = self._anchored[event.anchor]
@@ -97,8 +100,8 @@ class _Builder:
             _refuse(f"with its aliases written out, a config may have at most {MAX_BYTES:,} bytes", event)
         return value
 
-    def _mapping(self, depth: int, *, in_braces: bool) -> dict[Any, Any]:
-        own: dict[Any, Any] = {}
+    def _mapping(self, depth: int, *, in_braces: bool) -> dict[object, Value]:
+        own: dict[object, Value] = {}
         for event in self._children():
             key = self.build(event, depth)
             if isinstance(key, dict | list | tuple):
@@ -118,7 +121,7 @@ class _Builder:
         return {key: value for part in (*reversed(bases), own) for key, value in part.items()}
 
 
-def _scalar(event: Any) -> Any:
+def _scalar(event: _Event) -> object:
     text = event.value
     if event.tag in _TEXT_TAGS or (event.tag is None and event.style):
         return text
@@ -130,9 +133,9 @@ def _scalar(event: Any) -> Any:
         _refuse(f"cannot read {quoted(text)} as a number", event)
 
 
-def _listed(value: Any) -> list[Any]:
+def _listed(value: object) -> list[Value]:
     return value if isinstance(value, list) else [value]
 
 
-def _refuse(problem: str, event: Any) -> NoReturn:
+def _refuse(problem: str, event: _Event) -> NoReturn:
     raise TextError(problem, event.start_mark.line + 1)

@@ -13,7 +13,6 @@ import os
 import pathlib
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
 
 from flowrl.runs.files import append_whole, write_atomically
 from flowrl.runs.reporting.report_blocks import ReportBlock, read_blocks, read_line
@@ -56,7 +55,7 @@ class MetricsFiles:
             if not any(events):
                 logger.warning("%s was missing or empty, and was made again from %s", self._folder / PATTERN, METRICS)
 
-    def append(self, report: Mapping[str, Any]) -> None:
+    def append(self, report: Mapping[str, float | None]) -> None:
         append_whole(self._folder / METRICS, json.dumps(report).encode() + b"\n")
         self.count += 1
         block = ReportBlock.of([report])
@@ -96,7 +95,7 @@ class MetricsFiles:
         logger.warning("%s: %s; the run goes on without them%s", self._folder / METRICS, problem, kept)
 
 
-def read_reports(folder: pathlib.Path) -> Iterator[dict[str, Any]]:
+def read_reports(folder: pathlib.Path) -> Iterator[dict[str, float | None]]:
     """A run's reports, oldest first, without a line that is still being written. Damaged lines get a warning."""
     damaged = []
     with contextlib.suppress(FileNotFoundError), (folder / METRICS).open("rb") as file:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import math
 from collections import deque
-from collections.abc import Mapping
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 from flowrl.dataflow.actors.group import ActorGroup
@@ -15,6 +14,7 @@ from flowrl.ops.evaluation import Evaluate
 from flowrl.ops.results import EPISODES, EVALUATIONS, Evaluation, evaluations_of
 from flowrl.rollout.episodes import Episode
 from flowrl.runs.reporting.summaries import Figures, Summarizer, mean
+from flowrl.trees import State
 
 logger = logging.getLogger("flowrl")
 
@@ -104,7 +104,7 @@ class Monitor:
         report |= {name: value for name, value in sorted(logged.items()) if name not in report}
         return {name: None if value is None or not math.isfinite(value) else value for name, value in report.items()}
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> State:
         self.score()
         evaluated_keys = {key for stage in self._stages.values() for key in stage.workers.info_keys}
         return {
@@ -118,7 +118,7 @@ class Monitor:
             "restarts": self._restarts(),
         }
 
-    def set_state(self, state: Mapping[str, Any]) -> None:
+    def set_state(self, state: State) -> None:
         self._window.extend(state["window"])
         self._summarizer = Summarizer(state.get("info_flags", ()))
         # Earlier releases kept only the latest evaluation, without saying which stage's it was.

@@ -11,10 +11,10 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from flowrl.replay.streamed import StreamedArray, block_rows, blocks, bytes_per_row
 from flowrl.runs.saving.state import Stored
+from flowrl.trees import Array
 
 if TYPE_CHECKING:
     import tensorstore
@@ -48,7 +48,7 @@ def open_arrays(folder: pathlib.Path, count: int, streamed: Collection[int]) -> 
         yield [_open_streamed(path, index) if index in streamed else restored.pop(str(index)) for index in range(count)]
 
 
-def _read_whole(path: pathlib.Path, keys: Sequence[str]) -> dict[str, NDArray[Any]]:
+def _read_whole(path: pathlib.Path, keys: Sequence[str]) -> dict[str, Array]:
     if not keys:
         return {}
     with _orbax() as orbax:
@@ -86,7 +86,7 @@ def _open_streamed(path: pathlib.Path, index: int) -> StreamedArray:
     return StreamedArray(store.shape, store.dtype.numpy_dtype, lambda start, stop: store[start:stop].read().result())
 
 
-def _spec(path: pathlib.Path, index: int) -> dict[str, Any]:
+def _spec(path: pathlib.Path, index: int) -> dict[str, object]:
     """Where Orbax keeps an array."""
     kvstore = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{path}/"}, "path": f"{index}/"}
     return {

@@ -10,9 +10,7 @@ import secrets
 import shutil
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
-
-from numpy.typing import NDArray
+from typing import NamedTuple
 
 from flowrl.errors import ConfigError, FlowrlError
 from flowrl.replay.streamed import StreamedArray
@@ -20,6 +18,7 @@ from flowrl.runs.files import sync
 from flowrl.runs.formats import refuse_newer
 from flowrl.runs.saving import state as codec
 from flowrl.runs.saving.arrays import open_arrays, write_arrays
+from flowrl.trees import Array, State
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -52,7 +51,7 @@ class Checkpoint:
     """A checkpoint whose manifest has been read."""
 
     path: pathlib.Path
-    manifest: Mapping[str, Any]
+    manifest: Mapping[str, State]
 
     @classmethod
     def open(cls, path: pathlib.Path) -> Checkpoint:
@@ -77,9 +76,9 @@ class Checkpoint:
         return cls(path, manifest)
 
     @property
-    def summary(self) -> Mapping[str, Any]:
+    def summary(self) -> Mapping[str, State]:
         """What can be known without loading it: counters, the score, the policies and their envs."""
-        summary: Mapping[str, Any] = self.manifest["summary"]
+        summary: Mapping[str, State] = self.manifest["summary"]
         return summary
 
     @property
@@ -102,17 +101,17 @@ class Checkpoint:
             if not same:
                 raise _damaged(self.path, name, "is missing or has changed")
 
-    def arrays(self) -> list[NDArray[Any]]:
+    def arrays(self) -> list[Array]:
         """The arrays that the manifest's state refers to by their indices."""
         with self._open_arrays() as arrays:
             return [array.whole() if isinstance(array, StreamedArray) else array for array in arrays]
 
-    def load(self) -> Any:
+    def load(self) -> State:
         """The saved state."""
         return self._decode(list(self.arrays()))
 
     @contextlib.contextmanager
-    def streamed(self) -> Iterator[Any]:
+    def streamed(self) -> Iterator[State]:
         """The saved state, with replay's large arrays left on the disk. They can be read inside the block."""
         with self._open_arrays() as arrays:
             yield self._decode(arrays)
@@ -127,7 +126,7 @@ class Checkpoint:
                 raise _damaged(self.path, "arrays", f"cannot be read ({_brief(error)})") from error
             yield arrays
 
-    def _decode(self, arrays: list[codec.Stored]) -> Any:
+    def _decode(self, arrays: list[codec.Stored]) -> State:
         try:
             return codec.decode(self.manifest["state"], arrays)
         except (LookupError, TypeError, ValueError, AttributeError) as error:
@@ -136,8 +135,8 @@ class Checkpoint:
 
 def write_checkpoint(
     path: pathlib.Path,
-    state: Any,
-    summary: Mapping[str, Any],
+    state: State,
+    summary: Mapping[str, object],
     files: Mapping[str, bytes],
     progress: Callable[[], None] = lambda: None,
 ) -> Checkpoint:
@@ -188,7 +187,7 @@ def _brief(error: Exception) -> str:
     return getattr(error, "strerror", None) or str(error).partition(" [")[0].partition("\n")[0]
 
 
-def _well_formed(manifest: Any) -> bool:
+def _well_formed(manifest: object) -> bool:
     """Whether it has what is read without loading the state."""
     match manifest:
         case {
@@ -221,7 +220,7 @@ def _has(entry: object, **kinds: type) -> bool:
     return isinstance(entry, dict) and all(key in entry and isinstance(entry[key], kinds[key]) for key in kinds)
 
 
-def _manifest_crc(manifest: Mapping[str, Any]) -> int:
+def _manifest_crc(manifest: Mapping[str, State]) -> int:
     return zlib.crc32(json.dumps(manifest, sort_keys=True).encode())
 
 

@@ -13,12 +13,12 @@ import pathlib
 import platform
 import sys
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import filelock
 
 from flowrl.errors import ConfigError
 from flowrl.runs.config import file as config_file
+from flowrl.runs.config.scalars import Settings
 from flowrl.runs.files import write_atomically
 from flowrl.runs.formats import refuse_newer
 from flowrl.runs.reporting.metrics import SET_ASIDE, MetricsFiles
@@ -63,9 +63,7 @@ class RunFolder:
         except OSError as error:
             raise ConfigError(f"cannot write to the run folder {path}: {LOCK}: {error.strerror}") from None
 
-    def begin(
-        self, facts: Mapping[str, Any], settings: Mapping[str, Any] | None, *, reports: int, elapsed_s: float
-    ) -> None:
+    def begin(self, facts: Mapping[str, object], settings: Settings | None, *, reports: int, elapsed_s: float) -> None:
         """Records what the run is, and sets aside all but the first `reports` reports, which lead to `elapsed_s`."""
         try:
             self._write_run(facts)
@@ -78,11 +76,11 @@ class RunFolder:
             earlier = f"; its earlier reports are in {SET_ASIDE}" if (self.path / SET_ASIDE).exists() else ""
             logger.warning("there is no checkpoint in %s, so the run starts afresh%s", self.checkpoints.folder, earlier)
 
-    def append(self, report: Mapping[str, Any]) -> None:
+    def append(self, report: Mapping[str, float | None]) -> None:
         with self._despite_full_disk():
             self.metrics.append(report)
 
-    def write_profile(self, profile: Mapping[str, Any]) -> None:
+    def write_profile(self, profile: Mapping[str, object]) -> None:
         with self._despite_full_disk():
             self._write("profile.json", {"format_version": FORMAT_VERSION, **profile})
 
@@ -114,7 +112,7 @@ class RunFolder:
                 version = int(json.loads((self.path / RUN).read_bytes())["format_version"])
             refuse_newer(self.path / RUN, version, FORMAT_VERSION)
 
-    def _write_run(self, facts: Mapping[str, Any]) -> None:
+    def _write_run(self, facts: Mapping[str, object]) -> None:
         """A resume adds only its versions, and only if they have changed."""
         path, versions = self.path / RUN, _versions()
         if not path.exists():
@@ -132,7 +130,7 @@ class RunFolder:
         if versions != recorded[-1]:
             self._write(RUN, {**record, "resumed_with": [*recorded[1:], versions]})
 
-    def _write_config(self, settings: Mapping[str, Any]) -> None:
+    def _write_config(self, settings: Settings) -> None:
         """Keeps the settings that a resume replaces, as `config.1.json` and so on."""
         current = self.path / CONFIG
         if current.exists() and (before := current.read_bytes()) != _json(settings):
@@ -141,14 +139,14 @@ class RunFolder:
             self._warn_of_another_task(before, settings)
         self._write(CONFIG, settings)
 
-    def _warn_of_another_task(self, before: bytes, settings: Mapping[str, Any]) -> None:
+    def _warn_of_another_task(self, before: bytes, settings: Settings) -> None:
         """It may be meant. But a job script that was copied with its folder also fits, and replaces checkpoints."""
         for key in ("plan", "env"):
             with contextlib.suppress(*_DAMAGE):
                 if (old := json.loads(before)[key]) != (new := settings[key]):
                     logger.warning("the run in %s had the %s %s, and goes on with %s", self.path, key, old, new)
 
-    def _write(self, name: str, content: Mapping[str, Any]) -> None:
+    def _write(self, name: str, content: Mapping[str, object]) -> None:
         write_atomically(self.path / name, _json(content))
 
     @contextlib.contextmanager
@@ -176,5 +174,5 @@ def _versions() -> dict[str, str]:
     return versions
 
 
-def _json(content: Mapping[str, Any]) -> bytes:
+def _json(content: Mapping[str, object]) -> bytes:
     return json.dumps(content, indent=2, default=str).encode() + b"\n"

@@ -6,10 +6,10 @@ import contextlib
 import logging
 import os
 import pathlib
-from typing import Any
 
 from flowrl.errors import FlowrlError
 from flowrl.runs.config.file import read_config_file
+from flowrl.runs.config.scalars import Value
 from flowrl.runs.saving.checkpoint import Checkpoint
 from flowrl.runs.saving.checkpoints import Checkpoints
 from flowrl.runs.saving.folder import CONFIG
@@ -17,7 +17,7 @@ from flowrl.runs.saving.folder import CONFIG
 logger = logging.getLogger("flowrl")
 
 
-def read_stored_settings(run_dir: pathlib.Path) -> dict[str, Any]:
+def read_stored_settings(run_dir: pathlib.Path) -> dict[str, Value]:
     """What `config.json` holds. Whatever it has lost comes from the newest checkpoint, with a warning.
 
     Raises `ConfigError` if the file is there and cannot be read: it may hold an edit that only needs mending.
@@ -35,7 +35,7 @@ def read_stored_settings(run_dir: pathlib.Path) -> dict[str, Any]:
     return copy | settings
 
 
-def _settings_in_checkpoint(run_dir: pathlib.Path) -> dict[str, Any]:
+def _settings_in_checkpoint(run_dir: pathlib.Path) -> dict[str, Value]:
     """Those of the newest checkpoint that can be read. Earlier releases stored none there."""
     with contextlib.suppress(OSError, FlowrlError):
         for path in reversed(Checkpoints(run_dir).paths()):

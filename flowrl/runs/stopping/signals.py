@@ -5,7 +5,10 @@ from __future__ import annotations
 import signal
 import threading
 import types
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Self, TypeAlias
+
+Handler: TypeAlias = Callable[[int, types.FrameType | None], object] | int | None
 
 
 def exception_for(number: signal.Signals) -> BaseException:
@@ -19,7 +22,7 @@ class DeferredSignals:
     def __init__(self, *numbers: signal.Signals) -> None:
         self.received: signal.Signals | None = None
         self._numbers = numbers
-        self._previous: dict[signal.Signals, Any] = {}
+        self._previous: dict[signal.Signals, Handler] = {}
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():

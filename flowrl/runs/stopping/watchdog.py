@@ -22,9 +22,9 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any, ClassVar, NoReturn
+from typing import ClassVar, NoReturn
 
-from flowrl.runs.stopping.signals import exception_for
+from flowrl.runs.stopping.signals import Handler, exception_for
 from flowrl.runtime.embedded import reaper
 from flowrl.runtime.health import RayLostError
 from flowrl.runtime.session import SESSION
@@ -77,7 +77,7 @@ class Stop:
         self._exit_at = float("inf")
         self._attempt: _Attempt | None = None
         self._taken_over = self._closed = False
-        self._previous: dict[signal.Signals, Any] = {}
+        self._previous: dict[signal.Signals, Handler] = {}
         self._previous_wakeup = -1
         self._since = time.time()
 
