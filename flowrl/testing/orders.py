@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from flowrl.dataflow.actors.group import ActorGroup
 from flowrl.dataflow.runner.run import Run
-from flowrl.dataflow.stream import Stream
+from flowrl.dataflow.stream import ParallelStream, Stream
 from flowrl.errors import ConfigError, check_count, check_fraction
 from flowrl.testing.arrivals import Arrivals
 from flowrl.testing.fingerprint import Fingerprint, difference, fingerprint
