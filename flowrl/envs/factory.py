@@ -4,45 +4,41 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import dataclasses
 import functools
-import inspect
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 import gymnasium as gym
-from gymnasium.envs.registration import EnvSpec, load_env_creator
+from gymnasium.envs.registration import EnvSpec
 
 from flowrl.dataflow.failure import describe
 from flowrl.envs.gymnasium_vector import GymnasiumVector
-from flowrl.envs.lookup import look_up
-from flowrl.envs.mask_method import METHOD, with_method_masks
-from flowrl.envs.multi_agent import STATE_KEY, Agent, ManyAgentsError, TurnBased, as_multi_agent
+from flowrl.envs.interfaces import Agent, EnvKwargs
+from flowrl.envs.mask_method import with_method_masks
+from flowrl.envs.multi_agent import STATE_KEY, ManyAgentsError, MultiAgentEnv, as_multi_agent
 from flowrl.envs.notices import Notices
-from flowrl.envs.previous import OBS_KEY, ObservePrevious, Previous
+from flowrl.envs.previous import ObservePrevious, Previous, as_parts
 from flowrl.envs.restarts import EnvRestarts
-from flowrl.envs.suites.atari import ServeBall, is_atari, make_atari
-from flowrl.envs.suites.envpool import PoolTask
-from flowrl.envs.validation.sharing import own_kwargs
-from flowrl.envs.validation.wrappers import wrapper_faults
+from flowrl.envs.sources import EnvRequest, source_of
+from flowrl.envs.spaces import Space
+from flowrl.envs.suites.atari import ServeBall
+from flowrl.envs.suites.lookup import look_up
+from flowrl.envs.validation.wrappers import warn_of_wrappers
 from flowrl.envs.vector import EnvList, VectorEnv
 from flowrl.errors import ConfigError
 from flowrl.visibility import internal
-
-# The vector forms of the JAX envs reset all copies' steps together.
-_UNSAFE_NATIVE_NAMESPACES = ("phys2d", "tabular")
 
 
 class Spaces(NamedTuple):
     """The spaces of one env."""
 
-    observation_space: gym.Space[Any]
-    action_space: gym.Space[Any]
+    observation_space: Space
+    action_space: Space
 
 
 class _Agents(NamedTuple):
     spaces: dict[Agent, Spaces]
-    state_space: gym.Space[Any] | None
+    state_space: Space | None
     turn_based: bool
 
 
@@ -63,18 +59,20 @@ class EnvFactory:
 
     def __init__(
         self,
-        env: str | EnvSpec | Callable[..., Any],
+        env: str | EnvSpec | Callable[..., object],
         *,
-        kwargs: Mapping[str, Any] | None = None,
+        kwargs: EnvKwargs | None = None,
         native_vector: bool = True,
         observe_previous: bool = False,
         global_state: bool = False,
     ) -> None:
         if isinstance(env, gym.Env | gym.vector.VectorEnv):
             raise ConfigError("each worker makes its own envs, so pass an id, a class or a function, not an env")
-        self.maker = look_up(env) if isinstance(env, str) else env
-        if not isinstance(self.maker, EnvSpec) and not callable(self.maker):
+        maker = look_up(env) if isinstance(env, str) else env
+        if not isinstance(maker, EnvSpec) and not callable(maker):
             raise ConfigError(f"env must be a Gymnasium id, module:factory, a class or a function, not {env!r}")
+        self.maker: EnvSpec | Callable[..., object] = maker
+        self._source = source_of(maker)
         self.label = env if isinstance(env, str) else getattr(env, "id", getattr(env, "__name__", "the env"))
         self.kwargs = dict(kwargs or {})
         if "num_envs" in self.kwargs:
@@ -138,7 +136,7 @@ class EnvFactory:
         if self.global_state and self._agents is not None:
             if self._agents.state_space is None:
                 raise ConfigError(f"global_state: {self.label} has no state_space; give it that and a state() method")
-            parts = observations.spaces if isinstance(observations, gym.spaces.Dict) else {OBS_KEY: observations}
+            parts = as_parts(observations)
             if STATE_KEY in parts:
                 raise ConfigError(f"{self.label}'s observations already have the key {STATE_KEY!r}; leave that off")
             observations = gym.spaces.Dict({**parts, STATE_KEY: self._agents.state_space})
@@ -146,18 +144,17 @@ class EnvFactory:
 
     @functools.cached_property
     def _agents(self) -> _Agents | None:
-        if isinstance(self.maker, EnvSpec):
+        if not self._source.may_have_many_agents:
             return None
         with contextlib.suppress(ManyAgentsError):
             _ = self.own_spaces
             return None
-        with contextlib.closing(self.make_single(0, 0)) as env:
-            game = as_multi_agent(env, self._notices)
-            if not getattr(env, "possible_agents", None):
-                game.reset(0)
+        with contextlib.closing(self.make_multi_agent(0, 0)) as stepped:
+            if not getattr(env := stepped.env, "possible_agents", None):
+                stepped.reset(0)
             agents = getattr(env, "possible_agents", None) or env.agents
             spaces = {agent: Spaces(env.observation_space(agent), env.action_space(agent)) for agent in agents}
-            return _Agents(spaces, getattr(env, "state_space", None), isinstance(game, TurnBased))
+            return _Agents(spaces, getattr(env, "state_space", None), stepped.turn_based)
 
     @internal
     def notices(self, worker_index: int, env_index: int) -> Notices:
@@ -166,9 +163,9 @@ class EnvFactory:
 
     @property
     @internal
-    def evaluation_params(self) -> dict[str, Any]:
+    def evaluation_params(self) -> dict[str, object]:
         """The env params that evaluation sets."""
-        return {"serves_ball": True} if self._is_breakout() else {}
+        return {"serves_ball": True} if self._source.is_breakout(self.kwargs) else {}
 
     @internal
     def reporting_to(self, notices: Notices) -> EnvFactory:
@@ -201,59 +198,47 @@ class EnvFactory:
     @internal
     def only_vector(self) -> bool:
         """Whether the env comes only as a vector env."""
-        if isinstance(self.maker, EnvSpec):
-            return self.maker.entry_point is None or is_atari(self.maker)
-        return _takes(self.maker, "num_envs")
+        return self._source.only_vector
 
     @internal
-    def make_single(self, worker_index: int, env_index: int) -> Any:
+    def make_single(self, worker_index: int, env_index: int) -> object:
         """One ordinary env, as its maker returns it, but with the masks of an `action_masks()` in its infos."""
-        maker, indices = self.maker, {"worker_index": worker_index, "env_index": env_index}
-        if isinstance(maker, EnvSpec):
-            spec = dataclasses.replace(maker, additional_wrappers=copy.deepcopy(maker.additional_wrappers))
-            env = gym.make(spec, **{"disable_env_checker": True, **self._arguments(maker.entry_point, indices)})
-        else:
-            env = maker(**self._arguments(maker, indices))
+        notices = self.notices(worker_index, env_index)
+        env = self._source.single(EnvRequest(self.kwargs, notices, worker_index, env_index))
         self._warn_of_wrappers(env, worker_index, env_index)
         if not isinstance(env, gym.Env):
             return env
         self._warn_of_other_spaces(env)
-        return with_method_masks(env, self.notices(worker_index, env_index))
+        return with_method_masks(env, notices)
 
     @internal
-    def make_vector(self, count: int, worker_index: int) -> gym.vector.VectorEnv[Any, Any, Any]:
+    def make_multi_agent(self, worker_index: int, env_index: int) -> MultiAgentEnv:
+        """One of PettingZoo's envs, of either kind."""
+        return as_multi_agent(self.make_single(worker_index, env_index), self.notices(worker_index, env_index))
+
+    @internal
+    def make_vector(self, count: int, worker_index: int) -> gym.vector.VectorEnv:
         """The env's own vector form."""
-        maker, indices = self.maker, {"worker_index": worker_index}
-        if not isinstance(maker, EnvSpec):
-            env = maker(num_envs=count, **self._arguments(maker, indices))
-        elif is_atari(maker):
-            env = make_atari(maker, count, self.kwargs, self.notices(worker_index, 0))
-        else:
-            env = gym.make_vec(maker, count, "vector_entry_point", **self._arguments(maker.vector_entry_point, indices))
-        vector = self._as_vector(env, count)
-        self._warn_of_wrappers(vector, worker_index, 0)
-        return ServeBall(vector) if self._is_breakout() else vector
+        env = self._source.vector(count, EnvRequest(self.kwargs, self.notices(worker_index, 0), worker_index))
+        if not isinstance(env, gym.vector.VectorEnv) or env.num_envs != count:
+            getattr(env, "close", lambda: None)()
+            raise ConfigError(f"{self.label} takes num_envs, so it must return a vector env of that many envs")
+        self._warn_of_wrappers(env, worker_index, 0)
+        return ServeBall(env) if self._source.is_breakout(self.kwargs) else env
 
     def _warn_of_wrappers(self, env: object, worker_index: int, env_index: int) -> None:
         if not worker_index and not env_index:
-            registered = self.maker.kwargs if isinstance(self.maker, EnvSpec) else {}
-            for fault in wrapper_faults(env, {**registered, **self.kwargs}):
-                self._notices.warn(fault.kind, fault.problem, fault.remedy)
+            warn_of_wrappers(env, self._source.settings(self.kwargs), self._notices)
 
-    def _warn_of_other_spaces(self, env: gym.Env[Any, Any]) -> None:
+    def _warn_of_other_spaces(self, env: gym.Env) -> None:
         first = vars(self).get("own_spaces")  # It is there once the first copy has been looked at.
         if first is not None and (own := Spaces(env.observation_space, env.action_space)) != first:
             problem = f"one copy has {own}, but the policy is made for the first copy's {first}"
             self._notices.warn("spaces", problem, "Give every copy the same spaces.")
 
-    def _is_breakout(self) -> bool:
-        if isinstance(self.maker, EnvSpec):
-            return is_atari(self.maker) and {**self.maker.kwargs, **self.kwargs}.get("game") == "breakout"
-        return isinstance(self.maker, PoolTask) and self.maker.id.startswith("envpool/Breakout-")
-
     def _make(self, count: int, worker_index: int, first_env_index: int) -> VectorEnv:
         notices = self.notices(worker_index, first_env_index)
-        if self.only_vector or self._prefers_native_vector():
+        if self.only_vector or (self.native_vector and self._source.has_native_vector(self.kwargs)):
             try:
                 return GymnasiumVector(lambda: self.make_vector(count, worker_index), notices)
             except TypeError:  # The ordinary env may take arguments that its vector form lacks.
@@ -261,55 +246,12 @@ class EnvFactory:
                     raise
         return EnvList(lambda index: self.make_single(worker_index, first_env_index + index), count, notices)
 
-    def _arguments(self, maker: Any, indices: Mapping[str, int]) -> dict[str, Any]:
-        function = _load(maker)
-        place = indices["worker_index"], indices.get("env_index", 0)
-        kwargs = own_kwargs(self.kwargs, place, self.notices(*place))
-        return {**{name: index for name, index in indices.items() if _takes(function, name)}, **kwargs}
-
-    def _as_vector(self, env: Any, count: int) -> gym.vector.VectorEnv[Any, Any, Any]:
-        if isinstance(env, gym.vector.VectorEnv) and env.num_envs == count:
-            return env
-        if hasattr(env, "close"):
-            env.close()
-        raise ConfigError(f"{self.label} takes num_envs, so it must return a vector env of that many envs")
-
-    def _prefers_native_vector(self) -> bool:
-        spec = self.maker
-        if not isinstance(spec, EnvSpec) or spec.vector_entry_point is None:
-            return False
-        if not self.native_vector or spec.additional_wrappers or spec.namespace in _UNSAFE_NATIVE_NAMESPACES:
-            return False
-        single, vector = _load(spec.entry_point), _load(spec.vector_entry_point)
-        if hasattr(single, METHOD) and not hasattr(vector, METHOD):
-            return False
-        if _package(vector) != "gymnasium":
-            return True
-        # A variant of one of Gymnasium's ids inherits a vector env that knows neither its class nor "no limit".
-        limit = self.kwargs.get("max_episode_steps", spec.max_episode_steps)
-        return _package(single) == "gymnasium" and limit not in (None, -1)
-
     def __repr__(self) -> str:
         return str(self.label)
 
 
-EnvLike: TypeAlias = EnvFactory | str | Callable[..., Any]
+EnvLike: TypeAlias = EnvFactory | str | Callable[..., object]
 
 
 def as_factory(env: EnvLike) -> EnvFactory:
     return env if isinstance(env, EnvFactory) else EnvFactory(env)
-
-
-def _load(entry_point: Any) -> Any:
-    return load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
-
-
-def _package(maker: object) -> str:
-    return str(getattr(maker, "__module__", "")).partition(".")[0]
-
-
-def _takes(function: Callable[..., Any], parameter: str) -> bool:
-    try:
-        return parameter in inspect.signature(function).parameters
-    except (TypeError, ValueError):
-        return False

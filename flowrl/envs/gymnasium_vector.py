@@ -6,30 +6,31 @@ import contextlib
 import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Unpack
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from flowrl.envs.layout import Array, take_rows
+from flowrl.envs.interfaces import Info, ResetArguments, ResetResult, StepResult
+from flowrl.envs.layout import take_rows
 from flowrl.envs.mask_method import vector_method, with_method_masks
 from flowrl.envs.masks import MASK_KEY, InfoMasks, flatten_mask
-from flowrl.envs.multi_agent import no_attribute
+from flowrl.envs.multi_agent import set_existing
 from flowrl.envs.notices import EnvContractError, Notices
-from flowrl.envs.spaces import is_supported, map_space
+from flowrl.envs.spaces import map_space
 from flowrl.envs.validation.observations import ObservationCheck
-from flowrl.envs.validation.returned import NUMBER_TYPES, as_flag, as_flags, as_reset_pair, as_reward, as_rewards
+from flowrl.envs.validation.returned import NUMBER_TYPES, as_ends, as_flags, as_reset_pair, as_reward, as_rewards
 from flowrl.envs.validation.sharing import Lease
-from flowrl.envs.vector import VectorEnv
+from flowrl.envs.vector import Outcomes, VectorEnv
 from flowrl.errors import ConfigError
-from flowrl.trees import Tree
+from flowrl.trees import Array, Tree
 
 
 class GymnasiumVector(VectorEnv):
     """The Gymnasium vector env that `make` returns. It is restarted as a whole."""
 
-    def __init__(self, make: Callable[[], gym.vector.VectorEnv[Any, Any, Any]], notices: Notices) -> None:
+    def __init__(self, make: Callable[[], gym.vector.VectorEnv], notices: Notices) -> None:
         self._make = make
         self._notices = notices
         self._leases: list[Lease] = []
@@ -41,10 +42,10 @@ class GymnasiumVector(VectorEnv):
         self._mode = autoreset_mode(env)
         self.resets_at_once = self._mode != AutoresetMode.NEXT_STEP
         self.masks = InfoMasks(self.action_space, self.count)
-        self._info: Mapping[str, Any] = {}
-        self._final_obs: Any = None
-        self._final_masks: Any = None
-        self._attributes: dict[str, Any] = {}
+        self._info: Info = {}
+        self._final_obs: Mapping[int, Array] | Array = {}
+        self._final_masks: Array | None = None
+        self._attributes: dict[str, object] = {}
 
     @functools.cached_property
     def _check(self) -> ObservationCheck:
@@ -61,7 +62,7 @@ class GymnasiumVector(VectorEnv):
         except Exception as error:
             self._restart(error, obs)
 
-    def step(self, actions: Tree, obs: Array) -> tuple[Any, Any, Any]:
+    def step(self, actions: Tree, obs: Array) -> Outcomes:
         self._steps += 1
         self.restarted = ()
         try:
@@ -70,7 +71,7 @@ class GymnasiumVector(VectorEnv):
             terminations = as_flags(terminations, "terminated", self.count, self._notices)
             truncations = as_flags(truncations, "truncated", self.count, self._notices)
             same_step = self._mode is AutoresetMode.SAME_STEP
-            self.layout.writer(obs)[...] = self._fit(seen, "step()", False if same_step else terminations)
+            self.layout.writer(obs)[...] = self._check.check(seen, "step()", False if same_step else terminations)
             self._info = info
             if self.masks.current is not None or MASK_KEY in info:
                 self._read_masks(info, range(self.count), None if same_step else terminations | truncations)
@@ -92,25 +93,23 @@ class GymnasiumVector(VectorEnv):
         return np.array(self._final_obs[index])
 
     def final_mask(self, index: int) -> Array:
-        if self._mode is AutoresetMode.DISABLED:
+        if self._final_masks is not None:
             return np.array(self._final_masks[index])
         return self.masks.parse(_mask_of_one(self._info, index), final=True)
 
-    def final_info(self, index: int, keys: Sequence[str]) -> dict[str, Any]:
+    def final_info(self, index: int, keys: Sequence[str]) -> Info:
         return _info_of_one(self._info, index, keys)
 
-    def set_attribute(self, name: str, value: Any) -> None:
-        env: Any = self._env
+    def set_attribute(self, name: str, value: object) -> None:
+        env = self._env
         while name not in vars(env) and isinstance(env, gym.vector.VectorWrapper):
             env = env.env
         if isinstance(env, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv):
             if not all(env.call("has_wrapper_attr", name)):
                 raise ConfigError(f"set_env_params: the envs in this {type(env).__name__} have no attribute {name!r}")
             env.set_attr(name, [copy.deepcopy(value) for _ in range(self.count)])
-        elif hasattr(env, name):
-            setattr(env, name, copy.deepcopy(value))
         else:
-            raise no_attribute(env, name)
+            set_existing(env, name, value)
         self._attributes[name] = value
 
     def close(self) -> None:
@@ -120,7 +119,7 @@ class GymnasiumVector(VectorEnv):
                 self._leases.pop().release()
             self._env.close()
 
-    def _start(self) -> gym.vector.VectorEnv[Any, Any, Any]:
+    def _start(self) -> gym.vector.VectorEnv:
         env, label = self._make(), self._notices.label
         self._leases = [Lease(env, label)]
         self._env, self._open = env, True
@@ -134,24 +133,17 @@ class GymnasiumVector(VectorEnv):
             raise
         return env
 
-    def _fit(self, seen: Tree, source: str, terminated: Array | bool = False) -> Tree:
-        seen = self._check.fit(seen, source)
-        if self._check.has_choices:
-            self._check.check_ranges(seen, source, terminated)
-        return seen
-
-    def _keep_final_obs(self, info: Mapping[str, Any], terminations: Array, truncations: Array) -> None:
-        self._final_obs, check = {}, self._check_of_one
+    def _keep_final_obs(self, info: Info, terminations: Array, truncations: Array) -> None:
+        self._final_obs = final_obs = {}
         for index in np.flatnonzero(terminations | truncations).tolist():
             if "final_obs" not in info:
                 raise EnvContractError("in the autoreset mode SAME_STEP, an episode's end needs info['final_obs']")
-            final = check.fit(part_of_one(info["final_obs"], index), "step()")
-            check.check_ranges(final, "step()", terminations[index])
-            self._final_obs[index] = self.layout.pack(final)
+            final = self._check_of_one.check(part_of_one(info["final_obs"], index), "step()", terminations[index])
+            final_obs[index] = self.layout.pack(final)
 
     def _reset(self, seed: int, obs: Array) -> None:
         first, info = as_reset_pair(self._env.reset(seed=seed))
-        self.layout.writer(obs)[...] = self._fit(first, "reset()")
+        self.layout.writer(obs)[...] = self._check.check(first, "reset()")
         self._read_masks(info, range(self.count))
 
     def _reset_ended(self, ended: Array, obs: Array) -> None:
@@ -162,7 +154,7 @@ class GymnasiumVector(VectorEnv):
         self.layout.writer(obs)[ended] = first
         self._read_masks(info, np.flatnonzero(ended).tolist())
 
-    def _read_masks(self, info: Mapping[str, Any], envs: Sequence[int], final: Array | None = None) -> None:
+    def _read_masks(self, info: Info, envs: Sequence[int], final: Array | None = None) -> None:
         masks = info.get(MASK_KEY)
         everyone = len(envs) == self.count and np.all(info.get(f"_{MASK_KEY}", True))
         if masks is None and self._mask_method is not None:
@@ -188,21 +180,20 @@ class GymnasiumVector(VectorEnv):
         self._recover("the vector env", self._notices.named(error), restart)
 
 
-class _Checked(gym.Wrapper[Any, Any, Any, Any]):
+class _Checked(gym.Wrapper):
     """An env of a `SyncVectorEnv`, which casts what the env returns before flowrl could check it."""
 
-    def __init__(self, env: gym.Env[Any, Any], notices: Notices) -> None:
+    def __init__(self, env: gym.Env, notices: Notices) -> None:
         super().__init__(env)
         self._notices = notices
 
     @classmethod
-    def around(cls, env: gym.Env[Any, Any], notices: Notices) -> gym.Env[Any, Any]:
+    def around(cls, env: gym.Env, notices: Notices) -> gym.Env:
         return env if isinstance(env, cls) else cls(with_method_masks(env, notices), notices)
 
     @functools.cached_property
     def _check(self) -> ObservationCheck | None:
-        """None for a space that only a wrapper of the vector env makes into one that flowrl takes."""
-        return ObservationCheck(self.observation_space, self._notices) if is_supported(self.observation_space) else None
+        return ObservationCheck.if_supported(self.observation_space, self._notices)
 
     def _fit(self, obs: Tree, source: str) -> Tree:
         if self._check is None:
@@ -210,15 +201,14 @@ class _Checked(gym.Wrapper[Any, Any, Any, Any]):
         fitting = self._check.fit(obs, source)
         return map_space(lambda space, leaf: leaf.astype(space.dtype, copy=False), self.observation_space, fitting)
 
-    def reset(self, **arguments: Any) -> tuple[Any, dict[str, Any]]:
+    def reset(self, **arguments: Unpack[ResetArguments]) -> ResetResult:
         obs, info = as_reset_pair(self.env.reset(**arguments))
         return self._fit(obs, "reset()"), info
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+    def step(self, action: Tree) -> StepResult:
         obs, reward, terminated, truncated, info = self.env.step(action)
         obs, reward = self._fit(obs, "step()"), reward if type(reward) in NUMBER_TYPES else as_reward(reward)
-        terminated = as_flag(terminated, "terminated", self._notices)
-        truncated = as_flag(truncated, "truncated", self._notices)
+        terminated, truncated = as_ends(terminated, truncated, self._notices)
         if terminated or truncated:  # In SAME_STEP mode the env is reset before these are copied.
             obs, info = copy.deepcopy(obs), {k: v.copy() if type(v) is np.ndarray else v for k, v in info.items()}
             if MASK_KEY in info:
@@ -226,23 +216,23 @@ class _Checked(gym.Wrapper[Any, Any, Any, Any]):
         return obs, reward, terminated, truncated, info
 
 
-def autoreset_mode(env: gym.vector.VectorEnv[Any, Any, Any]) -> AutoresetMode:
+def autoreset_mode(env: gym.vector.VectorEnv) -> AutoresetMode:
     # Some envs overwrite a class's shared metadata, so the attribute comes first.
     mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
     return AutoresetMode(mode or AutoresetMode.NEXT_STEP)
 
 
-def _mask_of_one(info: Mapping[str, Any], index: int) -> Tree:
+def _mask_of_one(info: Info, index: int) -> Tree:
     return _info_of_one(info, index, [MASK_KEY]).get(MASK_KEY)
 
 
-def _info_of_one(info: Mapping[Any, Any], index: int, keys: Sequence[Any]) -> dict[Any, Any]:
+def _info_of_one(info: Info, index: int, keys: Sequence[str]) -> Info:
     """A vector env's info holds an array or a further dict for each key, and under `_key` who has that key."""
     present = [key for key in keys if key in info and (f"_{key}" not in info or info[f"_{key}"][index])]
     return {key: part_of_one(info[key], index) for key in present}
 
 
-def part_of_one(value: Any, index: int) -> Any:
+def part_of_one(value: Tree, index: int) -> Tree:
     """A copy of one env's share of something that a vector env returned."""
     if isinstance(value, Mapping):
         flags = {f"_{key}" for key in value}

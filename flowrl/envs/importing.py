@@ -6,7 +6,6 @@ import importlib
 import os
 import sys
 import types
-from typing import Any
 
 from flowrl.errors import ConfigError, suggest
 
@@ -25,7 +24,7 @@ def import_module(name: str) -> types.ModuleType:
         raise
 
 
-def import_object(path: str) -> Any:
+def import_object(path: str) -> object:
     """The object that `module:name` stands for."""
     module_name, _, name = path.partition(":")
     module = import_module(module_name)

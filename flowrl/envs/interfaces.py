@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, Protocol, TypeAlias, TypeGuard
+from typing import Any, Protocol, SupportsFloat, TypeAlias, TypedDict, TypeGuard
 
 from flowrl.envs.spaces import Space
-from flowrl.trees import Tree
+from flowrl.trees import Array, Tree
 
 Agent: TypeAlias = Hashable
 
@@ -15,6 +15,17 @@ Info: TypeAlias = Mapping[str, Any]
 
 EnvKwargs: TypeAlias = Mapping[str, Any]
 """Keyword arguments for an env's constructor."""
+
+ResetResult: TypeAlias = tuple[Tree, dict[str, Tree]]
+StepResult: TypeAlias = tuple[Tree, SupportsFloat, bool, bool, dict[str, Tree]]
+VectorStepResult: TypeAlias = tuple[Tree, Array, Array, Array, dict[str, Tree]]
+
+
+class ResetArguments(TypedDict, total=False):
+    """Wrappers pass on only those that they were given, since many envs lack `options`."""
+
+    seed: int | None
+    options: dict[str, Any] | None
 
 
 class PettingZooEnv(Protocol):

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from types import EllipsisType
+from typing import TypeAlias
 
-import gymnasium as gym
 import numpy as np
-from numpy.typing import NDArray
 
-from flowrl.envs.spaces import map_space
-from flowrl.trees import Tree, map_leaves
+from flowrl.envs.spaces import Space, check_form, map_space
+from flowrl.trees import Array, Tree, map_leaves
 
-Array: TypeAlias = NDArray[Any]
+__all__ = ["Array", "Layout", "check_form", "take_rows"]
+
+Rows: TypeAlias = int | slice | Sequence[int] | Array | EllipsisType | None
 
 
 class Layout:
@@ -21,10 +22,10 @@ class Layout:
     Values are written by key, so the order of a space's or an observation's keys never matters.
     """
 
-    def __init__(self, space: gym.Space[Any]) -> None:
-        fields: list[Any] = []
+    def __init__(self, space: Space) -> None:
+        fields: list[tuple[object, ...]] = []
 
-        def add_field(leaf: gym.Space[Any]) -> str:
+        def add_field(leaf: Space) -> str:
             fields.append((name := f"f{len(fields)}", leaf.dtype, leaf.shape))
             return name
 
@@ -60,46 +61,10 @@ class _Writer:
     def __init__(self, fields: Tree) -> None:
         self._fields = fields
 
-    def __setitem__(self, index: Any, value: Tree) -> None:
+    def __setitem__(self, index: Rows, value: Tree) -> None:
         map_leaves(lambda field, leaf: field.__setitem__(index, leaf), self._fields, value)
 
 
-def misfits(space: gym.Space[Any], value: Tree, path: str = "obs", rows: tuple[int, ...] = ()) -> Iterator[str]:
-    """Says where a value lacks the keys, length or shape of its space, after the leading axes `rows`."""
-    if isinstance(space, gym.spaces.Dict):
-        if not isinstance(value, Mapping):
-            yield f"{path} is a {type(value).__name__}, but its space is a Dict"
-            return
-        for key, part in space.spaces.items():
-            if key in value:
-                yield from misfits(part, value[key], f"{path}/{key}", rows)
-            else:
-                yield f"{path} lacks the key {key!r}"
-    elif isinstance(space, gym.spaces.Tuple):
-        if not isinstance(value, tuple | list | np.ndarray) or _length(value) != len(space.spaces):
-            yield f"{path} must be a tuple of {len(space.spaces)} parts, as its space is"
-            return
-        for index, (part, own) in enumerate(zip(space.spaces, value, strict=True)):
-            yield from misfits(part, own, f"{path}/{index}", rows)
-    else:
-        wanted = (*rows, *(space.shape or ()))
-        try:
-            if (shape := np.shape(value)) != wanted:
-                yield f"{path} has the shape {shape}, but its space needs the shape {wanted}"
-        except ValueError:
-            yield f"{path} is ragged, but its space needs the shape {wanted}"
-
-
-def _length(parts: Any) -> int | None:
-    return len(parts) if getattr(parts, "ndim", 1) else None
-
-
-def check_form(space: gym.Space[Any], value: Tree, problem: str, rows: tuple[int, ...] = ()) -> None:
-    """Raises `ValueError` for the first of a value's `misfits`."""
-    if misfit := next(misfits(space, value, rows=rows), None):
-        raise ValueError(f"{problem}: {misfit}") from None
-
-
-def take_rows(tree: Tree, rows: Any) -> Tree:
+def take_rows(tree: Tree, rows: Rows) -> Tree:
     """Indexes the first axis of every leaf."""
     return map_leaves(lambda leaf: leaf[rows], tree)

@@ -4,36 +4,37 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
+from typing import Unpack
 
 import gymnasium as gym
 import numpy as np
 
+from flowrl.envs.interfaces import Info, ResetArguments, ResetResult, StepResult
 from flowrl.envs.masks import MASK_KEY, check_mask_size, flatten_mask
 from flowrl.envs.notices import Notices
-from flowrl.envs.spaces import mask_size
-from flowrl.envs.validation.returned import as_flag, as_reset_pair
+from flowrl.envs.spaces import Space, mask_size
+from flowrl.envs.validation.returned import as_ends, as_reset_pair
 from flowrl.trees import Tree
 
 METHOD = "action_masks"
 
 
-def with_method_masks(env: gym.Env[Any, Any], notices: Notices) -> gym.Env[Any, Any]:
+def with_method_masks(env: gym.Env, notices: Notices) -> gym.Env:
     """The env itself, unless it or one of its wrappers has the method."""
-    method = _find(env, lambda layer: layer.action_space, notices)
+    method = _find(env, notices)
     return env if method is None else _MasksInInfo(env, method, notices)
 
 
-def vector_method(env: gym.vector.VectorEnv[Any, Any, Any], notices: Notices) -> Callable[[], Tree] | None:
+def vector_method(env: gym.vector.VectorEnv, notices: Notices) -> Callable[[], Tree] | None:
     """What gives a mask for each env. A `SyncVectorEnv`'s envs get `with_method_masks` instead."""
     core = env.unwrapped
     if isinstance(core, gym.vector.AsyncVectorEnv) and all(core.call("has_wrapper_attr", METHOD)):
         return lambda: np.array([flatten_mask(mask) for mask in core.call(METHOD)])
-    return _find(env, lambda layer: layer.single_action_space, notices)
+    return _find(env, notices)
 
 
-def add_mask(info: Mapping[str, Any] | None, mask: Tree, space: gym.Space[Any]) -> dict[str, Any]:
+def add_mask(info: Info | None, mask: Tree, space: Space) -> dict[str, Tree]:
     """The info with the method's mask. If it has a mask already, an action must be allowed by both."""
     merged = dict(info or {})
     if mask is not None:
@@ -46,10 +47,10 @@ def add_mask(info: Mapping[str, Any] | None, mask: Tree, space: gym.Space[Any]) 
     return merged
 
 
-def takes(method: Callable[..., Any], count: int) -> bool:
-    """Whether it can be called with that many arguments."""
+def takes(method: Callable[..., object], count: int, **keywords: object) -> bool:
+    """Whether it can be called with that many positional arguments, and these keywords."""
     try:
-        inspect.signature(method).bind(*range(count))
+        inspect.signature(method).bind(*range(count), **keywords)
     except TypeError:
         return False
     except ValueError:  # A compiled method has no signature.
@@ -57,7 +58,7 @@ def takes(method: Callable[..., Any], count: int) -> bool:
     return True
 
 
-def _find(env: Any, space_of: Callable[[Any], gym.Space[Any]], notices: Notices) -> Callable[[], Tree] | None:
+def _find(env: gym.Env | gym.vector.VectorEnv, notices: Notices) -> Callable[[], Tree] | None:
     owner = env
     while not hasattr(type(owner), METHOD) and METHOD not in vars(owner):
         if not isinstance(owner, gym.Wrapper | gym.vector.VectorWrapper):
@@ -66,14 +67,18 @@ def _find(env: Any, space_of: Callable[[Any], gym.Space[Any]], notices: Notices)
     method: Callable[[], Tree] | None = None if _is_property(owner) else getattr(owner, METHOD)
     if not callable(method) or not takes(method, 0):
         reason = "it is not a method without arguments"
-    elif not mask_size(space_of(env)):
-        reason = f"{space_of(env)} has no discrete actions"
-    elif mask_size(space_of(owner)) != mask_size(space_of(env)):
-        reason = f"a wrapper has changed the actions from {space_of(owner)} to {space_of(env)}"
+    elif not mask_size(actions := _action_space(env)):
+        reason = f"{actions} has no discrete actions"
+    elif mask_size(owners_actions := _action_space(owner)) != mask_size(actions):
+        reason = f"a wrapper has changed the actions from {owners_actions} to {actions}"
     else:
         return method
     notices.warn(METHOD, f"{METHOD} is not used, because {reason}", f"Give the outermost wrapper an {METHOD}() method.")
     return None
+
+
+def _action_space(env: gym.Env | gym.vector.VectorEnv) -> Space:
+    return env.single_action_space if isinstance(env, gym.vector.VectorEnv) else env.action_space
 
 
 def _is_property(env: object) -> bool:
@@ -81,19 +86,18 @@ def _is_property(env: object) -> bool:
     return isinstance(getattr(type(env), METHOD, None), property)
 
 
-class _MasksInInfo(gym.Wrapper[Any, Any, Any, Any]):
-    def __init__(self, env: gym.Env[Any, Any], method: Callable[[], Tree], notices: Notices) -> None:
+class _MasksInInfo(gym.Wrapper):
+    def __init__(self, env: gym.Env, method: Callable[[], Tree], notices: Notices) -> None:
         super().__init__(env)
         self._method, self._notices = method, notices
 
-    def reset(self, **arguments: Any) -> tuple[Any, dict[str, Any]]:
+    def reset(self, **arguments: Unpack[ResetArguments]) -> ResetResult:
         obs, info = as_reset_pair(self.env.reset(**arguments))
         return obs, add_mask(info, self._method(), self.action_space)
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+    def step(self, action: Tree) -> StepResult:
         obs, reward, terminated, truncated, info = self.env.step(action)
-        terminated = as_flag(terminated, "terminated", self._notices)
-        truncated = as_flag(truncated, "truncated", self._notices)
+        terminated, truncated = as_ends(terminated, truncated, self._notices)
         if not (terminated or truncated):
             info = add_mask(info, self._method(), self.action_space)
         elif not terminated:

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from flowrl.envs.layout import Array
 from flowrl.envs.notices import EnvContractError
-from flowrl.envs.spaces import choice_sizes, mask_size
+from flowrl.envs.spaces import Space, choice_sizes, mask_size
 from flowrl.errors import quoted
-from flowrl.trees import Tree
+from flowrl.trees import Array, Tree
 
 MASK_KEY = "action_mask"
+STUCK_REMEDY = "allow at least one option of each choice, or end the episode there"
 
 
 def flatten_mask(mask: Tree, rows: tuple[int, ...] = ()) -> Array:
@@ -29,16 +28,18 @@ def flatten_mask(mask: Tree, rows: tuple[int, ...] = ()) -> Array:
     # Comparing the bytes is the quick way, and misses only a negative zero.
     if given.dtype != bool and allowed.astype(given.dtype).tobytes() != given.tobytes() and np.any(allowed != given):
         raise EnvContractError(
-            f"an action_mask must hold only 0 and 1, but it is {quoted(given.tolist())}; "
-            "give 1 for an allowed action and 0 for any other, not indices or logits"
+            f"an action_mask holds values other than 0 and 1: {quoted(given.tolist())}",
+            "give only 0 and 1: 1 for an allowed action and 0 for any other, not indices or logits",
         )
     return allowed.reshape(*rows, -1)
 
 
-def check_mask_size(size: int, action_space: gym.Space[Any], source: str = "info['action_mask']") -> None:
+def check_mask_size(size: int, action_space: Space, source: str = "info['action_mask']") -> None:
     wanted = mask_size(action_space)
     if not wanted:
-        raise EnvContractError(f"the env gives {source}, but {action_space} has no discrete actions to mask; remove it")
+        raise EnvContractError(
+            f"the env gives {source}, but {action_space} has no discrete actions to mask", "remove it"
+        )
     if size != wanted:
         raise EnvContractError(
             f"{source} has {size} entries, but {action_space} needs {wanted}: one for each option of each choice"
@@ -52,7 +53,7 @@ class InfoMasks:
         current: [envs, mask size], or None for envs that give no masks. It is overwritten at each step.
     """
 
-    def __init__(self, action_space: gym.Space[Any], count: int) -> None:
+    def __init__(self, action_space: Space, count: int) -> None:
         self.current: Array | None = None
         self._space = action_space
         self._shape = count, mask_size(action_space)
@@ -66,7 +67,7 @@ class InfoMasks:
             self.current[index] = self.parse(mask, final=final)
         elif mask is not None:
             raise EnvContractError(
-                "the env gave info['action_mask'], but not at its first reset(); give one with every observation"
+                "the env gave info['action_mask'], but not at its first reset()", "give one with every observation"
             )
 
     def read_batch(self, masks: Array) -> None:
@@ -86,8 +87,8 @@ class InfoMasks:
         if mask is None:
             if not final:
                 raise EnvContractError(
-                    "info['action_mask'] is missing, though the env's first reset() gave one; "
-                    "give one with every observation but an episode's last"
+                    "info['action_mask'] is missing, though the env's first reset() gave one",
+                    "give one with every observation but an episode's last",
                 )
             return np.ones(self._shape[1], bool)
         flat = flatten_mask(mask)
@@ -108,7 +109,7 @@ class Choices:
         in_observation: Whether observations carry a mask.
     """
 
-    def __init__(self, observation_space: gym.Space[Any], action_space: gym.Space[Any]) -> None:
+    def __init__(self, observation_space: Space, action_space: Space) -> None:
         self.sizes = choice_sizes(action_space)
         self.in_observation = isinstance(observation_space, gym.spaces.Dict) and MASK_KEY in observation_space.spaces
         self._starts = np.cumsum([0, *self.sizes[:-1]])
@@ -124,12 +125,12 @@ class Choices:
         """The rows in which some choice has no option left."""
         return ~np.asarray(np.logical_or.reduceat(allowed, self._starts, axis=-1).all(axis=-1))
 
-    def check(self, obs: Tree, mask: Array | None, acting: Array, worker: int, step: Any) -> None:
+    def check(self, obs: Tree, mask: Array | None, acting: Array, worker: int, step: int | Array) -> None:
         """Raises if one of the `acting` envs has no action. `step` is one number, or one for each env."""
         allowed = self.allowed(obs, mask, len(acting))
         if allowed is not None and (stuck := self.stuck(allowed) & acting).any():
             env = int(stuck.argmax())
             raise ValueError(
                 f"the action_mask of env {env} allows no action at step {np.broadcast_to(step, len(acting))[env]} of "
-                f"worker {worker}; allow at least one option of each choice, or end the episode there"
+                f"worker {worker}; {STUCK_REMEDY}"
             )

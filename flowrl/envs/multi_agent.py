@@ -5,20 +5,28 @@ from __future__ import annotations
 import abc
 import copy
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from flowrl.envs import interfaces
+from flowrl.envs.interfaces import (
+    AECEnv,
+    Info,
+    ParallelEnv,
+    PettingZooEnv,
+)
 from flowrl.envs.mask_method import METHOD, add_mask, takes
 from flowrl.envs.masks import MASK_KEY, flatten_mask
 from flowrl.envs.notices import EnvContractError, Notices
 from flowrl.envs.spaces import mask_size
-from flowrl.envs.validation.returned import NUMBER_TYPES, as_flag, as_reset_pair, as_reward
+from flowrl.envs.validation.returned import NUMBER_TYPES, as_ends, as_reset_pair, as_reward
 from flowrl.envs.validation.sharing import core_of
 from flowrl.errors import ConfigError, quoted, suggest
+from flowrl.trees import Array, Tree
 
-Agent: TypeAlias = Hashable
+Agent: TypeAlias = interfaces.Agent
 
 STATE_KEY = "global_state"
 """Under this key, an observation holds the env's `state()`."""
@@ -29,33 +37,35 @@ class ManyAgentsError(ConfigError):
 
 
 class AgentStep(NamedTuple):
-    """What one agent sees, and what it was paid since its last sight. Unless it has ended, it must now act."""
+    """What one agent sees, and what it was paid since its last step. Unless it has ended, it must now act."""
 
     agent: Agent
-    obs: Any
-    info: Mapping[str, Any]
+    obs: Tree
+    info: Info
     reward: float = 0.0
     terminated: bool = False
     truncated: bool = False
 
     @property
-    def mask(self) -> Any:
+    def mask(self) -> Tree:
         return self.info.get(MASK_KEY)
 
 
-def allowed_actions(sight: AgentStep) -> Any:
-    """What the masks in a sight's observation and info both allow, or None if it has neither."""
-    own = sight.obs.get(MASK_KEY) if isinstance(sight.obs, Mapping) else None
-    masks = [flatten_mask(mask) for mask in (own, sight.mask) if mask is not None]
+def allowed_actions(step: AgentStep) -> Array | None:
+    """What the masks in a step's observation and info both allow, or None if it has neither."""
+    own = step.obs.get(MASK_KEY) if isinstance(step.obs, Mapping) else None
+    masks = [flatten_mask(mask) for mask in (own, step.mask) if mask is not None]
     return np.logical_and.reduce(masks) if masks else None
 
 
-def is_multi_agent(env: Any) -> bool:
-    """Whether an env has PettingZoo's interface, in which the spaces are methods."""
-    return callable(getattr(env, "observation_space", None)) and callable(getattr(env, "action_space", None))
+def set_existing(env: object, name: str, value: object) -> None:
+    """Sets an attribute that the env already has, to a copy of the value."""
+    if not hasattr(env, name):
+        raise no_attribute(env, name)
+    setattr(env, name, copy.deepcopy(value))
 
 
-def no_attribute(env: Any, name: str) -> ConfigError:
+def no_attribute(env: object, name: str) -> ConfigError:
     """The error for an env param that the env does not have."""
     public = [key for key in vars(env) if not key.startswith("_")]
     return ConfigError(f"set_env_params: {type(env).__name__} has no attribute {name!r}; {suggest(name, public)}")
@@ -65,14 +75,16 @@ def as_multi_agent(env: Any, notices: Notices) -> MultiAgentEnv:
     return TurnBased(env, notices) if hasattr(env, "last") else Parallel(env, notices)
 
 
-def _reward(reward: Any, agent: Agent) -> float:
+def _reward(reward: Tree, agent: Agent) -> float:
     return float(reward) if type(reward) in NUMBER_TYPES else as_reward(reward, f"the reward of {agent!r}")
 
 
 class MultiAgentEnv(abc.ABC):
-    """An env whose `reset` and `step` return the sights of the agents that must act, or have just ended."""
+    """An env whose `reset` and `step` return a step for each agent that must act, or has just ended."""
 
-    def __init__(self, env: Any, notices: Notices) -> None:
+    turn_based = False
+
+    def __init__(self, env: PettingZooEnv, notices: Notices) -> None:
         self.env = env
         self._notices = notices
         method = getattr(env, METHOD, None) or getattr(core_of(env), METHOD, None)
@@ -87,36 +99,32 @@ class MultiAgentEnv(abc.ABC):
     def reset(self, seed: int | None) -> list[AgentStep]: ...
 
     @abc.abstractmethod
-    def step(self, actions: Mapping[Agent, Any]) -> list[AgentStep]: ...
+    def step(self, actions: Mapping[Agent, Tree]) -> list[AgentStep]: ...
 
-    def set_attribute(self, name: str, value: Any) -> None:
+    def set_attribute(self, name: str, value: object) -> None:
         """Sets an attribute that the env already has."""
-        env = getattr(self.env, "unwrapped", self.env)
-        if not hasattr(env, name):
-            raise no_attribute(env, name)
-        setattr(env, name, copy.deepcopy(value))
+        set_existing(core_of(self.env), name, value)
 
     def close(self) -> None:
         self.env.close()
 
-    def _with_method_masks(self, sights: list[AgentStep]) -> list[AgentStep]:
+    def _with_method_masks(self, steps: list[AgentStep]) -> list[AgentStep]:
         """Adds the masks of `action_masks(agent)`, or of an `action_masks()` that gives one mask or a dict."""
         if (method := self._mask_method) is None:
-            return sights
-        for index, sight in enumerate(sights):
-            if not (sight.terminated or sight.truncated) and mask_size(space := self.env.action_space(sight.agent)):
-                mask = method(sight.agent) if self._masks_by_agent else method()
-                if isinstance(mask, Mapping) and sight.agent in mask:
-                    mask = mask[sight.agent]
-                sights[index] = sight._replace(info=add_mask(sight.info, mask, space))
-        return sights
-
-    def _flags(self, terminated: object, truncated: object) -> tuple[bool, bool]:
-        return as_flag(terminated, "terminated", self._notices), as_flag(truncated, "truncated", self._notices)
+            return steps
+        for index, step in enumerate(steps):
+            if not (step.terminated or step.truncated) and mask_size(space := self.env.action_space(step.agent)):
+                mask = method(step.agent) if self._masks_by_agent else method()
+                if isinstance(mask, Mapping) and step.agent in mask:
+                    mask = mask[step.agent]
+                steps[index] = step._replace(info=add_mask(step.info, mask, space))
+        return steps
 
 
 class Parallel(MultiAgentEnv):
     """All agents that got an observation act at once. Some envs keep those that have ended in `agents`."""
+
+    env: ParallelEnv
 
     @property
     def over(self) -> bool:
@@ -132,16 +140,16 @@ class Parallel(MultiAgentEnv):
             [AgentStep(agent, obs, infos.get(agent) or {}) for agent, obs in self._seen.items()]
         )
 
-    def step(self, actions: Mapping[Agent, Any]) -> list[AgentStep]:
+    def step(self, actions: Mapping[Agent, Tree]) -> list[AgentStep]:
         observations, rewards, terminations, truncations, infos = self.env.step(actions)
         _check_by_agent(
             "step()", observations=observations, rewards=rewards, terminations=terminations, truncations=truncations
         )
-        owed, seen, alive, sights = self._owed, self._seen, set(self.env.agents), []
+        owed, seen, alive, steps = self._owed, self._seen, set(self.env.agents), []
         for agent, reward in rewards.items():
             owed[agent] = owed.get(agent, 0.0) + _reward(reward, agent)
         flags = {
-            agent: self._flags(terminations.get(agent, False), truncations.get(agent, False))
+            agent: as_ends(terminations.get(agent, False), truncations.get(agent, False), self._notices)
             for agent in {*alive, *seen}
         }
         flagged = {agent for agent in alive if any(flags[agent])}
@@ -154,9 +162,9 @@ class Parallel(MultiAgentEnv):
             elif not (terminated or truncated):
                 continue  # It sits this step out.
             obs = seen.pop(agent) if terminated or truncated else seen[agent]
-            sights.append(AgentStep(agent, obs, infos.get(agent) or {}, owed.pop(agent, 0.0), terminated, truncated))
+            steps.append(AgentStep(agent, obs, infos.get(agent) or {}, owed.pop(agent, 0.0), terminated, truncated))
         self._ended = (self._ended & alive | flagged) - seen.keys()
-        return self._with_method_masks(sights)
+        return self._with_method_masks(steps)
 
 
 def _check_by_agent(source: str, **returned: object) -> None:
@@ -166,33 +174,37 @@ def _check_by_agent(source: str, **returned: object) -> None:
 
 
 class TurnBased(MultiAgentEnv):
-    """One agent acts at a time. Its next sight is at its own next turn, with all that it was paid in between."""
+    """One agent acts at a time. Its next step is at its own next turn, with all that it was paid in between."""
+
+    env: AECEnv
+    turn_based = True
 
     def reset(self, seed: int | None) -> list[AgentStep]:
         self.env.reset(seed=seed)
-        self._paid: dict[Agent, float] = {}  # By `env.rewards`, since each agent's last sight.
+        self._paid: dict[Agent, float] = {}  # By `env.rewards`, since each agent's last turn.
         self._repeated: dict[Agent, float] = {}
         self._latest: dict[Agent, float] = {}
         self._count_rewards(after_move=True)
         return self._until_a_turn()
 
-    def step(self, actions: Mapping[Agent, Any]) -> list[AgentStep]:
+    def step(self, actions: Mapping[Agent, Tree]) -> list[AgentStep]:
         self.env.step(actions[self.env.agent_selection])
         self._count_rewards(after_move=True)
         return self._until_a_turn()
 
     def _until_a_turn(self) -> list[AgentStep]:
-        env, sights = self.env, list[AgentStep]()
+        env, steps = self.env, list[AgentStep]()
         while env.agents:
             obs, reward, terminated, truncated, info = env.last()
             agent = env.agent_selection
-            sight = AgentStep(agent, obs, info or {}, self._settle(agent, reward), *self._flags(terminated, truncated))
-            if not (sight.terminated or sight.truncated):
-                return self._with_method_masks([*sights, sight])
-            sights.append(copy.deepcopy(sight))  # The env steps on before anyone reads it.
+            reward = self._settle(agent, reward)
+            step = AgentStep(agent, obs, info or {}, reward, *as_ends(terminated, truncated, self._notices))
+            if not (step.terminated or step.truncated):
+                return self._with_method_masks([*steps, step])
+            steps.append(copy.deepcopy(step))  # The env steps on before anyone reads it.
             env.step(None)
             self._count_rewards(after_move=False)
-        return sights
+        return steps
 
     def _count_rewards(self, *, after_move: bool) -> None:
         """The step that only removes an agent must clear `rewards`. Some envs leave them, and add them up again."""

@@ -15,6 +15,10 @@ STEP_VALUES = "(observation, reward, terminated, truncated, info)"
 class EnvContractError(FlowrlError, ValueError, TypeError):
     """An env returned something that does not fit its spaces, or Gymnasium's or PettingZoo's interface."""
 
+    def __init__(self, problem: str, remedy: str = "") -> None:
+        super().__init__(f"{problem}; {remedy}" if remedy else problem)
+        self.problem, self.remedy = problem, remedy
+
 
 class Notices:
     """Gives each kind of warning once for all copies of an env, and puts the env's name on errors.
@@ -36,16 +40,21 @@ class Notices:
 
     def named(self, error: Exception) -> Exception:
         """The error to raise for one that came from stepping the env. Only a broken contract is worded anew."""
-        if isinstance(error, EnvContractError):
-            problem = str(error)
-        elif _unpacked_a_step(error):
-            problem = (
-                f"step() must return {STEP_VALUES}, but unpacking that failed: {error}; "
-                "if it returns four values, as in the old Gym API, split done into terminated and truncated"
-            )
-        else:
+        if (broken := broken_contract(error)) is None:
             return error
-        return EnvContractError(f"{self.label}: {problem}").with_traceback(error.__traceback__)
+        return EnvContractError(f"{self.label}: {broken.problem}", broken.remedy).with_traceback(error.__traceback__)
+
+
+def broken_contract(error: Exception) -> EnvContractError | None:
+    """How an env broke its interface, if that is what an error from stepping it means."""
+    if isinstance(error, EnvContractError):
+        return error
+    if _unpacked_a_step(error):
+        return EnvContractError(
+            f"step() must return {STEP_VALUES}, but unpacking that failed: {error}",
+            "if it returns four values, as in the old Gym API, split done into terminated and truncated",
+        )
+    return None
 
 
 def _unpacked_a_step(error: Exception) -> bool:

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import gymnasium as gym
 import numpy as np
 
-from flowrl.envs.layout import Array
-from flowrl.envs.spaces import choice_sizes, map_space, middle_and_half_range
-from flowrl.envs.vector import VectorEnv
+from flowrl.envs.interfaces import Info
+from flowrl.envs.spaces import LeafSpace, Space, bounds, choice_sizes, map_space, middle_and_half_range
+from flowrl.envs.vector import Outcomes, VectorEnv
 from flowrl.errors import ConfigError
-from flowrl.trees import Tree, named_leaves
+from flowrl.trees import Array, Tree, named_leaves
 
 ACTION_KEY, REWARD_KEY, OBS_KEY = "previous_action", "previous_reward", "obs"
+
+
+def as_parts(space: Space) -> Mapping[str, Space]:
+    """The keys of an observation that is to get more. One that is no Dict goes under `obs`."""
+    return space.spaces if isinstance(space, gym.spaces.Dict) else {OBS_KEY: space}
 
 
 class Previous:
@@ -25,11 +29,9 @@ class Previous:
         size: The length of an encoded action.
     """
 
-    def __init__(self, observation_space: gym.Space[Any], action_space: gym.Space[Any]) -> None:
+    def __init__(self, observation_space: Space, action_space: Space) -> None:
         self._is_dict = isinstance(observation_space, gym.spaces.Dict)
-        parts = (
-            observation_space.spaces if isinstance(observation_space, gym.spaces.Dict) else {OBS_KEY: observation_space}
-        )
+        parts = as_parts(observation_space)
         if taken := parts.keys() & {ACTION_KEY, REWARD_KEY}:
             raise ConfigError(f"observe_previous: the env's observations already have {min(taken)!r}; turn it off")
         self._action_space = action_space
@@ -48,15 +50,15 @@ class Previous:
         parts = map_space(lambda _, code, leaf: code(leaf), self._action_space, self._codes, actions)
         return np.concatenate([part for _, part in named_leaves(parts)], axis=1)
 
-    def add(self, obs: Tree, action: Array, reward: Array) -> dict[str, Any]:
+    def add(self, obs: Tree, action: Array, reward: Array) -> dict[str, Tree]:
         """Observations with an encoded action and a reward, which has a last axis of length 1."""
         return {**(obs if self._is_dict else {OBS_KEY: obs}), ACTION_KEY: action, REWARD_KEY: reward}
 
 
 class _OneHot:
-    def __init__(self, space: gym.Space[Any]) -> None:
+    def __init__(self, space: LeafSpace) -> None:
         sizes = choice_sizes(space)
-        first = np.broadcast_to(np.ravel(getattr(space, "start", 0)), len(sizes))
+        first = np.broadcast_to(np.ravel(bounds(space)[0]), len(sizes))
         self.size = sum(sizes)
         self._choice = np.repeat(np.arange(len(sizes)), sizes)
         self._option = np.concatenate([int(start) + np.arange(size) for start, size in zip(first, sizes, strict=True)])
@@ -97,7 +99,7 @@ class ObservePrevious(VectorEnv):
         self._resetting[:] = False
         self._write(obs, np.ones(self.count, bool))
 
-    def step(self, actions: Tree, obs: Array) -> tuple[Any, Any, Any]:
+    def step(self, actions: Tree, obs: Array) -> Outcomes:
         self._action = self._previous.encode(actions)  # Before the step, since some envs write to their action.
         rewards, terminations, truncations = self._env.step(actions, self._obs)
         self._reward[:, 0], self.restarted = rewards, self._env.restarted
@@ -118,10 +120,10 @@ class ObservePrevious(VectorEnv):
     def final_mask(self, index: int) -> Array:
         return self._env.final_mask(index)
 
-    def final_info(self, index: int, keys: Sequence[str]) -> dict[str, Any]:
+    def final_info(self, index: int, keys: Sequence[str]) -> Info:
         return self._env.final_info(index, keys)
 
-    def set_attribute(self, name: str, value: Any) -> None:
+    def set_attribute(self, name: str, value: object) -> None:
         self._env.set_attribute(name, value)
 
     def close(self) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import gymnasium as gym
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from flowrl.trees import Array, Tree, named_leaves
 
 Space: TypeAlias = gym.Space[Any]
+LeafSpace: TypeAlias = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
 
 SUPPORTED = "a Box, Discrete, MultiDiscrete or MultiBinary, or Dicts and Tuples of those"
 LEAF_KINDS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
@@ -32,6 +33,52 @@ def map_space(function: Callable[..., object], space: Space, *trees: Tree) -> Tr
 def leaf_spaces(space: Space, path: str = "") -> list[tuple[str, Any]]:
     """Each leaf with its path, such as `obs/position`."""
     return list(named_leaves(map_space(lambda leaf: leaf, space), path))
+
+
+def leaf_arrays(space: Space, value: Tree) -> list[Array]:
+    """A value's part for each of `leaf_spaces`."""
+    return [leaf for _, leaf in named_leaves(map_space(lambda _, leaf: np.asarray(leaf), space, value))]
+
+
+def parts_of(space: Space) -> Mapping[str, Space] | Mapping[int, Space] | None:
+    """The spaces directly inside a Dict or a Tuple, by key or index. None for a leaf."""
+    if isinstance(space, spaces.Tuple):
+        return dict(enumerate(space.spaces))
+    return space.spaces if isinstance(space, spaces.Dict) else None
+
+
+def nesting_misfit(space: Space, value: Tree, path: str) -> str | None:
+    """Says how a value fails to have each of the `parts_of` its space, if it does."""
+    if isinstance(space, spaces.Tuple):
+        is_sequence = isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim > 0)
+        fits = is_sequence and len(value) == len(space)
+        return None if fits else f"{path} must be a tuple of {len(space)} parts, as its space is"
+    if not isinstance(value, Mapping):
+        return f"{path} is a {type(value).__name__}, but its space is a Dict"
+    return next((f"{path} lacks the key {key!r}" for key in parts_of(space) or () if key not in value), None)
+
+
+def misfits(space: Space, value: Tree, path: str = "obs", rows: tuple[int, ...] = ()) -> Iterator[tuple[str, str]]:
+    """Where and how a value lacks the keys, length or shape of its space, after the leading axes `rows`."""
+    if (parts := parts_of(space)) is None:
+        wanted = (*rows, *(space.shape or ()))
+        try:
+            if (shape := np.shape(value)) != wanted:
+                yield path, f"{path} has the shape {shape}, but its space needs the shape {wanted}"
+        except ValueError:
+            yield path, f"{path} is ragged, but its space needs the shape {wanted}"
+        return
+    if problem := nesting_misfit(space, value, path):
+        yield path, problem
+    for key, part in parts.items():
+        if not problem or (isinstance(value, Mapping) and key in value):
+            yield from misfits(part, value[key], f"{path}/{key}", rows)
+
+
+def check_form(space: Space, value: Tree, problem: str, rows: tuple[int, ...] = ()) -> None:
+    """Raises `ValueError` for the first of a value's `misfits`."""
+    for _, misfit in misfits(space, value, rows=rows):
+        raise ValueError(f"{problem}: {misfit}") from None
 
 
 def is_supported(space: Space) -> bool:
@@ -54,6 +101,16 @@ def choice_sizes(space: Space) -> tuple[int, ...]:
 def mask_size(action_space: Space) -> int:
     """The length of an action mask: one entry for each value of each discrete choice."""
     return sum(choice_sizes(action_space))
+
+
+def bounds(space: LeafSpace) -> tuple[Array, Array]:
+    """The lowest and the highest value of each entry. They broadcast to the space's shape."""
+    if isinstance(space, spaces.Box):
+        return space.low, space.high
+    if isinstance(space, spaces.MultiBinary):
+        return np.array(0), np.array(1)
+    low = np.asarray(space.start)
+    return low, low + (space.n if isinstance(space, spaces.Discrete) else space.nvec) - 1
 
 
 def has_bounds(low: Array, high: Array) -> NDArray[np.bool_]:

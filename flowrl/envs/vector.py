@@ -6,22 +6,30 @@ import abc
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import gymnasium as gym
 import numpy as np
 
-from flowrl.envs.layout import Array, Layout, take_rows
+from flowrl.envs.interfaces import (
+    Info,
+    is_multi_agent,
+)
+from flowrl.envs.layout import Layout, take_rows
 from flowrl.envs.masks import MASK_KEY, InfoMasks
-from flowrl.envs.multi_agent import ManyAgentsError, is_multi_agent, no_attribute
+from flowrl.envs.multi_agent import ManyAgentsError, no_attribute
 from flowrl.envs.notices import EnvContractError, Notices
 from flowrl.envs.restarts import EnvRestarts
+from flowrl.envs.spaces import Space
 from flowrl.envs.validation.observations import ObservationCheck
-from flowrl.envs.validation.returned import NUMBER_TYPES, as_flag, as_reset_pair, as_reward
+from flowrl.envs.validation.returned import NUMBER_TYPES, as_ends, as_reset_pair, as_reward, class_fault
 from flowrl.envs.validation.sharing import Lease
 from flowrl.errors import ConfigError
-from flowrl.trees import Tree
+from flowrl.trees import Array, Tree
+
+Outcomes: TypeAlias = tuple[list[float] | Array, Array, Array]
+"""A reward, a termination and a truncation for each env."""
 
 
 class VectorEnv(abc.ABC):
@@ -39,8 +47,8 @@ class VectorEnv(abc.ABC):
     """
 
     count: int
-    observation_space: gym.Space[Any]
-    action_space: gym.Space[Any]
+    observation_space: Space
+    action_space: Space
     masks: InfoMasks
     resets_at_once = False
     restarts: EnvRestarts | None = None
@@ -57,11 +65,11 @@ class VectorEnv(abc.ABC):
         """Starts a new episode in every env."""
 
     @abc.abstractmethod
-    def step(self, actions: Tree, obs: Array) -> tuple[Any, Any, Any]:
+    def step(self, actions: Tree, obs: Array) -> Outcomes:
         """Writes the observations to `obs`, and returns the rewards, terminations and truncations."""
 
     @abc.abstractmethod
-    def final_info(self, index: int, keys: Sequence[str]) -> dict[str, Any]:
+    def final_info(self, index: int, keys: Sequence[str]) -> Info:
         """A copy of those of `keys` that are in the info of an env whose episode has just ended."""
 
     def final_obs(self, index: int) -> Array:
@@ -73,7 +81,7 @@ class VectorEnv(abc.ABC):
         raise NotImplementedError
 
     @abc.abstractmethod
-    def set_attribute(self, name: str, value: Any) -> None:
+    def set_attribute(self, name: str, value: object) -> None:
         """Sets an attribute that the envs already have. Restarted envs get it too."""
 
     @abc.abstractmethod
@@ -100,15 +108,15 @@ class EnvList(VectorEnv):
         notices: Names the env in errors and warnings.
     """
 
-    def __init__(self, make: Callable[[int], Any], count: int, notices: Notices) -> None:
+    def __init__(self, make: Callable[[int], object], count: int, notices: Notices) -> None:
         self.count = count
         self._make = make
         self._notices = notices
         self._leases: dict[int, Lease] = {}
-        self._envs: dict[int, gym.Env[Any, Any]] = {}
+        self._envs: dict[int, gym.Env] = {}
         self._ended = [False] * count
-        self._infos: list[Mapping[str, Any]] = [{}] * count
-        self._attributes: dict[str, Any] = {}
+        self._infos: list[Info] = [{}] * count
+        self._attributes: dict[str, object] = {}
         try:
             for index in range(count):
                 self._add(index)
@@ -132,9 +140,9 @@ class EnvList(VectorEnv):
             except Exception as error:
                 self._restart(index, error, obs)
 
-    def step(self, actions: Tree, obs: Array) -> tuple[Any, Any, Any]:
+    def step(self, actions: Tree, obs: Array) -> Outcomes:
         count, envs, ended = self.count, self._envs, self._ended
-        rewards: list[Any] = [0.0] * count
+        rewards: list[Tree] = [0.0] * count
         terminations, truncations = np.zeros(count, bool), np.zeros(count, bool)  # A fragment copies lists slowly.
         self._steps += 1
         self.restarted = ()
@@ -162,8 +170,7 @@ class EnvList(VectorEnv):
                             written[index] = check.fit(seen, "step()")
                     rewards[index] = reward if type(reward) in NUMBER_TYPES else as_reward(reward)
                     if terminated is not False or truncated is not False:
-                        terminated = as_flag(terminated, "terminated", self._notices)
-                        truncated = as_flag(truncated, "truncated", self._notices)
+                        terminated, truncated = as_ends(terminated, truncated, self._notices)
                 if masked or (info and MASK_KEY in info):
                     self.masks.read(index, info.get(MASK_KEY), final=terminated or truncated)
             except Exception as error:
@@ -181,11 +188,11 @@ class EnvList(VectorEnv):
                 raise self._notices.named(error) from None
         return rewards, terminations, truncations
 
-    def final_info(self, index: int, keys: Sequence[str]) -> dict[str, Any]:
+    def final_info(self, index: int, keys: Sequence[str]) -> Info:
         info = self._infos[index]
         return {key: copy.deepcopy(info[key]) for key in keys if key in info}
 
-    def set_attribute(self, name: str, value: Any) -> None:
+    def set_attribute(self, name: str, value: object) -> None:
         for env in self._envs.values():
             if not env.has_wrapper_attr(name):
                 raise no_attribute(env.unwrapped, name)
@@ -203,14 +210,13 @@ class EnvList(VectorEnv):
 
     def _add(self, index: int) -> None:
         env = self._make(index)
-        if isinstance(env, gym.vector.VectorEnv):
-            env.close()
-            raise ConfigError("a factory that returns a vector env must take a num_envs argument")
         if is_multi_agent(env):
             env.close()
             raise ManyAgentsError("this env has many agents, so it takes a PolicyStore where one agent has a Policy")
         if not isinstance(env, gym.Env):
-            raise ConfigError(f"an env factory must return a gymnasium.Env, not {type(env).__name__}")
+            if isinstance(env, gym.vector.VectorEnv):
+                env.close()
+            raise ConfigError(". ".join(class_fault(env)))
         self._leases[index] = Lease(env, self._notices.label)
         self._envs[index] = env
         for name, value in self._attributes.items():
@@ -218,8 +224,7 @@ class EnvList(VectorEnv):
 
     def _reset(self, index: int, seed: int, obs: Array) -> None:
         first, info = as_reset_pair(self._envs[index].reset(seed=seed))
-        self._check.check_ranges(first := self._check.fit(first, "reset()"), "reset()")
-        self.layout.writer(obs)[index], self._ended[index] = first, False
+        self.layout.writer(obs)[index], self._ended[index] = self._check.check(first, "reset()"), False
         self.masks.read(index, info.get(MASK_KEY) if info else None)
 
     def _restart(self, index: int, error: Exception, obs: Array) -> None:
@@ -235,7 +240,7 @@ class EnvList(VectorEnv):
         self._recover(f"env {index}", error, restart)
 
 
-def _places_of_vectors(space: gym.Space[Any], count: int) -> list[slice]:
+def _places_of_vectors(space: Space, count: int) -> list[slice]:
     """Where each env's observation lies among the entries of all. Empty unless an observation is one vector."""
     if space.shape is None or len(space.shape) != 1:
         return []

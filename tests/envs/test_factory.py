@@ -91,8 +91,8 @@ def test_a_bad_name_is_refused_at_once(env, message):
     [
         ("CartPole-v1", {"colour": 1}, r"could not make CartPole-v1.*colour"),
         ("CartPole-v1", {"num_envs": 4}, "set envs_per_worker"),
-        (lambda: None, {}, r"must return a gymnasium\.Env, not NoneType"),
-        (lambda: KINDS["NextStep"](2), {}, "must take a num_envs argument"),
+        (lambda: None, {}, r"NoneType is not a gymnasium\.Env"),
+        (lambda: KINDS["NextStep"](2), {}, "Give the factory a num_envs parameter"),
         (lambda num_envs: Counter(), {}, "must return a vector env of that many"),
         (lambda num_envs: KINDS["NextStep"](num_envs + 1), {}, "must return a vector env of that many"),
     ],

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Mapping
-from typing import Any
+from typing import Unpack
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode
 
-from flowrl.envs.layout import Array
+from flowrl.envs.interfaces import EnvKwargs, ResetArguments, ResetResult, VectorStepResult
 from flowrl.envs.notices import Notices
 from flowrl.errors import ConfigError
+from flowrl.trees import Array
 
 _DEFAULTS = {
     # With either of these on, the reported returns would not be game scores.
@@ -34,9 +34,7 @@ def is_atari(spec: EnvSpec) -> bool:
     return str(spec.entry_point).startswith("ale_py") and not own_preprocessing
 
 
-def make_atari(
-    spec: EnvSpec, count: int, kwargs: Mapping[str, Any], notices: Notices
-) -> gym.vector.VectorEnv[Any, Any, Any]:
+def make_atari(spec: EnvSpec, count: int, kwargs: EnvKwargs, notices: Notices) -> gym.vector.VectorEnv:
     """Four frames to a step, and a stack of the last four, each 84 by 84 and grey, unless the settings differ."""
     import ale_py
     from ale_py.vector_env import AtariVectorEnv
@@ -59,7 +57,7 @@ def make_atari(
             "that only AtariEnv has, pass a function that returns gymnasium.make(...) with your own preprocessing"
         )
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-    env: gym.vector.VectorEnv[Any, Any, Any] = AtariVectorEnv(num_envs=count, **{**_DEFAULTS, **settings})
+    env: gym.vector.VectorEnv = AtariVectorEnv(num_envs=count, **{**_DEFAULTS, **settings})
     if limit not in (None, -1):
         if AutoresetMode(settings.get("autoreset_mode", AutoresetMode.NEXT_STEP)) is not AutoresetMode.NEXT_STEP:
             env.close()
@@ -68,7 +66,7 @@ def make_atari(
     return env
 
 
-def _registered(spec: EnvSpec, kwargs: Mapping[str, Any], notices: Notices) -> dict[str, Any]:
+def _registered(spec: EnvSpec, kwargs: EnvKwargs, notices: Notices) -> EnvKwargs:
     settings = dict(spec.kwargs)
     if settings.get("frameskip") == 1 and re.search(r"NoFrameskip-v\d+$", spec.id):
         del settings["frameskip"]  # These ids leave the skipping to the preprocessing.
@@ -81,16 +79,16 @@ def _registered(spec: EnvSpec, kwargs: Mapping[str, Any], notices: Notices) -> d
 class _StepLimit(gym.vector.VectorWrapper):
     """`TimeLimit` for a vector env that resets on the step after an episode's end."""
 
-    def __init__(self, env: gym.vector.VectorEnv[Any, Any, Any], limit: int) -> None:
+    def __init__(self, env: gym.vector.VectorEnv, limit: int) -> None:
         super().__init__(env)
         self._limit = limit
 
-    def reset(self, **arguments: Any) -> Any:
+    def reset(self, **arguments: Unpack[ResetArguments]) -> ResetResult:
         self._steps = np.zeros(self.num_envs, np.int64)
         self._ended = self._cut = np.zeros(self.num_envs, bool)
         return self.env.reset(**arguments)
 
-    def step(self, actions: Array) -> Any:
+    def step(self, actions: Array) -> VectorStepResult:
         obs, rewards, terminations, truncations, info = self.env.step(actions)
         if (cut := self._cut).any():
             obs[cut] = self.env.reset(options={"reset_mask": cut})[0][cut]
@@ -108,15 +106,15 @@ class ServeBall(gym.vector.VectorWrapper):
         serves_ball: Whether it does. It is off in training, where the policy's own action must be played.
     """
 
-    def __init__(self, env: gym.vector.VectorEnv[Any, Any, Any]) -> None:
+    def __init__(self, env: gym.vector.VectorEnv) -> None:
         super().__init__(env)
         self.serves_ball = False
 
-    def reset(self, **arguments: Any) -> Any:
+    def reset(self, **arguments: Unpack[ResetArguments]) -> ResetResult:
         self._lives, self._presses = np.zeros((2, self.num_envs), np.int64)
         return self.env.reset(**arguments)
 
-    def step(self, actions: Array) -> Any:
+    def step(self, actions: Array) -> VectorStepResult:
         if not self.serves_ball:
             return self.env.step(actions)
         actions, pressing = actions.copy(), self._presses > 0

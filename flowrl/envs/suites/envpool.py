@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import gymnasium as gym
 from gymnasium.vector.utils import batch_space
 
+from flowrl.envs.interfaces import EnvKwargs, ResetResult, VectorStepResult
 from flowrl.errors import ConfigError, suggest
+from flowrl.trees import Tree
 
 PREFIX = "envpool/"
 
@@ -25,15 +27,15 @@ class PoolTask:
         if env_id.removeprefix(PREFIX) not in (tasks := envpool.list_all_envs()):
             raise ConfigError(f"unknown env {env_id!r}; {suggest(env_id, [PREFIX + task for task in tasks])}")
 
-    def __call__(self, num_envs: int, **kwargs: Any) -> gym.vector.VectorEnv[Any, Any, Any]:
+    def __call__(self, num_envs: int, **kwargs: object) -> gym.vector.VectorEnv:
         for name in ("batch_size", "seed"):
             if name in kwargs:
                 raise ConfigError(f"{self.id}: flowrl sets {name} itself, so it cannot be among the env's kwargs")
         return _Pool(self.id.removeprefix(PREFIX), num_envs, kwargs)
 
 
-class _Pool(gym.vector.VectorEnv[Any, Any, Any]):
-    def __init__(self, task: str, count: int, kwargs: Mapping[str, Any]) -> None:
+class _Pool(gym.vector.VectorEnv):
+    def __init__(self, task: str, count: int, kwargs: EnvKwargs) -> None:
         import envpool
 
         self.metadata = {"autoreset_mode": gym.vector.AutoresetMode.NEXT_STEP}
@@ -48,7 +50,7 @@ class _Pool(gym.vector.VectorEnv[Any, Any, Any]):
         self.observation_space = batch_space(self.single_observation_space, count)
         self.action_space = batch_space(self.single_action_space, count)
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: object = None) -> ResetResult:
         import envpool
 
         with _without_precision_warnings():  # A pool makes its own spaces at its first reset.
@@ -58,10 +60,11 @@ class _Pool(gym.vector.VectorEnv[Any, Any, Any]):
             obs, info = self._pool.reset()
         return obs, info
 
-    def step(self, actions: Any) -> Any:
-        return self._pool.step(actions)
+    def step(self, actions: Tree) -> VectorStepResult:
+        returned: VectorStepResult = self._pool.step(actions)
+        return returned
 
-    def close_extras(self, **kwargs: Any) -> None:
+    def close_extras(self, **kwargs: object) -> None:
         pool, self._pool = self._pool, None
         if pool is not None:
             pool.close()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from typing import Any
 
 from flowrl.errors import ConfigError, suggest
 
@@ -21,9 +20,9 @@ class ZooEnv:
         if self._zoo_id not in pettingzoo.aec_registry and self._zoo_id not in pettingzoo.parallel_registry:
             known = [PREFIX + known for known in pettingzoo.aec_registry]
             raise ConfigError(f"unknown env {name!r}; {suggest(name, known)}")
-        self._form: Any = "parallel" if self._zoo_id in pettingzoo.parallel_registry else "aec"
+        self._form = "parallel" if self._zoo_id in pettingzoo.parallel_registry else "aec"
 
-    def __call__(self, **kwargs: Any) -> Any:
+    def __call__(self, **kwargs: object) -> object:
         import pettingzoo
 
         return pettingzoo.make(self._form, self._zoo_id, **kwargs)

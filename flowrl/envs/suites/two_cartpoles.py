@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
-import gymnasium as gym
 import numpy as np
 from gymnasium.envs.classic_control import CartPoleEnv
+
+from flowrl.envs.interfaces import Info
+from flowrl.envs.spaces import Space
+from flowrl.trees import Array
 
 ID = "flowrl/TwoCartPoles-v1"
 MAX_STEPS = 500
@@ -23,18 +25,18 @@ class TwoCartPoles:
         self._carts = {agent: CartPoleEnv() for agent in self.possible_agents}
         self.agents: list[str] = []
 
-    def observation_space(self, agent: str) -> gym.Space[Any]:
+    def observation_space(self, agent: str) -> Space:
         return self._carts[agent].observation_space
 
-    def action_space(self, agent: str) -> gym.Space[Any]:
+    def action_space(self, agent: str) -> Space:
         return self._carts[agent].action_space
 
-    def reset(self, seed: int | None = None, options: Any = None) -> tuple[dict[str, Any], dict[str, Any]]:
+    def reset(self, seed: int | None = None, options: object = None) -> tuple[dict[str, Array], Info]:
         self.agents, self._steps = list(self.possible_agents), 0
         seeds = [None, None] if seed is None else np.random.SeedSequence(seed).generate_state(2).tolist()
         return {agent: cart.reset(seed=seeds.pop())[0] for agent, cart in self._carts.items()}, {}
 
-    def step(self, actions: Mapping[str, Any]) -> tuple[dict[str, Any], ...]:
+    def step(self, actions: Mapping[str, int]) -> tuple[Mapping[str, object], ...]:
         self._steps += 1
         steps = {agent: self._carts[agent].step(actions[agent]) for agent in self.agents}
         observations, rewards, fallen = ({agent: step[part] for agent, step in steps.items()} for part in range(3))

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from typing import TypeAlias
 
 import gymnasium as gym
 import numpy as np
 
-from flowrl.envs.layout import Array, misfits
 from flowrl.envs.notices import EnvContractError, Notices
-from flowrl.envs.spaces import leaf_spaces, map_space
-from flowrl.envs.validation.faults import bounds
+from flowrl.envs.spaces import Space, bounds, is_supported, leaf_arrays, leaf_spaces, nesting_misfit, parts_of
 from flowrl.envs.validation.returned import as_numbers
 from flowrl.errors import quoted
-from flowrl.trees import Tree, named_leaves
+from flowrl.trees import Array, Tree
 
 _Fit: TypeAlias = Callable[[Tree, str], Tree]
 
@@ -35,7 +33,7 @@ class ObservationCheck:
         has_choices: Whether `check_ranges` has anything to check.
     """
 
-    def __init__(self, space: gym.Space[Any], notices: Notices, rows: tuple[int, ...] = (), name: str = "obs") -> None:
+    def __init__(self, space: Space, notices: Notices, rows: tuple[int, ...] = (), name: str = "obs") -> None:
         self._space, self._notices, self._rows = space, notices, rows
         self.fit = self._fit_for(space, name)
         self._bounds = [
@@ -44,14 +42,25 @@ class ObservationCheck:
         ]
         self.has_choices = any(self._bounds)
 
-    def check_ranges(self, obs: Tree, source: str, terminated: Sequence[bool] | Array | bool = False) -> None:
+    @classmethod
+    def if_supported(cls, space: Space, notices: Notices, name: str = "obs") -> ObservationCheck | None:
+        """None for a space that no policy takes. A script may play in it, or a wrapper convert it."""
+        return cls(space, notices, name=name) if is_supported(space) else None
+
+    def check(self, value: Tree, source: str, terminated: Array | bool = False) -> Tree:
+        """`fit`, and then `check_ranges`."""
+        fitting = self.fit(value, source)
+        if self.has_choices:
+            self.check_ranges(fitting, source, terminated)
+        return fitting
+
+    def check_ranges(self, obs: Tree, source: str, terminated: Array | bool = False) -> None:
         """Takes a fitting observation or a batch of them, and raises for a discrete value that its space lacks.
 
         The network would see all such values alike. Nothing is learned from the last observation of an episode
         that has `terminated`, and a MultiBinary's entries reach the network as they are, so those only warn.
         """
-        leaves = named_leaves(map_space(lambda _, leaf: np.asarray(leaf), self._space, obs))
-        for bounded, (_, values) in zip(self._bounds, leaves, strict=True):
+        for bounded, values in zip(self._bounds, leaf_arrays(self._space, obs), strict=True):
             if bounded is None:
                 continue
             path, space, low, high = bounded
@@ -62,51 +71,45 @@ class ObservationCheck:
             value = values.reshape(-1, *space.shape)[(harmful if harmful.any() else wrong).argmax()]
             problem = f"{path} from {source} is {quoted(value.tolist())}, outside the range of its space, {space}"
             if harmful.any():
-                raise EnvContractError(f"{problem}; widen the space, or set its start")
+                raise EnvContractError(problem, "widen the space, or set its start")
             self._notices.warn(f"{path} range", problem, "Training is not affected, but widen the space.")
 
-    def _fit_for(self, space: gym.Space[Any], path: str) -> _Fit:
-        if isinstance(space, gym.spaces.Dict):
-            return self._fit_for_dict(space, path)
-        if isinstance(space, gym.spaces.Tuple):
-            return self._fit_for_tuple(space, path)
-        return _Leaf(space, path, self._rows).fit
+    def _fit_for(self, space: Space, path: str) -> _Fit:
+        """Walks the space once, so that a step only calls the functions that this nests."""
+        if (parts := parts_of(space)) is None:
+            return _Leaf(space, path, self._rows).fit
+        fits = {key: self._fit_for(part, f"{path}/{key}") for key, part in parts.items()}
 
-    def _fit_for_dict(self, space: gym.spaces.Dict, path: str) -> _Fit:
-        parts = {key: self._fit_for(part, f"{path}/{key}") for key, part in space.spaces.items()}
+        def check_nesting(value: Tree, source: str) -> None:
+            if problem := nesting_misfit(space, value, path):
+                raise _misfit(source, problem, f"{quoted(space)}, and the value {quoted(value)}")
 
-        def fit(value: Tree, source: str) -> Tree:
-            if type(value) is not dict or value.keys() != parts.keys():
-                if not isinstance(value, Mapping) or any(key not in value for key in parts):
-                    raise self._misfit(space, value, path, source)
-                if extra := ", ".join(sorted(repr(key) for key in value if key not in parts)):
-                    problem = f"{path} from {source} has keys that its space lacks: {extra}"
-                    self._notices.warn(f"{path} keys", problem, "The policy never sees them; add them to the space.")
-            return {key: part(value[key], source) for key, part in parts.items()}
+        def fit_dict(value: Tree, source: str) -> Tree:
+            if type(value) is not dict or value.keys() != fits.keys():
+                check_nesting(value, source)
+                warn_of_extra_keys(space, value, path, self._notices)
+            return {key: fit(value[key], source) for key, fit in fits.items()}
 
-        return fit
+        def fit_tuple(value: Tree, source: str) -> Tree:
+            if type(value) is not tuple or len(value) != len(fits):
+                check_nesting(value, source)
+            return tuple(fit(part, source) for fit, part in zip(fits.values(), value, strict=True))
 
-    def _fit_for_tuple(self, space: gym.spaces.Tuple[Any], path: str) -> _Fit:
-        parts = [self._fit_for(part, f"{path}/{index}") for index, part in enumerate(space.spaces)]
+        return fit_dict if isinstance(space, gym.spaces.Dict) else fit_tuple
 
-        def fit(value: Tree, source: str) -> Tree:
-            is_sequence = isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim > 0)
-            if not is_sequence or len(value) != len(parts):
-                raise self._misfit(space, value, path, source)
-            return tuple(part(own, source) for part, own in zip(parts, value, strict=True))
 
-        return fit
+def warn_of_extra_keys(space: Space, value: Tree, path: str, notices: Notices) -> None:
+    if isinstance(space, gym.spaces.Dict) and (extra := sorted(str(key) for key in value if key not in space.spaces)):
+        problem = f"{path} has keys that its space lacks: {', '.join(extra)}"
+        notices.warn(f"{path} keys", problem, "The policy never sees them; add them to the space if it should.")
 
-    def _misfit(self, space: gym.Space[Any], value: Tree, path: str, source: str) -> EnvContractError:
-        misfit = next(misfits(space, value, path, self._rows))
-        return EnvContractError(
-            f"{source} returned an observation that does not fit: {misfit}. "
-            f"The space is {quoted(space)}, and the value {quoted(value)}"
-        )
+
+def _misfit(source: str, problem: str, space: object) -> EnvContractError:
+    return EnvContractError(f"{source} returned an observation that does not fit: {problem}. The space is {space}")
 
 
 class _Leaf:
-    def __init__(self, space: gym.Space[Any], path: str, rows: tuple[int, ...]) -> None:
+    def __init__(self, space: Space, path: str, rows: tuple[int, ...]) -> None:
         self._space, self._path = space, path
         self._shape, self._dtype = (*rows, *(space.shape or ())), np.dtype(space.dtype)
         self._largest = float(np.finfo(self._dtype).max) if self._dtype.kind == "f" else None
@@ -137,6 +140,4 @@ class _Leaf:
             return np.extract(np.isinf(array.astype(self._dtype)) & np.isfinite(array), array)
 
     def _error(self, source: str, problem: str) -> EnvContractError:
-        return EnvContractError(
-            f"{source} returned an observation that does not fit: {self._path} {problem}. The space is {self._space}"
-        )
+        return _misfit(source, f"{self._path} {problem}", self._space)

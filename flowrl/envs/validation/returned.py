@@ -1,20 +1,33 @@
-"""Checks the rewards, flags and reset values that an env returns, before a cast or a broadcast can change them."""
+"""Checks what factories and envs return, before a cast or a broadcast can change them."""
 
 from __future__ import annotations
 
 import numbers
-from typing import Any
 
+import gymnasium as gym
 import numpy as np
 
-from flowrl.envs.layout import Array
 from flowrl.envs.notices import EnvContractError, Notices
 from flowrl.errors import quoted
+from flowrl.trees import Array, Tree
 
 NUMBER_TYPES = frozenset({float, int, np.float64, np.float32, np.int64})
 """The usual types of a reward. Looking one up here costs less than calling `as_reward`."""
 
+_BOOL_TYPES = (bool, np.bool_)
+
 FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+def class_fault(env: object) -> tuple[str, str]:
+    """What is wrong, and how to mend it, when a factory returns something other than a `gym.Env`."""
+    name = type(env).__name__
+    if isinstance(env, gym.vector.VectorEnv):
+        return "the factory returns a vector env", "Give the factory a num_envs parameter."
+    if any(base.__module__.partition(".")[0] == "gym" for base in type(env).__mro__):
+        remedy = "Move it to Gymnasium's API, or wrap it in shimmy's GymV21CompatibilityV0."
+        return f"{name} is an env of the old Gym", remedy
+    return f"{name} is not a gymnasium.Env", "Return an instance of a subclass of gymnasium.Env."
 
 
 def as_numbers(value: object) -> Array | None:
@@ -42,10 +55,8 @@ def as_reward(reward: object, name: str = "the reward") -> float:
     return float(array.item())
 
 
-def as_flag(flag: object, name: str, notices: Notices) -> bool:
+def _as_flag(flag: object, name: str, notices: Notices) -> bool:
     """`terminated` or `truncated`. None and whole numbers mean what Python takes them for."""
-    if type(flag) is bool or type(flag) is np.bool_:
-        return bool(flag)
     array = as_numbers(0 if flag is None else flag)
     problem = f"{name} from step() must be a bool, but it is {quoted(flag)}"
     if array is None or array.size != 1 or (array.dtype.kind == "f" and array.item() not in (0, 1)):
@@ -53,6 +64,13 @@ def as_flag(flag: object, name: str, notices: Notices) -> bool:
     if flag is None or array.item() not in (0, 1):
         notices.warn(name, problem, f"It counts as {bool(array.item())}; return a bool.")
     return bool(array.item())
+
+
+def as_ends(terminated: object, truncated: object, notices: Notices) -> tuple[bool, bool]:
+    """Both flags of one step."""
+    if type(terminated) in _BOOL_TYPES and type(truncated) in _BOOL_TYPES:
+        return bool(terminated), bool(truncated)
+    return _as_flag(terminated, "terminated", notices), _as_flag(truncated, "truncated", notices)
 
 
 def as_rewards(rewards: object, count: int) -> Array:
@@ -75,13 +93,13 @@ def as_flags(flags: object, name: str, count: int, notices: Notices) -> Array:
         if array is None or array.ndim:
             raise EnvContractError(problem)
         notices.warn(f"{name} shape", problem, "It holds for every env; return one flag for each.")
-        return np.full(count, as_flag(flags, name, notices))
+        return np.full(count, _as_flag(flags, name, notices))
     for odd in array[(array != 0) & (array != 1)].tolist():
-        as_flag(odd, name, notices)
+        _as_flag(odd, name, notices)
     return array.astype(bool).reshape(count)
 
 
-def as_reset_pair(returned: Any, parts: str = "observation, info") -> tuple[Any, Any]:
+def as_reset_pair(returned: object, parts: str = "observation, info") -> tuple[Tree, Tree]:
     """What `reset()` returned. An old Gym env's observation may be a pair itself, so the info is looked at."""
     if type(returned) is tuple and len(returned) == 2 and type(returned[1]) is dict:
         return returned

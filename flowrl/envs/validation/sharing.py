@@ -5,12 +5,12 @@ from __future__ import annotations
 import copy
 import random
 import weakref
-from collections.abc import Mapping
 from multiprocessing.managers import BaseProxy
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
+from flowrl.envs.interfaces import EnvKwargs
 from flowrl.envs.notices import Notices
 from flowrl.errors import ConfigError
 from flowrl.trees import named_leaves
@@ -39,10 +39,10 @@ def core_of(env: object) -> object:
     return getattr(env, "unwrapped", env)
 
 
-def own_kwargs(kwargs: Mapping[str, Any], place: tuple[int, int], notices: Notices) -> dict[str, Any]:
+def own_kwargs(kwargs: EnvKwargs, place: tuple[int, int], notices: Notices) -> EnvKwargs:
     """A deep copy of an env's arguments, for the copy at `place`, which is (worker index, env index)."""
     # Keyed by id, as `deepcopy` keeps what it has copied. What is entered here takes the place of a copy.
-    copies: dict[int, Any] = {}
+    copies: dict[int, object] = {}
     for _, leaf in named_leaves(dict(kwargs)):
         if isinstance(leaf, np.memmap | BaseProxy) or (isinstance(leaf, np.ndarray) and not leaf.flags.writeable):
             copies[id(leaf)] = leaf  # These are made to be shared.

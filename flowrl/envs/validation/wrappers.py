@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import gymnasium as gym
 
-from flowrl.envs.validation.faults import Fault, advice
+from flowrl.envs.interfaces import EnvKwargs
+from flowrl.envs.notices import Notices
 
 _STATISTICS = re.compile(r"(^|_)(rms|running|mean)(_|$)")
 """Names of the attributes in which wrappers keep running statistics, as Gymnasium's do in `obs_rms`."""
@@ -28,25 +29,25 @@ class _Wrapper(NamedTuple):
     keeps_statistics: bool
 
 
-def wrapper_faults(env: object, kwargs: Mapping[str, Any]) -> Iterator[Fault]:
-    """Advice on an env, a vector env or a PettingZoo env that was made with `kwargs`."""
+def warn_of_wrappers(env: object, kwargs: EnvKwargs, notices: Notices) -> None:
+    """Takes an env, a vector env or a PettingZoo env that was made with `kwargs`."""
     for setting in ("reward_clipping", "reward_clip"):  # ale-py's name and EnvPool's.
         if kwargs.get(setting) and isinstance(env, gym.vector.VectorEnv):
-            yield advice(setting, f"{setting} changes rewards, {_REPORTED}", f"Use {_CLIP_REWARDS} instead.")
+            notices.warn(setting, f"{setting} changes rewards, {_REPORTED}", f"Use {_CLIP_REWARDS} instead.")
     for name, changes_rewards, keeps_statistics in _wrappers(env):
         if changes_rewards or _RESCALING.search(name):
             own = _CLIP_REWARDS if "clip" in name.lower() else _NORMALIZE_REWARDS
             remedy = f"If it is there to scale rewards for training, use {own} instead."
-            yield advice(name, f"the wrapper {name} changes rewards, {_REPORTED}", remedy)
+            notices.warn(name, f"the wrapper {name} changes rewards, {_REPORTED}", remedy)
         elif keeps_statistics:
             problem = (
                 f"the wrapper {name} keeps running statistics, which differ for each copy of the env, and which "
                 "evaluation, a resumed run and an exported policy do not get"
             )
-            yield advice(name, problem, f"Remove it, and use {_NORMALIZE_OBS}, or for rewards {_NORMALIZE_REWARDS}.")
+            notices.warn(name, problem, f"Remove it, and use {_NORMALIZE_OBS}, or for rewards {_NORMALIZE_REWARDS}.")
 
 
-def _wrappers(env: Any) -> Iterator[_Wrapper]:
+def _wrappers(env: object) -> Iterator[_Wrapper]:
     """From the outside in, and on into the first env of a vector env."""
     while (inner := _wrapped_by(env)) is not None:
         attributes = getattr(env, "__dict__", {})

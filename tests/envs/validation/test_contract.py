@@ -79,7 +79,7 @@ def test_a_value_in_another_form_keeps_its_value(way, caplog):
 @pytest.mark.parametrize("way", WAYS)
 def test_a_fault_that_does_not_harm_training_is_warned_of_once(way, caplog):
     for parts, message in [
-        ({"space": Dict(a=Discrete(2)), "obs": {"a": 1, "b": 2}}, "keys that its space lacks: 'b'"),
+        ({"space": Dict(a=Discrete(2)), "obs": {"a": 1, "b": 2}}, "keys that its space lacks: b"),
         ({"space": Discrete(2), "obs": 2, "terminated": True}, "is 2, outside"),
         ({"space": MultiBinary(2), "obs": [-1, 1]}, "is [-1, 1], outside"),
         ({"truncated": None}, "truncated from step() must be a bool, but it is None"),

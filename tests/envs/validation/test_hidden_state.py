@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from gymnasium import wrappers
 
-from flowrl.envs.check.single_agent import EnvCheck
+from flowrl.envs.check.single_agent import SingleAgentCheck
 from flowrl.envs.factory import EnvFactory
 from flowrl.envs.remote.multi_agent_host import MultiAgentEnvHost
 from flowrl.errors import ConfigError
@@ -17,7 +17,9 @@ from tests.envs.validation.test_contract import Native
 
 
 def checkup(maker):
-    return EnvCheck(EnvFactory(maker), episodes=1, max_episode_steps=2, max_s=60)
+    check = SingleAgentCheck(EnvFactory(maker))
+    check.play(episodes=1, max_episode_steps=2, max_s=60)
+    return check
 
 
 def test_one_instance_serves_one_copy_at_a_time():

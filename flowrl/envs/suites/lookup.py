@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import re
-from typing import Any
 
 import gymnasium as gym
 
@@ -20,7 +19,7 @@ _EXTRAS = {"gymnasium.envs.box2d": ("Box2D", "box2d"), "gymnasium.envs.mujoco": 
 """By the package of an id's entry point: the module that it needs, and the extra that installs that."""
 
 
-def look_up(name: str) -> Any:
+def look_up(name: str) -> object:
     """A Gymnasium `EnvSpec`, or a class or function that makes envs."""
     module, _, env_id = name.rpartition(":")
     if module:
