@@ -41,7 +41,7 @@ def init_private(cpus: int) -> None:
     """Starts a Ray of this process's own. Without `address="local"` it would join any cluster that it finds."""
     import ray
 
-    options = dict(_NO_STATISTICS)
+    options = {**_NO_STATISTICS, "preload_python_modules": ["flowrl.runtime.embedded.worker_start"]}
     ray.init("local", num_cpus=cpus, include_dashboard=False, logging_level=logging.ERROR, _system_config=options)
 
 

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping
 
 from flowrl.dataflow.actors.executor import Shared
-from flowrl.dataflow.actors.host import Host
+from flowrl.dataflow.actors.host import ActorHost
 from flowrl.runtime.embedded.shielding import unshield_children
 from flowrl.runtime.local_modules import install
 from flowrl.runtime.placement.nodes import own_node
@@ -33,7 +33,7 @@ class ProcessSetup:
     modules: Shared | None
 
 
-class RayHost(Host):
+class RayHost(ActorHost):
     """A host that first makes its process fit for the group's code."""
 
     def __init__(self, label: str, index: int, factory: Shared, restart: int, setup: ProcessSetup) -> None:

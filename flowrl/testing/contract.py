@@ -17,7 +17,7 @@ from flowrl.dataflow.plan.wiring import check_wiring, plan_resources
 from flowrl.dataflow.resource import close_resources
 from flowrl.dataflow.runner.pipeline import StageFailedError
 from flowrl.dataflow.stream import Stream
-from flowrl.dataflow.telemetry import Ledger
+from flowrl.dataflow.telemetry import Telemetry
 from flowrl.errors import ConfigError, FlowrlError
 from flowrl.runs.saving.state import check_storable
 from flowrl.testing.bench import Bench
@@ -98,19 +98,19 @@ class _Trial(Generic[In, Out]):
                 when_yielded.append(fingerprint(output, f"outputs[{len(outputs)}]"))
                 outputs.append(output)
 
-        with self._started("fails after it is saved and restored" if restoring else None) as ledger:
-            collect(bench := Bench(self.stages, ledger))
+        with self._started("fails after it is saved and restored" if restoring else None) as telemetry:
+            collect(bench := Bench(self.stages, telemetry))
             for item in items:
                 if restoring and not bench.finished:
-                    collect(bench := Bench(self.stages, ledger, states=self._save(bench)))
+                    collect(bench := Bench(self.stages, telemetry, states=self._save(bench)))
                 bench.feed(item)
                 collect(bench)
             if restoring and not bench.finished:
-                collect(bench := Bench(self.stages, ledger, states=self._save(bench)))
+                collect(bench := Bench(self.stages, telemetry, states=self._save(bench)))
             bench.end()
             collect(bench)
             states = {name: resource.get_state() for name, resource in self._resources.items()}
-            effects = fingerprint(ledger.counters, "counters") + fingerprint(states, "resources")
+            effects = fingerprint(telemetry.counters, "counters") + fingerprint(states, "resources")
         if problem := difference(given, fingerprint(items, "items")):
             raise self.failure(f"changes its input: {problem}", _COPY_THE_INPUT)
         for index, (output, before) in enumerate(zip(outputs, when_yielded, strict=True)):
@@ -122,23 +122,23 @@ class _Trial(Generic[In, Out]):
 
     def check_flushing(self) -> None:
         """Ends the input after each item in turn, on a restored copy."""
-        with self._started("fails when its input ends early") as ledger:
-            list(bench := Bench(self.stages, ledger))
+        with self._started("fails when its input ends early") as telemetry:
+            list(bench := Bench(self.stages, telemetry))
             for count, item in enumerate(copy.deepcopy(self._items), 1):
-                yielded = {name: node.tally.items_out for name, node in bench.nodes.items()}
+                yielded = {name: node.stats.items_out for name, node in bench.nodes.items()}
                 kept_before = {name: _kept(node.operator.get_state()) for name, node in bench.nodes.items()}
                 bench.feed(item)
                 list(bench)
                 if bench.finished:
                     return  # Stages upstream of a finished one are dropped, not flushed.
-                ending = Bench(self.stages, ledger, states=self._save(bench))
+                ending = Bench(self.stages, telemetry, states=self._save(bench))
                 list(ending)
                 ending.end()
                 list(ending)
                 for name, flushed in ending.nodes.items():
                     # Few operators define held(), so also look for an input that went into the state and stayed.
                     node, kept = bench.nodes[name], _kept(flushed.operator.get_state())
-                    silent = node.tally.items_out == yielded[name] and not flushed.tally.items_out
+                    silent = node.stats.items_out == yielded[name] and not flushed.stats.items_out
                     inputs = [fingerprint(earlier.last, "") for earlier in node.inputs]
                     swallowed = silent and any(kept.count(one) > kept_before[name].count(one) for one in inputs)
                     if not flushed.cancelled and (flushed.operator.held() or swallowed):
@@ -180,11 +180,11 @@ class _Trial(Generic[In, Out]):
         return copy.deepcopy(states)
 
     @contextlib.contextmanager
-    def _started(self, on_error: str | None) -> Iterator[Ledger]:
+    def _started(self, on_error: str | None) -> Iterator[Telemetry]:
         resources = list(self._resources.values())
         start_on(InlineExecutor(), resources)
         try:
-            yield Ledger(self._resources)
+            yield Telemetry(self._resources)
         except StageFailedError as failed:
             error = failed.failure.to_error()
             if "read-only" in failed.failure.summary:

@@ -108,7 +108,7 @@ def _compare(first: list[Fingerprint], found: list[Fingerprint]) -> None:
 @contextlib.contextmanager
 def _without_restart_warnings() -> Iterator[None]:
     def keep(record: logging.LogRecord) -> bool:
-        return "replacing it" not in record.getMessage()
+        return "restart" not in vars(record)
 
     logger = logging.getLogger("flowrl")
     logger.addFilter(keep)

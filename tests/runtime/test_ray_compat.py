@@ -1,6 +1,8 @@
 """These fail when a later Ray moves a private part that flowrl uses."""
 
 import queue
+import signal
+import subprocess
 
 import pytest
 
@@ -39,3 +41,14 @@ def test_rays_private_calls_answer_as_its_public_ones_do(ray):
     assert not ray_compat.in_actor()
     assert ray_compat.free_resources().keys() == {node}
     library.kill(actor)
+
+
+def test_a_users_own_task_on_the_private_ray_can_terminate_what_it_starts(ray):
+    import ray as library
+
+    def start_and_terminate():
+        with subprocess.Popen(["sleep", "30"]) as child:
+            child.terminate()
+            return child.wait()
+
+    assert library.get(library.remote(start_and_terminate).options(num_cpus=0).remote()) == -signal.SIGTERM

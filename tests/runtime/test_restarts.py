@@ -35,7 +35,7 @@ from flowrl import (
     UpdatePriorities,
 )
 from flowrl.dataflow.actors.group import ReplacedError
-from flowrl.dataflow.actors.host import Host
+from flowrl.dataflow.actors.host import ActorHost
 from flowrl.dataflow.actors.inline import InlineExecutor
 from flowrl.runs.handle import start
 from flowrl_plans import PPOConfig, ppo
@@ -87,7 +87,7 @@ def test_every_restart_is_logged_and_counted(caplog):
 
 def test_a_replacement_serves_a_peer_whose_call_overtakes_the_order_to_build():
     made = []
-    host = Host("replay[2]", 2, InlineExecutor().share(lambda *life: made.append(life) or "abc"), restart=1)
+    host = ActorHost("replay[2]", 2, InlineExecutor().share(lambda *life: made.append(life) or "abc"), restart=1)
     assert host.invoke("upper", (), {}) == "ABC"
     assert host.build() is None
     assert made == [(2, 1)]

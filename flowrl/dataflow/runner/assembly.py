@@ -89,9 +89,7 @@ class Assembly:
         for cut, stage in enumerate(stages):
             if isinstance(stage.step, Aggregate):
                 relayed = Stage(stage.name, AggregatorSource(stage.step._aggregators))
-                return RunningAggregatedGather(
-                    ship(stages[:cut]), step, ship((relayed, *stages[cut + 1 :])), *place
-                )
+                return RunningAggregatedGather(ship(stages[:cut]), step, ship((relayed, *stages[cut + 1 :])), *place)
         return (RunningSyncGather if isinstance(step, SyncGather) else RunningAsyncGather)(step, ship(stages), *place)
 
     def _add_merge(self, merge: Merge, name: str, prefix: str, loop: Loop, gates: Gates) -> Node:
