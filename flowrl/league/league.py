@@ -6,7 +6,7 @@ import itertools
 import statistics
 from collections import deque
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from flowrl.dataflow.context import Context
 from flowrl.dataflow.operator import Operator
@@ -17,6 +17,7 @@ from flowrl.league.table import WinTable
 from flowrl.learning.store.policy_store import PolicyStore
 from flowrl.ops.results import EPISODES
 from flowrl.rollout.episodes import Episode
+from flowrl.trees import State
 
 T = TypeVar("T")
 
@@ -120,11 +121,11 @@ class League(Resource):
         self._publish()
         return name
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> State:
         scores = {policy: list(own) for policy, own in self._scores.items()}
         return {"roles": self.roles, "table": self.table.get_state(), "scores": scores, "at": dict(self._snapshot_at)}
 
-    def set_state(self, state: dict[str, Any]) -> None:
+    def set_state(self, state: State) -> None:
         self.table.set_state(state["table"])
         for policy in self.roles.keys() & state["roles"].keys():
             self._scores[policy].extend(state["scores"][policy])

@@ -7,19 +7,25 @@ import contextlib
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable
 
-from flowrl.dataflow.actors.executor import Executor, Shared
+from flowrl.dataflow.actors.executor import Executor
 from flowrl.dataflow.actors.group import ActorGroup, ReplacedError
 from flowrl.dataflow.actors.placement import Placement
 from flowrl.dataflow.actors.stash import Filed
 from flowrl.dataflow.context import Context
 from flowrl.errors import ConfigError, check_count
+from flowrl.league.learner_host import (
+    MOMENTS_PREFIX,
+    START_PREFIX,
+    TARGET_KEY,
+    HostHandle,
+    LearnerHost,
+    Progress,
+    Start,
+)
 from flowrl.learning import devices
 from flowrl.learning.handle import LearnerHandle
-from flowrl.learning.learner import Learner
-from flowrl.learning.store.kinds import Kinds
 from flowrl.learning.store.policy_store import PolicyStore
 from flowrl.learning.trainer import Trainer
 from flowrl.limits import JAX_ACTOR_BYTES, check_processes
@@ -27,36 +33,11 @@ from flowrl.policies.backend import WORKER_ENV_VARS
 from flowrl.policies.policy import Policy
 from flowrl.policies.weights import Weights
 from flowrl.replay.buffer import ReplayBuffer, ReplayHandle, Stored
-from flowrl.replay.by_policy import PolicyShards
 from flowrl.runtime.executor import RayExecutor
 from flowrl.runtime.locality import on_this_machine
+from flowrl.visibility import internal
 
 logger = logging.getLogger("flowrl")
-
-TARGET_KEY = "target"
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Start(Shared):
-    """Where a policy's learner starts from. A running one heeds it only if the generation is new to it."""
-
-    generation: int
-    kind: str
-    seed: int
-    state: Shared | None
-
-    def get(self) -> Self:
-        return self  # It travels as it is, so that Ray can follow the reference in its state.
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self
-
-
-class _Progress(NamedTuple):
-    policy: str
-    generation: int
-    weights: Weights
-    state: Any
 
 
 class LearnerActors(ReplayBuffer, Trainer):
@@ -156,30 +137,32 @@ class LearnerActors(ReplayBuffer, Trainer):
         self._generations: collections.Counter[str] = collections.Counter()
         super().start()
         self._warn_of_idle_gpus()
-        self._entries = self.store._train_elsewhere(self)
+        self._entries = self.store.hand_over(self)
         if set(self.store.roster.trainable) != set(self.policies):
             raise ConfigError(f"{self.name}: the store's trainable policies have changed; make this after adding them")
         for name in self.policies:
-            self._push(name)
+            self.restart_learner(name)
 
-    def factory(self) -> Callable[[int, int], Any]:
+    def factory(self) -> Callable[[int, int], LearnerHost]:
         patterns = self.store.update_settings()
         has_gpus = self.placement.gpus > 0 and not self.executor.inline
         return functools.partial(
-            _LearnerHost, super().factory(), patterns, self.policies, self.save_every_updates, has_gpus
+            LearnerHost, super().factory(), patterns, self.policies, self.save_every_updates, has_gpus
         )
 
     def handle(self) -> ReplayHandle:
-        return _Handle(**{**vars(super().handle()), "homes": self.homes()})
+        return HostHandle(**{**vars(super().handle()), "homes": self.homes()})
 
     def homes(self) -> dict[str, int]:
         return {name: index for index, name in enumerate(self.policies)}
 
-    def receive(self, message: Stored | _Progress) -> None:
+    def receive(self, message: Stored | Progress) -> None:
         if isinstance(message, Stored):
             super().receive(message)
         elif message.generation == self._generations[message.policy]:  # Else the policy has been reset since.
-            self.store._adopt(message.policy, message.weights, None if message.state is None else Filed(message.state))
+            self.store.take_progress(
+                message.policy, message.weights, None if message.state is None else Filed(message.state)
+            )
             self._publish(message.policy, with_start=message.state is not None)
 
     def _warn_of_idle_gpus(self) -> None:
@@ -201,13 +184,15 @@ class LearnerActors(ReplayBuffer, Trainer):
 
         return any(node.total.get("GPU") for node in live_nodes().values())
 
-    def _push(self, name: str) -> None:
+    @internal
+    def restart_learner(self, name: str) -> None:
         if name not in self.policies:
             raise ConfigError(f"the checkpoint trains {name!r}, but {self.name} has only {', '.join(self.policies)}")
         self._generations[name] += 1
         self._publish(name, with_start=True)
 
-    def _pull(self) -> None:
+    @internal
+    def collect_states(self) -> None:
         started = [index for index, member in enumerate(self.members) if not member.ref.starting()]
         for call in [self.call(index, "progress", True) for index in started]:
             with contextlib.suppress(ReplacedError):  # Its last saved state stands.
@@ -218,72 +203,7 @@ class LearnerActors(ReplayBuffer, Trainer):
         assert entry.policy is not None
         if with_start:
             state = None if entry.saved is None else self.executor.stash(entry.saved.get())
-            self.publish(
-                f"start/{name}", _Start(self._generations[name], entry.listing.kind or "", entry.listing.seed, state)
-            )
+            listing = dataclasses.replace(entry.listing, weights_ref=None)  # The state has the weights.
+            self.publish(START_PREFIX + name, Start(self._generations[name], listing, state))
         if entry.policy.moments:
-            self.publish(f"moments/{name}", entry.policy.get_state())
-
-
-class _Handle(ReplayHandle, Trainer):
-    @contextlib.contextmanager
-    def learner_for(self, policy: str, context: Context) -> Iterator[Learner]:
-        host: _LearnerHost = context.actor
-        yield host.learner()
-        context.notify(self, host.progress(False))  # type: ignore[arg-type]
-
-
-class _LearnerHost:
-    """One policy's shard and learner."""
-
-    def __init__(
-        self,
-        make_shards: Callable[[int, int], PolicyShards],
-        patterns: Sequence[Learner],
-        policies: Sequence[str],
-        save_every_updates: int,
-        has_gpus: bool,
-        index: int,
-        restart: int,
-    ) -> None:
-        if has_gpus and index == restart == 0 and not devices.finds_accelerator():
-            logger.warning(
-                "the learners have reserved GPUs, but JAX finds none, so they train on the CPU; install JAX's GPU build"
-            )
-        self._shards = make_shards(index, restart)
-        self._name, self._save_every_updates = policies[index], save_every_updates
-        self._kinds = Kinds()
-        for pattern in patterns:
-            self._kinds.add(pattern)
-        self._kinds.start()
-        self._learner: Learner | None = None
-        self._generation = self._saved_updates = 0
-        self._moments: dict[str, Any] = {}
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._shards, name)
-
-    def receive(self, key: str, value: Any) -> None:
-        if key == TARGET_KEY:
-            self._kinds.keep_target(**value)
-            if self._learner is not None:
-                self._learner.keep_target(**value)
-        elif key == f"moments/{self._name}":
-            self._moments = value
-        elif key == f"start/{self._name}":
-            self._start: _Start = value
-
-    def learner(self) -> Learner:
-        start = self._start
-        if self._learner is None or start.generation != self._generation:
-            policy = self._kinds.new_policy(start.kind, self._name)
-            self._learner = self._kinds.new_learner(start.kind, policy, start.seed, start.state and start.state.get())
-            self._generation, self._saved_updates = start.generation, self._learner.updates
-        self._learner.policy.set_state(self._moments)
-        return self._learner
-
-    def progress(self, with_state: bool) -> _Progress:
-        learner = self.learner()
-        if with_state := with_state or learner.updates - self._saved_updates >= self._save_every_updates:
-            self._saved_updates = learner.updates
-        return _Progress(self._name, self._generation, learner.weights(), learner.get_state() if with_state else None)
+            self.publish(MOMENTS_PREFIX + name, entry.policy.get_state())

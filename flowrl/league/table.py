@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+
+from flowrl.trees import State
 
 FIRST_RATING = 1000.0
 RATING_STEP = 8.0
@@ -45,14 +46,14 @@ class WinTable:
             for other in table.pop(name, {}):
                 del table[other][name]
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> State:
         return {
             "results": {own: {other: list(row[other]) for other in row} for own, row in self.results.items()},
             "win_rates": {own: dict(row) for own, row in self.win_rates.items()},
             "ratings": dict(self.ratings),
         }
 
-    def set_state(self, state: dict[str, Any]) -> None:
+    def set_state(self, state: State) -> None:
         self.results, self.win_rates, self.ratings = state["results"], state["win_rates"], state["ratings"]
 
     def draw(self, columns: Sequence[str]) -> str:

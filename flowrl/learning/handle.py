@@ -30,6 +30,8 @@ class LearnerHandle:
         self.weights_key = weights_key
         self._objective = objective
         self._guards_filler = False
+        self._outputs = jax.jit(functools.partial(_outputs, objective))
+        self._gradients = jax.jit(functools.partial(_gradients, objective), static_argnums=0)
 
     def compile(self, function: Callable[[Module, Batch], Tree]) -> Callable[[Weights, Batch], Tree]:
         """See `Learner.compile`."""
@@ -49,23 +51,6 @@ class LearnerHandle:
             values, metrics = jax.tree.map(np.asarray, self._gradients(True, *arguments))
         return Gradients(self.policy_name, values, metrics, batch.valid_rows, weights.version)
 
-    @functools.cached_property
-    def _outputs(self) -> Callable[[Snapshot, Fields], Fields]:
-        def outputs(at: Snapshot, fields: Fields) -> dict[str, Tree]:
-            evaluated = _evaluate(self._objective, at._replace(target=at.params), fields)
-            return {name: value for step in evaluated.values() for name, value in step.outputs.items()}
-
-        return jax.jit(outputs)
-
-    @functools.cached_property
-    def _gradients(self) -> Callable[[bool, Snapshot, Fields], Tree]:
-        def gradients(guards_filler: bool, at: Snapshot, fields: Fields) -> Tree:
-            objective = dataclasses.replace(self._objective, guards_filler=guards_filler)
-            evaluated = _evaluate(objective, at, fields).items()
-            return {name: step.gradients for name, step in evaluated}, {name: step.metrics for name, step in evaluated}
-
-        return jax.jit(gradients, static_argnums=0)
-
     def __reduce__(self) -> tuple[object, ...]:
         return LearnerHandle, (self.name, self.policy_name, self.weights_key, self._objective)
 
@@ -76,14 +61,23 @@ class LearnerHandle:
         return self.name
 
 
+def _outputs(objective: Objective, at: Snapshot, fields: Fields) -> Fields:
+    evaluated = _evaluate(objective, at._replace(target=at.params), fields)
+    return {name: value for step in evaluated.values() for name, value in step.outputs.items()}
+
+
+def _gradients(objective: Objective, guards_filler: bool, at: Snapshot, fields: Fields) -> Tree:
+    evaluated = _evaluate(dataclasses.replace(objective, guards_filler=guards_filler), at, fields).items()
+    return {name: step.gradients for name, step in evaluated}, {name: step.metrics for name, step in evaluated}
+
+
 def _evaluate(objective: Objective, at: Snapshot, fields: Fields) -> dict[str, Evaluated]:
-    batch = objective.prepared(at, Batch.unchecked(fields))
+    batch = objective.prepared(at, Batch.unchecked(dict(fields)))
     return {name: objective.evaluate(name, at, batch) for name in objective.steps}
 
 
 def _arguments(weights: Weights, batch: Batch, seed: int) -> tuple[Snapshot, Fields]:
     key = np.array([0, seed], np.uint32)
     updates = backend.to_cpu(np.int32(weights.version))  # One array on the CPU keeps the whole call there.
-    return Snapshot(
-        dict(weights.params), None, dict(weights.scales), dict(weights.variables), key, updates
-    ), batch.fields
+    at = Snapshot(dict(weights.params), None, dict(weights.scales), dict(weights.variables), key, updates)
+    return at, batch.fields

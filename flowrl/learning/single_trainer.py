@@ -17,7 +17,7 @@ from flowrl.trees import Tree
 from flowrl.visibility import internal
 
 LearnerLike: TypeAlias = Any
-"""A user's own object with those of a `Learner`'s members that its plan uses."""
+"""A `Trainer`, or a user's own object with those of a `Learner`'s members that its plan uses."""
 
 
 class SingleTrainer(Trainer):
@@ -104,10 +104,11 @@ def as_trainer(learner: object) -> Trainer:
     return learner if isinstance(learner, Trainer) else _Adapter(learner)
 
 
-def check_trainer(step: object, learner: object, *, on_actors: bool = False) -> None:
-    """Raises `ConfigError` unless a stage can take this first. `on_actors` allows one that trains on its actors."""
+def check_trainer(step: object, learner: object, *, on_actors: bool = False) -> LearnerLike:
+    """Returns a stage's first argument, or raises `ConfigError`. `on_actors` allows one that trains on its actors."""
     stage, given = type(step).__name__, type(learner).__name__
     if as_trainer(learner).trains_on_actors and not on_actors:
         raise ConfigError(f"{stage} takes the PolicyStore first, not its {given}")
     if not (hasattr(learner, "keep_target") or (hasattr(learner, "weights") and hasattr(learner, "train"))):
         raise ConfigError(f"{stage} takes a Learner first, not {given}")
+    return learner

@@ -12,7 +12,7 @@ from flowrl.dataflow.operator import Operator
 from flowrl.dataflow.plan.wiring import Site
 from flowrl.errors import ConfigError, WiringError, check_count
 from flowrl.learning.gradients import Gradients
-from flowrl.learning.single_trainer import as_trainer, check_trainer
+from flowrl.learning.single_trainer import LearnerLike, as_trainer, check_trainer
 from flowrl.learning.trainer import Trainer
 from flowrl.losses.no_target import NoTargetError
 from flowrl.ops.results import TrainResult, expect
@@ -159,9 +159,8 @@ class ApplyGradients(Trains[Gradients]):
         yield self.report(learner, metrics, rows=item.rows, updates_before=before, version=item.weights_version)
 
 
-def _one_update_per_batch(step: object, learner: Trainer) -> Trainer:
-    check_trainer(step, learner)
-    for one in as_trainer(learner).update_settings():
+def _one_update_per_batch(step: object, learner: LearnerLike) -> LearnerLike:
+    for one in as_trainer(check_trainer(step, learner)).update_settings():
         if (one.epochs, one.minibatches) != (1, 1):
             raise ConfigError(
                 f"{type(step).__name__} makes one update for each batch, but {one!r} has epochs={one.epochs} "

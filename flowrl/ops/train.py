@@ -76,8 +76,7 @@ class TrainOneStep(Trains[Batch]):
     advice = "train less for each env step (epochs, rows_per_env_step), or use larger batches or a GPU"
 
     def __init__(self, learner: Trainer) -> None:
-        check_trainer(self, learner, on_actors=True)
-        self.learner = learner
+        self.learner = check_trainer(self, learner, on_actors=True)
         self.driver_only = not as_trainer(learner).trains_on_actors
 
     def check(self, site: Site) -> None:
@@ -118,8 +117,7 @@ class UpdateTargetNetwork(Operator[TrainResult, TrainResult]):
     reads_only = True
 
     def __init__(self, learner: Trainer, *, every_updates: int = 1, tau: float = 1.0) -> None:
-        check_trainer(self, learner, on_actors=True)
-        self.learner = learner
+        self.learner = check_trainer(self, learner, on_actors=True)
         self.every_updates = check_count("UpdateTargetNetwork", "every_updates", every_updates)
         self.tau = check_fraction("UpdateTargetNetwork", "tau", check_positive("UpdateTargetNetwork", "tau", tau))
 
@@ -140,7 +138,7 @@ class UpdateTargetNetwork(Operator[TrainResult, TrainResult]):
         yield item
 
 
-def require_training(site: Site, learner: Trainer) -> None:
+def require_training(site: Site, learner: object) -> None:
     """Refuses a stage that follows a learner which no stage of the plan can train."""
     holders = [other for other in site.plan if other.actors is None and learner in other.step.uses()]
     on_actors = [other.step.learner for other in site.plan if isinstance(other.step, TrainOneStep) and other.actors]

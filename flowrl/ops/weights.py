@@ -35,8 +35,7 @@ class BroadcastWeights(Operator[T, T]):
     advice = "raise its every_updates"
 
     def __init__(self, learner: Trainer, workers: ActorGroup, *, every_updates: int = 1) -> None:
-        check_trainer(self, learner)
-        self.learner = learner
+        self.learner = check_trainer(self, learner)
         if not isinstance(workers, ActorGroup):
             raise ConfigError(f"BroadcastWeights(learner, workers) takes workers, not {type(workers).__name__}")
         self.workers = workers

@@ -5,16 +5,17 @@ from __future__ import annotations
 import io
 import pickle
 from collections.abc import Mapping
-from typing import Any
 
 import cloudpickle
 
 from flowrl.dataflow.actors.executor import ActorRef
-from flowrl.dataflow.context import Context, derive_seed
+from flowrl.dataflow.context import Context, Item, derive_seed
 from flowrl.dataflow.plan.step import Stages, Step, walk
 from flowrl.dataflow.resource import Resource
 from flowrl.dataflow.runner.pipeline import NOTHING, Node, Pipeline
 from flowrl.dataflow.telemetry import Envelope, Facts
+from flowrl.learning.single_trainer import LearnerLike
+from flowrl.trees import State
 
 
 class Bench:
@@ -25,10 +26,10 @@ class Bench:
         stages: Stages,
         facts: Facts,
         *,
-        states: Mapping[str, Any] | None = None,
-        handles: Mapping[str, Any] | None = None,
+        states: Mapping[str, State] | None = None,
+        handles: Mapping[str, Resource] | None = None,
         uses: Mapping[str, list[str]] | None = None,
-        published: Mapping[str, Any] | None = None,
+        published: Mapping[str, object] | None = None,
     ) -> None:
         def make_context(name: str, step: Step) -> Context:
             if handles is None or uses is None:
@@ -62,13 +63,15 @@ class Bench:
                 return value.name if isinstance(value, Resource) and resources.get(value.name) is value else None
 
         class Unpacker(pickle.Unpickler):
-            def persistent_load(self, name: str) -> Any:
+            def persistent_load(self, name: str) -> object:
                 return handles[name]
 
         Packer(io.BytesIO()).dump(handles)
         packed = io.BytesIO()
         Packer(packed).dump(stages)
-        learners: list[Any] = [r for r in resources.values() if hasattr(r, "weights_key") and hasattr(r, "weights")]
+        learners: list[LearnerLike] = [
+            r for r in resources.values() if hasattr(r, "weights_key") and hasattr(r, "weights")
+        ]
         return cls(
             Unpacker(io.BytesIO(packed.getvalue())).load(),
             Envelope(),
@@ -82,7 +85,7 @@ class Bench:
         """Whether the stages want no more input."""
         return self._entry.cancelled
 
-    def feed(self, item: Any) -> None:
+    def feed(self, item: Item) -> None:
         self._pipeline.push(self._entry, [item])
 
     def end(self) -> None:
@@ -92,7 +95,7 @@ class Bench:
         """Iterates over the outputs that are due."""
         return self
 
-    def __next__(self) -> Any:
+    def __next__(self) -> Item:
         if (item := self._pipeline.pump()) is NOTHING:
             raise StopIteration
         return item

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import types
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from flowrl.learning.gradients import Gradients
 from flowrl.learning.single_trainer import SingleTrainer
 from flowrl.policies.weights import Weights
 from flowrl.testing.batches import check_batch
-from flowrl.trees import named_leaves
+from flowrl.trees import State, Tree, named_leaves
 
 LEARNING_RATE = 0.5
 
@@ -64,7 +64,7 @@ class FakeLearner(Resource, SingleTrainer):
         self.updates = 0
         self.batches: list[Batch] = []
 
-    def train(self, batch: Batch) -> tuple[dict[str, float], dict[str, Any]]:
+    def train(self, batch: Batch) -> tuple[dict[str, float], dict[str, Tree]]:
         """Checks a batch, and makes one update for each of its blocks. Returns the metrics and the outputs."""
         weights = self.weights()
         gradients = self.gradients(weights, batch)
@@ -97,7 +97,7 @@ class FakeLearner(Resource, SingleTrainer):
             raise AssertionError(f"{self.name} is not running here; on a worker, use context.weights({self.name})")
         return Weights(self.updates, {"w": np.float64(self.w)}, {})
 
-    def outputs(self, weights: Weights, batch: Batch) -> dict[str, Any]:
+    def outputs(self, weights: Weights, batch: Batch) -> dict[str, Tree]:
         """Each row's `td_error` at these weights."""
         check_batch(batch)
         return {"td_error": np.where(batch.valid, batch.reward - weights.params["w"], 0)}
@@ -118,10 +118,10 @@ class FakeLearner(Resource, SingleTrainer):
         handle.policy = self.policy.handle()
         return handle
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> State:
         return {"w": self.w, "updates": self.updates}
 
-    def set_state(self, state: dict[str, Any]) -> None:
+    def set_state(self, state: State) -> None:
         self.w, self.updates = float(state["w"]), int(state["updates"])
 
     def _check_version(self, version: int) -> None:

@@ -90,7 +90,7 @@ def test_a_league_with_five_snapshots_resumes_whole_from_its_first_config(tmp_pa
     assert 10 < figures["wins"] < 30
 
 
-@pytest.mark.parametrize("executor", ["inline", "ray"])
+@pytest.mark.parametrize("executor", ["inline", pytest.param("ray", marks=pytest.mark.slow)])
 def test_a_lost_learner_comes_back_from_its_last_saved_state_and_the_other_goes_on(executor, request):
     if executor == "ray":
         request.getfixturevalue("ray")

@@ -10,7 +10,7 @@ import logging
 import types
 import weakref
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Protocol
 
 from flowrl.dataflow.actors.executor import Executor, Shared
 from flowrl.dataflow.actors.group import ActorGroup
@@ -18,13 +18,14 @@ from flowrl.dataflow.actors.inline import InlineExecutor
 from flowrl.dataflow.actors.stash import Filed
 from flowrl.errors import ConfigError, suggest
 from flowrl.learning import fitting
-from flowrl.learning.learner import Learner
 from flowrl.learning.store.kinds import Kinds
 from flowrl.learning.store.learner_cache import Entry, LearnerCache
 from flowrl.policies.moments import Moments
 from flowrl.policies.policy import Policy
 from flowrl.policies.roster import LISTING_PREFIX, MATCH_DATA_KEY, Listing, Policies
 from flowrl.policies.weights import Weights
+from flowrl.trees import State
+from flowrl.visibility import internal
 
 logger = logging.getLogger("flowrl")
 
@@ -32,10 +33,10 @@ logger = logging.getLogger("flowrl")
 class RemoteLearners(Protocol):
     """Actors that train a store's policies in its place."""
 
-    def _push(self, name: str) -> None:
+    def restart_learner(self, name: str) -> None:
         """Makes a policy's learner start again from what the store has."""
 
-    def _pull(self) -> None:
+    def collect_states(self) -> None:
         """Hands every learner's current state to the store."""
 
 
@@ -47,10 +48,11 @@ class PolicyIndex(Policies):
         self.cache_size = cache_size
         self.updates = self.target_updates = 0
         self._kinds = kinds
+        self._home: Executor = InlineExecutor()  # Where the weights lie that workers fetch.
         self._declared: dict[str, Listing] = {}  # What each run begins with.
         self._entries: dict[str, Entry] = {}
-        self._match_data: Mapping[str, Any] = {}
-        self._first_match_data: Mapping[str, Any] = {}
+        self._match_data: Mapping[str, State] = {}
+        self._first_match_data: Mapping[str, State] = {}
 
     @property
     def kinds(self) -> Mapping[str, Policy]:
@@ -58,12 +60,12 @@ class PolicyIndex(Policies):
         return self._kinds.policies
 
     @property
-    def match_data(self) -> Mapping[str, Any]:
+    def match_data(self) -> Mapping[str, State]:
         """What `match` gets as `roster.data`. Assign to it; workers get it with their next request, and it is saved."""
         return types.MappingProxyType(self._match_data)
 
     @match_data.setter
-    def match_data(self, data: Mapping[str, Any]) -> None:
+    def match_data(self, data: Mapping[str, State]) -> None:
         self._match_data = copy.deepcopy(dict(data))
         if self.running:
             self._announce(MATCH_DATA_KEY)
@@ -73,12 +75,12 @@ class PolicyIndex(Policies):
     def start(self) -> None:
         self.updates = self.target_updates = 0
         self._entries, self._removed = {}, set[str]()
-        self._cache = LearnerCache(self.cache_size, self._make_learner, self._listing)
+        self._cache = LearnerCache(self.cache_size, self._kinds, self._listing)
         self._changes: dict[str, int] = {}  # Oldest first.
         self._serials, self._numbers = itertools.count(1), itertools.count()
         self._sent: weakref.WeakKeyDictionary[ActorGroup, int] = weakref.WeakKeyDictionary()
-        self._home: Executor = InlineExecutor()
-        self._elsewhere: RemoteLearners | None = None
+        self._home = InlineExecutor()
+        self._remote: RemoteLearners | None = None
         self._target_every_updates: int | None = None
         self._kinds.start()
         self.match_data = self._first_match_data
@@ -86,8 +88,7 @@ class PolicyIndex(Policies):
             self._enter(name, listing)
 
     def close(self) -> None:
-        if hasattr(self, "_home") and not self._home.inline:
-            home = self._home
+        if not (home := self._home).inline:
             try:
                 with contextlib.suppress(Exception):  # Ray may be gone, and the run's outcome must not be hidden.
                     self._move_to(InlineExecutor())
@@ -95,7 +96,9 @@ class PolicyIndex(Policies):
                 home.close()
 
     def publish(self, workers: ActorGroup) -> None:
-        self._reach(workers.executor)
+        if self._home.inline and not workers.executor.inline:  # Actors cannot fetch weights from the driver's disk.
+            workers.executor.open()
+            self._move_to(workers.executor)
         sent = self._sent.get(workers, 0)
         for key in list(itertools.takewhile(lambda key: self._changes[key] > sent, reversed(self._changes)))[::-1]:
             workers.publish(key, self._value(key))
@@ -104,30 +107,26 @@ class PolicyIndex(Policies):
     def forget(self, workers: ActorGroup) -> None:
         self._sent.pop(workers, None)
 
-    def _reach(self, executor: Executor) -> None:
-        """Puts the weights where this executor's actors can fetch them: from disk into Ray's object store."""
-        if self._home.inline and not executor.inline:
-            executor.open()
-            self._move_to(executor)
-
     def receive(self, message: tuple[str, dict[str, Moments]]) -> None:
         if (entry := self._entries.get(message[0])) is not None and entry.policy is not None:
             entry.policy.receive(message[1])
 
-    def _train_elsewhere(self, learners: RemoteLearners) -> Mapping[str, Entry]:
+    @internal
+    def hand_over(self, learners: RemoteLearners) -> Mapping[str, Entry]:
         """Hands the trainable policies over to learner actors. Returns the entries, as they go on changing."""
-        self._elsewhere = learners
+        self._remote = learners
         return self._entries
 
-    def _adopt(self, name: str, weights: Weights, saved: Shared | None) -> None:
+    @internal
+    def take_progress(self, name: str, weights: Weights, saved: Shared | None) -> None:
         """Takes a learner actor's newest weights, and perhaps its whole state."""
         self._list(name, weights)
         self._advance(name, weights.version)
         self._entries[name].saved = saved or self._entries[name].saved
 
-    def get_state(self) -> dict[str, Any]:
-        if self._elsewhere is not None:
-            self._elsewhere._pull()
+    def get_state(self) -> State:
+        if self._remote is not None:
+            self._remote.collect_states()
         return {
             "policies": [self._saved(name, entry) for name, entry in self._entries.items()],
             "removed": sorted(self._removed),
@@ -135,7 +134,7 @@ class PolicyIndex(Policies):
             "match_data": self._match_data,
         }
 
-    def check_state(self, state: dict[str, Any]) -> None:
+    def check_state(self, state: State) -> None:
         for saved in [saved for saved in state["policies"] if saved["kind"] is not None]:
             try:
                 kind = self.kinds[self._kinds.choose(saved["kind"])]
@@ -147,7 +146,7 @@ class PolicyIndex(Policies):
             except ConfigError as error:
                 raise ConfigError(f"the policy {saved['name']!r}: {error}") from error
 
-    def set_state(self, state: dict[str, Any]) -> None:
+    def set_state(self, state: State) -> None:
         """The saved policies come first, and then any that the plan has gained since."""
         names = {saved["name"] for saved in state["policies"]}
         gained = {name: entry.listing for name, entry in self._entries.items() if name not in names}
@@ -163,18 +162,20 @@ class PolicyIndex(Policies):
             logger.warning("%s: these are not in the checkpoint, and start fresh: %s", self.name, ", ".join(fresh))
         self.updates, self.match_data = state["updates"], state["match_data"]
 
-    def _saved(self, name: str, entry: Entry) -> dict[str, Any]:
+    def _saved(self, name: str, entry: Entry) -> State:
         listing = self._listing(name)
         return {
             "name": name,
-            **{key: getattr(listing, key) for key in ("kind", "trainable", "seed")},
+            "kind": listing.kind,
+            "trainable": listing.trainable,
+            "seed": listing.seed,
             "updates": entry.updates,
             "moments": None if entry.policy is None else entry.policy.get_state(),
             "weights": None if listing.weights_ref is None else vars(listing.weights_ref.get()),
             "learner": self._cache.state(name, entry),
         }
 
-    def _restore(self, saved: Mapping[str, Any]) -> None:
+    def _restore(self, saved: State) -> None:
         name = saved["name"]
         if saved["kind"] is None:
             if (declared := self._declared.get(name)) is not None and declared.script is not None:
@@ -190,7 +191,7 @@ class PolicyIndex(Policies):
         assert entry.policy is not None
         entry.policy.set_state(saved["moments"])
         entry.updates, entry.saved = saved["updates"], None if saved["learner"] is None else Filed(saved["learner"])
-        self._tell_elsewhere(name)
+        self._restart_remote(name)
 
     def _entry(self, name: str) -> Entry:
         if name not in self._entries:
@@ -202,7 +203,7 @@ class PolicyIndex(Policies):
         policy = None if listing.kind is None else self._kinds.new_policy(listing.kind, name)
         entry = self._entries[name] = Entry(dataclasses.replace(listing, number=number), policy)
         self._announce(LISTING_PREFIX + name)
-        self._tell_elsewhere(name)
+        self._restart_remote(name)
         return entry
 
     def _drop(self, name: str) -> None:
@@ -211,9 +212,9 @@ class PolicyIndex(Policies):
         self._removed.add(name)
         self._announce(LISTING_PREFIX + name)
 
-    def _tell_elsewhere(self, name: str) -> None:
-        if self._elsewhere is not None and self._entries[name].listing.trainable:
-            self._elsewhere._push(name)
+    def _restart_remote(self, name: str) -> None:
+        if self._remote is not None and self._entries[name].listing.trainable:
+            self._remote.restart_learner(name)
 
     def _advance(self, name: str, updates: int) -> None:
         entry = self._entries[name]
@@ -245,7 +246,7 @@ class PolicyIndex(Policies):
             if entry.listing.weights_ref is not None:
                 self._list(name, entry.listing.weights_ref.get())
 
-    def _value(self, key: str) -> Any:
+    def _value(self, key: str) -> object:
         name = key.removeprefix(LISTING_PREFIX)
         return self._match_data if key == MATCH_DATA_KEY else self._listing(name) if name in self._entries else None
 
@@ -258,7 +259,3 @@ class PolicyIndex(Policies):
     def _note(self, key: str) -> None:
         self._changes.pop(key, None)
         self._changes[key] = next(self._serials)
-
-    def _make_learner(self, entry: Entry, state: Any) -> Learner:
-        assert entry.policy is not None
-        return self._kinds.new_learner(entry.listing.kind or "", entry.policy, entry.listing.seed, state)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
+from flowrl.dataflow.actors.executor import Shared
 from flowrl.dataflow.context import Context
 from flowrl.errors import ConfigError, suggest
 from flowrl.learning.handle import LearnerHandle
@@ -14,7 +14,7 @@ from flowrl.learning.learner import Learner
 from flowrl.learning.trainer import Trainer
 from flowrl.policies.exploration import Exploration
 from flowrl.policies.policy import Policy
-from flowrl.policies.roster import LISTING_PREFIX, Match
+from flowrl.policies.roster import LISTING_PREFIX, Listing, Match
 from flowrl.policies.weights import Weights
 
 
@@ -70,10 +70,11 @@ class Kinds:
         policy.name = name
         return policy
 
-    def new_learner(self, kind: str, policy: Policy, seed: int, state: Any) -> Learner:
-        if kind not in self._compiled:
+    def new_learner(self, listing: Listing, policy: Policy, saved: Shared | None) -> Learner:
+        """A learner with the saved state, or else with the listing's first weights."""
+        if (kind := listing.kind) not in self._compiled:
             raise ConfigError(f"{policy.name!r} cannot be trained, because the store has no Learner for {kind!r}")
-        return self._compiled[kind].like(policy, seed, state)
+        return self._compiled[kind].like(policy, listing.seed, None if saved is None else saved.get())
 
 
 @dataclasses.dataclass(kw_only=True)

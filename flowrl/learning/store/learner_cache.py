@@ -5,13 +5,14 @@ from __future__ import annotations
 import collections
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 from flowrl.dataflow.actors.executor import Shared
 from flowrl.dataflow.actors.stash import Filed
 from flowrl.learning.learner import Learner
+from flowrl.learning.store.kinds import Kinds
 from flowrl.policies.policy import Policy
 from flowrl.policies.roster import Listing
+from flowrl.trees import State
 
 
 @dataclasses.dataclass
@@ -36,23 +37,24 @@ class LearnerCache:
 
     Args:
         size: How many.
-        make: Makes an entry's learner, from a saved state if there is one.
+        kinds: What makes the learners.
         on_evict: Is told of an entry while its learner is still at hand.
 
     Attributes:
         counts: Its loads and evictions.
     """
 
-    def __init__(self, size: int, make: Callable[[Entry, Any], Learner], on_evict: Callable[[str], object]) -> None:
+    def __init__(self, size: int, kinds: Kinds, on_evict: Callable[[str], object]) -> None:
         self.counts: collections.Counter[str] = collections.Counter()
         self.held: collections.OrderedDict[str, tuple[Entry, Learner]] = collections.OrderedDict()
-        self._size, self._make, self._on_evict = size, make, on_evict
+        self._size, self._kinds, self._on_evict = size, kinds, on_evict
 
     def take(self, name: str, entry: Entry) -> Learner:
         if name not in self.held:
             while len(self.held) >= self._size:
                 self.evict(next(iter(self.held)))
-            self.held[name] = entry, self._make(entry, None if entry.saved is None else entry.saved.get())
+            assert entry.policy is not None
+            self.held[name] = entry, self._kinds.new_learner(entry.listing, entry.policy, entry.saved)
             entry.saved = None
             self.counts["policy_loads"] += 1
         self.held.move_to_end(name)
@@ -65,7 +67,7 @@ class LearnerCache:
         del self.held[name]  # Only now, so that a full disk loses nothing.
         self.counts["policy_evictions"] += 1
 
-    def state(self, name: str, entry: Entry) -> Any:
+    def state(self, name: str, entry: Entry) -> State:
         """A learner's state, wherever it is. It changes nothing in the cache."""
         if name in self.held:
             return self.held[name][1].get_state()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Self
 
 from flowrl.dataflow.actors.group import ActorGroup
 from flowrl.dataflow.actors.stash import Filed
@@ -85,7 +85,7 @@ class PolicyStore(PolicyIndex, Trainer):
         self._check_new(name, self._entries if self.running else self._declared)
         if not self.running:
             self._declared[name] = listing
-        elif listing.trainable and self._elsewhere is not None:
+        elif listing.trainable and self._remote is not None:
             raise ConfigError(f"{name!r} would have no learner actor; add trainable policies before the run starts")
         else:
             self._enter(name, listing)
@@ -106,7 +106,7 @@ class PolicyStore(PolicyIndex, Trainer):
         if not self.running:
             if self._declared.pop(name, None) is None:
                 raise ConfigError(f"{self.name} has no policy {name!r}; {suggest(name, self._declared)}")
-        elif self._entry(name).listing.trainable and self._elsewhere is not None:
+        elif self._entry(name).listing.trainable and self._remote is not None:
             raise ConfigError(f"{name!r} has a learner actor, so it cannot be removed during the run")
         else:
             self._drop(name)
@@ -173,9 +173,9 @@ class PolicyStore(PolicyIndex, Trainer):
 
     def loss_for(self, policy: str, context: Context) -> tuple[LearnerHandle, Weights] | None:
         entry = self._entries.get(policy)
-        if entry is None or not entry.listing.trainable or entry.listing.kind not in self._kinds.learners:
+        if entry is None or not entry.listing.trainable or (kind := entry.listing.kind) not in self._kinds.learners:
             return None
-        return self._kinds.learners[entry.listing.kind or ""].shared_handle, self.weights(policy)
+        return self._kinds.learners[kind].shared_handle, self.weights(policy)
 
     def weights_for(self, policy: str) -> Weights:
         return self.weights(policy)
@@ -238,7 +238,7 @@ class PolicyStore(PolicyIndex, Trainer):
         return [{**own, "learner": None} for own in policies if own["name"] in names and own["weights"] is not None]
 
     @internal
-    def init_from(self, policies: Sequence[Mapping[str, Any]]) -> None:
+    def init_from(self, policies: Sequence[State]) -> None:
         """Takes only the weights and normalizers of some saved policies."""
         for saved in policies:
             name, weights = saved["name"], Weights(0, saved["weights"]["params"], saved["weights"]["scales"])
@@ -249,9 +249,9 @@ class PolicyStore(PolicyIndex, Trainer):
             entry.policy.set_state(to_start_from(name, saved["moments"], updates))
             self._list(name, weights)
             if entry.listing.trainable and entry.listing.kind in self._kinds.learners:
-                fresh = self._make_learner(entry, None).get_state()
+                fresh = self._kinds.new_learner(entry.listing, entry.policy, None).get_state()
                 entry.saved = Filed({**fresh, "params": weights.params, "target": None, "scales": weights.scales})
-            self._tell_elsewhere(name)
+            self._restart_remote(name)
 
     def _check_new(self, name: str, taken: Mapping[str, Entry | Listing]) -> None:
         if not isinstance(name, str) or not name or "/" in name:

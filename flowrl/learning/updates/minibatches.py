@@ -15,7 +15,7 @@ from flowrl.batch import Batch
 from flowrl.errors import ConfigError
 from flowrl.trees import Array, Tree, map_leaves
 
-Fields: TypeAlias = dict[str, Tree]
+Fields: TypeAlias = Mapping[str, Tree]
 """A batch's fields, or a loss's outputs, by name."""
 
 Order: TypeAlias = NDArray[np.int32]
@@ -107,7 +107,7 @@ def checked_layout(
     return layout
 
 
-def split(fields: Mapping[str, Tree], blocks: int, devices: int) -> Fields:
+def split(fields: Fields, blocks: int, devices: int) -> Fields:
     """The fields as [device, block, T, columns, ...], padded with filler so that the devices get as many."""
 
     def split_leaf(leaf: Array) -> Array:

@@ -117,7 +117,9 @@ class Objective:
         return metric if len(self.steps) == 1 else f"{step}_{metric}"
 
     def context(self, at: Snapshot, use: int, axis_name: str | None) -> LossContext:
-        key = jax.random.fold_in(jax.random.wrap_key_data(at.key), at.updates * (len(self.steps) + 1) + use)
+        key = jax.random.fold_in(
+            jax.random.wrap_key_data(jnp.asarray(at.key)), at.updates * (len(self.steps) + 1) + use
+        )
         return LossContext(
             key=key,
             updates=at.updates,

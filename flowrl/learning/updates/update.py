@@ -204,7 +204,7 @@ class Update:
         rows = self.devices.total(batch.valid.sum())
         any_rows = layout.dense or rows > 0
         sums, happened = {}, any_rows
-        outputs: Fields = {}
+        outputs: dict[str, jax.Array] = {}
         for name in self.objective.steps:
             evaluated = self.objective.evaluate(name, state.snapshot(scales), batch, self.devices.axis_name)
             run = any_rows & self._is_due(state, name)
@@ -241,7 +241,7 @@ class UpdateByUpdate(Update):
 
 def _batch(fields: Fields, dense: bool) -> Batch:
     """A constant `valid` lets XLA drop every mask."""
-    return Batch.unchecked({**fields, "valid": jnp.ones_like(fields["valid"])} if dense else fields)
+    return Batch.unchecked({**fields, "valid": jnp.ones_like(fields["valid"])} if dense else dict(fields))
 
 
 def _where(condition: Flag, new: jax.Array, old: jax.Array) -> jax.Array:
