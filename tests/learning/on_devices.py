@@ -13,6 +13,8 @@ import optax
 from gymnasium.spaces import Box, Discrete
 
 import flowrl
+from flowrl.learning.local_devices import local_devices
+from flowrl.learning.updates.update import TrainState
 from tests.plans.toys import PLANS, Linear, compilations, counters, linear_for, make_plan
 
 COUNTS = (1, 2, 4)
@@ -78,7 +80,25 @@ def run_plan(name, count):
     return {"values": (results, jax.device_get(state.params)), "devices": len(state.params["actor"].devices())}
 
 
+def move_arrays(count):
+    """What `Devices` does outside its compiled function."""
+    devices, batch = local_devices(count), make_batch(1)
+    state = devices.place(TrainState({"w": np.arange(3.0)}, None, {}, {}, np.zeros(2, np.uint32), np.int32(0)))
+    transferred = devices.transfer(batch)
+    changed = transferred.replace(reward=batch.reward + 1)
+    return {
+        "kind": type(devices).__name__,
+        "state_copies": [shard.data.tolist() for shard in state.params["w"].addressable_shards],
+        "writeable": devices.to_host(state.params)["w"].flags.writeable,
+        "arranged": devices.arrange(batch)["reward"],
+        "transferred": np.asarray(devices.fields(transferred)["reward"]),
+        "batch_devices": len(devices.fields(transferred)["reward"].devices()),
+        "changed": devices.fields(changed)["reward"],
+    }
+
+
 if __name__ == "__main__":
     results = {(case, count): run(case, count) for case in CASES for count in COUNTS}
     results |= {(name, count): run_plan(name, count) for name in PLANS for count in (1, 4)}
+    results |= {("arrays", count): move_arrays(count) for count in COUNTS}
     pathlib.Path(sys.argv[1]).write_bytes(pickle.dumps(results))

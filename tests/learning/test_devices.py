@@ -1,3 +1,5 @@
+"""What every `Devices` must do: `Jit` with one device, and `Pmap` with two and four."""
+
 import os
 import pickle
 import subprocess
@@ -43,6 +45,22 @@ def test_a_plan_trains_the_same_on_four_devices_as_on_one(results, name):
 def test_outputs_come_back_in_row_order(results, count):
     outputs = results["row_minibatches", count]["values"]["outputs"]
     assert_array_equal(outputs["reward"], np.nan_to_num(make_batch(1).reward))
+
+
+@pytest.mark.parametrize("count", COUNTS)
+def test_each_device_gets_the_whole_state_and_the_host_a_read_only_copy(results, count):
+    moved = results["arrays", count]
+    assert moved["kind"] == ("Jit" if count == 1 else "Pmap")
+    assert (moved["state_copies"], moved["writeable"]) == ([[0, 1, 2]] * count, False)
+
+
+@pytest.mark.parametrize("count", COUNTS)
+def test_a_transferred_batch_brings_its_copies_until_it_is_changed(results, count):
+    moved = results["arrays", count]
+    assert moved["batch_devices"] == count
+    assert_array_equal(moved["transferred"], moved["arranged"])
+    real = moved["arranged"] != 0  # The rest is padding.
+    assert_array_equal(moved["changed"][real], moved["arranged"][real] + 1)
 
 
 def test_only_the_first_call_compiles(results):
