@@ -74,6 +74,7 @@ class Learner(Resource, SingleTrainer):
     """
 
     policy: Policy
+    holds_weights = True
 
     def __init__(
         self,

@@ -12,7 +12,7 @@ from flowrl.dataflow.context import Context
 from flowrl.errors import ConfigError
 from flowrl.learning.gradients import Gradients
 from flowrl.learning.trainer import PolicyLearner, PolicyLoss, Trainer, UpdateSettings
-from flowrl.policies.weights import Weights
+from flowrl.policies.weights import Weights, weights_key
 from flowrl.trees import Tree
 from flowrl.visibility import internal
 
@@ -45,7 +45,7 @@ class SingleTrainer(Trainer):
     @internal
     def weights_key(self) -> str:
         """The key under which its weights are published to workers."""
-        return f"weights/{self.policy.name}"
+        return weights_key(self.policy.name)
 
     def learner_for(self, policy: str, context: Context) -> contextlib.AbstractContextManager[PolicyLearner]:
         return contextlib.nullcontext(self)

@@ -13,7 +13,7 @@ from flowrl.dataflow.resource import Resource
 from flowrl.errors import ConfigError
 from flowrl.learning.gradients import Gradients
 from flowrl.learning.saved_policies import SavedPolicies
-from flowrl.policies.weights import Weights
+from flowrl.policies.weights import Weights, weights_key
 from flowrl.trees import Tree
 from flowrl.visibility import internal, internal_attributes
 
@@ -116,7 +116,7 @@ class Trainer:
     def send_weights(self, workers: ActorGroup) -> None:
         """Lets the workers' next requests carry the current weights."""
         for name in self.named_policies():
-            workers.publish(f"weights/{name}", self.weights_for(name))
+            workers.publish(weights_key(name), self.weights_for(name))
 
     def keep_target(self, *, every_updates: int, tau: float) -> None:
         """From now on, moves each policy's target network `tau` of the way after every `every_updates` of its updates.

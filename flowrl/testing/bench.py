@@ -13,7 +13,7 @@ from flowrl.dataflow.context import Context, Item, derive_seed
 from flowrl.dataflow.plan.step import Stages, Step, walk
 from flowrl.dataflow.resource import Resource
 from flowrl.dataflow.runner.pipeline import NOTHING, Node, Pipeline
-from flowrl.dataflow.telemetry import Envelope, Facts
+from flowrl.dataflow.telemetry import TelemetryBuffer, TelemetrySink
 from flowrl.learning.single_trainer import LearnerLike
 from flowrl.trees import State
 
@@ -24,7 +24,7 @@ class Bench:
     def __init__(
         self,
         stages: Stages,
-        facts: Facts,
+        telemetry: TelemetrySink,
         *,
         states: Mapping[str, State] | None = None,
         handles: Mapping[str, Resource] | None = None,
@@ -37,7 +37,7 @@ class Bench:
             else:
                 resources, shard = {used: handles[used] for used in uses[name]}, 0
             seed = derive_seed(0, name)
-            return Context(name, seed=seed, facts=facts, resources=resources, shard=shard, published=published)
+            return Context(name, seed=seed, telemetry=telemetry, resources=resources, shard=shard, published=published)
 
         self._pipeline = pipeline = Pipeline(make_context, shared=(handles or {}).values())
         self._entry = pipeline.add_junction("the input")
@@ -74,7 +74,7 @@ class Bench:
         ]
         return cls(
             Unpacker(io.BytesIO(packed.getvalue())).load(),
-            Envelope(),
+            TelemetryBuffer(),
             handles=handles,
             uses={name: [used.name for used in step.uses()] for name, step in walk(stages)},
             published={learner.weights_key: learner.weights() for learner in learners},

@@ -11,7 +11,7 @@ from flowrl.batch import DEFAULT_POLICY, Batch
 from flowrl.dataflow.resource import Resource
 from flowrl.learning.gradients import Gradients
 from flowrl.learning.single_trainer import SingleTrainer
-from flowrl.policies.weights import Weights
+from flowrl.policies.weights import Weights, weights_key
 from flowrl.testing.batches import check_batch
 from flowrl.trees import State, Tree, named_leaves
 
@@ -26,7 +26,7 @@ class FakePolicy(Resource):
 
     @property
     def weights_key(self) -> str:
-        return f"weights/{self.name}"
+        return weights_key(self.name)
 
     def handle(self) -> Self:
         return self.without_state()

@@ -42,6 +42,9 @@ def training(trainer):
 
 
 class Worker:
+    def __init__(self, index):
+        pass
+
     def batch(self):
         return BATCH
 

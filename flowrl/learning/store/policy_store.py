@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Self
 
 from flowrl.dataflow.actors.group import ActorGroup
@@ -45,6 +45,8 @@ class PolicyStore(PolicyIndex, Trainer):
         policy: Itself, so that it can stand where a learner's policy is asked for.
         updates: Of all its policies together.
     """
+
+    holds_weights = True
 
     def __init__(
         self,
@@ -126,8 +128,6 @@ class PolicyStore(PolicyIndex, Trainer):
         if learner.policy is not self.kinds.get(learner.policy.name):
             raise ConfigError(f"{self.name}: the learner's policy is none of its kinds ({', '.join(self.kinds)})")
         self._kinds.add(learner)
-
-    _teach = add_learner
 
     @property
     def roster(self) -> Roster:
@@ -224,29 +224,25 @@ class PolicyStore(PolicyIndex, Trainer):
         )
 
     def check_init_from(self, saved: SavedPolicies) -> bool:
+        # A subclass with a state of another form takes nothing.
         if type(self).get_state is not PolicyStore.get_state or not (policies := self._shared_with(saved)):
             return False
         with naming_misfit(self):
             self.check_state({"policies": policies})
         return True
 
-    def init_from_saved(self, saved: SavedPolicies) -> None:
-        self.init_from(self._shared_with(saved))
-
     def _shared_with(self, saved: SavedPolicies) -> list[State]:
         names, policies = self.roster.names, saved.stores.get(self.name, ())
         return [{**own, "learner": None} for own in policies if own["name"] in names and own["weights"] is not None]
 
-    @internal
-    def init_from(self, policies: Sequence[State]) -> None:
-        """Takes only the weights and normalizers of some saved policies."""
-        for saved in policies:
-            name, weights = saved["name"], Weights(0, saved["weights"]["params"], saved["weights"]["scales"])
+    def init_from_saved(self, saved: SavedPolicies) -> None:
+        for own in self._shared_with(saved):
+            name, weights = own["name"], Weights(0, own["weights"]["params"], own["weights"]["scales"])
             if (entry := self._entries[name]).policy is None:
                 continue
             # A frozen policy acts with the scales in its weights, and has no statistics of its own.
-            updates = saved["updates"] if saved["trainable"] and entry.listing.trainable else 0
-            entry.policy.set_state(to_start_from(name, saved["moments"], updates))
+            updates = own["updates"] if own["trainable"] and entry.listing.trainable else 0
+            entry.policy.set_state(to_start_from(name, own["moments"], updates))
             self._list(name, weights)
             if entry.listing.trainable and entry.listing.kind in self._kinds.learners:
                 fresh = self._kinds.new_learner(entry.listing, entry.policy, None).get_state()
