@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from flowrl.dataflow.actors.executor import Executor
 from flowrl.dataflow.actors.group import ActorGroup, ReplacedError
-from flowrl.dataflow.actors.placement import Placement
+from flowrl.dataflow.actors.placement import Placement, PlacementError
 from flowrl.dataflow.actors.stash import Filed
 from flowrl.dataflow.context import Context
 from flowrl.errors import ConfigError, check_count
@@ -34,6 +34,7 @@ from flowrl.policies.policy import Policy
 from flowrl.policies.weights import Weights
 from flowrl.replay.buffer import ReplayBuffer, ReplayHandle, Stored
 from flowrl.runtime.executor import RayExecutor
+from flowrl.runtime.health import RayLostError
 from flowrl.runtime.locality import on_this_machine
 from flowrl.visibility import internal
 
@@ -160,10 +161,9 @@ class LearnerActors(ReplayBuffer, Trainer):
         if isinstance(message, Stored):
             super().receive(message)
         elif message.generation == self._generations[message.policy]:  # Else the policy has been reset since.
-            self.store.take_progress(
-                message.policy, message.weights, None if message.state is None else Filed(message.state)
-            )
-            self._publish(message.policy, with_start=message.state is not None)
+            saved = None if message.state is None else Filed(message.state)
+            self.store.take_progress(message.policy, message.weights, saved)
+            self._publish(message.policy, with_start=saved is not None)
 
     def _warn_of_idle_gpus(self) -> None:
         if not self.placement.gpus and not self.executor.inline and self._finds_gpus():
@@ -193,9 +193,14 @@ class LearnerActors(ReplayBuffer, Trainer):
 
     @internal
     def collect_states(self) -> None:
-        started = [index for index, member in enumerate(self.members) if not member.ref.starting()]
-        for call in [self.call(index, "progress", True) for index in started]:
-            with contextlib.suppress(ReplacedError):  # Its last saved state stands.
+        # Where a learner cannot answer, its last saved state stands. The driver has that, so it must still be saved.
+        unreachable, calls = contextlib.suppress(ReplacedError, RayLostError, PlacementError), []
+        for member in self.members:
+            with unreachable:
+                if not member.ref.starting():
+                    calls.append(self.call(member.index, "progress", True))
+        for call in calls:
+            with unreachable:
                 self.receive(call.result())
 
     def _publish(self, name: str, *, with_start: bool) -> None:

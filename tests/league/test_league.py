@@ -2,6 +2,7 @@
 
 import collections
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import flowrl
 from flowrl import Episode, League, Roster, Tap
 from flowrl.cli.main import main
 from flowrl.league.table import WinTable
+from flowrl.runtime.health import RayLostError
 from flowrl_plans import LeagueConfig, league
 from tests.envs.multi_agent_fakes import PaysForOne, make_store
 from tests.plans.toys import Linear, same
@@ -107,6 +109,17 @@ def test_a_lost_learner_comes_back_from_its_last_saved_state_and_the_other_goes_
     assert updates["main"] == [*range(1, 16), *range(11, 21)]
     assert updates["main_exploiter"] == list(range(1, len(updates["main_exploiter"]) + 1))
     assert plan.resources["policies"].weights("main").scales["obs_mean"].tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("error", [RayLostError, flowrl.PlacementError])
+@pytest.mark.parametrize("failing", ["starting", "call"])
+def test_a_store_keeps_the_last_saved_state_of_a_learner_that_cannot_be_reached(error, failing):
+    with flowrl.start(build(main_exploiters=0, save_every_updates=2)) as run:
+        assert [next(run).updates for _ in range(3)] == [1, 2, 3]
+        with mock.patch.object(run.resources["learners"].members[0].ref, failing, side_effect=error("gone")):
+            main = run.resources["policies"].get_state()["policies"][0]
+    assert (main["name"], main["learner"]["updates"]) == ("main", 2)
+    assert main["weights"]["version"] >= 3
 
 
 def test_matchmaking_can_be_replaced():
