@@ -9,13 +9,16 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from flowrl.dataflow.resource import Resource
+from flowrl.dataflow.resource import Payload, Resource
 from flowrl.dataflow.telemetry import Telemetry, TelemetrySink
 from flowrl.errors import WiringError
 from flowrl.visibility import internal
 
 Item: TypeAlias = Any
 """What passes from stage to stage. Users decide its form."""
+
+ActorObject: TypeAlias = Any
+"""The object that an actor holds: a worker, a shard of a buffer, or an instance of a user's class."""
 
 
 class HasWeights(Protocol):
@@ -24,7 +27,7 @@ class HasWeights(Protocol):
     @property
     def weights_key(self) -> str: ...
 
-    def weights(self) -> Any: ...
+    def weights(self) -> Payload: ...
 
 
 def derive_seed(seed: int, *path: int | str) -> int:
@@ -52,10 +55,10 @@ class Context:
         seed: int,
         telemetry: TelemetrySink | None = None,
         facts: TelemetrySink | None = None,
-        resources: Mapping[str, Any],
+        resources: Mapping[str, Payload],
         shard: int | None = None,
-        actor: Any = None,
-        published: Mapping[str, Any] | None = None,
+        actor: ActorObject = None,
+        published: Mapping[str, Payload] | None = None,
     ) -> None:
         self.stage = stage
         self.shard = shard
@@ -75,25 +78,25 @@ class Context:
         """Adds to a counter. Reports show the total."""
         self._telemetry.count(name, int(amount))
 
-    def record(self, topic: str, values: Iterable[Any]) -> None:
+    def record(self, topic: str, values: Iterable[Payload]) -> None:
         """Hands values, such as finished episodes, to whoever subscribed to the topic."""
         self._telemetry.record(topic, values)
 
-    def subscribe(self, topic: str) -> deque[Any]:
+    def subscribe(self, topic: str) -> deque[Payload]:
         """Returns a queue that the run fills with the topic's records. Only on the driver."""
         if not isinstance(self._telemetry, Telemetry):
             raise WiringError(f"{self.stage}: only stages after the gather can subscribe to {topic!r}")
         return self._telemetry.subscribe(topic)
 
-    def notify(self, resource: Resource, message: Any) -> None:
+    def notify(self, resource: Resource, message: Payload) -> None:
         """Passes a message to `resource.receive` on the driver. From an actor it goes with the reply."""
         self._telemetry.notify(resource.name, message)
 
-    def published(self, key: str, default: Any = None) -> Any:
+    def published(self, key: str, default: Payload = None) -> Payload:
         """The newest value that was published to this actor under `key` before the current request."""
         return default if self._published is None else self._published.get(key, default)
 
-    def weights(self, learner: HasWeights) -> Any:
+    def weights(self, learner: HasWeights) -> Payload:
         """The learner's weights: on an actor those of the current request, on the driver the latest."""
         if self._published is None:
             return learner.weights()

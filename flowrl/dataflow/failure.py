@@ -7,11 +7,11 @@ import pathlib
 import pickle
 import sysconfig
 import traceback
-from typing import Any
 
 import cloudpickle
 
 from flowrl.errors import ConfigError, FlowrlError, StageError
+from flowrl.trees import State
 
 _PATHS = sysconfig.get_paths()
 _FLOWRL = f"{pathlib.Path(__file__).parents[1]}/"
@@ -83,19 +83,27 @@ class Failure:
         error.__cause__ = self.error if local else RemoteError(f"on {self.actor}\n{self.full_traceback}")
         return error
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         try:
             packed = cloudpickle.dumps(self.error)
         except Exception:
             packed = None
         return {**vars(self), "error": packed}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: State) -> None:
         vars(self).update(state)
         try:
             self.error = pickle.loads(state["error"])
         except Exception:  # Many exception classes cannot be rebuilt. Their text is already here.
             self.error = None
+
+
+class StageFailedError(Exception):
+    """Carries a failure out of a pipeline, to be sent to the driver or raised as a `StageError`."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.summary)
+        self.failure = failure
 
 
 class RemoteError(Exception):

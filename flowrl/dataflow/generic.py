@@ -4,26 +4,26 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Self, TypeVar
+from typing import Self
 
 import numpy as np
 
-from flowrl.dataflow.context import Context
+from flowrl.dataflow.context import Context, Item
 from flowrl.dataflow.operator import In, Operator, Out
+from flowrl.dataflow.plan.bases import T
 from flowrl.errors import ConfigError, check_count
-
-T = TypeVar("T")
+from flowrl.trees import State
 
 
 class _Calls(Operator[In, Out]):
     """An operator that is all one function."""
 
-    def __init__(self, function: Callable[[In], Any]) -> None:
+    def __init__(self, function: Callable[[In], Item]) -> None:
         if not callable(function):
             raise ConfigError(f"{type(self).__name__} takes a function, not {function!r}")
         self.function = function
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
         # A deep copy of a bound method copies its object, and Tap(log.add) would fill the copy.
         return copy.copy(self)
 
@@ -95,10 +95,10 @@ class Holding(Operator[T, Out]):
     def held(self) -> int:
         return len(self._items)
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> dict[str, State]:
         return {"items": list(self._items)}
 
-    def set_state(self, state: dict[str, Any]) -> None:
+    def set_state(self, state: dict[str, State]) -> None:
         self._items = list(state["items"])
 
 
@@ -153,10 +153,10 @@ class Shuffle(Holding[T, T]):
         self._items[index], self._items[-1] = self._items[-1], self._items[index]
         return self._items.pop()
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> dict[str, State]:
         return {**super().get_state(), "rng": self._rng.bit_generator.state}
 
-    def set_state(self, state: dict[str, Any]) -> None:
+    def set_state(self, state: dict[str, State]) -> None:
         super().set_state(state)
         self._rng.bit_generator.state = state["rng"]
 

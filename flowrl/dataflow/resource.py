@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self, TypeAlias
 
 from flowrl.errors import ConfigError, WiringError
+from flowrl.trees import State
 from flowrl.visibility import internal, internal_attributes
 
-if TYPE_CHECKING:
-    from flowrl.dataflow.actors.executor import Executor
+Payload: TypeAlias = Any
+"""What crosses between the driver and an actor: a handle, a message, a record or a result. Users decide its form."""
 
 
 @internal_attributes("handle_version", "holds_weights", "source_config")
@@ -60,14 +61,14 @@ class Resource:
     def close(self) -> None:
         """Frees what `start()` took. Also called when `start()` failed half-way."""
 
-    def get_state(self) -> Any:
+    def get_state(self) -> State:
         """Returns what must survive a restart: numbers, text and arrays, in dicts and lists."""
         return None
 
-    def check_state(self, state: Any) -> None:
+    def check_state(self, state: State) -> None:
         """Raises `ConfigError` if a saved state does not fit. A resume asks before anything starts."""
 
-    def set_state(self, state: Any) -> None:
+    def set_state(self, state: State) -> None:
         """Takes back what `get_state()` returned, after `start()`."""
 
     @internal
@@ -75,7 +76,7 @@ class Resource:
         """What a resume says of it if the checkpoint lacks its state, or None if it has none."""
         return None if type(self).get_state is Resource.get_state else "is not in the checkpoint, and starts fresh"
 
-    def handle(self) -> Any:
+    def handle(self) -> Payload:
         """Returns what stages on actors get in this resource's place. It must not hold the state.
 
         Without it, the resource stays on the driver, and using it before a gather is refused.
@@ -85,12 +86,8 @@ class Resource:
             f"use it after the gather, or give {type(self).__name__} a handle() method"
         )
 
-    def receive(self, message: Any) -> None:
+    def receive(self, message: Payload) -> None:
         """Takes, on the driver, what a stage passed to `context.notify`."""
-
-    @internal
-    def prefer_executor(self, executor: Executor | None) -> None:
-        """Tells a resource that has actors where the run wants them; None leaves that to the resource."""
 
     @property
     def running(self) -> bool:
@@ -98,11 +95,10 @@ class Resource:
         return self._users > 0
 
     @internal
-    def acquire(self, executor: Executor | None = None) -> None:
+    def acquire(self) -> None:
         """Starts it, unless it is running. Each call needs a `release()`, even one that raised."""
         self._users += 1
         if self._users == 1:
-            self.prefer_executor(executor)
             self.start()
 
     @internal
@@ -119,10 +115,10 @@ class Resource:
     def __exit__(self, *exc_info: object) -> None:
         close_resources(with_dependencies([self]))
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return self
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         if self.running:
             raise WiringError(
                 f"the resource {self.name!r} would be copied to an actor with its state; declare it by "
@@ -169,7 +165,7 @@ def with_dependencies(resources: Iterable[Resource]) -> list[Resource]:
     return list(visit(resources))
 
 
-def start_resources(resources: list[Resource], executor: Executor | None = None) -> None:
+def start_resources(resources: list[Resource], acquire: Callable[[Resource], None] = lambda one: one.acquire()) -> None:
     """Checks them all, then starts them all. After an error none is left running."""
     for resource in resources:
         resource.check()
@@ -177,7 +173,7 @@ def start_resources(resources: list[Resource], executor: Executor | None = None)
     try:
         for resource in resources:
             acquired.append(resource)
-            resource.acquire(executor)
+            acquire(resource)
         for resource in resources:
             resource.wait_until_ready()
     except BaseException:

@@ -1,66 +1,32 @@
-"""Where items come from: an iterable on the driver, or one shard on each of a group's actors."""
+"""The sources that have one shard on each of a group's actors."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
+from collections.abc import Iterator
+from typing import overload
 
 from flowrl.dataflow.actors.group import ActorGroup
-from flowrl.dataflow.context import Context
-from flowrl.dataflow.plan.step import Step, name_steps
-from flowrl.errors import ConfigError
-
-if TYPE_CHECKING:
-    from flowrl.dataflow.operator import Operator
-    from flowrl.dataflow.plan.aggregate import Aggregate
-    from flowrl.dataflow.plan.gathers import Gather
-    from flowrl.dataflow.stream import ParallelStream, Stream
-
-T = TypeVar("T")
-Out = TypeVar("Out")
+from flowrl.dataflow.context import ActorObject, Item
+from flowrl.dataflow.plan.aggregate import Aggregate
+from flowrl.dataflow.plan.bases import BaseOperator, BaseParallelSource, Out, T
+from flowrl.dataflow.plan.gathers import Gather
+from flowrl.dataflow.plan.step import name_steps
+from flowrl.dataflow.stream import AfterParallel, ParallelStream, Stream
 
 
-class Source(Step):
-    """An iterable, read on the driver."""
-
-    def __init__(self, items: Iterable[Any]) -> None:
-        self.open: Callable[[], Iterator[Any]] = lambda: iter(items)
-
-
-class ParallelSource(Step, Generic[T]):
+class ParallelSource(BaseParallelSource[T]):
     """A source with one shard on each actor of a group. Stages run there too, up to a gather.
 
     Subclasses write `produce`. Like an operator, the source is copied to each shard and gets a context.
     """
 
-    context: Context
-
-    finished: bool = False
-    """Set this in `produce` to end the shard."""
-
-    def __init__(self, actors: ActorGroup) -> None:
-        if not isinstance(actors, ActorGroup):
-            raise ConfigError(f"{type(self).__name__} takes a group of actors, not {type(actors).__name__}")
-        self.actors = actors
-
-    def setup(self, context: Context) -> None:
-        """Called once on each shard, before its first request."""
-
-    def produce(self, actor: Any) -> Iterable[T]:
-        """Runs on the actor, once for each request, and yields that request's items."""
-        raise NotImplementedError(f"{type(self).__name__} needs a produce(self, actor) method that yields")
-
-    def not_ready(self, shard: int) -> str | None:
-        """Runs on the driver. Says why a shard must not be asked yet, or returns None if it may be."""
-        return None
-
     @overload
     def __or__(self, other: Gather) -> Stream[T]: ...
     @overload
-    def __or__(self, other: Operator[T, Out]) -> ParallelStream[Out]: ...
+    def __or__(self, other: BaseOperator[T, Out]) -> ParallelStream[Out]: ...
     @overload
     def __or__(self, other: Aggregate) -> ParallelStream[T]: ...
-    def __or__(self, other: Any) -> Any:
+    def __or__(self, other: AfterParallel) -> Stream[Item] | ParallelStream[Item]:
         return self._as_stream() | other
 
     def __iter__(self) -> Iterator[T]:
@@ -68,12 +34,10 @@ class ParallelSource(Step, Generic[T]):
 
     def _as_stream(self) -> ParallelStream[T]:
         """The parallel stream that has this source and no other stage."""
-        from flowrl.dataflow.stream import ParallelStream  # Streams are made of sources.
-
         return ParallelStream(name_steps([self]))
 
 
-class ParallelCalls(ParallelSource[Any]):
+class ParallelCalls(ParallelSource[Item]):
     """Calls a method of your own actors again and again, and yields what it returns.
 
     >>> from flowrl import Actors, SyncGather, Take
@@ -93,5 +57,5 @@ class ParallelCalls(ParallelSource[Any]):
         super().__init__(actors)
         self.method = method
 
-    def produce(self, actor: Any) -> Iterator[Any]:
+    def produce(self, actor: ActorObject) -> Iterator[Item]:
         yield getattr(actor, self.method)()

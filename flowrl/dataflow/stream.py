@@ -3,26 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Generic, Self, TypeAlias, TypeVar, overload
+from typing import Any, Generic, Self, TypeAlias, overload
 
 from flowrl.dataflow.context import Item
 from flowrl.dataflow.inspect import drawing
-from flowrl.dataflow.operator import Operator, not_an_operator, unchain
 from flowrl.dataflow.plan import editing
 from flowrl.dataflow.plan.aggregate import Aggregate
+from flowrl.dataflow.plan.bases import BaseOperator, BaseParallelSource, Out, Source, T
 from flowrl.dataflow.plan.gathers import Gather, Prefetch
 from flowrl.dataflow.plan.merge import Merge
 from flowrl.dataflow.plan.schedules import Schedule
-from flowrl.dataflow.plan.step import Stages, Step, name_steps, walk
+from flowrl.dataflow.plan.step import Stages, Step, name_steps, not_an_operator, unchain, walk
 from flowrl.dataflow.plan.wiring import check_wiring, plan_resources
-from flowrl.dataflow.resource import Resource
 from flowrl.dataflow.runner.run import Run
-from flowrl.dataflow.sources import ParallelSource, Source
 from flowrl.errors import WiringError
 from flowrl.visibility import internal, internal_attributes
 
-T = TypeVar("T")
-Out = TypeVar("Out")
+AfterParallel: TypeAlias = Gather | BaseOperator[Item, Item] | Aggregate
+"""What may follow a stage on actors."""
 
 
 @internal_attributes("stages")
@@ -32,18 +30,19 @@ class _Description(Generic[T]):
     stages: Stages
 
     def _with(self, stages: Stages) -> Self:
-        raise NotImplementedError
+        changed = object.__new__(type(self))
+        changed.stages = stages
+        return changed
 
     def _extended(self, step: object) -> Stages:
-        if not isinstance(step, Operator | Aggregate | Gather | Prefetch):
+        if not isinstance(step, BaseOperator | Aggregate | Gather | Prefetch):
             raise not_an_operator(step)
         return self.stages + name_steps(unchain(step), beside=self.stages)
 
     @property
     def resources(self) -> Mapping[str, Any]:
         """The resources that the stages use, by name."""
-        found: Mapping[str, Resource] = plan_resources(self.stages)
-        return found
+        return plan_resources(self.stages)
 
     @property
     def stage_names(self) -> list[str]:
@@ -103,16 +102,11 @@ class Stream(_Description[T]):
     def __init__(self, items: Iterable[T]) -> None:
         self.stages = _stages_of(items)
 
-    def _with(self, stages: Stages) -> Self:
-        changed = object.__new__(type(self))
-        changed.stages = stages
-        return changed
-
     @overload
-    def __or__(self, other: Operator[T, Out]) -> Stream[Out]: ...
+    def __or__(self, other: BaseOperator[T, Out]) -> Stream[Out]: ...
     @overload
     def __or__(self, other: Prefetch) -> Stream[T]: ...
-    def __or__(self, other: Any) -> Any:
+    def __or__(self, other: BaseOperator[T, Out] | Prefetch) -> Stream[Item]:
         return self._with(self._extended(other))
 
 
@@ -126,21 +120,18 @@ class ParallelStream(_Description[T]):
     def __init__(self, stages: Stages) -> None:
         self.stages = stages
 
-    def _with(self, stages: Stages) -> Self:
-        return type(self)(stages)
-
     @overload
     def __or__(self, other: Gather) -> Stream[T]: ...
     @overload
-    def __or__(self, other: Operator[T, Out]) -> ParallelStream[Out]: ...
+    def __or__(self, other: BaseOperator[T, Out]) -> ParallelStream[Out]: ...
     @overload
     def __or__(self, other: Aggregate) -> ParallelStream[T]: ...
-    def __or__(self, other: Any) -> Any:
-        extended: ParallelStream[Any] = ParallelStream(self._extended(other))
+    def __or__(self, other: AfterParallel) -> Stream[Item] | ParallelStream[Item]:
+        extended: ParallelStream[Item] = ParallelStream(self._extended(other))
         return Stream(extended) if isinstance(other, Gather) else extended
 
 
-class Concurrently(Stream[Any]):
+class Concurrently(Stream[Item]):
     """Runs named branches side by side, and yields the items of all of them. It ends when all have ended.
 
     Args:
@@ -151,7 +142,7 @@ class Concurrently(Stream[Any]):
     [1, 2, 100]
     """
 
-    def __init__(self, *, schedule: Schedule | None = None, **branches: Iterable[Any]) -> None:
+    def __init__(self, *, schedule: Schedule | None = None, **branches: Iterable[Item]) -> None:
         if not branches:
             raise WiringError("Concurrently needs at least one branch, as in Concurrently(name=stream)")
         if not isinstance(schedule, Schedule | None):
@@ -160,10 +151,10 @@ class Concurrently(Stream[Any]):
         self.stages = name_steps([Merge(described, schedule or Schedule())])
 
 
-def _stages_of(items: Iterable[Any]) -> Stages:
+def _stages_of(items: Iterable[Item]) -> Stages:
     if isinstance(items, _Description):
         return items.stages
-    if isinstance(items, ParallelSource):
+    if isinstance(items, BaseParallelSource):
         return name_steps([items])
     if not isinstance(items, Iterable):
         raise WiringError(f"a stream's source must be iterable, not {type(items).__name__}")

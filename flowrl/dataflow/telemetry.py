@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Iterable, Mapping
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Mapping
+from typing import Literal, Protocol, TypeAlias
 
-from flowrl.dataflow.resource import Resource
+from flowrl.dataflow.resource import Payload, Resource
 
 MAX_UNREAD_RECORDS = 100_000
 """A subscriber that falls further behind loses its oldest records."""
 
-Entry = tuple[str, str, Any]
+Entry: TypeAlias = tuple[Literal["log", "count", "record", "notify"], str, Payload]
+"""One call of a sink's method, with its arguments."""
 
 
 class TelemetrySink(Protocol):
@@ -20,8 +21,8 @@ class TelemetrySink(Protocol):
 
     def log(self, name: str, value: float) -> None: ...
     def count(self, name: str, amount: int) -> None: ...
-    def record(self, topic: str, values: Iterable[Any]) -> None: ...
-    def notify(self, resource: str, message: Any) -> None: ...
+    def record(self, topic: str, values: Iterable[Payload]) -> None: ...
+    def notify(self, resource: str, message: Payload) -> None: ...
 
 
 class TelemetryBuffer:
@@ -36,10 +37,10 @@ class TelemetryBuffer:
     def count(self, name: str, amount: int) -> None:
         self._entries.append(("count", name, amount))
 
-    def record(self, topic: str, values: Iterable[Any]) -> None:
+    def record(self, topic: str, values: Iterable[Payload]) -> None:
         self._entries.append(("record", topic, list(values)))
 
-    def notify(self, resource: str, message: Any) -> None:
+    def notify(self, resource: str, message: Payload) -> None:
         self._entries.append(("notify", resource, message))
 
     def take(self) -> list[Entry]:
@@ -48,7 +49,7 @@ class TelemetryBuffer:
 
 
 class Telemetry:
-    """Adds up a run's entries on the driver. Stages write to it; only reports read it."""
+    """Adds up a run's telemetry on the driver. Stages write to it; only reports read it."""
 
     def __init__(self, resources: Mapping[str, Resource]) -> None:
         self.counters: dict[str, int] = {}
@@ -56,7 +57,7 @@ class Telemetry:
         self._sums: dict[str, list[float]] = {}
         self._means: dict[str, float] = {}
         self._earlier: dict[str, tuple[float, float]] = {}
-        self._subscribers: dict[str, list[deque[Any]]] = {}
+        self._subscribers: dict[str, list[deque[Payload]]] = {}
         self._lock = threading.Lock()
 
     def log(self, name: str, value: float) -> None:
@@ -71,21 +72,21 @@ class Telemetry:
         with self._lock:
             self.counters[name] = self.counters.get(name, 0) + amount
 
-    def record(self, topic: str, values: Iterable[Any]) -> None:
+    def record(self, topic: str, values: Iterable[Payload]) -> None:
         records = list(values)
         for queue in self._subscribers.get(topic, ()):
             queue.extend(records)
 
-    def notify(self, resource: str, message: Any) -> None:
+    def notify(self, resource: str, message: Payload) -> None:
         self._resources[resource].receive(message)
 
     def enter(self, entries: Iterable[Entry]) -> None:
         """Takes the entries of an actor's reply."""
         for kind, name, value in entries:
-            getattr(self, kind)(name, value)
+            _METHODS[kind](self, name, value)
 
-    def subscribe(self, topic: str) -> deque[Any]:
-        queue: deque[Any] = deque(maxlen=MAX_UNREAD_RECORDS)
+    def subscribe(self, topic: str) -> deque[Payload]:
+        queue: deque[Payload] = deque(maxlen=MAX_UNREAD_RECORDS)
         self._subscribers.setdefault(topic, []).append(queue)
         return queue
 
@@ -107,6 +108,13 @@ class Telemetry:
         earlier, recent = self._earlier.get(name, (0.0, 0.0)), self._sums.get(name, (0.0, 0.0))
         return earlier[0] + recent[0], earlier[1] + recent[1]
 
+
+_METHODS: dict[str, Callable[[Telemetry, str, Payload], None]] = {
+    "log": Telemetry.log,
+    "count": Telemetry.count,
+    "record": Telemetry.record,
+    "notify": Telemetry.notify,
+}
 
 Ledger = Telemetry
 Envelope = TelemetryBuffer

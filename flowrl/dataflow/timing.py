@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import threading
+from collections.abc import Callable
 
 Span = tuple[str, float, float]
 """A stage's name, the `perf_counter` time at which it began some work, and how long that took."""
+
+Trace = Callable[[str, list[Span]], None]
+"""Takes a thread's or an actor's name, and its spans in wall-clock time."""
 
 Totals = tuple[int, int, float, float, int]
 """The fields of a `StageStats`, as a tuple because that is several times cheaper to send."""
@@ -40,7 +44,8 @@ class StageStats:
         """Own time without the first item."""
         return self.own_s - self.first_s
 
-    def add(self, other: StageStats) -> None:
+    def add(self, totals: Totals) -> None:
+        other = StageStats(*totals)
         self.items_in += other.items_in
         self.items_out += other.items_out
         self.own_s += other.own_s

@@ -3,28 +3,12 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
-from typing import Any, NamedTuple
 
 from flowrl.dataflow.actors.executor import ActorRef, Call
-from flowrl.dataflow.actors.host import Incarnation, Outcome, Reply, Request
-from flowrl.dataflow.sources import ParallelSource
+from flowrl.dataflow.actors.messages import Incarnation, Outcome, Reply, Round
+from flowrl.dataflow.context import Item
 from flowrl.dataflow.timing import BORROWED
 from flowrl.errors import FlowrlError
-
-
-class Round(NamedTuple):
-    """One request to an aggregator.
-
-    Attributes:
-        requests: For each worker that is to be asked. With none, all have ended, and so does the aggregator.
-        introduced: The workers that this aggregator does not know yet. A reference is costly to send.
-        timeout_s: A worker that takes longer counts as hung.
-    """
-
-    requests: dict[Incarnation, Request]
-    introduced: dict[Incarnation, ActorRef]
-    timeout_s: float | None
 
 
 class Aggregator:
@@ -40,7 +24,7 @@ class Aggregator:
         self._workers.update(round_.introduced)
         self.round, self.outcomes = round_, {}
 
-    def ask(self) -> list[Any]:
+    def ask(self) -> list[Item]:
         """Returns the workers' items, and leaves the rest of what became of each request in `outcomes`."""
         round_, items = self.round, []
         calls = {
@@ -61,14 +45,6 @@ class Aggregator:
                 outcome = outcome._replace(items=[])
             self.outcomes[incarnation] = outcome
         return items
-
-
-class AggregatorSource(ParallelSource[Any]):
-    """The first stage on an aggregator, which takes the place of `Aggregate` there."""
-
-    def produce(self, actor: Aggregator) -> Iterator[Any]:
-        yield from actor.ask()
-        self.finished = not actor.round.requests
 
 
 def _wait(call: Call, deadline: float | None) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from flowrl.dataflow.actors.placement import Placement, needs_of
+from flowrl.dataflow.resource import Payload
 from flowrl.errors import FlowrlError
 from flowrl.visibility import internal, internal_attributes
 
@@ -28,7 +29,7 @@ class Call(abc.ABC):
         """Blocks until it is done, or raises `TimeoutError`."""
 
     @abc.abstractmethod
-    def result(self, timeout_s: float | None = None) -> Any:
+    def result(self, timeout_s: float | None = None) -> Payload:
         """Waits for the value.
 
         Raises:
@@ -47,7 +48,7 @@ class ActorRef(abc.ABC):
     """A running `ActorHost`. It serves each caller's calls one at a time, in order."""
 
     @abc.abstractmethod
-    def call(self, method: str, *args: Any) -> Call:
+    def call(self, method: str, *args: object) -> Call:
         """Starts a call of one of the host's methods."""
 
     @abc.abstractmethod
@@ -66,7 +67,7 @@ class Shared(abc.ABC):
     """An immutable value, packed once to be sent to many actors."""
 
     @abc.abstractmethod
-    def get(self) -> Any:
+    def get(self) -> Payload:
         """Unpacks it, on the actor."""
 
 
@@ -108,16 +109,16 @@ class Executor(abc.ABC):
     @abc.abstractmethod
     @internal
     def spawn(self, spec: ActorSpec, factory: Shared, restart: int) -> ActorRef:
-        """Starts a `ActorHost`, without waiting for it. Raises `PlacementError` if it can never fit."""
+        """Starts an `ActorHost`, without waiting for it. Raises `PlacementError` if it can never fit."""
 
     @abc.abstractmethod
     @internal
-    def share(self, value: Any) -> Shared:
+    def share(self, value: object) -> Shared:
         """Packs a value that will never change."""
 
     @abc.abstractmethod
     @internal
-    def stash(self, value: Any) -> Shared:
+    def stash(self, value: object) -> Shared:
         """The same, out of this process's memory. Passing the result on costs little; only `get()` moves the value."""
 
     def open(self) -> None:  # noqa: B027

@@ -9,18 +9,18 @@ import logging
 import pickle
 import queue
 import threading
-import time
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from flowrl.dataflow.actors.executor import ActorSpec, Call, Executor, Shared
 from flowrl.dataflow.actors.invocation import Invocation, ReplacedError, unwrap
-from flowrl.dataflow.actors.member import START_TIMEOUT_S, Member
+from flowrl.dataflow.actors.member import START_TIMEOUT_S, Member, tell_all
+from flowrl.dataflow.actors.messages import Updates
 from flowrl.dataflow.actors.placement import Placement
-from flowrl.dataflow.actors.publications import Publications, Updates
-from flowrl.dataflow.resource import Resource, start_resources
-from flowrl.errors import ActorLostError, ConfigError, FlowrlError, check_count, check_positive
+from flowrl.dataflow.actors.publications import Publications
+from flowrl.dataflow.context import ActorObject
+from flowrl.dataflow.resource import Payload, Resource, start_resources
+from flowrl.errors import ActorLostError, ConfigError, check_count, check_positive
 from flowrl.limits import MAX_ACTORS
 from flowrl.visibility import internal, internal_attributes
 
@@ -28,18 +28,17 @@ __all__ = ["START_TIMEOUT_S", "ActorGroup", "Invocation", "Member", "ReplacedErr
 
 logger = logging.getLogger("flowrl")
 
-CLOSE_TIMEOUT_S = 5.0
-"""How long a group's actors get to finish their requests and close, before they are killed."""
-
 MAX_FRUITLESS_RESTARTS = 3
 """How many replacements in a row may be lost before their first reply."""
 
 
-@internal_attributes("own_executor")
+@internal_attributes("own_executor", "publications")
 class ActorGroup(Resource):
     """Actors that each hold one object. Subclasses say how it is made, in `factory()`."""
 
     thread_safe = True
+
+    _cleanup: contextlib.ExitStack | None = None
 
     def __init__(
         self,
@@ -69,10 +68,10 @@ class ActorGroup(Resource):
         self.max_restarts = check_count(name, "max_restarts", max_restarts, minimum=0)
         self.restarts = 0
         self.members: list[Member] = []
-        self._executor_notes: dict[str, Any] = {}
+        self._executor_notes: dict[str, object] = {}
 
     @internal
-    def factory(self) -> Callable[[int, int], Any]:
+    def factory(self) -> Callable[[int, int], ActorObject]:
         """Returns a function of (index, restart number) that makes one actor's object. It is sent there."""
         raise NotImplementedError
 
@@ -80,12 +79,30 @@ class ActorGroup(Resource):
     def on_replaced(self, index: int) -> None:
         """Called on the driver once an actor has been replaced by an empty one."""
 
+    @internal
     def prefer_executor(self, executor: Executor | None) -> None:
+        """Says where a run wants its actors. None leaves that to the group."""
         self.executor = executor or self.own_executor
+
+    @internal
+    def executor_under(self, chosen: Executor | None) -> Executor:
+        """Where its actors are, or would go in a run with this choice."""
+        return self.executor if self.running else chosen or self.own_executor  # `executor` keeps a past run's choice.
+
+    @property
+    @internal
+    def members_lock(self) -> threading.RLock:
+        """Held from reading a member until a request to it has been sent, so that it is not replaced in between."""
+        return self._lock
+
+    def acquire(self, executor: Executor | None = None) -> None:
+        if not self.running:
+            self.prefer_executor(executor)
+        super().acquire()
 
     def start(self) -> None:
         self._lock = threading.RLock()
-        self._publications = Publications(self._share)
+        self.publications = Publications(self._share)
         self.restarts = 0
         self._cleanup = contextlib.ExitStack()
         self._cleanup.enter_context(self.executor)
@@ -115,15 +132,15 @@ class ActorGroup(Resource):
 
     def close(self) -> None:
         self._executor_notes = {}
-        if hasattr(self, "_cleanup"):  # A subclass's start() may have failed before it got to this one's.
+        if self._cleanup is not None:  # A subclass's start() may have failed before it got to this one's.
             self._cleanup.close()
-        for name in ("_lock", "_publications", "_factory", "_cleanup"):
+        for name in ("_lock", "publications", "_factory", "_cleanup"):
             vars(self).pop(name, None)
 
-    def handle(self) -> Any:
+    def handle(self) -> Payload:
         return self.without_state("count")
 
-    def publish(self, key: str, value: Any) -> None:
+    def publish(self, key: str, value: object) -> None:
         """Makes a snapshot of `value` travel with each actor's next request, and with a replacement's first.
 
         There it goes to the object's `receive(key, value)`, if it has one, and `context.published(key)`.
@@ -131,16 +148,16 @@ class ActorGroup(Resource):
         self._require_running()
         snapshot = value if type(value) in (int, float, str) else copy.deepcopy(value)
         with self._lock:
-            self._publications.add(key, snapshot)
+            self.publications.add(key, snapshot)
 
-    def call(self, index: int, method: str, *args: Any) -> Invocation:
+    def call(self, index: int, method: str, *args: object) -> Invocation:
         """Starts a call of a method of one actor's object. It runs after that actor's open requests."""
         self._require_running()
         with self._lock:
             member = self.members[index]
-            return Invocation(self, member, self.invoke(member, method, args))
+            return Invocation(member, self.invoke(member, method, args), self.timeout_s, self.replace)
 
-    def call_all(self, method: str, *args: Any) -> list[Any]:
+    def call_all(self, method: str, *args: object) -> list[Payload]:
         """Calls a method on every actor, side by side, and returns the results in order."""
         return [call.result() for call in [self.call(index, method, *args) for index in range(self.count)]]
 
@@ -199,9 +216,9 @@ class ActorGroup(Resource):
         )
 
     def _lacking(self, member: Member) -> Updates:
-        return self._publications.lacking(member.sent)
+        return self.publications.lacking(member.sent)
 
-    def _share(self, value: Any, what: str) -> Shared:
+    def _share(self, value: object, what: str) -> Shared:
         try:
             return value if isinstance(value, Shared) else self.executor.share(value)
         except (TypeError, pickle.PicklingError) as error:
@@ -213,12 +230,8 @@ class ActorGroup(Resource):
     def _stop_members(self) -> None:
         members, self.members = self.members, []
         try:
-            built = [] if self.executor.inline else [member for member in members if member.built.done()]
-            closing = [member.ref.call("close") for member in built]
-            deadline = time.monotonic() + CLOSE_TIMEOUT_S
-            for call in closing:
-                with contextlib.suppress(FlowrlError, TimeoutError):
-                    call.result(max(0.0, deadline - time.monotonic()))
+            if not self.executor.inline:
+                tell_all(members, "close")
         finally:
             for member in members:
                 member.ref.kill()
@@ -232,4 +245,4 @@ class ActorGroup(Resource):
 
 def start_on(executor: Executor | None, resources: list[Resource]) -> None:
     """Starts resources as `start_resources` does, with all actors on `executor`, or else where each group chooses."""
-    start_resources(resources, executor)
+    start_resources(resources, lambda one: one.acquire(executor) if isinstance(one, ActorGroup) else one.acquire())

@@ -7,11 +7,12 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, Self
+from typing import NoReturn, Self
 
 from flowrl.dataflow.actors.executor import ActorRef, ActorSpec, Call, Executor, Shared
-from flowrl.dataflow.actors.host import ActorHost
+from flowrl.dataflow.actors.host import REMOTE_METHODS, ActorHost
 from flowrl.dataflow.actors.stash import Filed
+from flowrl.dataflow.resource import Payload
 from flowrl.dataflow.timing import BORROWED
 from flowrl.errors import ActorLostError
 
@@ -21,15 +22,15 @@ _REQUESTS = ("serve", "serve_round")
 class InlineCall(Call):
     """A call that runs when someone needs its result, or when the runner picks its actor."""
 
-    def __init__(self, actor: InlineActor, method: str, args: tuple[Any, ...]) -> None:
+    def __init__(self, actor: InlineActor, method: str, args: tuple[object, ...]) -> None:
         self.method = method
         self.args = args
         self._actor = actor
         self._done = False
-        self._value: Any = None
+        self._value: object = None
         self._callback: Callable[[], None] | None = None
 
-    def finish(self, value: Any) -> None:
+    def finish(self, value: object) -> None:
         self._value, self._done, self.args = value, True, ()
         if self._callback is not None:
             self._callback()
@@ -41,7 +42,7 @@ class InlineCall(Call):
         while not self._done:
             self._actor.run_next()
 
-    def result(self, timeout_s: float | None = None) -> Any:
+    def result(self, timeout_s: float | None = None) -> Payload:
         if not self._done:
             self.wait()
         if isinstance(self._value, ActorLostError):
@@ -63,7 +64,7 @@ class InlineActor(ActorRef):
         self._waiting: deque[InlineCall] = deque()
         self._lock = threading.RLock()  # A buffer in the driver may be used from both sides of a Prefetch.
 
-    def call(self, method: str, *args: Any) -> Call:
+    def call(self, method: str, *args: object) -> Call:
         call = InlineCall(self, method, args)
         with self._lock:
             if method in _REQUESTS:
@@ -93,7 +94,7 @@ class InlineActor(ActorRef):
 
     def _run(self, call: InlineCall, *, lose_reply: bool) -> None:
         try:
-            value = self._killed() if self._host is None else getattr(self._host, call.method)(*call.args)
+            value = self._killed() if self._host is None else REMOTE_METHODS[call.method](self._host, *call.args)
         except SystemExit:  # On Ray this would end the actor's process, not the run.
             value = ActorLostError(f"{self.spec.label} called sys.exit()")
         except BaseException:
@@ -112,7 +113,7 @@ class InlineActor(ActorRef):
         if host is not None:
             host.close()  # No process ends here, so nothing else would free its envs.
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return self
 
     def __reduce__(self) -> NoReturn:
@@ -120,10 +121,10 @@ class InlineActor(ActorRef):
 
 
 class _Local(Shared):
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self._value = value
 
-    def get(self) -> Any:
+    def get(self) -> Payload:
         return self._value
 
 
@@ -135,10 +136,10 @@ class InlineExecutor(Executor):
     def spawn(self, spec: ActorSpec, factory: Shared, restart: int) -> InlineActor:
         return InlineActor(spec, factory, restart)
 
-    def share(self, value: Any) -> Shared:
+    def share(self, value: object) -> Shared:
         return _Local(value)
 
-    def stash(self, value: Any) -> Shared:
+    def stash(self, value: object) -> Shared:
         return Filed(value)
 
     def choose(self, waiting: Sequence[InlineActor], rng: random.Random, *, idle: bool) -> int | None:

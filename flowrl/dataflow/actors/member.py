@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import time
+from collections.abc import Iterable
 
 from flowrl.dataflow.actors.executor import ActorRef, Call
+from flowrl.errors import FlowrlError
 
 START_TIMEOUT_S = 600.0
 """How long an actor may take to load its libraries and build its object."""
+
+CLOSE_TIMEOUT_S = 5.0
+"""How long a group's actors get to finish their requests and close, before they are killed."""
 
 
 @dataclasses.dataclass(slots=True)
@@ -51,3 +57,12 @@ class Member:
         """Whether it has been silent for too long. Time spent starting has a limit of its own."""
         limit_s = timeout_s if self.built.done() else self.start_limit_s
         return limit_s is not None and time.monotonic() - max(submitted_at, self.active_at) > limit_s
+
+
+def tell_all(members: Iterable[Member], method: str, *args: object) -> None:
+    """Calls a host's method on those that have started, and waits a little for them. Losses are ignored."""
+    calls = [member.ref.call(method, *args) for member in members if member.built.done()]
+    deadline = time.monotonic() + CLOSE_TIMEOUT_S
+    for call in calls:
+        with contextlib.suppress(FlowrlError, TimeoutError):
+            call.result(max(0.0, deadline - time.monotonic()))

@@ -4,31 +4,28 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeAlias
 
 from flowrl.dataflow.actors.executor import Shared
 from flowrl.dataflow.actors.member import Sent
-
-Updates: TypeAlias = dict[str, tuple[int, Shared]]
-"""Values by their keys, oldest first, each with its version."""
+from flowrl.dataflow.actors.messages import Updates
 
 
 @dataclasses.dataclass(slots=True)
 class _Entry:
     version: int
-    value: Any
+    value: object
     packed: Shared | None = None
 
 
 class Publications:
     """The newest value under each key. One is packed when an actor first lacks it, and only once."""
 
-    def __init__(self, share: Callable[[Any, str], Shared]) -> None:
+    def __init__(self, share: Callable[[object, str], Shared]) -> None:
         self._share = share
         self._entries: dict[str, _Entry] = {}  # Oldest first.
         self._version = 0
 
-    def add(self, key: str, value: Any) -> None:
+    def add(self, key: str, value: object) -> None:
         self._version += 1
         self._entries.pop(key, None)
         self._entries[key] = _Entry(self._version, value)

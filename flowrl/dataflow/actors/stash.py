@@ -8,21 +8,21 @@ import os
 import pickle
 import tempfile
 import weakref
-from typing import Any
 
 from flowrl.dataflow.actors.executor import Shared
+from flowrl.dataflow.resource import Payload
 
 
 class Filed(Shared):
     """A value in a private temporary file, which is deleted with this object."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         descriptor, self._path = tempfile.mkstemp(dir=_folder().name)
         weakref.finalize(self, _delete, self._path)
         with os.fdopen(descriptor, "wb") as file:
             pickle.dump(value, file, pickle.HIGHEST_PROTOCOL)
 
-    def get(self) -> Any:
+    def get(self) -> Payload:
         with open(self._path, "rb") as file:
             return pickle.load(file)
 

@@ -11,10 +11,10 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Sequence
 
-from flowrl.dataflow.operator import Operator
 from flowrl.dataflow.plan.aggregate import Aggregate
+from flowrl.dataflow.plan.bases import BaseOperator
 from flowrl.dataflow.plan.gathers import Gather, SyncGather
-from flowrl.dataflow.plan.wiring import Site
+from flowrl.dataflow.plan.step import Site
 from flowrl.dataflow.timing import StageStats
 
 DRIVER = "driver"
@@ -122,7 +122,7 @@ def _advice(stage: Measured) -> str:
         return step.advice.rstrip(".")
     if site.actors is not None:
         return f"make it cheaper, or give {site.actors!r} more actors if there are idle cores"
-    if not isinstance(step, Operator):
+    if not isinstance(step, BaseOperator):
         return "make its items cheaper to produce, or produce them on actors"
     if not step.driver_only and any(isinstance(earlier.step, Gather) for earlier in site.inputs):
         return "make it cheaper, or move it before the gather, where the actors share its work"

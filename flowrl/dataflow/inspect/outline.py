@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping
 from typing import Literal
 
 from flowrl.dataflow.actors.executor import Executor
 from flowrl.dataflow.actors.group import ActorGroup
 from flowrl.dataflow.actors.placement import Placement
-from flowrl.dataflow.plan.gathers import Prefetch
-from flowrl.dataflow.plan.merge import Merge
-from flowrl.dataflow.plan.step import Branching, Stages, Step, walk
-from flowrl.dataflow.plan.wiring import Site, locate
+from flowrl.dataflow.plan.step import Site, Stages, as_written, locate
+from flowrl.dataflow.plan.wiring import prefetch_threads
 from flowrl.dataflow.resource import Resource, with_dependencies
 from flowrl.errors import printable
 
@@ -25,78 +22,39 @@ class Place:
     label: str
 
 
-DRIVER = Place("driver", "the driver")
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Box:
-    """One stage.
+class Outline:
+    """A plan, miswired or not. `executor` stands for a run's choice for all actors.
 
     Attributes:
-        name: Its full name, which edits take.
-        detail: Its arguments in brackets, after its class if its name does not tell that.
-        merges: Whether its branches come before it, as in `Concurrently`, and not after it, as in `Fork`.
+        sites: Every stage, after those that feed it.
+        trunk: The stages that are in no branch.
+        resources: The name and description of each.
     """
 
-    name: str
-    detail: str
-    place: Place
-    branches: Mapping[str, tuple[Box, ...]]
-    merges: bool
+    def __init__(self, stages: Stages, executor: Executor | None) -> None:
+        self.sites = locate(stages)
+        self.trunk = [site for site in self.sites if site.branch.owner is None]
+        used = with_dependencies(resource for site in as_written(self.sites) for resource in site.step.uses())
+        self.resources = [(_name(one), _describe(one, executor)) for one in used]
+        self._executor = executor
+        self._threads = prefetch_threads(self.sites, executor)
 
-
-@dataclasses.dataclass(frozen=True)
-class Outline:
-    """A plan's stages, and the name and description of each of its resources."""
-
-    boxes: tuple[Box, ...]
-    resources: tuple[tuple[str, str], ...]
-
-
-def outline(stages: Stages, executor: Executor | None = None) -> Outline:
-    """Describes a plan, miswired or not. `executor` stands for a run's choice for all actors."""
-    places = _places(locate(stages), executor)
-
-    def boxes(branch: Stages, prefix: str) -> Iterator[Box]:
-        for stage in branch:
-            step = stage.step
-            inner = {}
-            if isinstance(step, Branching):
-                inner = {k: tuple(boxes(v, step._prefix(prefix, stage.name, k))) for k, v in step._branches.items()}
-            yield Box(
-                name=one_line(prefix + stage.name),
-                detail=_detail(stage.name, step),
-                place=places[prefix + stage.name],
-                branches={one_line(key): value for key, value in inner.items()},
-                merges=isinstance(step, Merge),
-            )
-
-    used = with_dependencies(resource for _, step in walk(stages) for resource in step.uses())
-    return Outline(tuple(boxes(stages, "")), tuple((_name(one), _describe(one, executor)) for one in used))
-
-
-def _places(sites: list[Site], executor: Executor | None) -> dict[str, Place]:
-    places: dict[str, Place] = {}
-    for site in reversed(sites):  # A Prefetch comes before its upstream, so the nearest one has the last word.
-        places.setdefault(site.name, DRIVER)
+    def place(self, site: Site) -> Place:
         if site.actors is not None:
-            places[site.name] = Place("actors", f"{_name(site.actors)}: {_actors(site.actors, executor)}")
-        elif isinstance(site.step, Prefetch):
-            upstream = site.upstream()
-            executors = [executor, *(_executor(other.actors, executor) for other in upstream if other.actors)]
-            if not any(each and each.inline for each in executors):
-                thread = Place("thread", f"the thread of {one_line(site.name)}")
-                places.update((other.name, thread) for other in upstream)
-    return places
+            return Place("actors", f"{_name(site.actors)}: {_actors(site.actors, self._executor)}")
+        if site in self._threads:
+            return Place("thread", f"the thread of {one_line(self._threads[site].name)}")
+        return Place("driver", "the driver")
 
 
-def _executor(group: ActorGroup, chosen: Executor | None) -> Executor:
-    # `group.executor` keeps the choice of its last run, which says nothing about the next.
-    return group.executor if group.running else chosen or group.own_executor
+def detail(site: Site) -> str:
+    """A stage's arguments in brackets, after its class if its name does not tell that."""
+    name, text = site.branch.stages[site.index].name, one_line(repr(site.step))
+    return text.removeprefix(name) if text.startswith(f"{name}(") else f" = {text}"
 
 
 def _actors(group: ActorGroup, chosen: Executor | None) -> str:
-    executor = _executor(group, chosen)
+    executor = group.executor_under(chosen)
     parts = [f"{group.count} actor{'s' * (group.count > 1)} {'inline' if executor.inline else f'on {executor!r}'}"]
     default = Placement()
     for field in dataclasses.fields(default):
@@ -108,11 +66,6 @@ def _actors(group: ActorGroup, chosen: Executor | None) -> str:
 def _describe(resource: Resource, chosen: Executor | None) -> str:
     kind = type(resource).__name__
     return f"{kind}, {_actors(resource, chosen)}" if isinstance(resource, ActorGroup) else kind
-
-
-def _detail(name: str, step: Step) -> str:
-    text = one_line(repr(step))
-    return text.removeprefix(name) if text.startswith(f"{name}(") else f" = {text}"
 
 
 def _name(resource: Resource) -> str:

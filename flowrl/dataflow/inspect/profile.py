@@ -9,12 +9,11 @@ from typing import Any
 
 from flowrl.dataflow.inspect.bottleneck import DRIVER, Measured, judge, steady_elapsed_s
 from flowrl.dataflow.inspect.outline import one_line
+from flowrl.dataflow.plan.bases import BaseParallelSource, Source
 from flowrl.dataflow.plan.editing import resolve
-from flowrl.dataflow.plan.step import walk
-from flowrl.dataflow.plan.wiring import locate
+from flowrl.dataflow.plan.step import as_written, locate
 from flowrl.dataflow.runner.gathers import RunningGather
 from flowrl.dataflow.runner.run import Run
-from flowrl.dataflow.sources import ParallelSource, Source
 from flowrl.dataflow.timing import StageStats
 from flowrl.visibility import internal_attributes
 
@@ -128,7 +127,7 @@ def profile_of(run: Run, *, elapsed_s: float | None = None) -> Profile:
 
 
 def _measure(run: Run, elapsed_s: float) -> list[Measured]:
-    sites = {site.name: site for site in locate(run.stages)}
+    sites = {site.name: site for site in as_written(locate(run.stages))}
     found: dict[str, Measured] = {}
     for loop in run.assembly.dispatcher.loops:
         for node in loop.pipeline.nodes:
@@ -152,10 +151,10 @@ def _measure(run: Run, elapsed_s: float) -> list[Measured]:
                         queue_depth=stats.held,
                     )
     for source in found.values():
-        if source.remote and isinstance(source.site.step, ParallelSource):
+        if source.remote and isinstance(source.site.step, BaseParallelSource):
             worked_s = sum(stage.stats.own_s for stage in found.values() if stage.track == source.track)
             source.waiting_s = max(0.0, elapsed_s - worked_s / source.width)
-    return [found[name] for name, _ in walk(run.stages)]
+    return [found[name] for name in sites]
 
 
 def _summarize(stage: Measured, steady_s: float) -> StageProfile:
@@ -168,7 +167,7 @@ def _summarize(stage: Measured, steady_s: float) -> StageProfile:
     return StageProfile(
         name=stage.site.name,
         runs_on=runs_on,
-        items_in=0 if isinstance(stage.site.step, Source | ParallelSource) else stats.items_in,
+        items_in=0 if isinstance(stage.site.step, Source | BaseParallelSource) else stats.items_in,
         items_out=stats.items_out,
         own_s=stats.own_s,
         first_s=stats.first_s,

@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
 
 from flowrl.dataflow.actors.aggregator import Aggregator
 from flowrl.dataflow.actors.executor import Executor
 from flowrl.dataflow.actors.group import ActorGroup
 from flowrl.dataflow.actors.placement import Placement
-from flowrl.dataflow.plan.step import Step
-from flowrl.dataflow.sources import ParallelSource
+from flowrl.dataflow.plan.bases import BaseParallelSource
+from flowrl.dataflow.plan.step import Site, Step
 from flowrl.errors import ConfigError
 from flowrl.visibility import internal_attributes
-
-if TYPE_CHECKING:
-    from flowrl.dataflow.plan.wiring import Site
 
 
 @internal_attributes("advice")
@@ -57,14 +53,17 @@ class Aggregate(Step):
 
     def check(self, site: Site) -> None:
         source, workers = site.upstream()[-1].step, self._aggregators.workers
-        assert isinstance(source, ParallelSource)
+        assert isinstance(source, BaseParallelSource)
         if source.actors is not workers:
             raise site.error(f"it was given {workers!r}, but its items come from {source.actors!r}; give it those")
-        if type(source).not_ready is not ParallelSource.not_ready:
+        if type(source).not_ready is not BaseParallelSource.not_ready:
             raise site.error(
                 f"the driver decides for each shard of {type(source).__name__} when it may be asked, and an "
                 "aggregator asks all of its actors at once; remove it, and do more in each request"
             )
+
+    def _group_after(self, upstream: ActorGroup | None) -> ActorGroup:
+        return self._aggregators
 
 
 class Aggregators(ActorGroup):
@@ -84,5 +83,5 @@ class Aggregators(ActorGroup):
     def prefer_executor(self, executor: Executor | None) -> None:
         self.executor = self.workers.executor  # Held resources have had their say first.
 
-    def factory(self) -> Callable[[int, int], Any]:
+    def factory(self) -> Callable[[int, int], Aggregator]:
         return Aggregator

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from flowrl.dataflow.operator import Chain, not_an_operator, unchain
-from flowrl.dataflow.plan.step import Branching, Stage, Stages, Step, name_steps, walk
+from flowrl.dataflow.plan.step import Composite, Stages, Step, as_written, locate, name_steps, not_an_operator, unchain
 from flowrl.errors import WiringError, suggest
 
-_NO_STEP = Chain()
+_NO_STEP = Composite()
 
 
 def resolve(name: str, full_names: Iterable[str]) -> str:
@@ -28,24 +27,12 @@ def splice(stages: Stages, name: str, *, before: Step = _NO_STEP, after: Step = 
     for step in (before, after):
         if not isinstance(step, Step):
             raise not_an_operator(step)
-    target = resolve(name, (full for full, _ in walk(stages)))
-
-    def edit(branch: Stages, prefix: str) -> Stages:
-        edited: list[Stage] = []
-        for stage in branch:
-            if prefix + stage.name == target:
-                beside = tuple(other for other in branch if keep or other is not stage)
-                edited += name_steps(unchain(before), beside)
-                edited += [stage] if keep else ()
-                edited += name_steps(unchain(after), beside)
-            elif isinstance(step := stage.step, Branching):
-                for key, inner in step._branches.items():
-                    step = step._with_branch(key, edit(inner, step._prefix(prefix, stage.name, key)))
-                edited.append(Stage(stage.name, step))
-            else:
-                edited.append(stage)
-        if not edited:
-            raise WiringError(f"{target} is the only stage of its branch, and cannot be removed")
-        return tuple(edited)
-
-    return edit(stages, "")
+    sites = {site.name: site for site in as_written(locate(stages))}
+    site = sites[resolve(name, sites)]
+    old, index = site.branch.stages, site.index
+    earlier, kept, later = old[:index], old[index : index + 1] if keep else (), old[index + 1 :]
+    beside = earlier + kept + later
+    edited = earlier + name_steps(unchain(before), beside) + kept + name_steps(unchain(after), beside) + later
+    if not edited:
+        raise WiringError(f"{site.name} is the only stage of its branch, and cannot be removed")
+    return site.branch.plan_with(edited)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from flowrl.dataflow.actors.group import ActorGroup
 from flowrl.dataflow.plan.step import Step
 from flowrl.errors import check_count, check_positive
 from flowrl.visibility import internal_attributes
@@ -17,6 +18,9 @@ class Gather(Step):
     def __init__(self, *, timeout_s: float | None = None) -> None:
         name = type(self).__name__
         self.timeout_s = None if timeout_s is None else check_positive(name, "timeout_s", timeout_s)
+
+    def _group_after(self, upstream: ActorGroup | None) -> None:
+        return None
 
 
 @internal_attributes("advice")

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 from flowrl.dataflow.plan.step import Stages, Step
 from flowrl.dataflow.resource import Resource, held_resources
 from flowrl.errors import WiringError, check_count, suggest
+from flowrl.trees import State
 from flowrl.visibility import internal
 
 
@@ -62,12 +63,12 @@ class Schedule:
         return f"its turn under {self!r}"
 
     @internal
-    def get_state(self) -> Any:
+    def get_state(self) -> State:
         """Returns what must survive a restart."""
         return None
 
     @internal
-    def set_state(self, state: Any) -> None:
+    def set_state(self, state: State) -> None:
         """Takes back what `get_state()` returned."""
 
     def __repr__(self) -> str:
@@ -115,10 +116,10 @@ class RoundRobin(Schedule):
         self._turn = self._order[(self._order.index(self._turn) + 1) % len(self._order)]
         self._used = 0
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> dict[str, State]:
         return {"turn": self._turn, "used": self._used}
 
-    def set_state(self, state: dict[str, Any]) -> None:
+    def set_state(self, state: dict[str, State]) -> None:
         if state["turn"] in self._order:
             self._turn, self._used = state["turn"], state["used"]
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import dis
 import functools
 import types
@@ -11,70 +10,15 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from flowrl.dataflow.actors.executor import Executor
 from flowrl.dataflow.actors.group import ActorGroup
-from flowrl.dataflow.operator import Fork, Operator
 from flowrl.dataflow.plan.aggregate import Aggregate
+from flowrl.dataflow.plan.bases import BaseOperator, BaseParallelSource, Source
 from flowrl.dataflow.plan.gathers import Gather, Prefetch, SyncGather
 from flowrl.dataflow.plan.merge import Merge
-from flowrl.dataflow.plan.step import Stages, Step, walk
+from flowrl.dataflow.plan.step import Site as Site
+from flowrl.dataflow.plan.step import Stages, Step, as_written, walk
+from flowrl.dataflow.plan.step import locate as locate
 from flowrl.dataflow.resource import Resource, with_dependencies
-from flowrl.dataflow.sources import ParallelSource, Source
 from flowrl.errors import WiringError
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Site:
-    """A step at its place in a plan.
-
-    Attributes:
-        name: The stage's full name.
-        step: The source, operator or gather.
-        actors: The group that it runs on, or None on the driver.
-        inputs: The stages that hand it items.
-        plan: Every stage of the plan. Empty when an operator is tried alone, on a list.
-    """
-
-    name: str
-    step: Step
-    actors: ActorGroup | None
-    inputs: tuple[Site, ...]
-    plan: Sequence[Site]
-
-    def upstream(self) -> list[Site]:
-        """Every stage that items pass before this one, nearest first."""
-        found = list(self.inputs)
-        for site in found:
-            found += [earlier for earlier in site.inputs if earlier not in found]
-        return found
-
-    def error(self, problem: str) -> WiringError:
-        """An error that names this stage."""
-        return WiringError(f"{self.name}: {problem}")
-
-
-def locate(stages: Stages, *, whole_plan: bool = True) -> list[Site]:
-    """Works out where each stage runs and what feeds it. Inputs come before the stages that they feed."""
-    sites: list[Site] = []
-
-    def visit(branch: Stages, prefix: str, tails: tuple[Site, ...], actors: ActorGroup | None) -> tuple[Site, ...]:
-        for stage in branch:
-            step = stage.step
-            if isinstance(step, Merge):
-                for key, inner in step._branches.items():
-                    tails += visit(inner, step._prefix(prefix, stage.name, key), (), None)
-            if isinstance(step, ParallelSource | Gather):
-                actors = step.actors if isinstance(step, ParallelSource) else None
-            elif isinstance(step, Aggregate):
-                actors = step._aggregators
-            sites.append(Site(prefix + stage.name, step, actors, tails, sites if whole_plan else ()))
-            tails = head = (sites[-1],)
-            if isinstance(step, Fork):
-                tails = ()
-                for key, inner in step._branches.items():
-                    tails += visit(inner, step._prefix(prefix, stage.name, key), head, actors)
-        return tails
-
-    visit(stages, "", (), None)
-    return sites
 
 
 def plan_resources(stages: Stages) -> dict[str, Resource]:
@@ -91,14 +35,30 @@ def plan_resources(stages: Stages) -> dict[str, Resource]:
     return by_name
 
 
+def prefetch_threads(sites: Sequence[Site], executor: Executor | None) -> dict[Site, Site]:
+    """For each stage that is upstream of a `Prefetch` with a thread, the nearest such `Prefetch`."""
+    threads: dict[Site, Site] = {}
+    for site in reversed(sites):  # A Prefetch comes before its upstream, so the nearest one has the last word.
+        if isinstance(site.step, Prefetch):
+            upstream = site.upstream()
+            executors = [
+                executor,
+                *(other.actors.executor_under(executor) for other in upstream if other.actors is not None),
+            ]
+            if not any(each and each.inline for each in executors):
+                threads.update(dict.fromkeys(upstream, site))
+    return threads
+
+
 def check_wiring(stages: Stages, *, whole_plan: bool = True, executor: Executor | None = None) -> None:
     """Raises `WiringError` for the first mistake. `executor` is the run's choice for all actors."""
-    _check_order(stages, "")
+    sites = locate(stages, whole_plan=whole_plan)
+    for site in as_written(sites):
+        _check_order(site)
     resources = plan_resources(stages)
     for resource in resources.values():
-        if not resource.running:
+        if isinstance(resource, ActorGroup) and not resource.running:
             resource.prefer_executor(executor)  # Some stages check which actors can reach which.
-    sites = locate(stages, whole_plan=whole_plan)
     for site in sites:
         if site.actors is not None:
             _check_on_actors(site)
@@ -110,50 +70,45 @@ def check_wiring(stages: Stages, *, whole_plan: bool = True, executor: Executor 
         site.step.check(site)
 
 
-def _check_order(stages: Stages, prefix: str, *, in_fork: bool = False) -> None:
-    ungathered = None
-    for index, stage in enumerate(stages):
-        name, step = prefix + stage.name, stage.step
-        if in_fork and not isinstance(step, Operator):
-            raise WiringError(f"{name}: a Fork's branches hold only operators; move it out of the Fork")
-        if not in_fork and isinstance(step, Source | ParallelSource | Merge) != (index == 0):
-            raise WiringError(
-                f"{name}: a stream begins with its one source; join several with Concurrently(...)"
-                if index
-                else f"{name}: nothing feeds it; a stream must begin with a source"
-            )
-        if isinstance(step, Gather) and ungathered is None:
-            raise WiringError(f"{name}: its input is already on the driver; remove this gather")
-        if isinstance(step, Prefetch) and ungathered is not None:
-            raise WiringError(f"{name}: it runs on the driver only; move it after the gather")
-        if isinstance(step, Aggregate):
-            _check_aggregate(name, stages[index + 1 :], on_actors=ungathered is not None)
-        if isinstance(step, ParallelSource | Gather):
-            ungathered = name if isinstance(step, ParallelSource) else None
-        if isinstance(step, Merge | Fork):
-            for key, inner in step._branches.items():
-                _check_order(inner, step._prefix(prefix, stage.name, key), in_fork=isinstance(step, Fork))
-    if ungathered is not None:
-        raise WiringError(
-            f"{ungathered}: no gather brings its items to the driver; add | SyncGather() or | AsyncGather()"
+def _check_order(site: Site) -> None:
+    step, branch = site.step, site.branch
+    if branch.owner is not None and not isinstance(branch.owner.step, Merge):
+        if not isinstance(step, BaseOperator):
+            raise site.error("a Fork's branches hold only operators; move it out of the Fork")
+        return
+    if isinstance(step, Source | BaseParallelSource | Merge) != (site.index == 0):
+        raise site.error(
+            "a stream begins with its one source; join several with Concurrently(...)"
+            if site.index
+            else "nothing feeds it; a stream must begin with a source"
         )
+    from_actors = any(earlier.actors is not None for earlier in site.inputs)
+    if isinstance(step, Gather) and not from_actors:
+        raise site.error("its input is already on the driver; remove this gather")
+    if isinstance(step, Prefetch) and from_actors:
+        raise site.error("it runs on the driver only; move it after the gather")
+    if isinstance(step, Aggregate):
+        if not from_actors:
+            raise site.error("its input is already on the driver; move it before the gather")
+        _check_after_aggregate(site)
+    if site is branch.sites[-1] and site.actors is not None:
+        raise branch.sites[0].error("no gather brings its items to the driver; add | SyncGather() or | AsyncGather()")
 
 
-def _check_aggregate(name: str, later: Stages, *, on_actors: bool) -> None:
-    if not on_actors:
-        raise WiringError(f"{name}: its input is already on the driver; move it before the gather")
+def _check_after_aggregate(site: Site) -> None:
+    later = site.branch.stages[site.index + 1 :]
     step = next((stage.step for stage in later if isinstance(stage.step, Aggregate | Gather)), None)
     if isinstance(step, Aggregate):
-        raise WiringError(f"{name}: a stream can have only one Aggregate; remove the other, and raise this one's count")
+        raise site.error("a stream can have only one Aggregate; remove the other, and raise this one's count")
     if isinstance(step, SyncGather):
-        raise WiringError(
-            f"{name}: an aggregator goes on without a worker that is lost, so the rounds of a SyncGather would not "
+        raise site.error(
+            "an aggregator goes on without a worker that is lost, so the rounds of a SyncGather would not "
             "stay whole; use AsyncGather, or remove this stage"
         )
 
 
 def _check_on_actors(site: Site) -> None:
-    if isinstance(site.step, Operator) and site.step.driver_only:
+    if isinstance(site.step, BaseOperator) and site.step.driver_only:
         raise site.error(f"it runs on the driver only, not on {site.actors!r}; move it after the gather")
     for resource in site.step.uses():
         if type(resource).handle is Resource.handle:

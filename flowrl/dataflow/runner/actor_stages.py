@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import itertools
-import time
-from typing import Any
 
 from flowrl.dataflow.actors.executor import Shared
-from flowrl.dataflow.actors.group import CLOSE_TIMEOUT_S
-from flowrl.dataflow.actors.host import Program, Request
-from flowrl.dataflow.actors.member import Sent
+from flowrl.dataflow.actors.member import Sent, tell_all
+from flowrl.dataflow.actors.messages import Incarnation, Request
+from flowrl.dataflow.context import Item
+from flowrl.dataflow.plan.bases import BaseParallelSource
 from flowrl.dataflow.plan.step import Stages, walk
 from flowrl.dataflow.runner.pipeline import fresh_copy
-from flowrl.dataflow.sources import ParallelSource
+from flowrl.dataflow.runner.shard import ShardProgram
 from flowrl.dataflow.timing import StageStats, Totals
-from flowrl.errors import FlowrlError, WiringError
+from flowrl.errors import WiringError
 
 _keys = itertools.count()
 
@@ -30,15 +28,15 @@ class ActorStages:
 
     def __init__(self, stages: Stages, prefix: str, seed: int, *, trace: bool) -> None:
         source = stages[0].step
-        assert isinstance(source, ParallelSource)
-        self.source: ParallelSource[Any] = source
+        assert isinstance(source, BaseParallelSource)
+        self.source: BaseParallelSource[Item] = source
         self.actors = source.actors
-        self.totals: dict[tuple[int, int], list[Totals]] = {}
+        self.totals: dict[Incarnation, list[Totals]] = {}
         self._key = next(_keys)
         self._steps = dict(walk(stages, prefix))
         self._resources = {used.name: used for step in self._steps.values() for used in step.uses()}
         uses = {name: tuple(used.name for used in step.uses()) for name, step in self._steps.items()}
-        self._program = Program(stages=stages, prefix=prefix, handles={}, uses=uses, seed=seed, trace=trace)
+        self._program = ShardProgram(stages=stages, prefix=prefix, handles={}, uses=uses, seed=seed, trace=trace)
         self._packed: dict[bool, tuple[int, Shared]] = {}
 
     def request(self, sent: Sent) -> Request:
@@ -50,22 +48,18 @@ class ActorStages:
         program = self._pack(version, whole=True) if known is None else None
         handles = self._pack(version, whole=False) if known not in (None, version) else None
         sent.handles_versions[self._key] = version
-        return self._key, program, handles, self.actors._publications.lacking(sent)
+        return self._key, program, handles, self.actors.publications.lacking(sent)
 
     def forget(self) -> None:
         """Frees a closed run's stages on the actors, if something else keeps them alive."""
-        calls = [member.ref.call("forget", self._key) for member in self.actors.members if member.built.done()]
-        deadline = time.monotonic() + CLOSE_TIMEOUT_S
-        for call in calls:
-            with contextlib.suppress(FlowrlError, TimeoutError):
-                call.result(max(0.0, deadline - time.monotonic()))
+        tell_all(self.actors.members, "forget", self._key)
 
     def stage_stats(self) -> dict[str, StageStats]:
         """The totals of each stage, over all actors."""
         summed = {name: StageStats() for name in self._steps}
         for totals in list(self.totals.values()):
             for stats, numbers in zip(summed.values(), totals, strict=True):
-                stats.add(StageStats(*numbers))
+                stats.add(numbers)
         return summed
 
     def _pack(self, version: int, *, whole: bool) -> Shared:
@@ -75,7 +69,7 @@ class ActorStages:
             self._packed[whole] = version, self._with_stages(handles) if whole else self.actors.executor.share(handles)
         return self._packed[whole][1]
 
-    def _with_stages(self, handles: dict[str, Any]) -> Shared:
+    def _with_stages(self, handles: dict[str, object]) -> Shared:
         stand_ins = {id(self._resources[name]): handle for name, handle in handles.items()}
         try:
             stages = fresh_copy(self._program.stages, stand_ins)

@@ -3,25 +3,46 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from collections.abc import Iterator
 
-from flowrl.dataflow.actors.aggregator import Round
+from flowrl.dataflow.actors.aggregator import Aggregator
 from flowrl.dataflow.actors.executor import Call
-from flowrl.dataflow.actors.host import Incarnation, Outcome, Reply
 from flowrl.dataflow.actors.member import Member, Sent
+from flowrl.dataflow.actors.messages import Incarnation, Outcome, Reply, Round
+from flowrl.dataflow.context import Item
+from flowrl.dataflow.plan.bases import BaseParallelSource
+from flowrl.dataflow.plan.gathers import Gather
 from flowrl.dataflow.runner.actor_stages import ActorStages
 from flowrl.dataflow.runner.gathers import RunningAsyncGather
-from flowrl.dataflow.timing import StageStats
+from flowrl.dataflow.runner.sources import Attachment
+from flowrl.dataflow.telemetry import Telemetry
+from flowrl.dataflow.timing import StageStats, Trace
 
 _STARTED = -1
 """The event that says that a replacement worker has started."""
 
 
+class AggregatorSource(BaseParallelSource[Item]):
+    """The first stage on an aggregator, which takes the place of `Aggregate` there."""
+
+    def produce(self, actor: Aggregator) -> Iterator[Item]:
+        yield from actor.ask()
+        self.finished = not actor.round.requests
+
+
 class RunningAggregatedGather(RunningAsyncGather):
     """Its shards are the aggregators. It still decides what each worker is sent, and replaces the lost ones."""
 
-    def __init__(self, workers: ActorStages, *args: Any) -> None:
-        super().__init__(*args)
+    def __init__(
+        self,
+        gather: Gather,
+        workers: ActorStages,
+        aggregators: ActorStages,
+        attachment: Attachment,
+        telemetry: Telemetry,
+        trace: Trace | None,
+    ) -> None:
+        super().__init__(gather, aggregators, attachment, telemetry, trace)
         self.all_stages.append(workers)
         self._worker_stages = workers
         self._workers = workers.actors
@@ -78,14 +99,14 @@ class RunningAggregatedGather(RunningAsyncGather):
         if member.index not in self._routes or self._routes[member.index][0] is not member:
             self._routes[member.index] = member, {}
         route, round_ = self._routes[member.index][1], Round({}, {}, self._worker_timeout_s())
-        with self._workers._lock:
+        with self._workers.members_lock:
             workers = [self._workers.members[index] for index in self._unended[member.index]]
             # A round would wait for one that is starting. Only a direct call's loss can have left no other.
             for worker in [worker for worker in workers if not worker.ref.starting()] or workers:
                 if (incarnation := (worker.index, worker.restart)) not in route:
                     route[incarnation], round_.introduced[incarnation] = Sent(), worker.ref
                 round_.requests[incarnation] = self._worker_stages.request(route[incarnation])
-        return member.ref.call("serve_round", round_, *self.stages.request(member.sent))
+        return member.ref.call("serve_round", round_, self.stages.request(member.sent))
 
     def _collect(self, shard: int) -> Reply | None:
         reply = super()._collect(shard)

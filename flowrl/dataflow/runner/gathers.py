@@ -5,20 +5,18 @@ from __future__ import annotations
 import dataclasses
 import time
 from collections import deque
-from collections.abc import Callable
-from typing import Any
 
 from flowrl.dataflow.actors.executor import Call, TransferError
-from flowrl.dataflow.actors.host import Outcome, Reply
 from flowrl.dataflow.actors.inline import InlineActor
 from flowrl.dataflow.actors.member import Member
+from flowrl.dataflow.actors.messages import Outcome, Reply
+from flowrl.dataflow.context import Item
 from flowrl.dataflow.failure import Failure
 from flowrl.dataflow.plan.gathers import Gather
 from flowrl.dataflow.runner.actor_stages import ActorStages
-from flowrl.dataflow.runner.pipeline import Node, Pipeline
-from flowrl.dataflow.runner.sources import EventQueue, Gates, RunningSource
+from flowrl.dataflow.runner.sources import Attachment, RunningSource
 from flowrl.dataflow.telemetry import Telemetry
-from flowrl.dataflow.timing import Span, StageStats
+from flowrl.dataflow.timing import StageStats, Trace
 from flowrl.errors import ActorLostError, StageError
 
 
@@ -33,20 +31,14 @@ class RunningGather(RunningSource):
     """What both gathers share: requests to a group's actors, and what to do with each reply."""
 
     def __init__(
-        self,
-        gather: Gather,
-        stages: ActorStages,
-        node: Node,
-        pipeline: Pipeline,
-        events: EventQueue,
-        gates: Gates,
-        telemetry: Telemetry,
-        trace: Callable[[str, list[Span]], None] | None,
+        self, gather: Gather, stages: ActorStages, attachment: Attachment, telemetry: Telemetry, trace: Trace | None
     ) -> None:
-        super().__init__(stages.source, node, pipeline, events, gates)
+        super().__init__(stages.source, attachment)
         self.stages = stages
         self.all_stages = [stages]
         self.actors = stages.actors
+        self._members_lock = self.actors.members_lock
+        self._not_ready = stages.source.not_ready
         self._own_timeout_s = gather.timeout_s
         self._telemetry = telemetry
         self._trace = trace
@@ -55,10 +47,10 @@ class RunningGather(RunningSource):
         self._prepare(gather)
 
     def _prepare(self, gather: Gather) -> None:
-        raise NotImplementedError
+        """Sets up a subclass's own state."""
 
     def can_produce(self) -> bool:
-        return not self.ended and any(self.stages.source.not_ready(shard) is None for shard in self._live)
+        return not self.ended and any(self._not_ready(shard) is None for shard in self._live)
 
     def check_timeouts(self) -> None:
         if self.actors.executor.inline:
@@ -81,10 +73,10 @@ class RunningGather(RunningSource):
             now = time.monotonic()
             names = ", ".join(f"{r.member.label} (asked {now - r.submitted_at:.0f} s ago)" for r in oldest[:4])
             return f"a reply from {names}" + (f" and {len(oldest) - 4} more" if len(oldest) > 4 else "")
-        reasons = [self.stages.source.not_ready(shard) for shard in sorted(self._live)]
+        reasons = [self._not_ready(shard) for shard in sorted(self._live)]
         if reasons and None not in reasons:
             return str(reasons[0])
-        for schedule, branch in self._gates:
+        for schedule, branch in self.gates:
             if not any(schedule.allows(self, shard) for shard in self._live):
                 return schedule.explain(branch)
         return super().waiting_for()
@@ -97,15 +89,15 @@ class RunningGather(RunningSource):
         return self._own_timeout_s or self.actors.timeout_s
 
     def _may_ask(self, shard: int) -> bool:
-        if self.stages.source.not_ready(shard) is not None:
+        if self._not_ready(shard) is not None:
             return False
-        for schedule, _ in self._gates:  # noqa: SIM110 - A generator would cost more than the calls.
+        for schedule, _ in self.gates:  # noqa: SIM110 - A generator would cost more than the calls.
             if not schedule.allows(self, shard):
                 return False
         return True
 
     def _ask(self, shard: int) -> None:
-        with self.actors._lock:
+        with self._members_lock:
             member = self.actors.members[shard]
             call = self._send(member)
         self._open[shard].append(_Request(member, call, time.monotonic()))
@@ -152,7 +144,7 @@ class RunningGather(RunningSource):
             raise StageError(message, name, member.label, outcome) from outcome
         raise outcome.to_error() if isinstance(outcome, Failure) else outcome
 
-    def _push(self, items: list[Any]) -> None:
+    def _push(self, items: list[Item]) -> None:
         if self._live:
             self._pipeline.push(self.node, items)
         else:
@@ -213,7 +205,7 @@ class RunningSyncGather(RunningGather):
     def deliver(self, event: int) -> None:
         if (reply := self._collect(event)) is not None:
             self._replies[event] = reply
-        elif self.stages.source.not_ready(event) is None:
+        elif self._not_ready(event) is None:
             self._ask(event)
             return
         self._awaited -= 1

@@ -7,13 +7,12 @@ import queue
 import random
 import threading
 import time
-from collections.abc import Callable
-from typing import Any
 
 from flowrl.dataflow.actors.inline import InlineExecutor
+from flowrl.dataflow.context import Item
 from flowrl.dataflow.runner.pipeline import NOTHING, Pipeline
 from flowrl.dataflow.runner.sources import END, EventQueue, RunningSource
-from flowrl.dataflow.timing import Span
+from flowrl.dataflow.timing import Trace
 from flowrl.errors import StallError, printable
 
 logger = logging.getLogger("flowrl")
@@ -36,8 +35,8 @@ class Dispatcher:
         sources, turn = self.sources, 0
         untried = 0 if self.paused else len(sources)
         while untried:
-            running = sources[turn % len(sources)]
-            submitted = not running.ended and running.submit()
+            source = sources[turn % len(sources)]
+            submitted = not source.ended and source.submit()
             untried = (len(sources) if submitted else untried) - 1  # A schedule may now let the others go.
             turn += 1
         if len(self.loops) > 1 and self.loops[0].events.inline:
@@ -50,26 +49,26 @@ class Dispatcher:
         for loop in self.loops:
             if loop.busy:
                 return False
-            for running in loop.sources:
-                if running.in_flight and not running.ended:
+            for source in loop.sources:
+                if source.in_flight and not source.ended:
                     return False
         return True
 
     def waiting(self) -> str:
         """One line for each source that has not ended, with what it waits for."""
         with self.lock:
-            live = [running for running in self.sources if not running.ended]
-            return "\n".join(printable(f"  {running.node.name} waits for {running.waiting_for()}") for running in live)
+            live = [source for source in self.sources if not source.ended]
+            return "\n".join(printable(f"  {source.node.name} waits for {source.waiting_for()}") for source in live)
 
     def _end_or_stall(self) -> None:
-        live = [running for running in self.sources if not running.ended]
+        live = [source for source in self.sources if not source.ended]
         if len(live) == len(self.sources):
             raise StallError(f"the plan cannot go on, because no source may be asked:\n{self.waiting()}")
-        for running in live:  # They depend on a source that has ended, as sampling depends on collecting.
-            if not running.delivered:
-                logger.warning("%s ends with nothing, while it waits for %s", running.node.name, running.waiting_for())
-            running.in_flight += 1
-            running.post(END)
+        for source in live:  # They depend on a source that has ended, as sampling depends on collecting.
+            if not source.delivered:
+                logger.warning("%s ends with nothing, while it waits for %s", source.node.name, source.waiting_for())
+            source.in_flight += 1
+            source.post(END)
 
 
 class Loop:
@@ -82,7 +81,7 @@ class Loop:
         dispatcher: Dispatcher,
         order: InlineExecutor,
         rng: random.Random,
-        trace: Callable[[str, list[Span]], None] | None,
+        trace: Trace | None,
     ) -> None:
         self.name = name
         self.pipeline = pipeline
@@ -100,7 +99,7 @@ class Loop:
         pipeline.spans = None if trace is None else []
         dispatcher.loops.append(self)
 
-    def advance(self) -> Any:
+    def advance(self) -> Item:
         """Does a little work, blocking briefly at most. Returns the next result, or `NOTHING`."""
         if (item := self.pipeline.pump()) is not NOTHING:
             return item
@@ -108,19 +107,19 @@ class Loop:
             self._settle()
         if self.done:
             return NOTHING
-        running, event = self._wait()
-        if running is None or running.ended:
+        source, event = self._wait()
+        if source is None or source.ended:
             return NOTHING
-        running.waited_s += self._waited_s
-        running.queued_sum += running.arrived - running.delivered - 1
-        running.delivered += 1
+        source.waited_s += self._waited_s
+        source.queued_sum += source.arrived - source.delivered - 1
+        source.delivered += 1
         self._waited_s = 0.0
         self.busy = True
         if event is END:
-            running.end()
+            source.end()
         else:
-            running.deliver(event)
-            self._delivering = running
+            source.deliver(event)
+            self._delivering = source
         return self.pipeline.pump()
 
     def _settle(self) -> None:
@@ -132,28 +131,26 @@ class Loop:
                 self._delivering.passed()
                 self._delivering = None
             done = True
-            for running in self.sources:
-                if running.node.cancelled and not running.ended:
-                    running.stop()
-                done = done and running.ended
+            for source in self.sources:
+                if source.node.cancelled and not source.ended:
+                    source.stop()
+                done = done and source.ended
             # A thread that has ended stays busy until it has said so, as that flushes the stages after it.
             self.done, self.busy = done, done and self is not self._dispatcher.loops[0]
             self._dispatcher.dispatch()
 
     def flush_trace(self) -> None:
-        if self._trace is not None and (spans := self.pipeline.spans):
-            to_wall_clock = time.time() - time.perf_counter()
-            self._trace(self.name, [(name, started + to_wall_clock, took) for name, started, took in spans])
-            spans.clear()
+        if self._trace is not None and (spans := self.pipeline.take_spans()):
+            self._trace(self.name, spans)
 
-    def _wait(self) -> tuple[RunningSource | None, Any]:
+    def _wait(self) -> tuple[RunningSource | None, Item]:
         events, inline = self.events.queue, self.events.inline
         started = time.perf_counter()
         if started >= self._next_timeout_check:
             self._next_timeout_check = started + TIMEOUT_CHECK_S
-            for running in self.sources:
-                if not running.ended:
-                    running.check_timeouts()
+            for source in self.sources:
+                if not source.ended:
+                    source.check_timeouts()
         while inline:
             with self._dispatcher.lock:
                 index = self._order.choose(inline, self._rng, idle=events.empty())

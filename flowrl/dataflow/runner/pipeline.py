@@ -6,13 +6,16 @@ import copy
 import time
 import types
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Final
+from typing import Final, TypeVar
 
-from flowrl.dataflow.context import Context
+from flowrl.dataflow.context import Context, Item
 from flowrl.dataflow.failure import Failure
-from flowrl.dataflow.operator import Fork, Operator
-from flowrl.dataflow.plan.step import Stages, Step
+from flowrl.dataflow.failure import StageFailedError as StageFailedError
+from flowrl.dataflow.plan.bases import BaseOperator, BaseParallelSource, T
+from flowrl.dataflow.plan.step import Site, Stages, Step, locate
 from flowrl.dataflow.timing import BORROWED, Span, StageStats, Totals
+
+Runnable = TypeVar("Runnable", bound=BaseOperator[Item, Item] | BaseParallelSource[Item])
 
 NOTHING: Final = object()
 """Stands for "no item yet". It never enters a stream."""
@@ -38,7 +41,7 @@ class Node:
         "targets",
     )  # fmt: skip
 
-    def __init__(self, name: str, operator: Operator[Any, Any], inputs: Iterable[Node]) -> None:
+    def __init__(self, name: str, operator: BaseOperator[Item, Item], inputs: Iterable[Node]) -> None:
         self.name = name
         self.operator = operator
         self.inputs = list(inputs)
@@ -46,20 +49,20 @@ class Node:
         self.open_inputs = len(self.inputs)
         self.closed = False  # It takes no more items.
         self.cancelled = False  # Nobody wants its items.
-        self.last: Any = NOTHING
+        self.last: Item = NOTHING
         self.plain_type: type | None = None  # A type of its items that is known not to be a JAX array.
         self.stats = self.tally = StageStats()
         for node in self.inputs:
             node.targets.insert(0, self)  # Reversed, so that the first branch ends up on top of the stack.
 
-    def wait_for(self, item: Any) -> None:
+    def wait_for(self, item: Item) -> None:
         """Waits for an item that is a JAX array, or the stage that reads it would pay for it."""
         if hasattr(type(item), "block_until_ready"):
             item.block_until_ready()
         else:
             self.plain_type = type(item)
 
-    def flush(self) -> Iterator[Any]:
+    def flush(self) -> Iterator[Item]:
         yield from yielded(self.operator.flush(), "flush")
 
     def totals(self) -> Totals:
@@ -68,10 +71,10 @@ class Node:
         return stats.items_in, stats.items_out, stats.own_s, first_s, self.operator.held()
 
 
-class PassOn(Operator[Any, Any]):
+class PassOn(BaseOperator[Item, Item]):
     """The operator of a node that only marks a place: a source, a gather or a merge."""
 
-    def process(self, item: Any) -> Iterator[Any]:
+    def process(self, item: Item) -> Iterator[Item]:
         yield item
 
 
@@ -90,31 +93,27 @@ class Pipeline:
         self.spans: list[Span] | None = None
         self._make_context = make_context
         self._actor = actor
-        self._stack: list[tuple[Node, Any, int]] = []
+        self._stack: list[tuple[Node, Item, int]] = []
 
     def add_junction(self, name: str, inputs: Iterable[Node] = ()) -> Node:
         """Adds a node that passes items on."""
         self.nodes.append(Node(name, PassOn(), inputs))
         return self.nodes[-1]
 
-    def add_operators(self, stages: Stages, prefix: str, tails: list[Node]) -> list[Node]:
-        """Adds a fresh copy of each operator after `tails`, sets it up, and returns the new tails."""
-        for stage in stages:
-            name, step = prefix + stage.name, stage.step
-            assert isinstance(step, Operator)
-            if isinstance(step, Fork):
-                head = [self.add_junction(name, tails)]
-                tails = [
-                    tail
-                    for key, inner in step._branches.items()
-                    for tail in self.add_operators(inner, step._prefix(prefix, stage.name, key), head)
-                ]
-            else:
-                self.nodes.append(Node(name, self.set_up(name, step), tails))
-                tails = self.nodes[-1:]
-        return tails
+    def add(self, site: Site, inputs: Iterable[Node]) -> Node:
+        """Adds a fresh copy of an operator, set up, or a junction for any other stage."""
+        if site.branches or not isinstance(site.step, BaseOperator):
+            return self.add_junction(site.name, inputs)
+        self.nodes.append(Node(site.name, self.set_up(site.name, site.step), inputs))
+        return self.nodes[-1]
 
-    def set_up(self, name: str, step: Any) -> Any:
+    def add_operators(self, stages: Stages, prefix: str, entries: list[Node]) -> None:
+        """Adds stages that are fed by `entries`."""
+        nodes: dict[Site, Node] = {}
+        for site in locate(stages, prefix):
+            nodes[site] = self.add(site, [nodes[earlier] for earlier in site.inputs] or entries)
+
+    def set_up(self, name: str, step: Runnable) -> Runnable:
         """Returns a fresh copy of an operator or source, with its context."""
         try:
             fresh = fresh_copy(step, self._shared)
@@ -134,11 +133,11 @@ class Pipeline:
             if node.operator.finished and not node.closed:
                 self._close(node)
 
-    def push(self, node: Node, items: Iterable[Any], *, then_end: bool = False) -> None:
+    def push(self, node: Node, items: Iterable[Item], *, then_end: bool = False) -> None:
         """Makes `node` yield these items, and perhaps end."""
         self._stack.append((node, iter(items), _LAST_OUTPUTS if then_end else _OUTPUTS))
 
-    def pump(self) -> Any:
+    def pump(self) -> Item:
         """Works, depth first, until an item leaves the last stage. Returns it, or `NOTHING` when idle."""
         stack = self._stack
         if not stack:
@@ -184,6 +183,15 @@ class Pipeline:
                     stack.append((target, item, _INPUT))
         return NOTHING
 
+    def take_spans(self) -> list[Span]:
+        """The spans since the last call, in wall-clock time."""
+        if not self.spans:
+            return []
+        to_wall_clock = time.time() - time.perf_counter()
+        spans = [(name, started + to_wall_clock, took_s) for name, started, took_s in self.spans]
+        self.spans.clear()
+        return spans
+
     def _pass_end(self, node: Node) -> None:
         for target in node.targets:
             target.open_inputs -= 1
@@ -201,15 +209,7 @@ class Pipeline:
                 unwanted += earlier.inputs
 
 
-class StageFailedError(Exception):
-    """Carries a failure out of a pipeline, to be sent to the driver or raised as a `StageError`."""
-
-    def __init__(self, failure: Failure) -> None:
-        super().__init__(failure.summary)
-        self.failure = failure
-
-
-def fresh_copy(value: Any, replacing: dict[int, Any] | None = None) -> Any:
+def fresh_copy(value: T, replacing: dict[int, object] | None = None) -> T:
     """A deep copy that shares resources, or puts the given stand-ins in their place."""
     try:
         return copy.deepcopy(value, dict(replacing or {}))
@@ -220,7 +220,7 @@ def fresh_copy(value: Any, replacing: dict[int, Any] | None = None) -> Any:
         raise
 
 
-def yielded(outputs: Iterable[Any], method: str) -> Iterable[Any]:
+def yielded(outputs: Iterable[Item], method: str) -> Iterable[Item]:
     """What a method returned, unless that looks like one item, which iterating would take apart."""
     if type(outputs) not in (tuple, list) and not isinstance(outputs, Iterator):  # A named tuple is one item.
         remedy = "to yield nothing, return ()" if outputs is None else "write yield in place of return"

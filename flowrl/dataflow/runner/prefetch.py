@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import threading
-from typing import Any
 
 from flowrl.dataflow.plan.gathers import Prefetch
 from flowrl.dataflow.runner.loop import Dispatcher, Loop
-from flowrl.dataflow.runner.pipeline import NOTHING, Node
-from flowrl.dataflow.runner.sources import END, RunningSource
+from flowrl.dataflow.runner.pipeline import NOTHING
+from flowrl.dataflow.runner.sources import END, Attachment, RunningSource
 
 JOIN_TIMEOUT_S = 5.0
 """How long closing waits for the thread. Only an upstream stage that blocks for ever outlasts it."""
@@ -23,15 +22,15 @@ class _Raised:
 class RunningPrefetch(RunningSource):
     """Feeds the results of an upstream loop to the loop downstream."""
 
-    def __init__(self, step: Prefetch, node: Node, upstream: Loop, loop: Loop, dispatcher: Dispatcher) -> None:
-        super().__init__(step, node, loop.pipeline, loop.events, gates=())
+    def __init__(self, step: Prefetch, attachment: Attachment, upstream: Loop, dispatcher: Dispatcher) -> None:
+        super().__init__(step, attachment)
         self._upstream = upstream
         self._dispatcher = dispatcher
         self._room = threading.Semaphore(step.depth)
         self._stopping = False
-        self.thread = threading.Thread(target=self._fill, name=f"flowrl {node.name}", daemon=True)
+        self.thread = threading.Thread(target=self._fill, name=f"flowrl {self.node.name}", daemon=True)
 
-    def deliver(self, event: Any) -> None:
+    def deliver(self, event: object) -> None:
         if isinstance(event, _Raised):
             raise event.error
         self._room.release()
@@ -68,7 +67,7 @@ class RunningPrefetch(RunningSource):
         finally:
             self._upstream.busy = False
 
-    def _hand_over(self, event: Any) -> None:
+    def _hand_over(self, event: object) -> None:
         with self._dispatcher.lock:
             self.in_flight += 1
             self.post(event)

@@ -7,19 +7,21 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from typing import Any, Protocol, Self
+from typing import Protocol, Self
 
 from flowrl.dataflow.actors.executor import Executor
-from flowrl.dataflow.actors.inline import InlineExecutor
+from flowrl.dataflow.actors.group import start_on
+from flowrl.dataflow.context import Item
+from flowrl.dataflow.failure import StageFailedError
 from flowrl.dataflow.plan.step import Stages
 from flowrl.dataflow.plan.wiring import check_wiring, plan_resources
-from flowrl.dataflow.resource import close_resources, start_resources
+from flowrl.dataflow.resource import close_resources
 from flowrl.dataflow.runner.assembly import Assembly
 from flowrl.dataflow.runner.gathers import RunningGather
-from flowrl.dataflow.runner.pipeline import NOTHING, StageFailedError
+from flowrl.dataflow.runner.pipeline import NOTHING
 from flowrl.dataflow.runner.prefetch import RunningPrefetch
 from flowrl.dataflow.telemetry import Telemetry
-from flowrl.dataflow.timing import Span
+from flowrl.dataflow.timing import Trace
 
 logger = logging.getLogger("flowrl")
 
@@ -54,7 +56,7 @@ class Run:
         *,
         seed: int | None = None,
         executor: Executor | None = None,
-        trace: Callable[[str, list[Span]], None] | None = None,
+        trace: Trace | None = None,
         whole_plan: bool = True,
     ) -> None:
         check_wiring(stages, whole_plan=whole_plan, executor=executor)
@@ -67,14 +69,13 @@ class Run:
         self._executor = executor
         self._trace = trace
         self._cleanup = contextlib.ExitStack()
-        self._drained: deque[Any] = deque()
+        self._drained: deque[Item] = deque()
 
     def open(self, restore: Restore | None = None) -> Self:
         """Starts the resources and sets up the stages. After an error, nothing is left running."""
         resources = list(self.resources.values())
-        start_resources(resources, self._executor)
-        inline = self._executor if isinstance(self._executor, InlineExecutor) else None
-        self.assembly = Assembly(self.resources, self.telemetry, seed=self.seed, inline=inline, trace=self._trace)
+        start_on(self._executor, resources)
+        self.assembly = Assembly(resources, self.telemetry, self.seed, self._executor, self._trace)
         self._cleanup.callback(self._forget_programs)
         self._cleanup.callback(close_resources, resources)
         self._cleanup.callback(self._close_sources)
@@ -94,14 +95,14 @@ class Run:
     def _begin(self, restore: Restore | None) -> None:
         if restore is not None:
             restore.resources(self)
-        self.assembly.add(self.stages, "", self.assembly.main, ())
+        self.assembly.add(self.stages)
         if restore is not None:
             restore.stages(self)
         for loop in self.assembly.dispatcher.loops:
             loop.pipeline.begin()
-        for running in self.assembly.sources:
-            if isinstance(running, RunningPrefetch):
-                running.thread.start()
+        for source in self.assembly.sources:
+            if isinstance(source, RunningPrefetch):
+                source.thread.start()
 
     @property
     def done(self) -> bool:
@@ -113,7 +114,7 @@ class Run:
         """The time from the end of start-up until now, or until it closed."""
         return (self._closed_at if self.closed else time.monotonic()) - self._opened_at
 
-    def advance(self) -> Any:
+    def advance(self) -> Item:
         """Does a little work, blocking briefly at most. Returns the next result, or `NOTHING`."""
         return self._drained.popleft() if self._drained else self._work(self.assembly.main.advance)
 
@@ -140,7 +141,7 @@ class Run:
             dispatcher.paused = False
             main.busy = True  # So that its next step submits again.
 
-    def _work(self, step: Callable[[], Any]) -> Any:
+    def _work(self, step: Callable[[], Item]) -> Item:
         try:
             item = step()
         except StageFailedError as error:
@@ -153,7 +154,7 @@ class Run:
             return item
         raise failed
 
-    def results(self) -> Generator[Any, None, None]:
+    def results(self) -> Generator[Item, None, None]:
         """Opens the run, yields its results, and closes it."""
         with self:
             while not self.done:
@@ -182,14 +183,14 @@ class Run:
 
     def _close_sources(self) -> None:
         self.assembly.dispatcher.paused = True
-        for running in self.assembly.sources:
-            running.close()
+        for source in self.assembly.sources:
+            source.close()
         self.assembly.main.flush_trace()
 
     def _forget_programs(self) -> None:
-        for running in self.assembly.sources:
-            if isinstance(running, RunningGather):
-                for stages in running.all_stages:
+        for source in self.assembly.sources:
+            if isinstance(source, RunningGather):
+                for stages in source.all_stages:
                     stages.forget()
 
 
