@@ -82,23 +82,28 @@ class Devices(abc.ABC):
     def transfer(self, batch: Batch) -> Batch:
         """The batch, with complete copies of its fields on these devices."""
         copies = jax.block_until_ready(jax.device_put(self.fields(batch), self.sharding(split=True)))
-        transferred = _Transferred.unchecked(
-            dict(batch.fields), batch.policy, batch.origins, batch.blocks, batch.env_steps
-        )
-        object.__setattr__(transferred, "_copies", copies)
-        object.__setattr__(transferred, "_members", self.members)
-        return transferred
+        return _Transferred.of(batch, self.members, copies)
 
     def fields(self, batch: Batch) -> Fields:
         """What `arrange` gives, or the copies of that if the batch has been transferred here."""
-        is_here = isinstance(batch, _Transferred) and batch._members == self.members
-        return batch._copies if is_here else self.arrange(batch)
+        copies = batch.copies_on(self.members) if isinstance(batch, _Transferred) else None
+        return self.arrange(batch) if copies is None else copies
 
 
 class _Transferred(Batch):
     """A batch that also has its fields on some devices. A changed or pickled copy is an ordinary batch again."""
 
     __slots__ = ("_copies", "_members")
+
+    @classmethod
+    def of(cls, batch: Batch, members: list[jax.Device], copies: Fields) -> Batch:
+        transferred = cls.unchecked(dict(batch.fields), batch.policy, batch.origins, batch.blocks, batch.env_steps)
+        object.__setattr__(transferred, "_copies", copies)
+        object.__setattr__(transferred, "_members", members)
+        return transferred
+
+    def copies_on(self, members: list[jax.Device]) -> Fields | None:
+        return self._copies if self._members == members else None
 
 
 def find_devices(count: int | None) -> list[jax.Device]:

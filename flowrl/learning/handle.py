@@ -1,4 +1,4 @@
-"""A learner as stages on workers see it: its maths, without its state."""
+"""A learner as stages on workers see it: its loss, without its state."""
 
 from __future__ import annotations
 

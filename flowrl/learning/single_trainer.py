@@ -4,42 +4,25 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
-from flowrl.batch import Batch
 from flowrl.dataflow.actors.group import ActorGroup
-from flowrl.dataflow.context import Context
+from flowrl.dataflow.context import Context, HasWeights
 from flowrl.errors import ConfigError
-from flowrl.learning.gradients import Gradients
 from flowrl.learning.trainer import PolicyLearner, PolicyLoss, Trainer, UpdateSettings
 from flowrl.policies.weights import Weights, weights_key
-from flowrl.trees import Tree
 from flowrl.visibility import internal
 
 LearnerLike: TypeAlias = Any
 """A `Trainer`, or a user's own object with those of a `Learner`'s members that its plan uses."""
 
 
+class _OwnLearner(PolicyLearner, PolicyLoss, HasWeights, UpdateSettings, Protocol):
+    def weights(self) -> Weights: ...
+
+
 class SingleTrainer(Trainer):
-    """Is its own learner and its own loss, whichever policy an item names. `Learner` describes the methods."""
-
-    epochs: int
-    minibatches: int
-
-    def train(self, batch: Batch) -> tuple[dict[str, float], dict[str, Tree]]:
-        raise NotImplementedError
-
-    def apply(self, gradients: Gradients) -> dict[str, float]:
-        raise NotImplementedError
-
-    def weights(self) -> Weights:
-        raise NotImplementedError
-
-    def outputs(self, weights: Weights, batch: Batch) -> dict[str, Tree]:
-        raise NotImplementedError
-
-    def gradients(self, weights: Weights, batch: Batch, seed: int = 0) -> Gradients:
-        raise NotImplementedError
+    """Is its own learner and its own loss, whichever policy an item names. A subclass must be an `_OwnLearner`."""
 
     @property
     @internal
@@ -47,19 +30,21 @@ class SingleTrainer(Trainer):
         """The key under which its weights are published to workers."""
         return weights_key(self.policy.name)
 
-    def learner_for(self, policy: str, context: Context) -> contextlib.AbstractContextManager[PolicyLearner]:
+    def learner_for(
+        self: _OwnLearner, policy: str, context: Context
+    ) -> contextlib.AbstractContextManager[PolicyLearner]:
         return contextlib.nullcontext(self)
 
-    def weights_for(self, policy: str) -> Weights:
+    def weights_for(self: _OwnLearner, policy: str) -> Weights:
         return self.weights()
 
-    def loss_for(self, policy: str, context: Context) -> tuple[PolicyLoss, Weights]:
+    def loss_for(self: _OwnLearner, policy: str, context: Context) -> tuple[PolicyLoss, Weights]:
         return self, context.weights(self)
 
-    def send_weights(self, workers: ActorGroup) -> None:
+    def send_weights(self: _OwnLearner, workers: ActorGroup) -> None:
         workers.publish(self.weights_key, self.weights())
 
-    def update_settings(self) -> Sequence[UpdateSettings]:
+    def update_settings(self: _OwnLearner) -> Sequence[UpdateSettings]:
         return (self,)
 
 
@@ -87,12 +72,8 @@ class _Adapter(Trainer):
     def check_batch_shape(self, length: int, columns: int) -> None:
         self._learner.check_batch_shape(length, columns)
 
-    def count_target_moves(self, every_updates: int) -> int:
-        moves = getattr(self._learner, "target_updates", None)
-        return super().count_target_moves(every_updates) if moves is None else int(moves)
-
     def update_settings(self) -> Sequence[UpdateSettings]:
-        return list(getattr(self._learner, "learners", {"": self._learner}).values())
+        return (self._learner,)
 
 
 def as_trainer(learner: object) -> Trainer:

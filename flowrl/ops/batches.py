@@ -9,7 +9,7 @@ import numpy as np
 from flowrl.batch import Batch
 from flowrl.dataflow.context import Context, Item
 from flowrl.dataflow.operator import Operator
-from flowrl.dataflow.plan.wiring import Site
+from flowrl.dataflow.plan.step import Site
 from flowrl.errors import ConfigError, check_count, check_positive, suggest
 from flowrl.ops.fragments import FragmentSource
 from flowrl.ops.results import expect

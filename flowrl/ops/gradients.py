@@ -9,7 +9,7 @@ import numpy as np
 from flowrl.batch import Batch
 from flowrl.dataflow.context import derive_seed
 from flowrl.dataflow.operator import Operator
-from flowrl.dataflow.plan.wiring import Site
+from flowrl.dataflow.plan.step import Site
 from flowrl.errors import ConfigError, WiringError, check_count
 from flowrl.learning.gradients import Gradients
 from flowrl.learning.single_trainer import LearnerLike, as_trainer, check_trainer

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from flowrl.batch import Batch
-from flowrl.dataflow.plan.wiring import Site
+from flowrl.dataflow.plan.step import Site
 from flowrl.errors import check_count, check_fraction
 from flowrl.ops.fragments import FragmentSource
 from flowrl.ops.joining import Joining, links_up, prefixed, source_of, with_stepped

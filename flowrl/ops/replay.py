@@ -13,7 +13,7 @@ from flowrl.dataflow.actors.executor import Call
 from flowrl.dataflow.actors.group import START_TIMEOUT_S, Invocation, ReplacedError, unwrap
 from flowrl.dataflow.context import Context
 from flowrl.dataflow.operator import Operator
-from flowrl.dataflow.plan.wiring import Site
+from flowrl.dataflow.plan.step import Site
 from flowrl.dataflow.sources import ParallelSource
 from flowrl.errors import ActorLostError, ConfigError, check_count
 from flowrl.learning.single_trainer import as_trainer

@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 
 from flowrl.batch import DEFAULT_POLICY, Batch
-from flowrl.dataflow.plan.wiring import Site
+from flowrl.dataflow.plan.step import Site
 from flowrl.errors import ConfigError
 from flowrl.rollout.episodes import Episode
 from flowrl.trees import Tree

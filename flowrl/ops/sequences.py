@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from flowrl.batch import Batch
-from flowrl.dataflow.plan.wiring import Site
+from flowrl.dataflow.plan.step import Site
 from flowrl.errors import check_count
 from flowrl.ops.joining import Joining, links_up, prefixed, source_of, with_stepped
 from flowrl.ops.results import expect

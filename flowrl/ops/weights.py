@@ -8,7 +8,7 @@ from typing import TypeVar
 from flowrl.dataflow.actors.group import ActorGroup
 from flowrl.dataflow.context import Context
 from flowrl.dataflow.operator import Operator
-from flowrl.dataflow.plan.wiring import Site
+from flowrl.dataflow.plan.step import Site
 from flowrl.errors import ConfigError, check_count
 from flowrl.learning.single_trainer import as_trainer, check_trainer
 from flowrl.learning.trainer import Trainer

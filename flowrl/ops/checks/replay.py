@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
-from flowrl.dataflow.plan.wiring import Site
+from flowrl.dataflow.plan.step import Site
 from flowrl.ops.fragments import FragmentSource
 from flowrl.ops.nstep import NStepReturns
 from flowrl.ops.results import naming

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from flowrl.dataflow.plan.gathers import Gather, SyncGather
-from flowrl.dataflow.plan.wiring import Site
+from flowrl.dataflow.plan.step import Site
 from flowrl.dataflow.resource import with_dependencies
 from flowrl.errors import check_count
 from flowrl.learning.devices import finds_accelerator
