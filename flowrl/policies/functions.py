@@ -1,6 +1,7 @@
 """A policy as pure functions of its weights. They can be traced, and are tied to no device.
 
-Workers, evaluation and exported policies all act through `PolicyFunctions.act`.
+Workers, evaluation and exported policies all act through `PolicyFunctions`. Its counterpart over a whole batch,
+for losses, is `network.unroll`, and both call the user's network in one place.
 """
 
 from __future__ import annotations

@@ -102,7 +102,7 @@ class Policy(Resource):
 
         def act(params: Params) -> Tree:
             outputs = model.blank_outputs(params, rows)
-            if getattr(outputs, reads) is None:
+            if outputs._asdict()[reads] is None:
                 raise ConfigError(f"the network must return Outputs({reads}=...) for this plan to act with it")
             space = self.spaces.action_space
             scores = outputs.q if reads == "q" else getattr(outputs.distribution, "logits", None)

@@ -11,11 +11,11 @@ import gymnasium as gym
 import numpy as np
 
 from flowrl.envs.spaces import (
-    LEAF_KINDS,
     NO_BOUND,
     SUPPORTED,
     Space,
     choice_sizes,
+    is_supported,
     leaf_spaces,
     map_space,
     middle_and_half_range,
@@ -48,7 +48,7 @@ class ActionDecoder:
 
     def __init__(self, space: Space) -> None:
         leaves = [leaf for _, leaf in leaf_spaces(space)]
-        if not leaves or not all(isinstance(leaf, LEAF_KINDS) for leaf in leaves):
+        if not leaves or not is_supported(space):
             raise ConfigError(f"actions must be {SUPPORTED}, but the env has {space}")
         boxes = [leaf for leaf in leaves if isinstance(leaf, gym.spaces.Box)]
         self.space = space

@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import ArrayLike, NDArray
 
-from flowrl.envs.spaces import LEAF_KINDS, SUPPORTED, Space, choice_sizes, leaf_spaces, map_space
+from flowrl.envs.spaces import SUPPORTED, Space, choice_sizes, is_supported, leaf_spaces, map_space
 from flowrl.errors import ConfigError
 from flowrl.policies.weights import Params
 from flowrl.trees import Tree
@@ -58,7 +58,7 @@ class ObservationEncoder:
 
     def __init__(self, space: Space) -> None:
         leaves = leaf_spaces(space, "obs")
-        if not leaves or not all(isinstance(leaf, LEAF_KINDS) for _, leaf in leaves):
+        if not leaves or not is_supported(space):
             raise ConfigError(
                 f"observations must be {SUPPORTED}, but the env has {space}; "
                 "convert them with gymnasium.wrappers.TransformObservation"

@@ -22,7 +22,7 @@ from flowrl.runs.export.stored_program import StoredProgram
 from flowrl.runs.paths import local_path
 from flowrl.runs.saving.checkpoint import Checkpoint
 from flowrl.runs.saving.checkpoints import find_checkpoint
-from flowrl.trees import Array, Tree, named_leaves
+from flowrl.trees import Array, Tree
 from flowrl.visibility import internal
 
 if TYPE_CHECKING:
@@ -106,12 +106,11 @@ class ExportedPolicy:
         first_space, first = leaf_spaces(space)[0][1], jax.tree.leaves(arrays)[0]
         single = first.ndim <= len(first_space.shape) or not len(first)
         check_form(space, arrays, problem, () if single else (len(first),))
-        for path, leaf in named_leaves(arrays, "obs"):
+        for (path, part), leaf in zip(leaf_spaces(space, "obs"), jax.tree.leaves(arrays), strict=True):
             if not np.isfinite(leaf).all():
                 raise ValueError(f"{path} holds a NaN or an infinity")
             if leaf.dtype == np.float64 and (np.abs(leaf) > np.finfo(np.float32).max).any():
                 raise ValueError(f"{path} holds a float64 value that is too large for the float32 that networks take")
-        for (path, part), leaf in zip(leaf_spaces(space, "obs"), jax.tree.leaves(arrays), strict=True):
             if isinstance(part, gym.spaces.Discrete | gym.spaces.MultiDiscrete):  # It would be encoded as all zeros.
                 low, high = bounds(part)
                 if np.any((leaf < low) | (leaf > high)):
