@@ -12,6 +12,7 @@ import flowrl
 from flowrl import Batch, Policy, Spaces, Weights
 from flowrl.envs.previous import Previous
 from flowrl.policies.encoding.actions import ActionDecoder, warn_of_bounds
+from flowrl.policies.encoding.narrowing import Narrowing
 from flowrl.policies.inference import numpy_program
 from flowrl.policies.inference.runner import PolicyRunner
 from flowrl.policies.moments import Moments, to_start_from
@@ -85,3 +86,22 @@ def test_advantages_and_memory_work_in_64_bit_mode():
         targets, states = jax.device_get(jax.jit(both)(batch.fields))
     assert_allclose(targets[:, 0], [1.5, 1])
     assert_allclose(states[:, 0], [1, 2, 3])
+
+
+@pytest.mark.parametrize(
+    ("stamps", "x64", "warnings"),
+    [
+        ([1.7e9 + 5, 0], False, 1),
+        ([1.7e9 + 5, 0], True, 0),
+        ([0.1, 1.7e9 + 5], False, 0),  # Only in filler.
+        ([1.7e9, 0], False, 0),  # float32 holds it.
+        ([1 - 1e-12, 0], False, 0),
+        ([np.inf, 0], False, 0),
+    ],
+)
+def test_a_float64_field_whose_whole_numbers_change_in_float32_is_named_once(stamps, x64, warnings, caplog):
+    batch = Batch(obs=np.zeros((2, 2, 1)), reward=[[0.0, 0.0]], valid=[[1, 0]], info={"stamp": np.array([stamps])})
+    narrowing = Narrowing(Box(-1, 1, (1,)))
+    with jax.enable_x64(x64):
+        assert narrowing.batch(batch) is narrowing.batch(batch) is batch
+    assert caplog.text.count("'info/stamp' has float64 values") == warnings

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import logging
+
 import gymnasium as gym
 import jax
 import numpy as np
@@ -13,6 +16,9 @@ from flowrl.trees import Array, Tree, Withheld, map_named_leaves
 
 jax.tree_util.register_pytree_node(Withheld, lambda held: ((), held.reason), lambda reason, _: Withheld(reason))
 
+logger = logging.getLogger("flowrl")
+
+_LAST_EXACT_FLOAT32 = 2**24
 _NARROW: dict[np.dtype, type[np.generic]] = {
     np.dtype(np.int64): np.int32,
     np.dtype(np.uint64): np.uint32,
@@ -47,6 +53,7 @@ class Narrowing:
         leaves = leaf_spaces(space, "obs")
         self._boxes = {path for path, leaf in leaves if isinstance(leaf, gym.spaces.Box)}
         self._has_wide_boxes = any(path in self._boxes and leaf.dtype in _NARROW for path, leaf in leaves)
+        self._rounded: set[str] = set()
 
     def observations(self, obs: Tree) -> Tree:
         """The observations with their 64-bit Boxes as float32, which the network takes in any case."""
@@ -54,22 +61,41 @@ class Narrowing:
 
     def batch(self, batch: Batch) -> Batch:
         """The same batch if all its values fit. Any other array than an observation that does not is `Withheld`."""
-        fields, changed = batch.fields, {}
-        for name, tree in fields.items():
+        changed = False
+
+        def narrow(is_obs: bool, path: str, leaf: Array) -> Array | Withheld:
+            nonlocal changed
+            if fits_32_bits(leaf) or (is_obs and path not in self._boxes):
+                if not is_obs and leaf.dtype == np.float64:
+                    self._warn_of_rounding(path, leaf, batch)
+                return leaf
+            changed = True
+            return self._observation(path, leaf) if is_obs else _field(path, leaf, batch)
+
+        narrowed = {
+            name: map_named_leaves(functools.partial(narrow, name == "obs"), tree, name)
+            for name, tree in batch.fields.items()
             # A replay_id has its shard in the high bits, and is not for the loss.
-            if (type(tree) is np.ndarray and tree.itemsize < 8) or name == "replay_id":
-                continue
-
-            def narrow(path: str, leaf: Array, name: str = name) -> Array | Withheld:
-                if fits_32_bits(leaf) or (name == "obs" and path not in self._boxes):
-                    return leaf
-                changed[name] = True
-                return self._observation(path, leaf) if name == "obs" else _field(path, leaf, batch)
-
-            fields = {**fields, name: map_named_leaves(narrow, tree, name)}
+            if not (type(tree) is np.ndarray and tree.itemsize < 8) and name != "replay_id"
+        }
         if not changed:
             return batch
-        return Batch.unchecked(dict(fields), batch.policy, batch.origins, batch.blocks, batch.env_steps)
+        return Batch.unchecked({**batch.fields, **narrowed}, batch.policy, batch.origins, batch.blocks, batch.env_steps)
+
+    def _warn_of_rounding(self, path: str, leaf: Array, batch: Batch) -> None:
+        """Names, once, a float64 field that float32 changes by a whole unit or more, as it does timestamps."""
+        if path in self._rounded or not (np.abs(leaf) > _LAST_EXACT_FLOAT32).any():
+            return
+        values = _without_filler(leaf, batch)
+        values = values[np.isfinite(values)]
+        if (np.abs(values - values.astype(jax.dtypes.canonicalize_dtype(leaf.dtype))) >= 1).any():
+            self._rounded.add(path)
+            logger.warning(
+                "the batch's field %r has float64 values, such as %s, that change by 1 or more in the float32 that JAX "
+                "computes with; if a loss reads it, subtract an offset or scale it first, or set JAX_ENABLE_X64=1",
+                path,
+                _largest(values),
+            )
 
     def _observation(self, path: str, leaf: Array) -> Array:
         if path not in self._boxes or leaf.dtype not in _NARROW:
@@ -82,12 +108,16 @@ class Narrowing:
         return narrowed
 
 
+def _without_filler(leaf: Array, batch: Batch) -> Array:
+    if len(leaf) != batch.length:
+        return leaf
+    in_use = batch.valid | batch.fields.get("stepped", False)
+    return np.where(np.expand_dims(in_use, tuple(range(2, leaf.ndim))), leaf, 0)
+
+
 def _field(path: str, leaf: Array, batch: Batch) -> Array | Withheld:
-    if len(leaf) == batch.length:
-        in_use = batch.valid | batch.fields.get("stepped", False)
-        leaf = np.where(np.expand_dims(in_use, tuple(range(2, leaf.ndim))), leaf, 0)
-        if fits_32_bits(leaf):
-            return leaf
+    if fits_32_bits(leaf := _without_filler(leaf, batch)):
+        return leaf
     return Withheld(
         f"the batch's field {path!r} has {leaf.dtype} values that do not fit the {np.dtype(_NARROW[leaf.dtype])} that "
         "JAX computes with; scale or split them in the stage that adds the field, or set JAX_ENABLE_X64=1"
