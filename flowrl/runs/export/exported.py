@@ -10,11 +10,10 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from flowrl.envs.layout import check_form, take_rows
+from flowrl.envs.layout import take_rows
 from flowrl.envs.masks import Choices, flatten_mask
 from flowrl.envs.previous import Previous
-from flowrl.envs.spaces import leaf_spaces, map_space
-from flowrl.envs.validation.faults import bounds
+from flowrl.envs.spaces import bounds, check_form, leaf_spaces, map_space
 from flowrl.errors import ConfigError, suggest
 from flowrl.policies.encoding.actions import ActionDecoder, warn_of_bounds
 from flowrl.runs.export.policy_file import Json, PolicyFile
@@ -189,10 +188,10 @@ def policy_entry(checkpoint: Checkpoint, name: str | None) -> Json:
     """A checkpoint's file name and env for the named policy, or for its only one."""
     policies: dict[str, Json] = checkpoint.summary["policies"]
     if any(part.group == "policies" for part in checkpoint.left_out):
-        raise ConfigError(
-            f"{checkpoint.path} was saved without its exported policies; a run with "
-            "--init-from RUN_DIR --stop-updates 0 exports its weights anew"
-        )
+        advice = "; a run with --init-from RUN_DIR --stop-updates 0 exports its weights anew"
+        if lost := [part.name for part in checkpoint.left_out if part.weights]:
+            advice = f", and without the weights of {', '.join(lost)}; use an earlier checkpoint, if there is one"
+        raise ConfigError(f"{checkpoint.path} was saved without its exported policies{advice}")
     if not policies:
         raise ConfigError(f"{checkpoint.path} holds no policy that rollout workers acted with")
     if name is None and len(policies) > 1:

@@ -17,7 +17,9 @@ import flowrl_plans
 from flowrl.cli.main import main
 from flowrl.envs.suites.two_cartpoles import TwoCartPoles
 from flowrl.policies.networks.action_head import ActionHead
+from flowrl.runs.export.exported import policy_entry
 from flowrl.runs.export.policy_file import PolicyFile
+from flowrl.runs.saving.checkpoint import LeftOut
 from flowrl.trees import map_leaves
 from tests.envs.fakes import Masked, Nested
 from tests.rollout.harness import Indifferent
@@ -275,3 +277,12 @@ def test_a_discrete_observation_outside_its_space_is_refused(tmp_path):
     assert policy.act(15) in policy.action_space
     with pytest.raises(ValueError, match=r"obs is 16, which is outside Discrete\(16\)"):
         policy.act(16)
+
+
+@pytest.mark.parametrize(("weights", "words"), [(False, "--init-from"), (True, "without the weights of learner")])
+def test_exporting_anew_is_advised_only_for_a_checkpoint_that_has_its_weights(weights, words):
+    left_out = [LeftOut("policies", "policies"), LeftOut("resources", "learner", weights)]
+    checkpoint = types.SimpleNamespace(path="run", summary={"policies": {}}, left_out=left_out)
+    with pytest.raises(flowrl.ConfigError, match=words) as caught:
+        policy_entry(checkpoint, None)
+    assert ("--init-from" in str(caught.value)) != weights
