@@ -24,8 +24,7 @@ from flowrl.policies.encoding.actions import ActionDecoder
 from flowrl.policies.encoding.narrowing import Narrowing, fits_32_bits
 from flowrl.policies.encoding.observations import NORMALIZED_LIMIT, ObservationEncoder
 from flowrl.policies.network import Module, Network, Outputs, is_recurrent, step
-from flowrl.policies.weights import Params as Params
-from flowrl.policies.weights import WeightArrays, Weights
+from flowrl.policies.weights import Params, WeightArrays, Weights
 from flowrl.trees import Array, Tree
 
 

@@ -45,6 +45,7 @@ class Policy(Resource):
     """
 
     thread_safe = True
+    holds_weights = True
 
     def __init__(
         self,
