@@ -181,8 +181,14 @@ class ReplayBuffer(ActorGroup):
         self._forget_rows()
         super().start()
 
-    def factory(self) -> Callable[[int, int], Any]:
-        spec = ShardSpec(
+    @internal
+    def starting_fresh(self) -> str | None:
+        return "was not saved, so it warms up again; checkpoint_replay saves it"
+
+    @property
+    @internal
+    def shard_spec(self) -> ShardSpec:
+        return ShardSpec(
             capacity=self.shard_capacity,
             alpha=self.priority_alpha,
             beta=self.priority_beta,
@@ -192,7 +198,9 @@ class ReplayBuffer(ActorGroup):
             shards=self.count,
             name=self.name,
         )
-        return functools.partial(PolicyShards, spec, self.shard_warmup_rows)
+
+    def factory(self) -> Callable[[int, int], object]:
+        return functools.partial(PolicyShards, self.shard_spec, self.shard_warmup_rows)
 
     def handle(self) -> ReplayHandle:
         shards = [ShardRef(member.index, member.restart, member.ref) for member in self.members]
