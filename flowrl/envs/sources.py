@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import copy
 import dataclasses
 import inspect
 from collections.abc import Callable
@@ -35,7 +34,10 @@ class EnvRequest(NamedTuple):
         """A copy of `kwargs`, and those of the indices that the function has parameters for."""
         indices = {"worker_index": self.worker_index, "env_index": self.env_index}
         taken = {name: index for name, index in indices.items() if index is not None and _takes(function, name)}
-        return {**taken, **own_kwargs(self.kwargs, (self.worker_index, self.env_index or 0), self.notices)}
+        return {**taken, **self.own(self.kwargs)}
+
+    def own(self, kwargs: EnvKwargs) -> EnvKwargs:
+        return own_kwargs(kwargs, (self.worker_index, self.env_index or 0), self.notices)
 
 
 class EnvSource(abc.ABC):
@@ -96,7 +98,11 @@ class _Registered(EnvSource):
         self.only_vector = spec.entry_point is None or is_atari(spec)
 
     def single(self, request: EnvRequest) -> object:
-        spec = dataclasses.replace(self._spec, additional_wrappers=copy.deepcopy(self._spec.additional_wrappers))
+        wrappers = tuple(
+            dataclasses.replace(wrapper, kwargs=wrapper.kwargs and dict(request.own(wrapper.kwargs)))
+            for wrapper in self._spec.additional_wrappers
+        )
+        spec = dataclasses.replace(self._spec, additional_wrappers=wrappers)
         return gym.make(spec, **{"disable_env_checker": True, **request.arguments_for(_load(spec.entry_point))})
 
     def vector(self, count: int, request: EnvRequest) -> object:

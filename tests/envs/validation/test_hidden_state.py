@@ -1,6 +1,7 @@
 """State that copies of an env could share, or that wrappers and methods keep out of sight."""
 
 import contextlib
+import random
 import threading
 
 import gymnasium as gym
@@ -55,6 +56,66 @@ def test_each_copy_gets_arguments_of_its_own(caplog):
     assert got[1]["table"] is table
     assert len({own["rng"].random() for own in got}) == 3
     assert ["'lock' cannot be copied" in text for text in caplog.messages] == [True]
+
+
+def arguments_of_three(**kwargs):
+    got = []
+    EnvFactory(lambda **own: got.append(own) or Scripted(), kwargs=kwargs).make(3).close()
+    return got
+
+
+class Holder:
+    def __init__(self, held):
+        self.held = held
+
+    def get(self):
+        return self.held
+
+
+@pytest.mark.parametrize(
+    "rng",
+    [
+        np.random.default_rng(0),
+        np.random.RandomState(0),
+        np.random.random.__self__,
+        random.Random(0),
+        random.SystemRandom(),
+    ],
+)
+def test_copies_draw_different_numbers_from_a_generator_inside_an_argument(rng):
+    assert len({own["levels"].held[0].random() for own in arguments_of_three(levels=Holder([rng]))}) == 3
+
+
+def test_a_callback_is_shared_unless_its_owner_is_an_argument_too():
+    recorder, level = Holder([]), Holder([])
+    own = arguments_of_three(callback=recorder.get, read=level.get, level=level)[1]
+    assert own["callback"]() is recorder.held
+    assert own["read"]() is own["level"].held is not level.held
+
+
+def test_a_method_of_an_argument_that_cannot_be_copied_still_works():
+    simulator = Holder(threading.Lock())
+    assert arguments_of_three(simulator=simulator, read=simulator.get)[1]["read"]() is simulator.held
+
+
+def test_a_large_array_is_shared_with_a_warning(caplog):
+    table = np.zeros(2_000_000)
+    assert arguments_of_three(data=Holder(table))[1]["data"].held is table
+    assert ["16 MB" in text and "flags.writeable = False" in text for text in caplog.messages] == [True]
+
+
+class Locking(gym.Wrapper):
+    def __init__(self, env, lock):
+        super().__init__(env)
+        lock.acquire()
+
+
+def test_a_registered_wrapper_may_take_what_cannot_be_copied(monkeypatch):
+    lock = threading.Lock()
+    monkeypatch.setattr(wrappers, "Locking", Locking, raising=False)
+    wrapper = gym.envs.registration.WrapperSpec("Locking", "gymnasium.wrappers:Locking", {"lock": lock})
+    EnvFactory(gym.envs.registration.EnvSpec("Locked-v0", Scripted, additional_wrappers=(wrapper,))).make(1).close()
+    assert lock.locked()
 
 
 def in_vector(wrapper, *arguments):
