@@ -14,7 +14,7 @@ from gymnasium.vector import AutoresetMode
 
 from flowrl.envs.interfaces import Info, ResetArguments, ResetResult, StepResult
 from flowrl.envs.layout import take_rows
-from flowrl.envs.mask_method import vector_method, with_method_masks
+from flowrl.envs.mask_method import TransparentWrapper, vector_method, with_method_masks
 from flowrl.envs.masks import MASK_KEY, InfoMasks, flatten_mask
 from flowrl.envs.multi_agent import set_existing
 from flowrl.envs.notices import EnvContractError, Notices
@@ -180,20 +180,17 @@ class GymnasiumVector(VectorEnv):
         self._recover("the vector env", self._notices.named(error), restart)
 
 
-class _Checked(gym.Wrapper):
+class _Checked(TransparentWrapper):
     """An env of a `SyncVectorEnv`, which casts what the env returns before flowrl could check it."""
 
     def __init__(self, env: gym.Env, notices: Notices) -> None:
-        super().__init__(env)
         self._notices = notices
+        self._check = ObservationCheck.if_supported(env.observation_space, notices)
+        super().__init__(env)
 
     @classmethod
     def around(cls, env: gym.Env, notices: Notices) -> gym.Env:
         return env if isinstance(env, cls) else cls(with_method_masks(env, notices), notices)
-
-    @functools.cached_property
-    def _check(self) -> ObservationCheck | None:
-        return ObservationCheck.if_supported(self.observation_space, self._notices)
 
     def _fit(self, obs: Tree, source: str) -> Tree:
         if self._check is None:

@@ -86,10 +86,32 @@ def _is_property(env: object) -> bool:
     return isinstance(getattr(type(env), METHOD, None), property)
 
 
-class _MasksInInfo(gym.Wrapper):
-    def __init__(self, env: gym.Env, method: Callable[[], Tree], notices: Notices) -> None:
+class TransparentWrapper(gym.Wrapper):
+    """Passes on reads and writes of attributes, since a user's vector env or its wrappers may reach into `envs`.
+
+    A subclass sets its own attributes before it calls `__init__`.
+    """
+
+    def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
+        self._built = True
+
+    def __getattr__(self, name: str) -> object:
+        if name == "env" or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.env, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in vars(self) or "_built" not in vars(self):
+            super().__setattr__(name, value)
+        else:
+            setattr(self.env, name, value)
+
+
+class _MasksInInfo(TransparentWrapper):
+    def __init__(self, env: gym.Env, method: Callable[[], Tree], notices: Notices) -> None:
         self._method, self._notices = method, notices
+        super().__init__(env)
 
     def reset(self, **arguments: Unpack[ResetArguments]) -> ResetResult:
         obs, info = as_reset_pair(self.env.reset(**arguments))

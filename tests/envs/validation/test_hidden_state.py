@@ -196,6 +196,18 @@ def test_an_action_masks_method_gives_the_masks(maker):
     assert checkup(maker).mask_sources == {"action_masks()"}
 
 
+def test_a_synchronous_vector_env_still_reaches_the_attributes_of_its_envs():
+    class Reaching(gym.vector.SyncVectorEnv):
+        def action_masks(self):
+            self.envs[1].steps = 1
+            return np.stack([env.action_masks() for env in self.envs])
+
+    vector = Reaching([Alternating] * 2)
+    with contextlib.closing(EnvFactory(lambda num_envs: vector).make(2)) as env:
+        env.reset(0, env.layout.zeros(2))
+    assert [one.unwrapped.steps for one in vector.envs] == [one.steps for one in vector.envs] == [0, 1]
+
+
 @pytest.mark.parametrize("game", [ScriptedParallel, ScriptedTurns])
 @pytest.mark.parametrize("method", [lambda self, agent: [0, 1], lambda self: [0, 1], lambda self: {"only": [0, 1]}])
 def test_an_action_masks_method_gives_each_agents_mask(game, method):
