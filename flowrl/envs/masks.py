@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 from collections.abc import Mapping
 
 import gymnasium as gym
@@ -14,24 +16,39 @@ from flowrl.trees import Array, Tree
 
 MASK_KEY = "action_mask"
 STUCK_REMEDY = "allow at least one option of each choice, or end the episode there"
+_NOT_BINARY = "an action_mask holds values other than 0 and 1"
+_BINARY_REMEDY = "give only 0 and 1: 1 for an allowed action and 0 for any other, not indices or logits"
+
+logger = logging.getLogger("flowrl")
 
 
-def flatten_mask(mask: Tree, rows: tuple[int, ...] = ()) -> Array:
-    """Joins a mask's parts, in key order, after the leading axes `rows`. A part that is None is left out."""
+def flatten_mask(mask: Tree, rows: tuple[int, ...] = (), *, strict: bool = False) -> Array:
+    """Joins a mask's parts, in key order, after the leading axes `rows`. A part that is None is left out.
+
+    Unless `strict`, counts such as the cards in a hand pass too, and allow every action that is not 0.
+    """
     if isinstance(mask, Mapping):
         mask = tuple(mask[key] for key in sorted(mask))
     if isinstance(mask, tuple) or (isinstance(mask, list) and not rows and not all(map(np.isscalar, mask))):
-        parts = [flatten_mask(part, rows) for part in mask if part is not None]
+        parts = [flatten_mask(part, rows, strict=strict) for part in mask if part is not None]
         return np.concatenate(parts, axis=-1) if parts else np.zeros((*rows, 0), bool)
     given = np.asarray(mask)
     allowed = given.astype(bool)
     # Comparing the bytes is the quick way, and misses only a negative zero.
     if given.dtype != bool and allowed.astype(given.dtype).tobytes() != given.tobytes() and np.any(allowed != given):
-        raise EnvContractError(
-            f"an action_mask holds values other than 0 and 1: {quoted(given.tolist())}",
-            "give only 0 and 1: 1 for an allowed action and 0 for any other, not indices or logits",
-        )
+        if (
+            strict
+            or given.dtype.kind not in "iuf"
+            or not np.all((given >= 0) & (given == np.floor(given)) & (given < np.inf))
+        ):
+            raise EnvContractError(f"{_NOT_BINARY}: {quoted(given.tolist())}", _BINARY_REMEDY)
+        _warn_of_counts()
     return allowed.reshape(*rows, -1)
+
+
+@functools.cache
+def _warn_of_counts() -> None:
+    logger.warning("%s, so each action above 0 counts as allowed; %s", _NOT_BINARY, _BINARY_REMEDY)
 
 
 def check_mask_size(size: int, action_space: Space, source: str = "info['action_mask']") -> None:

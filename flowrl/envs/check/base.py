@@ -194,7 +194,7 @@ class EnvCheck(abc.ABC, Generic[Env]):
     def _allowed(self, step: AgentStep, obs: Tree) -> Array | None:
         masks, choices = self._masks[step.agent], Choices(*self.spaces[step.agent])
         ended = step.terminated or step.truncated
-        masks.read(0, None if step.mask is None else flatten_mask(step.mask), final=ended)
+        masks.read(0, None if step.mask is None else flatten_mask(step.mask, strict=True), final=ended)
         if masks.current is not None:
             self.mask_sources.add(f"{METHOD}()" if hasattr(type(self._core), METHOD) else "info")
         if choices.in_observation:

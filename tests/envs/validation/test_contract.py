@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
+from flowrl.envs import masks
 from flowrl.envs.factory import EnvFactory
 from flowrl.envs.layout import Layout
 from flowrl.envs.masks import flatten_mask
@@ -134,8 +135,16 @@ def test_a_step_of_four_values_is_explained_through_any_wrapper(maker):
         step_once(maker)
 
 
-def test_a_mask_of_indices_or_logits_is_refused():
-    for mask in ([0, 1, 2], [0.0, -np.inf], [0.5, 1], [np.nan, 1]):
+def test_a_mask_of_counts_allows_what_is_not_0_and_warns_once(caplog):
+    masks._warn_of_counts.cache_clear()
+    assert flatten_mask([3, 0, 1]).tolist() == flatten_mask([2.0, 0.0, 1.0]).tolist() == [True, False, True]
+    assert ["only 0 and 1" in text for text in caplog.messages] == [True]
+    with pytest.raises(FlowrlError, match="only 0 and 1"):
+        flatten_mask([0, 1, 2], strict=True)
+
+
+def test_a_mask_of_logits_or_probabilities_is_refused():
+    for mask in ([0, -1], [0, np.inf], [0.0, -np.inf], [0.5, 1], [np.nan, 1]):
         with pytest.raises(FlowrlError, match="only 0 and 1"):
             flatten_mask(mask)
     assert flatten_mask([-0.0, 1.0]).tolist() == [False, True]
