@@ -71,10 +71,11 @@ class GymnasiumVector(VectorEnv):
             terminations = as_flags(terminations, "terminated", self.count, self._notices)
             truncations = as_flags(truncations, "truncated", self.count, self._notices)
             same_step = self._mode is AutoresetMode.SAME_STEP
-            self.layout.writer(obs)[...] = self._check.check(seen, "step()", False if same_step else terminations)
+            terminal = False if same_step else terminations  # Of the observations that this step returned.
+            self.layout.writer(obs)[...] = self._check.check(seen, "step()", terminal)
             self._info = info
             if self.masks.current is not None or MASK_KEY in info:
-                self._read_masks(info, range(self.count), None if same_step else terminations | truncations)
+                self._read_masks(info, range(self.count), terminal, False if same_step else truncations)
             if same_step:
                 self._keep_final_obs(info, terminations, truncations)
                 self._info = info.get("final_info", {})
@@ -154,19 +155,22 @@ class GymnasiumVector(VectorEnv):
         self.layout.writer(obs)[ended] = first
         self._read_masks(info, np.flatnonzero(ended).tolist())
 
-    def _read_masks(self, info: Info, envs: Sequence[int], final: Array | None = None) -> None:
+    def _read_masks(
+        self, info: Info, envs: Sequence[int], terminated: Array | bool = False, truncated: Array | bool = False
+    ) -> None:
         masks = info.get(MASK_KEY)
         everyone = len(envs) == self.count and np.all(info.get(f"_{MASK_KEY}", True))
         if masks is None and self._mask_method is not None:
-            self.masks.read_batch(np.asarray(self._mask_method()))
+            self.masks.read_batch(np.asarray(self._mask_method(terminated)))
             return
         if everyone and isinstance(masks, np.ndarray) and masks.dtype != object:
             self.masks.read_batch(masks)
         else:
+            final = np.broadcast_to(terminated | truncated, self.count)
             for index in envs:
-                self.masks.read(index, _mask_of_one(info, index), final=final is not None and final[index])
+                self.masks.read(index, _mask_of_one(info, index), final=final[index])
         if self._mask_method is not None and self.masks.current is not None:
-            self.masks.current &= flatten_mask(np.asarray(self._mask_method()), (self.count,))
+            self.masks.current &= flatten_mask(np.asarray(self._mask_method(terminated)), (self.count,))
 
     def _restart(self, error: Exception, obs: Array) -> None:
         def restart(seed: int) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Unpack
@@ -15,7 +16,7 @@ from flowrl.envs.masks import MASK_KEY, check_mask_size, flatten_mask
 from flowrl.envs.notices import Notices
 from flowrl.envs.spaces import Space, mask_size
 from flowrl.envs.validation.returned import as_ends, as_reset_pair
-from flowrl.trees import Tree
+from flowrl.trees import Array, Tree
 
 METHOD = "action_masks"
 
@@ -26,12 +27,34 @@ def with_method_masks(env: gym.Env, notices: Notices) -> gym.Env:
     return env if method is None else _MasksInInfo(env, method, notices)
 
 
-def vector_method(env: gym.vector.VectorEnv, notices: Notices) -> Callable[[], Tree] | None:
-    """What gives a mask for each env. A `SyncVectorEnv`'s envs get `with_method_masks` instead."""
+def vector_method(env: gym.vector.VectorEnv, notices: Notices) -> Callable[[Array | bool], Tree] | None:
+    """What takes the terminations, and gives a mask for each env. A `SyncVectorEnv`'s envs get `with_method_masks`."""
     core = env.unwrapped
     if isinstance(core, gym.vector.AsyncVectorEnv) and all(core.call("has_wrapper_attr", METHOD)):
-        return lambda: np.array([flatten_mask(mask) for mask in core.call(METHOD)])
-    return _find(env, notices)
+        return functools.partial(_ask_processes, core) if _fits_actions(core, env, notices) else None
+    method = _find(env, notices)
+    return None if method is None else lambda terminated: method()
+
+
+def _ask_processes(env: gym.vector.AsyncVectorEnv, terminated: Array | bool) -> Array:
+    """An env that has terminated may have no mask, and an error would end its process. `call` cannot leave one out."""
+    if not np.any(terminated):
+        return np.array([flatten_mask(mask) for mask in env.call(METHOD)])
+    masks = np.ones((env.num_envs, mask_size(env.single_action_space)), bool)
+    for index in np.flatnonzero(np.logical_not(terminated)):
+        env.parent_pipes[index].send(("_call", (METHOD, (), {})))
+        mask, succeeded = env.parent_pipes[index].recv()
+        if not succeeded:
+            _, _, error, _ = env.error_queue.get()
+            raise error
+        masks[index] = flatten_mask(mask)
+    return masks
+
+
+def warn_if_set_late(env: gym.Env, notices: Notices) -> None:
+    """Takes an env whose first reset gave no mask."""
+    if METHOD in vars(env.unwrapped):
+        _not_used("it was not a method when the env was made", notices)
 
 
 def add_mask(info: Info | None, mask: Tree, space: Space) -> dict[str, Tree]:
@@ -66,15 +89,23 @@ def _find(env: gym.Env | gym.vector.VectorEnv, notices: Notices) -> Callable[[],
         owner = owner.env
     method: Callable[[], Tree] | None = None if _is_property(owner) else getattr(owner, METHOD)
     if not callable(method) or not takes(method, 0):
-        reason = "it is not a method without arguments"
-    elif not mask_size(actions := _action_space(env)):
-        reason = f"{actions} has no discrete actions"
-    elif mask_size(owners_actions := _action_space(owner)) != mask_size(actions):
-        reason = f"a wrapper has changed the actions from {owners_actions} to {actions}"
-    else:
-        return method
+        _not_used("it is not a method without arguments", notices)
+        return None
+    return method if _fits_actions(owner, env, notices) else None
+
+
+def _fits_actions(owner: gym.Env | gym.vector.VectorEnv, env: gym.Env | gym.vector.VectorEnv, notices: Notices) -> bool:
+    """Whether the masks of `owner`, which may lie inside `env`, can be for the actions of `env`."""
+    actions, owners_actions = _action_space(env), _action_space(owner)
+    if not mask_size(actions):
+        _not_used(f"{actions} has no discrete actions", notices)
+    elif mask_size(owners_actions) != mask_size(actions):
+        _not_used(f"a wrapper has changed the actions from {owners_actions} to {actions}", notices)
+    return mask_size(owners_actions) == mask_size(actions) > 0
+
+
+def _not_used(reason: str, notices: Notices) -> None:
     notices.warn(METHOD, f"{METHOD} is not used, because {reason}", f"Give the outermost wrapper an {METHOD}() method.")
-    return None
 
 
 def _action_space(env: gym.Env | gym.vector.VectorEnv) -> Space:

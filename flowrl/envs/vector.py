@@ -17,6 +17,7 @@ from flowrl.envs.interfaces import (
     is_multi_agent,
 )
 from flowrl.envs.layout import Layout, take_rows
+from flowrl.envs.mask_method import warn_if_set_late
 from flowrl.envs.masks import MASK_KEY, InfoMasks
 from flowrl.envs.multi_agent import ManyAgentsError, no_attribute
 from flowrl.envs.notices import EnvContractError, Notices
@@ -226,6 +227,8 @@ class EnvList(VectorEnv):
         first, info = as_reset_pair(self._envs[index].reset(seed=seed))
         self.layout.writer(obs)[index], self._ended[index] = self._check.check(first, "reset()"), False
         self.masks.read(index, info.get(MASK_KEY) if info else None)
+        if self.masks.current is None:
+            warn_if_set_late(self._envs[index], self._notices)
 
     def _restart(self, index: int, error: Exception, obs: Array) -> None:
         def restart(seed: int) -> None:

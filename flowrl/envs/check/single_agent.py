@@ -18,7 +18,7 @@ from flowrl.envs.mask_method import add_mask, vector_method, with_method_masks
 from flowrl.envs.multi_agent import AgentStep
 from flowrl.envs.notices import Notices
 from flowrl.envs.validation.returned import class_fault
-from flowrl.trees import Tree, map_leaves
+from flowrl.trees import Array, Tree, map_leaves
 
 
 class SingleAgentCheck(EnvCheck[gym.Env]):
@@ -79,10 +79,12 @@ class _Alone(gym.Env):
         obs, reward, terminated, truncated, info = part_of_one(returned, 0)
         if autoreset_mode(self._env) is gym.vector.AutoresetMode.SAME_STEP and (terminated or truncated):
             obs, info = info["final_obs"], info.get("final_info", {})
-        return obs, reward, terminated, truncated, self._with_mask(info)
+        return obs, reward, terminated, truncated, self._with_mask(info, np.array([terminated]))
 
-    def _with_mask(self, info: dict[str, Tree]) -> dict[str, Tree]:
-        return info if self._mask_method is None else add_mask(info, self._mask_method()[0], self.action_space)
+    def _with_mask(self, info: dict[str, Tree], terminated: Array | bool = False) -> dict[str, Tree]:
+        return (
+            info if self._mask_method is None else add_mask(info, self._mask_method(terminated)[0], self.action_space)
+        )
 
     def close(self) -> None:
         self._env.close()

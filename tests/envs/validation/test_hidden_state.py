@@ -13,7 +13,7 @@ from flowrl.envs.check.single_agent import SingleAgentCheck
 from flowrl.envs.factory import EnvFactory
 from flowrl.envs.remote.multi_agent_host import MultiAgentEnvHost
 from flowrl.errors import ConfigError
-from tests.envs.scripted import Scripted, ScriptedParallel, ScriptedTurns, hosted, synchronous
+from tests.envs.scripted import Scripted, ScriptedParallel, ScriptedTurns, hosted, step_once, synchronous
 from tests.envs.validation.test_contract import Native
 
 
@@ -232,3 +232,25 @@ def test_masks_and_wrappers_are_found_in_the_processes_of_an_async_vector_env(ca
         env.reset(0, env.layout.zeros(2))
     assert env.masks.current.tolist() == [[True, False]] * 2
     assert ["normalize_obs" in text for text in caplog.messages] == [True]
+
+
+@pytest.mark.slow
+def test_an_async_vector_env_is_not_asked_for_the_mask_of_an_env_that_has_terminated():
+    def make(num_envs):
+        return gym.vector.AsyncVectorEnv([Alternating, lambda: wrappers.TimeLimit(Alternating(), 1)])
+
+    with contextlib.closing(EnvFactory(make).make(2)) as env:
+        env.reset(0, obs := env.layout.zeros(2))
+        for _ in range(3):
+            _, terminated, _ = env.step(np.zeros(2, int), obs)
+    assert (terminated.tolist(), env.masks.current.tolist()) == ([True, False], [[True, True], [False, True]])
+
+
+def test_an_action_masks_array_that_reset_sets_is_named(caplog):
+    class Setting(Scripted):
+        def reset(self, *, seed=None, options=None):
+            self.action_masks = np.array([1, 0])
+            return super().reset()
+
+    step_once(Setting)
+    assert ["action_masks is not used" in text for text in caplog.messages] == [True]
