@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import gymnasium as gym
@@ -11,8 +11,11 @@ import gymnasium as gym
 from flowrl.envs.interfaces import EnvKwargs
 from flowrl.envs.notices import Notices
 
-_STATISTICS = re.compile(r"(^|_)(rms|running|mean)(_|$)")
-"""Names of the attributes in which wrappers keep running statistics, as Gymnasium's do in `obs_rms`."""
+_STATISTICS = re.compile(r"(^|_)(rms|running)(_|$)|^Running|Welford")
+"""Names of attributes, or of their classes, that hold running statistics, as `obs_rms` and `RunningMeanStd` do."""
+
+_COUNTS = {"count", "n", "num", "steps", "momentum", "decay", "alpha"}
+"""Words in the names of what a running mean is updated with."""
 
 _RESCALING = re.compile(r"(?=.*reward).*(clip|scal|norm|lambda|transform)", re.IGNORECASE)
 """Names of wrappers that change rewards without being a `RewardWrapper`, such as SuperSuit's."""
@@ -50,11 +53,10 @@ def warn_of_wrappers(env: object, kwargs: EnvKwargs, notices: Notices) -> None:
 def _wrappers(env: object) -> Iterator[_Wrapper]:
     """From the outside in, and on into the first env of a vector env."""
     while (inner := _wrapped_by(env)) is not None:
-        attributes = getattr(env, "__dict__", {})
         yield _Wrapper(
             type(env).__name__,
             isinstance(env, gym.RewardWrapper | gym.vector.VectorRewardWrapper),
-            any(map(_STATISTICS.search, attributes)) and getattr(env, "update_running_mean", True),
+            _keeps_statistics(getattr(env, "__dict__", {})) and getattr(env, "update_running_mean", True),
         )
         env = inner
     if isinstance(env, gym.vector.SyncVectorEnv):
@@ -62,6 +64,13 @@ def _wrappers(env: object) -> Iterator[_Wrapper]:
     elif isinstance(env, gym.vector.AsyncVectorEnv):  # Its envs are in other processes, which can tell their names.
         for name in re.findall(r"<(\w+)(?=<)", env.call("__str__")[0]):
             yield _Wrapper(name, False, name == gym.wrappers.NormalizeObservation.__name__)
+
+
+def _keeps_statistics(attributes: Mapping[str, object]) -> bool:
+    """A mean alone may be a constant."""
+    words = {word for name in attributes for word in name.split("_")}
+    names = [*attributes, *(type(value).__name__ for value in attributes.values())]
+    return any(map(_STATISTICS.search, names)) or ("mean" in words and bool(words & _COUNTS))
 
 
 def _wrapped_by(env: object) -> object | None:

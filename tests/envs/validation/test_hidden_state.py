@@ -143,6 +143,21 @@ def test_a_wrapper_that_normalizes_or_rescales_is_named_once_with_flowrls_settin
     assert any(wrapper in fault.problem and not fault.is_error for fault in checkup(maker).faults.values())
 
 
+@pytest.mark.parametrize(
+    ("attributes", "running"),
+    [
+        ({"stats": wrappers.utils.RunningMeanStd()}, True),
+        ({"mean": 0, "count": 0}, True),
+        ({"mean": 2, "std": 1}, False),
+    ],
+)
+def test_running_statistics_are_told_from_fixed_ones(attributes, running, caplog):
+    wrapper = gym.Wrapper(Scripted())
+    vars(wrapper).update(attributes)
+    EnvFactory(lambda: wrapper).make(1).close()
+    assert ("keeps running statistics" in caplog.text) == running
+
+
 def test_other_wrappers_pass_in_silence(caplog):
     EnvFactory(lambda: wrappers.RecordEpisodeStatistics(wrappers.FrameStackObservation(Scripted(), 2))).make(1).close()
     assert not caplog.records
