@@ -5,11 +5,15 @@ from __future__ import annotations
 import dis
 import logging
 
+import gymnasium as gym
+
 from flowrl.errors import FlowrlError
 
 logger = logging.getLogger("flowrl")
 
 STEP_VALUES = "(observation, reward, terminated, truncated, info)"
+_STEPPING_PACKAGES = ("flowrl", "gymnasium", "pettingzoo", "supersuit")
+_WRAPPERS = (gym.Wrapper, gym.vector.VectorWrapper)
 
 
 class EnvContractError(FlowrlError, ValueError, TypeError):
@@ -64,5 +68,9 @@ def _unpacked_a_step(error: Exception) -> bool:
         last = last.tb_next
     if last is None or last.tb_frame.f_code.co_name != "step":
         return False
-    operation, count = last.tb_frame.f_code.co_code[last.tb_lasti : last.tb_lasti + 2]
+    frame = last.tb_frame
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    if package not in _STEPPING_PACKAGES and not isinstance(frame.f_locals.get("self"), _WRAPPERS):
+        return False  # The env's own code unpacks something else.
+    operation, count = frame.f_code.co_code[last.tb_lasti : last.tb_lasti + 2]
     return (dis.opname[operation], count) == ("UNPACK_SEQUENCE", 5)

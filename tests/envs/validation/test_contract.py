@@ -135,6 +135,15 @@ def test_a_step_of_four_values_is_explained_through_any_wrapper(maker):
         step_once(maker)
 
 
+def test_an_envs_own_failure_to_unpack_is_not_blamed_on_the_old_api():
+    class Buggy(Scripted):
+        def step(self, action):
+            _x, _y, _vx, _vy, _angle = range(4)
+
+    with pytest.raises(ValueError, match=r"^not enough values to unpack"):
+        step_once(Buggy)
+
+
 def test_a_mask_of_counts_allows_what_is_not_0_and_warns_once(caplog):
     masks._warn_of_counts.cache_clear()
     assert flatten_mask([3, 0, 1]).tolist() == flatten_mask([2.0, 0.0, 1.0]).tolist() == [True, False, True]
