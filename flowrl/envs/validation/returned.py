@@ -56,9 +56,12 @@ def as_reward(reward: object, name: str = "the reward") -> float:
 
 
 def _as_flag(flag: object, name: str, notices: Notices) -> bool:
-    """`terminated` or `truncated`. None and whole numbers mean what Python takes them for."""
+    """`terminated` or `truncated`. None, whole numbers and lists of things mean what Python takes them for."""
     array = as_numbers(0 if flag is None else flag)
     problem = f"{name} from step() must be a bool, but it is {quoted(flag)}"
+    if isinstance(flag, list) and (array is None or not array.size):  # As in `done or collisions`.
+        notices.warn(name, problem, f"It counts as {bool(flag)}; return a bool.")
+        return bool(flag)
     if array is None or array.size != 1 or (array.dtype.kind == "f" and array.item() not in (0, 1)):
         raise EnvContractError(problem)
     if flag is None or array.item() not in (0, 1):
@@ -75,7 +78,7 @@ def as_ends(terminated: object, truncated: object, notices: Notices) -> tuple[bo
 
 def as_rewards(rewards: object, count: int) -> Array:
     """A vector env's rewards, as [count]."""
-    if (array := as_numbers(rewards)) is None or array.size != count:
+    if (array := as_numbers(rewards)) is None or not _is_one_each(array, count):
         raise EnvContractError(
             f"the rewards from step() must be one number for each env, with the shape ({count},), "
             f"but they are {quoted(rewards)}"
@@ -88,7 +91,7 @@ def as_flags(flags: object, name: str, count: int, notices: Notices) -> Array:
     if type(flags) is np.ndarray and flags.dtype.kind == "b" and flags.shape == (count,):
         return flags
     array = as_numbers(flags)
-    if array is None or array.size != count:
+    if array is None or not _is_one_each(array, count):
         problem = f"{name} from step() must have the shape ({count},), but it is {quoted(flags)}"
         if array is None or array.ndim:
             raise EnvContractError(problem)
@@ -97,6 +100,10 @@ def as_flags(flags: object, name: str, count: int, notices: Notices) -> Array:
     for odd in array[(array != 0) & (array != 1)].tolist():
         _as_flag(odd, name, notices)
     return array.astype(bool).reshape(count)
+
+
+def _is_one_each(array: Array, count: int) -> bool:
+    return array.size == count and (count in array.shape or count == 1)
 
 
 def as_reset_pair(returned: object, parts: str = "observation, info") -> tuple[Tree, Tree]:

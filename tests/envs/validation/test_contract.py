@@ -85,6 +85,7 @@ def test_a_fault_that_does_not_harm_training_is_warned_of_once(way, caplog):
         ({"space": MultiBinary(2), "obs": [-1, 1]}, "is [-1, 1], outside"),
         ({"truncated": None}, "truncated from step() must be a bool, but it is None"),
         ({"terminated": 2}, "It counts as True"),
+        ({"terminated": []}, "It counts as False"),
     ]:
         caplog.clear()
         WAYS[way](**parts)
@@ -121,6 +122,8 @@ def test_a_native_vector_env_may_not_give_one_value_for_all_its_envs():
     ]:
         with pytest.raises(FlowrlError, match=f"Native: .*{re.escape(message)}"):
             step_once(Native, **parts)
+    with pytest.raises(FlowrlError, match="one number for each env"):
+        step_once(Native, count=4, reward=np.ones((2, 2)))
     assert step_once(Native, reward=np.ones((2, 1)), terminated=[1, 0], truncated=False)[1:] == (1, True, False)
 
 
