@@ -168,6 +168,7 @@ class EnvList(VectorEnv):
                         try:
                             entries[places[index]] = seen
                         except (TypeError, ValueError, BufferError):
+                            self._places = []  # Failing costs more than the check, and would happen again.
                             written[index] = check.fit(seen, "step()")
                     rewards[index] = reward if type(reward) in NUMBER_TYPES else as_reward(reward)
                     if terminated is not False or truncated is not False:
