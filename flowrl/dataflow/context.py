@@ -53,8 +53,7 @@ class Context:
         stage: str,
         *,
         seed: int,
-        telemetry: TelemetrySink | None = None,
-        facts: TelemetrySink | None = None,
+        telemetry: TelemetrySink,
         resources: Mapping[str, Payload],
         shard: int | None = None,
         actor: ActorObject = None,
@@ -65,22 +64,20 @@ class Context:
         self.actor = actor
         self.seed = seed
         self.resources = resources
-        sink = telemetry or facts
-        assert sink is not None
-        self._telemetry = sink
+        self._telemetry = telemetry
         self._published = published
 
     def log(self, name: str, value: float) -> None:
         """Logs a metric. A report shows the mean of the values since the report before."""
-        self._telemetry.log(name, float(value))
+        self._telemetry.append(("log", name, float(value)))
 
     def count(self, name: str, amount: int = 1) -> None:
         """Adds to a counter. Reports show the total."""
-        self._telemetry.count(name, int(amount))
+        self._telemetry.append(("count", name, int(amount)))
 
     def record(self, topic: str, values: Iterable[Payload]) -> None:
         """Hands values, such as finished episodes, to whoever subscribed to the topic."""
-        self._telemetry.record(topic, values)
+        self._telemetry.append(("record", topic, list(values)))
 
     def subscribe(self, topic: str) -> deque[Payload]:
         """Returns a queue that the run fills with the topic's records. Only on the driver."""
@@ -90,7 +87,7 @@ class Context:
 
     def notify(self, resource: Resource, message: Payload) -> None:
         """Passes a message to `resource.receive` on the driver. From an actor it goes with the reply."""
-        self._telemetry.notify(resource.name, message)
+        self._telemetry.append(("notify", resource.name, message))
 
     def published(self, key: str, default: Payload = None) -> Payload:
         """The newest value that was published to this actor under `key` before the current request."""

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
-from typing import Literal, Protocol, TypeAlias
+from collections.abc import Mapping
+from typing import Literal, TypeAlias
 
 from flowrl.dataflow.resource import Payload, Resource
 
@@ -13,39 +13,10 @@ MAX_UNREAD_RECORDS = 100_000
 """A subscriber that falls further behind loses its oldest records."""
 
 Entry: TypeAlias = tuple[Literal["log", "count", "record", "notify"], str, Payload]
-"""One call of a sink's method, with its arguments."""
+"""One call of a stage's context: its method, a name or a topic, and a value."""
 
-
-class TelemetrySink(Protocol):
-    """Where a stage's context writes."""
-
-    def log(self, name: str, value: float) -> None: ...
-    def count(self, name: str, amount: int) -> None: ...
-    def record(self, topic: str, values: Iterable[Payload]) -> None: ...
-    def notify(self, resource: str, message: Payload) -> None: ...
-
-
-class TelemetryBuffer:
-    """Collects entries on an actor until the next reply takes them to the driver."""
-
-    def __init__(self) -> None:
-        self._entries: list[Entry] = []
-
-    def log(self, name: str, value: float) -> None:
-        self._entries.append(("log", name, value))
-
-    def count(self, name: str, amount: int) -> None:
-        self._entries.append(("count", name, amount))
-
-    def record(self, topic: str, values: Iterable[Payload]) -> None:
-        self._entries.append(("record", topic, list(values)))
-
-    def notify(self, resource: str, message: Payload) -> None:
-        self._entries.append(("notify", resource, message))
-
-    def take(self) -> list[Entry]:
-        entries, self._entries = self._entries, []
-        return entries
+TelemetryBuffer: TypeAlias = list[Entry]
+"""Keeps entries on an actor, until the next reply takes them to the driver."""
 
 
 class Telemetry:
@@ -60,30 +31,24 @@ class Telemetry:
         self._subscribers: dict[str, list[deque[Payload]]] = {}
         self._lock = threading.Lock()
 
-    def log(self, name: str, value: float) -> None:
-        with self._lock:
-            if entry := self._sums.get(name):
-                entry[0] += value
-                entry[1] += 1
-            else:
-                self._sums[name] = [value, 1]
-
-    def count(self, name: str, amount: int) -> None:
-        with self._lock:
-            self.counters[name] = self.counters.get(name, 0) + amount
-
-    def record(self, topic: str, values: Iterable[Payload]) -> None:
-        records = list(values)
-        for queue in self._subscribers.get(topic, ()):
-            queue.extend(records)
-
-    def notify(self, resource: str, message: Payload) -> None:
-        self._resources[resource].receive(message)
-
-    def enter(self, entries: Iterable[Entry]) -> None:
-        """Takes the entries of an actor's reply."""
-        for kind, name, value in entries:
-            _METHODS[kind](self, name, value)
+    def append(self, entry: Entry) -> None:
+        """Takes an entry from a stage on the driver, or from an actor's reply."""
+        kind, name, value = entry
+        if kind == "log":
+            with self._lock:
+                if sums := self._sums.get(name):
+                    sums[0] += value
+                    sums[1] += 1
+                else:
+                    self._sums[name] = [value, 1]
+        elif kind == "count":
+            with self._lock:
+                self.counters[name] = self.counters.get(name, 0) + value
+        elif kind == "record":
+            for queue in self._subscribers.get(name, ()):
+                queue.extend(value)
+        else:
+            self._resources[name].receive(value)
 
     def subscribe(self, topic: str) -> deque[Payload]:
         queue: deque[Payload] = deque(maxlen=MAX_UNREAD_RECORDS)
@@ -109,13 +74,5 @@ class Telemetry:
         return earlier[0] + recent[0], earlier[1] + recent[1]
 
 
-_METHODS: dict[str, Callable[[Telemetry, str, Payload], None]] = {
-    "log": Telemetry.log,
-    "count": Telemetry.count,
-    "record": Telemetry.record,
-    "notify": Telemetry.notify,
-}
-
-Ledger = Telemetry
-Envelope = TelemetryBuffer
-Facts = TelemetrySink
+TelemetrySink: TypeAlias = Telemetry | TelemetryBuffer
+"""Where a stage's context writes."""

@@ -16,7 +16,7 @@ from flowrl.visibility import internal, internal_attributes
 
 @internal_attributes("reads_only", "keeps_policy", "keeps_length")
 class Step:
-    """objectthing that can stand in a plan: a source, an operator, a gather or a merge."""
+    """Anything that can stand in a plan: a source, an operator, a gather or a merge."""
 
     advice: str = ""
     """What to change when the profile finds this step to be the bottleneck."""

@@ -122,6 +122,6 @@ class RunningAggregatedGather(RunningAsyncGather):
             late = f"{self.node.name}: {worker.label} sent no reply for {self._worker_timeout_s():g} s"
             self._workers.replace(index, restart, late)
         elif (reply := self._accept(self._worker_stages, worker, restart, outcome)) is not None:
-            self._telemetry.enter(reply.telemetry)
+            self._enter(reply)
             if reply.ended and index in self._unended[shard]:
                 self._unended[shard] = [other for other in self._unended[shard] if other != index]

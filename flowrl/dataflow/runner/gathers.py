@@ -144,6 +144,12 @@ class RunningGather(RunningSource):
             raise StageError(message, name, member.label, outcome) from outcome
         raise outcome.to_error() if isinstance(outcome, Failure) else outcome
 
+    def _enter(self, reply: Reply) -> list[Item]:
+        """Adds a reply's telemetry to the run's, and returns its items."""
+        for entry in reply.telemetry:
+            self._telemetry.append(entry)
+        return reply.items
+
     def _push(self, items: list[Item]) -> None:
         if self._live:
             self._pipeline.push(self.node, items)
@@ -174,8 +180,7 @@ class RunningAsyncGather(RunningGather):
     def deliver(self, event: int) -> None:
         self._delivered_shard = event
         if (reply := self._collect(event)) is not None:
-            self._telemetry.enter(reply.telemetry)
-            self._push(reply.items)
+            self._push(self._enter(reply))
 
     def passed(self) -> None:
         super().passed()
@@ -212,8 +217,7 @@ class RunningSyncGather(RunningGather):
         if self._awaited == 0:
             items = []
             for shard in sorted(self._replies):  # Telemetry goes in shard order too, so that sums repeat exactly.
-                self._telemetry.enter(self._replies[shard].telemetry)
-                items += self._replies[shard].items
+                items += self._enter(self._replies[shard])
             self._replies = {}
             self._push(items)
 

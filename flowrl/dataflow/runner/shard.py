@@ -36,7 +36,7 @@ class RunningShard:
     def __init__(self, program: ShardProgram, host: ActorHost) -> None:
         self._target = host.target
         self._handles = program.handles
-        self._telemetry = TelemetryBuffer()
+        self._telemetry: TelemetryBuffer = []
 
         def make_context(name: str, step: Step) -> Context:
             return Context(
@@ -77,8 +77,9 @@ class RunningShard:
                 items += self._drain()
         self._ended = self._source.finished or entry.cancelled
         spans = pipeline.take_spans() if pipeline.spans else []
-        totals = [node.totals() for node in pipeline.nodes]
-        return Reply(items, self._telemetry.take(), totals, spans, self._ended)
+        telemetry = self._telemetry.copy()
+        self._telemetry.clear()
+        return Reply(items, telemetry, [node.totals() for node in pipeline.nodes], spans, self._ended)
 
     def _produce(self) -> Iterator[Item]:
         if not self._source.finished:
