@@ -133,8 +133,6 @@ class Resource:
         vars(handle).update((name, getattr(self, name)) for name in ("name", *keep))
         return handle
 
-    _without_state = without_state
-
     def __repr__(self) -> str:
         return self.name
 

@@ -43,11 +43,3 @@ class StageStats:
     def steady_s(self) -> float:
         """Own time without the first item."""
         return self.own_s - self.first_s
-
-    def add(self, totals: Totals) -> None:
-        other = StageStats(*totals)
-        self.items_in += other.items_in
-        self.items_out += other.items_out
-        self.own_s += other.own_s
-        self.first_s += other.first_s
-        self.held += other.held

@@ -125,13 +125,6 @@ class ActorHost:
 
 
 REMOTE_METHODS: dict[str, Callable[..., Payload]] = {
-    "build": ActorHost.build,
-    "invoke": ActorHost.invoke,
-    "serve": ActorHost.serve,
-    "serve_round": ActorHost.serve_round,
-    "forget": ActorHost.forget,
-    "close": ActorHost.close,
+    name: method for name, method in vars(ActorHost).items() if not name.startswith("_")
 }
 """What `ActorRef.call` can name."""
-
-Host = ActorHost

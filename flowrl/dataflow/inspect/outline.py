@@ -56,10 +56,8 @@ def detail(site: Site) -> str:
 def _actors(group: ActorGroup, chosen: Executor | None) -> str:
     executor = group.executor_under(chosen)
     parts = [f"{group.count} actor{'s' * (group.count > 1)} {'inline' if executor.inline else f'on {executor!r}'}"]
-    default = Placement()
-    for field in dataclasses.fields(default):
-        if (value := getattr(group.placement, field.name)) != getattr(default, field.name):
-            parts.append(f"{field.name}={value!r}")
+    default = vars(Placement())
+    parts += [f"{name}={value!r}" for name in default if (value := vars(group.placement)[name]) != default[name]]
     return one_line(", ".join(parts))
 
 

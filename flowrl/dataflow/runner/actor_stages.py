@@ -56,11 +56,8 @@ class ActorStages:
 
     def stage_stats(self) -> dict[str, StageStats]:
         """The totals of each stage, over all actors."""
-        summed = {name: StageStats() for name in self._steps}
-        for totals in list(self.totals.values()):
-            for stats, numbers in zip(summed.values(), totals, strict=True):
-                stats.add(numbers)
-        return summed
+        by_stage = zip(self._steps, *list(self.totals.values()), strict=True)
+        return {name: StageStats(*map(sum, zip(*totals, strict=True))) for name, *totals in by_stage}
 
     def _pack(self, version: int, *, whole: bool) -> Shared:
         """The whole program, or just its handles."""

@@ -15,8 +15,7 @@ from flowrl.dataflow.plan.gathers import Gather
 from flowrl.dataflow.runner.actor_stages import ActorStages
 from flowrl.dataflow.runner.gathers import RunningAsyncGather
 from flowrl.dataflow.runner.sources import Attachment
-from flowrl.dataflow.telemetry import Telemetry
-from flowrl.dataflow.timing import StageStats, Trace
+from flowrl.dataflow.timing import StageStats
 
 _STARTED = -1
 """The event that says that a replacement worker has started."""
@@ -33,16 +32,8 @@ class AggregatorSource(BaseParallelSource[Item]):
 class RunningAggregatedGather(RunningAsyncGather):
     """Its shards are the aggregators. It still decides what each worker is sent, and replaces the lost ones."""
 
-    def __init__(
-        self,
-        gather: Gather,
-        workers: ActorStages,
-        aggregators: ActorStages,
-        attachment: Attachment,
-        telemetry: Telemetry,
-        trace: Trace | None,
-    ) -> None:
-        super().__init__(gather, aggregators, attachment, telemetry, trace)
+    def __init__(self, gather: Gather, workers: ActorStages, aggregators: ActorStages, attachment: Attachment) -> None:
+        super().__init__(gather, aggregators, attachment)
         self.all_stages.append(workers)
         self._worker_stages = workers
         self._workers = workers.actors

@@ -14,12 +14,12 @@ from flowrl.dataflow.plan.bases import Source
 from flowrl.dataflow.plan.gathers import Gather, Prefetch, SyncGather
 from flowrl.dataflow.plan.merge import Merge
 from flowrl.dataflow.plan.schedules import Schedule
-from flowrl.dataflow.plan.step import Site, Stage, Stages, Step, as_written, locate
+from flowrl.dataflow.plan.step import Branch, Site, Stage, Stages, Step, locate
 from flowrl.dataflow.plan.wiring import prefetch_threads
 from flowrl.dataflow.resource import Resource
 from flowrl.dataflow.runner.actor_stages import ActorStages
 from flowrl.dataflow.runner.aggregated_gather import AggregatorSource, RunningAggregatedGather
-from flowrl.dataflow.runner.gathers import RunningAsyncGather, RunningGather, RunningSyncGather
+from flowrl.dataflow.runner.gathers import RunningAsyncGather, RunningSyncGather
 from flowrl.dataflow.runner.loop import Dispatcher, Loop
 from flowrl.dataflow.runner.pipeline import Node, Pipeline, fresh_copy
 from flowrl.dataflow.runner.prefetch import RunningPrefetch
@@ -39,14 +39,13 @@ class Assembly:
         executor: Executor | None,
         trace: Trace | None,
     ) -> None:
-        self.dispatcher = Dispatcher()
+        executors = [executor, *(group.executor for group in resources if isinstance(group, ActorGroup))]
+        order = next((each for each in executors if isinstance(each, InlineExecutor)), InlineExecutor())
+        self.dispatcher = Dispatcher(order, trace)
         self.schedules: dict[str, Schedule] = {}
         self._telemetry = telemetry
         self._seed = seed
-        self._trace = trace
         self._executor = executor
-        executors = [group.executor for group in resources if isinstance(group, ActorGroup)]
-        self._order = next(e for e in (executor, *executors, InlineExecutor()) if isinstance(e, InlineExecutor))
         self.main = self._new_loop("driver")
 
     @property
@@ -62,56 +61,48 @@ class Assembly:
         """Sets up the driver's stages, each on its thread's loop, and packs the others for their actors."""
         sites = [site for site in locate(stages) if site.actors is None]
         threads = prefetch_threads(sites, self._executor)
-        loops: dict[Site | None, Loop] = {None: self.main}  # By the Prefetch whose thread it is.
-        for site in as_written(sites):
-            if isinstance(site.step, Merge):
-                self.schedules[site.name] = fresh_copy(site.step.schedule)
-        loops.update(
-            (prefetch, self._new_loop(prefetch.name)) for prefetch in reversed(sites) if prefetch in threads.values()
-        )
+        # Those downstream come first, so that closing stops each thread before the one that it takes items from.
+        loops = {site: self._new_loop(site.name) for site in reversed(sites) if site in threads.values()}
+        self.schedules = {site.name: fresh_copy(site.step.schedule) for site in sites if isinstance(site.step, Merge)}
         nodes: dict[Site, Node] = {}
         for site in sites:
-            step, loop = site.step, loops[threads.get(site)]
-            inputs = () if isinstance(step, Gather) or site in loops else site.inputs  # Else they arrive as events.
+            step, loop = site.step, loops[threads[site]] if site in threads else self.main
+            inputs = () if isinstance(step, Gather) or site in loops else site.inputs  # Those come as events.
             node = nodes[site] = loop.pipeline.add(site, [nodes[earlier] for earlier in inputs])
             if isinstance(step, Merge):
                 self._set_up_schedule(site)
             elif isinstance(step, Prefetch) and site in loops:
-                attachment = Attachment(node, loop.pipeline, loop.events, gates=())
-                loop.sources.append(RunningPrefetch(step, attachment, loops[site], self.dispatcher))
+                loop.sources.append(RunningPrefetch(step, self._attach(node, loop, ()), loops[site], self.dispatcher))
             elif isinstance(step, Source | Gather):
-                gates = [(self.schedules[b.owner.name], b.name) for b in site.branch.outwards() if b.owner is not None]
-                attachment = Attachment(node, loop.pipeline, loop.events, gates[::-1])
-                source = (
-                    RunningIterable(step, attachment)
-                    if isinstance(step, Source)
-                    else self._gather(step, site, attachment)
-                )
-                loop.sources.append(source)
-                self.dispatcher.sources.append(source)
+                loop.sources.append(self._source(step, site, self._attach(node, loop, site.branch.outwards())))
+                self.dispatcher.sources.append(loop.sources[-1])
 
-    def _gather(self, step: Gather, site: Site, attachment: Attachment) -> RunningGather:
+    def _attach(self, node: Node, loop: Loop, branches: Iterable[Branch]) -> Attachment:
+        gates = [(self.schedules[branch.owner.name], branch.name) for branch in branches if branch.owner is not None]
+        return Attachment(node, loop.pipeline, loop.events, gates[::-1], self._telemetry, self.dispatcher.trace)
+
+    def _source(self, step: Source | Gather, site: Site, attachment: Attachment) -> RunningSource:
         def pack(part: Stages) -> ActorStages:
-            return ActorStages(part, site.branch.prefix, self._seed, trace=self._trace is not None)
+            return ActorStages(part, site.branch.prefix, self._seed, trace=attachment.trace is not None)
 
-        stages, common = site.branch.stages[: site.index], (attachment, self._telemetry, self._trace)
-        for earlier in site.branch.sites[: site.index]:
+        if isinstance(step, Source):
+            return RunningIterable(step, attachment)
+        stages = site.branch.stages[: site.index]
+        for cut, earlier in enumerate(site.branch.sites[: site.index]):
             if isinstance(earlier.step, Aggregate) and earlier.actors is not None:
-                cut = earlier.index
-                source = Stage(stages[cut].name, AggregatorSource(earlier.actors))
-                return RunningAggregatedGather(step, pack(stages[:cut]), pack((source, *stages[cut + 1 :])), *common)
-        return (RunningSyncGather if isinstance(step, SyncGather) else RunningAsyncGather)(step, pack(stages), *common)
+                on_aggregators = Stage(stages[cut].name, AggregatorSource(earlier.actors)), *stages[cut + 1 :]
+                return RunningAggregatedGather(step, pack(stages[:cut]), pack(on_aggregators), attachment)
+        kind = RunningSyncGather if isinstance(step, SyncGather) else RunningAsyncGather
+        return kind(step, pack(stages), attachment)
 
     def _set_up_schedule(self, merge: Site) -> None:
-        schedule, described = self.schedules[merge.name], {branch.name: branch.stages for branch in merge.branches}
-        sources = {
-            name: [one for one in self.dispatcher.sources if (schedule, name) in one.gates] for name in described
-        }
-        schedule.setup(described, sources)
+        schedule, running = self.schedules[merge.name], self.dispatcher.sources
+        described = {branch.name: branch.stages for branch in merge.branches}
+        schedule.setup(described, {key: [one for one in running if (schedule, key) in one.gates] for key in described})
 
     def _new_loop(self, name: str) -> Loop:
         rng = random.Random(derive_seed(self._seed, "arrival order"))
-        return Loop(name, Pipeline(self._make_context), self.dispatcher, self._order, rng, self._trace)
+        return Loop(name, Pipeline(self._make_context), self.dispatcher, rng)
 
     def _make_context(self, name: str, step: Step) -> Context:
         resources = {resource.name: resource for resource in step.uses()}

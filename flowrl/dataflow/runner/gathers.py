@@ -15,8 +15,7 @@ from flowrl.dataflow.failure import Failure
 from flowrl.dataflow.plan.gathers import Gather
 from flowrl.dataflow.runner.actor_stages import ActorStages
 from flowrl.dataflow.runner.sources import Attachment, RunningSource
-from flowrl.dataflow.telemetry import Telemetry
-from flowrl.dataflow.timing import StageStats, Trace
+from flowrl.dataflow.timing import StageStats
 from flowrl.errors import ActorLostError, StageError
 
 
@@ -30,9 +29,7 @@ class _Request:
 class RunningGather(RunningSource):
     """What both gathers share: requests to a group's actors, and what to do with each reply."""
 
-    def __init__(
-        self, gather: Gather, stages: ActorStages, attachment: Attachment, telemetry: Telemetry, trace: Trace | None
-    ) -> None:
+    def __init__(self, gather: Gather, stages: ActorStages, attachment: Attachment) -> None:
         super().__init__(stages.source, attachment)
         self.stages = stages
         self.all_stages = [stages]
@@ -40,14 +37,8 @@ class RunningGather(RunningSource):
         self._members_lock = self.actors.members_lock
         self._not_ready = stages.source.not_ready
         self._own_timeout_s = gather.timeout_s
-        self._telemetry = telemetry
-        self._trace = trace
         self._open: list[deque[_Request]] = [deque() for _ in range(self.actors.count)]
         self._live = frozenset(range(self.actors.count))  # Replaced, not changed, as other threads read it.
-        self._prepare(gather)
-
-    def _prepare(self, gather: Gather) -> None:
-        """Sets up a subclass's own state."""
 
     def can_produce(self) -> bool:
         return not self.ended and any(self._not_ready(shard) is None for shard in self._live)
@@ -67,9 +58,8 @@ class RunningGather(RunningSource):
         self._open.clear()
 
     def waiting_for(self) -> str:
-        unanswered = [r for requests in self._open for r in list(requests)[:1] if not r.call.done()]
-        if unanswered:
-            oldest = sorted(unanswered, key=lambda request: request.submitted_at)
+        firsts = [request for requests in self._open for request in list(requests)[:1]]
+        if oldest := sorted((first for first in firsts if not first.call.done()), key=lambda first: first.submitted_at):
             now = time.monotonic()
             names = ", ".join(f"{r.member.label} (asked {now - r.submitted_at:.0f} s ago)" for r in oldest[:4])
             return f"a reply from {names}" + (f" and {len(oldest) - 4} more" if len(oldest) > 4 else "")
@@ -160,7 +150,8 @@ class RunningGather(RunningSource):
 class RunningAsyncGather(RunningGather):
     """Has `max_in_flight` slots for each shard, and refills each as soon as its items have passed."""
 
-    def _prepare(self, gather: Gather) -> None:
+    def __init__(self, gather: Gather, stages: ActorStages, attachment: Attachment) -> None:
+        super().__init__(gather, stages, attachment)
         self._free = deque(shard for _ in range(gather.max_in_flight) for shard in range(self.actors.count))
 
     def submit(self) -> bool:
@@ -192,7 +183,8 @@ class RunningSyncGather(RunningGather):
 
     synchronous = True
 
-    def _prepare(self, gather: Gather) -> None:
+    def __init__(self, gather: Gather, stages: ActorStages, attachment: Attachment) -> None:
+        super().__init__(gather, stages, attachment)
         self._awaited = 0
         self._replies: dict[int, Reply] = {}
 

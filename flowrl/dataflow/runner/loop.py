@@ -22,9 +22,15 @@ TIMEOUT_CHECK_S = 0.2
 
 
 class Dispatcher:
-    """Submits for all of a run's sources, from whichever thread has just freed a slot or earned credit."""
+    """Submits for all of a run's sources, from whichever thread has just freed a slot or earned credit.
 
-    def __init__(self) -> None:
+    Attributes:
+        order: Chooses which inline actor replies next.
+    """
+
+    def __init__(self, order: InlineExecutor, trace: Trace | None) -> None:
+        self.order = order
+        self.trace = trace
         self.lock = threading.RLock()
         self.loops: list[Loop] = []
         self.sources: list[RunningSource] = []
@@ -74,15 +80,7 @@ class Dispatcher:
 class Loop:
     """One thread's sources and stages. A run has one, and one more for each `Prefetch`."""
 
-    def __init__(
-        self,
-        name: str,
-        pipeline: Pipeline,
-        dispatcher: Dispatcher,
-        order: InlineExecutor,
-        rng: random.Random,
-        trace: Trace | None,
-    ) -> None:
+    def __init__(self, name: str, pipeline: Pipeline, dispatcher: Dispatcher, rng: random.Random) -> None:
         self.name = name
         self.pipeline = pipeline
         self.events = EventQueue()
@@ -90,13 +88,11 @@ class Loop:
         self.done = False
         self.busy = True
         self._dispatcher = dispatcher
-        self._order = order
         self._rng = rng
-        self._trace = trace
         self._delivering: RunningSource | None = None
         self._waited_s = 0.0
         self._next_timeout_check = 0.0
-        pipeline.spans = None if trace is None else []
+        pipeline.spans = None if dispatcher.trace is None else []
         dispatcher.loops.append(self)
 
     def advance(self) -> Item:
@@ -124,7 +120,7 @@ class Loop:
 
     def _settle(self) -> None:
         """Frees the request whose items are now through, and submits what that allows."""
-        if self._trace is not None:
+        if self.pipeline.spans:
             self.flush_trace()
         with self._dispatcher.lock:
             if self._delivering is not None:
@@ -140,8 +136,8 @@ class Loop:
             self._dispatcher.dispatch()
 
     def flush_trace(self) -> None:
-        if self._trace is not None and (spans := self.pipeline.take_spans()):
-            self._trace(self.name, spans)
+        if (trace := self._dispatcher.trace) is not None and (spans := self.pipeline.take_spans()):
+            trace(self.name, spans)
 
     def _wait(self) -> tuple[RunningSource | None, Item]:
         events, inline = self.events.queue, self.events.inline
@@ -153,7 +149,7 @@ class Loop:
                     source.check_timeouts()
         while inline:
             with self._dispatcher.lock:
-                index = self._order.choose(inline, self._rng, idle=events.empty())
+                index = self._dispatcher.order.choose(inline, self._rng, idle=events.empty())
                 if index is None:
                     break
                 inline[index], inline[-1] = inline[-1], inline[index]

@@ -28,17 +28,7 @@ class Node:
     """A running stage."""
 
     __slots__ = (
-        "cancelled",
-        "closed",
-        "inputs",
-        "last",
-        "name",
-        "open_inputs",
-        "operator",
-        "plain_type",
-        "stats",
-        "tally",
-        "targets",
+        "cancelled", "closed", "inputs", "last", "name", "open_inputs", "operator", "plain_type", "stats", "targets",
     )  # fmt: skip
 
     def __init__(self, name: str, operator: BaseOperator[Item, Item], inputs: Iterable[Node]) -> None:
@@ -51,7 +41,7 @@ class Node:
         self.cancelled = False  # Nobody wants its items.
         self.last: Item = NOTHING
         self.plain_type: type | None = None  # A type of its items that is known not to be a JAX array.
-        self.stats = self.tally = StageStats()
+        self.stats = StageStats()
         for node in self.inputs:
             node.targets.insert(0, self)  # Reversed, so that the first branch ends up on top of the stack.
 

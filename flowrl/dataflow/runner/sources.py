@@ -14,6 +14,8 @@ from flowrl.dataflow.plan.bases import Source
 from flowrl.dataflow.plan.schedules import Schedule
 from flowrl.dataflow.plan.step import Step
 from flowrl.dataflow.runner.pipeline import Node, Pipeline
+from flowrl.dataflow.telemetry import Telemetry
+from flowrl.dataflow.timing import Trace
 
 END = object()
 """The event that tells a source to end."""
@@ -31,7 +33,7 @@ class EventQueue:
 
 
 class Attachment(NamedTuple):
-    """Where a running source is joined to its thread.
+    """Where a running source is joined to its run.
 
     Attributes:
         node: The node of `pipeline` that yields its items.
@@ -42,16 +44,18 @@ class Attachment(NamedTuple):
     pipeline: Pipeline
     events: EventQueue
     gates: Sequence[tuple[Schedule, str]]
+    telemetry: Telemetry
+    trace: Trace | None
 
 
 class RunningSource:
-    """A running source. A request is in flight from its submitting until its items have passed the plan."""
+    """Submits requests for one source. A request is in flight from its submitting until its items have passed the plan."""
 
     synchronous = False
 
     def __init__(self, source: Step, attachment: Attachment) -> None:
         self.source = source
-        self.node, self._pipeline, self._events, self.gates = attachment
+        self.node, self._pipeline, self._events, self.gates, self._telemetry, self._trace = attachment
         self.in_flight = 0
         self.ended = False
         self.waited_s = 0.0
