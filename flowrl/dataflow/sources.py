@@ -3,38 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import overload
 
 from flowrl.dataflow.actors.group import ActorGroup
 from flowrl.dataflow.context import ActorObject, Item
-from flowrl.dataflow.plan.aggregate import Aggregate
-from flowrl.dataflow.plan.bases import BaseOperator, BaseParallelSource, Out, T
-from flowrl.dataflow.plan.gathers import Gather
-from flowrl.dataflow.plan.step import name_steps
-from flowrl.dataflow.stream import AfterParallel, ParallelStream, Stream
+from flowrl.dataflow.plan.bases import BaseParallelSource, T
+from flowrl.dataflow.stream import Parallel
 
 
-class ParallelSource(BaseParallelSource[T]):
+class ParallelSource(BaseParallelSource[T], Parallel[T]):
     """A source with one shard on each actor of a group. Stages run there too, up to a gather.
 
     Subclasses write `produce`. Like an operator, the source is copied to each shard and gets a context.
     """
-
-    @overload
-    def __or__(self, other: Gather) -> Stream[T]: ...
-    @overload
-    def __or__(self, other: BaseOperator[T, Out]) -> ParallelStream[Out]: ...
-    @overload
-    def __or__(self, other: Aggregate) -> ParallelStream[T]: ...
-    def __or__(self, other: AfterParallel) -> Stream[Item] | ParallelStream[Item]:
-        return self._as_stream() | other
-
-    def __iter__(self) -> Iterator[T]:
-        return iter(self._as_stream())
-
-    def _as_stream(self) -> ParallelStream[T]:
-        """The parallel stream that has this source and no other stage."""
-        return ParallelStream(name_steps([self]))
 
 
 class ParallelCalls(ParallelSource[Item]):

@@ -11,16 +11,12 @@ from flowrl.dataflow.plan import editing
 from flowrl.dataflow.plan.aggregate import Aggregate
 from flowrl.dataflow.plan.bases import BaseOperator, BaseParallelSource, Out, Source, T
 from flowrl.dataflow.plan.gathers import Gather, Prefetch
-from flowrl.dataflow.plan.merge import Merge
-from flowrl.dataflow.plan.schedules import Schedule
+from flowrl.dataflow.plan.schedules import Merge, Schedule
 from flowrl.dataflow.plan.step import Stages, Step, name_steps, not_an_operator, unchain, walk
 from flowrl.dataflow.plan.wiring import check_wiring, plan_resources
 from flowrl.dataflow.runner.run import Run
 from flowrl.errors import WiringError
 from flowrl.visibility import internal, internal_attributes
-
-AfterParallel: TypeAlias = Gather | BaseOperator[Item, Item] | Aggregate
-"""What may follow a stage on actors."""
 
 
 @internal_attributes("stages")
@@ -33,11 +29,6 @@ class _Description(Generic[T]):
         changed = object.__new__(type(self))
         changed.stages = stages
         return changed
-
-    def _extended(self, step: object) -> Stages:
-        if not isinstance(step, BaseOperator | Aggregate | Gather | Prefetch):
-            raise not_an_operator(step)
-        return self.stages + name_steps(unchain(step), beside=self.stages)
 
     @property
     def resources(self) -> Mapping[str, Any]:
@@ -107,18 +98,18 @@ class Stream(_Description[T]):
     @overload
     def __or__(self, other: Prefetch) -> Stream[T]: ...
     def __or__(self, other: BaseOperator[T, Out] | Prefetch) -> Stream[Item]:
-        return self._with(self._extended(other))
+        return self._with(_extended(self, other))
 
 
 AnyStream: TypeAlias = Stream[Item]
 
 
-class ParallelStream(_Description[T]):
-    """A stream with one shard on each actor. Its stages run on the actors, until a gather is added."""
+class Parallel(Generic[T]):
+    """Has its items on actors. What follows it with `|` runs there too, up to a gather."""
 
-    @internal
-    def __init__(self, stages: Stages) -> None:
-        self.stages = stages
+    def __iter__(self) -> Iterator[T]:
+        """Starts a fresh run and yields its results. Leaving the loop closes all that the run started."""
+        return iter(Stream(self))
 
     @overload
     def __or__(self, other: Gather) -> Stream[T]: ...
@@ -126,9 +117,17 @@ class ParallelStream(_Description[T]):
     def __or__(self, other: BaseOperator[T, Out]) -> ParallelStream[Out]: ...
     @overload
     def __or__(self, other: Aggregate) -> ParallelStream[T]: ...
-    def __or__(self, other: AfterParallel) -> Stream[Item] | ParallelStream[Item]:
-        extended: ParallelStream[Item] = ParallelStream(self._extended(other))
+    def __or__(self, other: Step) -> Stream[Item] | ParallelStream[Item]:
+        extended: ParallelStream[Item] = ParallelStream(_extended(self, other))
         return Stream(extended) if isinstance(other, Gather) else extended
+
+
+class ParallelStream(_Description[T], Parallel[T]):
+    """A stream with one shard on each actor. Its stages run on the actors, until a gather is added."""
+
+    @internal
+    def __init__(self, stages: Stages) -> None:
+        self.stages = stages
 
 
 class Concurrently(Stream[Item]):
@@ -149,6 +148,13 @@ class Concurrently(Stream[Item]):
             raise WiringError(f"Concurrently: schedule must be a Schedule, as RoundRobin() is, not {schedule!r}")
         described = {name: _stages_of(branch) for name, branch in branches.items()}
         self.stages = name_steps([Merge(described, schedule or Schedule())])
+
+
+def _extended(stream: Iterable[Item], step: object) -> Stages:
+    if not isinstance(step, BaseOperator | Aggregate | Gather | Prefetch):
+        raise not_an_operator(step)
+    stages = _stages_of(stream)
+    return stages + name_steps(unchain(step), beside=stages)
 
 
 def _stages_of(items: Iterable[Item]) -> Stages:

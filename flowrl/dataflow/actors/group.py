@@ -13,8 +13,7 @@ import weakref
 from collections.abc import Callable, Mapping
 
 from flowrl.dataflow.actors.executor import ActorSpec, Call, Executor, Shared
-from flowrl.dataflow.actors.invocation import Invocation, ReplacedError, unwrap
-from flowrl.dataflow.actors.member import START_TIMEOUT_S, Member, tell_all
+from flowrl.dataflow.actors.member import START_TIMEOUT_S, Invocation, Member, ReplacedError, tell_all, unwrap
 from flowrl.dataflow.actors.messages import Updates
 from flowrl.dataflow.actors.placement import Placement
 from flowrl.dataflow.actors.publications import Publications

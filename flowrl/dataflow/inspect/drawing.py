@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from flowrl.dataflow.actors.executor import Executor
 from flowrl.dataflow.inspect.outline import Outline, Place, detail, one_line
-from flowrl.dataflow.plan.merge import Merge
+from flowrl.dataflow.plan.schedules import Merge
 from flowrl.dataflow.plan.step import Branch, Site, Stages
 
 # Translucent tints, with the page's own text colour, suit both light and dark themes.

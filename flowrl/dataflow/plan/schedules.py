@@ -1,11 +1,11 @@
-"""Schedules: which branch of a `Concurrently` may submit a request next."""
+"""The step at which a `Concurrently`'s branches meet, and the schedules that say which may submit a request next."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from flowrl.dataflow.plan.step import Stages, Step
+from flowrl.dataflow.plan.step import Branching, Site, Stages, Step
 from flowrl.dataflow.resource import Resource, held_resources
 from flowrl.errors import WiringError, check_count, suggest
 from flowrl.trees import State
@@ -125,3 +125,23 @@ class RoundRobin(Schedule):
 
     def __repr__(self) -> str:
         return f"RoundRobin({', '.join(f'{name}={weight}' for name, weight in self.weights.items())})"
+
+
+class Merge(Branching):
+    """A source whose items are those of its branches."""
+
+    _name = "Concurrently"
+    _merges = True
+
+    def __init__(self, branches: Mapping[str, Stages], schedule: Schedule) -> None:
+        self._branches = branches
+        self.schedule = schedule
+
+    def uses(self) -> tuple[Resource, ...]:
+        return self.schedule.uses()
+
+    def check(self, site: Site) -> None:
+        self.schedule.check(self._branches)
+
+    def __repr__(self) -> str:
+        return f"Concurrently({self.schedule!r})"

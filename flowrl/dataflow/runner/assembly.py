@@ -12,8 +12,7 @@ from flowrl.dataflow.context import Context, derive_seed
 from flowrl.dataflow.plan.aggregate import Aggregate
 from flowrl.dataflow.plan.bases import Source
 from flowrl.dataflow.plan.gathers import Gather, Prefetch, SyncGather
-from flowrl.dataflow.plan.merge import Merge
-from flowrl.dataflow.plan.schedules import Schedule
+from flowrl.dataflow.plan.schedules import Merge, Schedule
 from flowrl.dataflow.plan.step import Branch, Site, Stage, Stages, Step, locate
 from flowrl.dataflow.plan.wiring import prefetch_threads
 from flowrl.dataflow.resource import Resource

@@ -26,7 +26,7 @@ from flowrl import (
 )
 from flowrl.dataflow.inspect.bottleneck import Measured, judge
 from flowrl.dataflow.inspect.profile import profile_of
-from flowrl.dataflow.plan.wiring import locate
+from flowrl.dataflow.plan.step import locate
 from flowrl.dataflow.runner.run import Run
 from flowrl.dataflow.timing import StageStats
 

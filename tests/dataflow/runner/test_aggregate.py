@@ -34,7 +34,7 @@ from flowrl import (
 from flowrl.dataflow.actors.host import ActorHost
 from flowrl.dataflow.actors.inline import InlineExecutor
 from flowrl.dataflow.inspect.bottleneck import Measured, judge
-from flowrl.dataflow.plan.wiring import locate
+from flowrl.dataflow.plan.step import locate
 from flowrl.dataflow.runner.run import Run
 from flowrl.dataflow.timing import StageStats
 from flowrl.testing import FakeLearner, FakeWorkers, explore, run_plan
