@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, NoReturn, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from flowrl.errors import suggest
-from flowrl.trees import Tree, map_leaves, named_leaves
+from flowrl.trees import Array, Tree, map_leaves, named_leaves
 from flowrl.visibility import internal
 
 DEFAULT_POLICY = "policy"
@@ -71,7 +70,7 @@ class Batch:
         self,
         *,
         obs: Tree,
-        reward: Any,
+        reward: Tree,
         policy: str = DEFAULT_POLICY,
         origins: Sequence[Origin] = (),
         blocks: int = 1,
@@ -168,12 +167,12 @@ class Batch:
         """The learner's update count in the oldest weights that acted, where that is known."""
         return min((origin.weights_version for origin in self.origins), default=None)
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> Tree:
         if name not in self._fields:
             raise KeyError(f"the batch has no field {name!r}; it has {', '.join(self._fields)}")
         return self._fields[name]
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Tree:
         if not name.startswith("_") and name in self._fields:
             return self._fields[name]
         if name.startswith("_") or name == "block_until_ready":  # The runner asks every item for that.
@@ -183,13 +182,13 @@ class Batch:
     def __contains__(self, name: str) -> bool:
         return name in self._fields
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[NoReturn]:
         raise TypeError("a Batch is one item, not an iterable; read its fields, or put it in a list")
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"a Batch is read-only; use batch.replace({name}=...)")
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Batch.unchecked, (self._fields, self.policy, self.origins, self.blocks, self.env_steps)
 
     def __repr__(self) -> str:
@@ -207,10 +206,11 @@ class Batch:
 
 
 _ROWS_BEYOND_T = {"obs": 1, "is_first": 1, "reward": 0, "terminated": 0, "truncated": 0, "valid": 0, "stepped": 0}
+_RESERVED = frozenset([*dir(Batch), *dir(type)])
 _FLAGS = ("is_first", "terminated", "truncated", "valid", "stepped")
 
 
-def _side_by_side(parts: Sequence[NDArray[Any]], length: int) -> NDArray[Any]:
+def _side_by_side(parts: Sequence[Array], length: int) -> Array:
     if len({len(part) for part in parts}) > 1:  # Some have a value for each column, and others for each row.
         parts = [part.repeat(length, axis=0) if len(part) == 1 else part for part in parts]
     return np.concatenate(parts, axis=1)
@@ -224,12 +224,12 @@ def _freeze(fields: dict[str, Tree]) -> None:
             map_leaves(lambda leaf: leaf.setflags(write=False), tree)
 
 
-def _to_numpy(leaf: Any) -> Any:
+def _to_numpy(leaf: Tree) -> Array:
     return np.asarray(leaf).view()  # A view, so that the caller's own array stays writable.
 
 
-def _checked(name: str, tree: Tree, length: int, columns: int, convert: Callable[[Any], Any]) -> Tree:
-    if name in Batch.__slots__ or hasattr(Batch, name):
+def _checked(name: str, tree: Tree, length: int, columns: int, convert: Callable[[Tree], Tree]) -> Tree:
+    if name in _RESERVED:
         raise ValueError(f"Batch: {name!r} is an attribute of every batch, and cannot name a field")
     tree = convert(tree) if isinstance(tree, list) else map_leaves(convert, tree)
     if name in _FLAGS and tree.dtype != bool:

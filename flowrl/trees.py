@@ -40,7 +40,7 @@ class Withheld:
     __hash__ = object.__hash__
 
 
-def map_leaves(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
+def map_leaves(function: Callable[..., Tree], tree: Tree, *others: Tree) -> Tree:
     """Applies `function` to the matching leaves of trees that have one structure."""
     if type(tree) is np.ndarray:
         return function(tree, *others)
@@ -54,7 +54,7 @@ def map_leaves(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     return tree if isinstance(tree, Withheld) else function(tree, *others)
 
 
-def map_named_leaves(function: Callable[[str, Any], Any], tree: Tree, path: str = "") -> Tree:
+def map_named_leaves(function: Callable[[str, Tree], Tree], tree: Tree, path: str = "") -> Tree:
     """Applies `function` to each leaf's path and value."""
     if type(tree) is np.ndarray:
         return function(path, tree)
@@ -62,7 +62,7 @@ def map_named_leaves(function: Callable[[str, Any], Any], tree: Tree, path: str 
     return map_leaves(lambda leaf: function(next(paths), leaf), tree)
 
 
-def named_leaves(tree: Tree, path: str = "") -> Iterator[tuple[str, Any]]:
+def named_leaves(tree: Tree, path: str = "") -> Iterator[tuple[str, Tree]]:
     """Yields every leaf with its path, such as `obs/position`."""
     if not isinstance(tree, _BRANCHES):
         yield path, tree
