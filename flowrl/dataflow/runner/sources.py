@@ -49,7 +49,7 @@ class Attachment(NamedTuple):
 
 
 class RunningSource:
-    """Submits requests for one source. A request is in flight from its submitting until its items have passed the plan."""
+    """Makes one source's requests. Each is in flight from its submitting until its items have passed the plan."""
 
     synchronous = False
 
