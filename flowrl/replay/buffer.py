@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from flowrl.batch import DEFAULT_POLICY
 from flowrl.dataflow.actors.executor import ActorRef, Executor
@@ -17,12 +17,15 @@ from flowrl.errors import ConfigError, check_count, check_fraction
 from flowrl.limits import check_processes
 from flowrl.replay.by_policy import PolicyShards
 from flowrl.replay.dumps import open_dumps
-from flowrl.replay.rows import deal, pieces
+from flowrl.replay.rows import Dump, deal, pieces
 from flowrl.replay.shard import MAX_SHARDS, ShardSpec
 from flowrl.replay.streamed import StreamedArray, map_streamed
 from flowrl.runtime.executor import as_executor
 from flowrl.runtime.locality import on_this_machine
 from flowrl.visibility import internal, internal_attributes
+
+ReplayState: TypeAlias = dict[str, list[Dump]]
+"""Under `shards`, a dump for each policy on each shard."""
 
 
 class ShardRef(NamedTuple):
@@ -50,7 +53,7 @@ class ReplayHandle:
     def handle(self) -> ReplayHandle:
         return self
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> ReplayHandle:
+    def __deepcopy__(self, memo: dict[int, object]) -> ReplayHandle:
         return self
 
 
@@ -214,15 +217,15 @@ class ReplayBuffer(ActorGroup):
             self._recount(message.shard)
             member.fruitless = 0
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> ReplayState:
         while True:
             # A shard that is lost half-way has no rows any more, but the rest are still worth saving.
             with contextlib.suppress(ReplacedError), self.streamed_state() as state:
-                return dict(map_streamed(StreamedArray.whole, state))
+                return {"shards": map_streamed(StreamedArray.whole, state["shards"])}
 
     @contextlib.contextmanager
     @internal
-    def streamed_state(self) -> Iterator[dict[str, Any]]:
+    def streamed_state(self) -> Iterator[ReplayState]:
         """The state with its large arrays left on the shards, which take no new rows until the block ends.
 
         Reading an array raises `ReplacedError` if its shard has been lost since.
@@ -247,7 +250,7 @@ class ReplayBuffer(ActorGroup):
         else:
             self._given_up.setdefault(index, reason)
 
-    def check_state(self, state: dict[str, Any]) -> None:
+    def check_state(self, state: ReplayState) -> None:
         remedy = "resume with the settings that it was saved with, or rename the buffer so that it starts empty"
         for dump in state["shards"]:
             if (length := dump.get("sequence_length")) != self.sequence_length:
@@ -261,7 +264,7 @@ class ReplayBuffer(ActorGroup):
                     f"{self.sequence_rows}; {remedy}"
                 )
 
-    def set_state(self, state: dict[str, Any]) -> None:
+    def set_state(self, state: ReplayState) -> None:
         self.check_state(state)
         homes = self.homes()
         for policy in dict.fromkeys(dump["policy"] for dump in state["shards"]):

@@ -5,16 +5,15 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from flowrl.batch import DEFAULT_POLICY, Batch
-from flowrl.replay.ring import Ids
-from flowrl.replay.rows import Rows
+from flowrl.replay.rows import Dump, Rows
 from flowrl.replay.shard import ReplayShard, ShardSpec
 from flowrl.replay.streamed import MIN_STREAMED_BYTES, StreamedArray, map_streamed
+from flowrl.replay.table import Ids
+from flowrl.trees import Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +22,7 @@ class Part:
 
     number: int
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+    dtype: np.dtype
 
 
 class PolicyShards:
@@ -55,28 +54,29 @@ class PolicyShards:
 
     def sample(self, batch_size: int, blocks: int = 1, beta: float | None = None) -> Batch:
         """Rows of the policy that is furthest behind its share."""
-        policy = self._most_owed(batch_size * blocks) if len(self._shards) > 1 else next(iter(self._shards), None)
-        self._sampled[policy or DEFAULT_POLICY] += batch_size * blocks
-        return self._shard(policy or DEFAULT_POLICY).sample(batch_size, blocks, beta)
+        shards = self._shards
+        policy = self._most_owed(batch_size * blocks) if len(shards) > 1 else next(iter(shards), DEFAULT_POLICY)
+        self._sampled[policy] += batch_size * blocks
+        return self._shard(policy).sample(batch_size, blocks, beta)
 
-    def update_priorities(self, replay_ids: Ids, priorities: NDArray[Any], policy: str = DEFAULT_POLICY) -> int:
+    def update_priorities(self, replay_ids: Ids, priorities: Array, policy: str = DEFAULT_POLICY) -> int:
         if policy not in self._shards:  # They were sampled before a restart.
             return len(replay_ids)
         return self._shards[policy].update_priorities(replay_ids, priorities)
 
-    def begin_dump(self, key: int) -> list[dict[str, Any]]:
+    def begin_dump(self, key: int) -> list[Dump]:
         """Each policy's dump, with a `Part` for each large array. New rows wait until `end_dump(key)`."""
         parts = self._dumps[key] = []
 
-        def describe(array: StreamedArray) -> NDArray[Any] | Part:
+        def describe(array: StreamedArray) -> Array | Part:
             if array.nbytes < MIN_STREAMED_BYTES:
                 return array.whole()
             parts.append(array)
             return Part(len(parts) - 1, array.shape, array.dtype)
 
-        return [map_streamed(describe, dump) for shard in self._shards.values() if (dump := shard.streamed_dump())]
+        return [map_streamed(describe, dump) for shard in self._shards.values() if (dump := shard.dump())]
 
-    def read_part(self, key: int, number: int, start: int, stop: int) -> NDArray[Any]:
+    def read_part(self, key: int, number: int, start: int, stop: int) -> Array:
         return self._dumps[key][number][start:stop]
 
     def end_dump(self, key: int) -> None:
@@ -89,7 +89,7 @@ class PolicyShards:
         """Takes one of `pieces()`. The first replaces the policy's rows. Returns how many valid rows it then has."""
         if first:
             self._shards.pop(policy, None)
-        self._shard(policy).load_piece(policy, max_priority, piece)
+        self._shard(policy).load(policy, max_priority, piece)
         self._stored[policy] = self._restored[policy] = self._shards[policy].rows()
         return self._stored[policy]
 

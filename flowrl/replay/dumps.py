@@ -6,30 +6,28 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
-
-from numpy.typing import NDArray
 
 from flowrl.dataflow.actors.group import ActorGroup, ReplacedError
 from flowrl.replay.by_policy import Part
+from flowrl.replay.rows import Dump
 from flowrl.replay.streamed import StreamedArray
-from flowrl.trees import Tree, map_leaves
+from flowrl.trees import Array, Tree, map_leaves
 
 _KEYS = itertools.count()
 
 
 @contextlib.contextmanager
-def open_dumps(group: ActorGroup, shards: Sequence[int]) -> Iterator[list[dict[str, Any]]]:
+def open_dumps(group: ActorGroup, shards: Sequence[int]) -> Iterator[list[Dump]]:
     """A dump for each policy on each of these shards that answers. They take no new rows until the block ends."""
     key, dumps = next(_KEYS), []
     answered: set[int] = set()  # Those that have answered their latest call. Any other may hang.
     restarts = {shard: group.members[shard].restart for shard in shards}
 
-    def read(shard: int, number: int, start: int, stop: int) -> NDArray[Any]:
+    def read(shard: int, number: int, start: int, stop: int) -> Array:
         if (member := group.members[shard]).restart != restarts[shard]:
             raise ReplacedError(f"{member.label} was replaced while its rows were read")
         answered.discard(shard)
-        block: NDArray[Any] = group.call(shard, "read_part", key, number, start, stop).result()
+        block: Array = group.call(shard, "read_part", key, number, start, stop).result()
         answered.add(shard)
         return block
 

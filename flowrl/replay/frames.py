@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 import sys
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from flowrl.replay.streamed import StreamedArray
-from flowrl.trees import Tree, named_leaves
+from flowrl.trees import Array, Tree, named_leaves
 
 Refs: TypeAlias = NDArray[np.int32]
 
@@ -28,7 +28,7 @@ class Planes(NamedTuple):
     last: bool
 
 
-def planes_of(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Planes | None:
+def planes_of(shape: tuple[int, ...], dtype: np.dtype) -> Planes | None:
     """How to split an observation of this shape, or None if it is no large image."""
     if len(shape) < 2 or 0 in shape:
         return None
@@ -51,7 +51,7 @@ class FramePool:
     Reference 0 is the blank plane, which is never freed, so a new array of references needs no set-up.
     """
 
-    def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any], planes: Planes) -> None:
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype, planes: Planes) -> None:
         self.shape, self.dtype, self.planes = shape, dtype, planes
         blank = bytes(planes.size)
         self._data = [blank]
@@ -60,7 +60,7 @@ class FramePool:
         self._free: list[int] = []
         self._loaded = np.zeros(0, np.int32)
 
-    def add(self, images: NDArray[Any]) -> Refs:
+    def add(self, images: Array) -> Refs:
         """Takes [..., *shape], and returns [..., depth]. Each reference needs a `release`."""
         lead = images.shape[: -len(self.shape)]
         if self.planes.last:
@@ -76,7 +76,7 @@ class FramePool:
             self._data[ref] = b""
             self._free.append(ref)
 
-    def read(self, refs: Refs) -> NDArray[Any]:
+    def read(self, refs: Refs) -> Array:
         """The inverse of `add`."""
         values = np.frombuffer(self._joined(refs), self.dtype)
         if self.planes.last:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
+from flowrl.replay.table import Ids
+
 FAN_OUT = 16
 MAX_TOP_LEVEL = 2048
 """The top level is searched directly, which is faster than the levels that it replaces."""
@@ -37,10 +39,10 @@ class PriorityTree:
     def nbytes(self) -> int:
         return sum(level.nbytes for level in (*self._sums, *self._minima))
 
-    def get(self, slots: NDArray[np.int64]) -> NDArray[np.float64]:
+    def get(self, slots: Ids) -> NDArray[np.float64]:
         return self._sums[0][slots]
 
-    def set(self, slots: NDArray[np.int64], values: NDArray[np.float64]) -> None:
+    def set(self, slots: Ids, values: NDArray[np.float64]) -> None:
         """Where a slot comes twice, its last value holds."""
         self._sums[0][slots] = values
         self._minima[0][slots] = np.where(values > 0, values, np.inf)
@@ -50,11 +52,11 @@ class PriorityTree:
             self._sums[level][slots] = _children(self._sums[level - 1], slots) @ _PREFIX_SUMS[:, -1]
             self._minima[level][slots] = _children(self._minima[level - 1], slots).T.copy().min(axis=0)
 
-    def find(self, fractions: NDArray[np.float64]) -> NDArray[np.int64]:
+    def find(self, fractions: NDArray[np.float64]) -> Ids:
         """The slots at these fractions, from 0 up to 1, of the running total. Never one whose value is 0."""
         running = np.cumsum(self._sums[-1])
         remaining = np.minimum(fractions * running[-1], np.nextafter(running[-1], 0))
-        slots: NDArray[np.int64] = np.searchsorted(running, remaining, side="right")
+        slots: Ids = np.searchsorted(running, remaining, side="right")
         remaining -= running[slots] - self._sums[-1][slots]
         each = np.arange(len(slots))
         for sums in self._sums[-2::-1]:
@@ -67,9 +69,7 @@ class PriorityTree:
         return slots
 
 
-def mix_by_slot(
-    slots: NDArray[np.int64], errors: NDArray[np.float64], eta: float
-) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+def mix_by_slot(slots: Ids, errors: NDArray[np.float64], eta: float) -> tuple[Ids, NDArray[np.float64]]:
     """Each slot once, with `eta * max + (1 - eta) * mean` of its errors (Kapturowski et al., 2019)."""
     distinct, group, counts = np.unique(slots, return_inverse=True, return_counts=True)
     largest = np.zeros(len(distinct))
@@ -77,5 +77,5 @@ def mix_by_slot(
     return distinct, eta * largest + (1 - eta) * np.bincount(group, errors) / counts
 
 
-def _children(level: NDArray[np.float64], parents: NDArray[np.int64]) -> NDArray[np.float64]:
+def _children(level: NDArray[np.float64], parents: Ids) -> NDArray[np.float64]:
     return level.reshape(-1, FAN_OUT).take(parents, axis=0)

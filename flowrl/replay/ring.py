@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,9 +12,8 @@ from numpy.typing import NDArray
 from flowrl.batch import Batch
 from flowrl.replay.rows import Rows
 from flowrl.replay.streamed import StreamedArray
-from flowrl.replay.table import Fields
-
-Ids = NDArray[np.int64]
+from flowrl.replay.table import Fields, Ids
+from flowrl.trees import Array
 
 
 class Ring(abc.ABC):
@@ -70,7 +69,7 @@ class Ring(abc.ABC):
         """Which of these entries have not been overwritten."""
         return (ids >= self.next_id - self.slots) & (ids < self.next_id)
 
-    def by_age(self, take: Callable[[Ids], NDArray[Any]]) -> StreamedArray:
+    def by_age(self, take: Callable[[Ids], Array]) -> StreamedArray:
         """What `take` gives for the slots in use, oldest first."""
         oldest, example = max(0, self.next_id - self.slots), take(np.zeros(0, np.int64))
         return StreamedArray(

@@ -5,22 +5,29 @@ from __future__ import annotations
 import collections
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypedDict
 
 import numpy as np
-from numpy.typing import NDArray
 
 from flowrl.replay.streamed import blocks, bytes_per_row
-from flowrl.replay.table import map_named
-from flowrl.trees import map_leaves, named_leaves
+from flowrl.trees import Array, Tree, map_leaves, map_named_leaves, named_leaves
 
-Rows: TypeAlias = dict[str, Any]
+Rows: TypeAlias = dict[str, Tree]
 """One entry for each slot, oldest first, under `fields`, `valid` and `priority`. Any leaf may be a `StreamedArray`.
 
 Transitions also have `frames`, the fields with a successor, and `ahead`: how many slots later a valid row's
 successor lies. Only `stacks` does not go by slot. It holds the planes of each image in `obs`, and the entries
 hold indices into those.
 """
+
+
+class Dump(TypedDict):
+    """What one shard holds of one policy, as it is saved."""
+
+    policy: str
+    max_priority: float
+    sequence_length: int | None
+    rows: Rows
 
 
 class Span(NamedTuple):
@@ -75,7 +82,7 @@ def _pieces(span: Span, sent: collections.Counter[str]) -> Iterator[Rows]:
     obs_key = "frames" if "frames" in entries else "fields"
     no_planes = {path: {**stack, "planes": stack["planes"][:0]} for path, stack in stacks.items()}
     no_entries = _taken(entries, slice(0))
-    numbers: dict[str, NDArray[np.int64]] = {}
+    numbers: dict[str, Array] = {}
     for path, stack in stacks.items():
         planes, indices = stack["planes"], dict(named_leaves(entries[obs_key]))[path]
         used = np.zeros(len(planes), bool)
@@ -88,7 +95,9 @@ def _pieces(span: Span, sent: collections.Counter[str]) -> Iterator[Rows]:
                 yield {**no_entries, "stacks": {**no_planes, path: {**stack, "planes": planes[block][used[block]]}}}
     for block in blocks(span.start, span.end, sum(bytes_per_row(leaf) for _, leaf in named_leaves(entries))):
         piece = _taken(entries, block)
-        piece[obs_key] = map_named(lambda path, leaf: numbers[path][leaf] if path in numbers else leaf, piece[obs_key])
+        piece[obs_key] = map_named_leaves(
+            lambda path, leaf: numbers[path][leaf] if path in numbers else leaf, piece[obs_key]
+        )
         if block.stop > span.stop:
             piece["valid"] = piece["valid"] & (np.arange(block.start, block.stop) < span.stop)
         yield {**piece, "stacks": no_planes}

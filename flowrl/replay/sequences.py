@@ -6,9 +6,9 @@ import numpy as np
 
 from flowrl.batch import Batch
 from flowrl.errors import ConfigError
-from flowrl.replay.ring import Ids, Ring
+from flowrl.replay.ring import Ring
 from flowrl.replay.rows import Rows
-from flowrl.replay.table import Fields, Table
+from flowrl.replay.table import Fields, Ids, Table
 from flowrl.trees import map_leaves
 
 
@@ -19,7 +19,7 @@ class SequenceRing(Ring):
         super().__init__(capacity // length)
         self._length = length
         self._valid_rows = np.zeros(self.slots, np.int32)
-        self._table: Table | None = None
+        self._table = Table(self.slots, {})
 
     def add(self, batch: Batch) -> tuple[Ids, Ids]:
         counts = np.count_nonzero(batch.valid, axis=0)
@@ -35,7 +35,8 @@ class SequenceRing(Ring):
             )
         columns = np.flatnonzero(counts)
         entries = map_leaves(lambda leaf: leaf.swapaxes(0, 1)[columns], self.stored_fields(batch))
-        self._table = self._table or Table(self.slots, entries, sequences=True)
+        if not self.next_id:
+            self._table = Table(self.slots, entries, sequences=True)
         self._table.check(entries)
         slots = (self.next_id + np.arange(len(columns))) % self.slots
         self._table.write(slots, entries)
@@ -43,27 +44,26 @@ class SequenceRing(Ring):
         return slots, slots[np.nonzero(batch.valid[:, columns])[1]]
 
     def read(self, slots: Ids) -> Fields:
-        assert self._table is not None
         return self._table.read(slots)
 
     def draw(self, rng: np.random.Generator, count: int) -> Ids:
         return rng.integers(min(self.next_id, self.slots), size=count)
 
     def dump(self) -> Rows:
-        assert self._table is not None
         fields, stacks = self._table.dump(self.by_age)
         return {"valid": fields.pop("valid"), "fields": fields, "stacks": stacks}
 
     def load(self, piece: Rows) -> Ids:
         fields = {**piece["fields"], "valid": piece["valid"]}
-        self._table = self._table or Table.for_saved(self.slots, fields, piece["stacks"], sequences=True)
+        if not self._table.loaded:
+            self._table = Table.for_saved(self.slots, fields, piece["stacks"], sequences=True)
         slots = self.next_id + np.arange(len(piece["valid"]))
         self._table.load(slots, fields, piece["stacks"])
         self._took(slots, np.count_nonzero(piece["valid"], axis=1))
         return slots
 
     def nbytes(self) -> int:
-        return self.drawable.nbytes + self._valid_rows.nbytes + (self._table.nbytes() if self._table else 0)
+        return self.drawable.nbytes + self._valid_rows.nbytes + self._table.nbytes()
 
     def _took(self, slots: Ids, valid_rows: Ids) -> None:
         self.rows += int(valid_rows.sum() - self._valid_rows[slots].sum())

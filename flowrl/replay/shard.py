@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,11 +12,12 @@ from flowrl.dataflow.context import derive_seed
 from flowrl.errors import ConfigError, NonFiniteError, StageError
 from flowrl.replay.memory import check_fits
 from flowrl.replay.priorities import PriorityTree, mix_by_slot
-from flowrl.replay.ring import Ids, Ring
-from flowrl.replay.rows import Rows, deal, pieces
+from flowrl.replay.ring import Ring
+from flowrl.replay.rows import Dump, Rows
 from flowrl.replay.sequences import SequenceRing
-from flowrl.replay.streamed import StreamedArray, map_streamed
+from flowrl.replay.table import Fields, Ids
 from flowrl.replay.transitions import TransitionRing
+from flowrl.trees import Array
 
 MIN_PRIORITY = 1e-6
 """Keeps a row with no error from never being drawn again."""
@@ -116,7 +116,7 @@ class ReplayShard:
             fields["replay_id"] = (self._life << ROW_BITS | self._ring.ids(slots))[None].repeat(length, axis=0)
         return Batch.unchecked(fields, self._policy, blocks=blocks)
 
-    def update_priorities(self, replay_ids: Ids, priorities: NDArray[Any]) -> int:
+    def update_priorities(self, replay_ids: Ids, priorities: Array) -> int:
         """Takes the errors of sampled, valid rows. Returns how many were stale: overwritten, or lost in a restart."""
         assert self._tree is not None
         ids = replay_ids & (2**ROW_BITS - 1)
@@ -124,13 +124,8 @@ class ReplayShard:
         self._tree.set(*self._priorities(ids[current] % self._ring.slots, _magnitudes(priorities[current])))
         return len(ids) - int(np.count_nonzero(current))
 
-    def dump(self) -> dict[str, Any] | None:
-        """A copy of its slots with their priorities, or None while it is empty."""
-        dump: dict[str, Any] | None = map_streamed(StreamedArray.whole, self.streamed_dump())
-        return dump
-
-    def streamed_dump(self) -> dict[str, Any] | None:
-        """The same with streamed arrays. Nothing may be added until those have been read."""
+    def dump(self) -> Dump | None:
+        """Its slots with their priorities, or None while it is empty. Nothing may be added until they are read."""
         if not self._ring.next_id:
             return None
         tree, alpha = self._tree, self._spec.alpha
@@ -144,13 +139,7 @@ class ReplayShard:
             "rows": {**self._ring.dump(), "priority": priority},
         }
 
-    def load(self, policy: str, max_priority: float, rows: Rows) -> int:
-        """Fills an empty shard with as many of the newest slots as fit. Returns how many valid rows that is."""
-        for piece in pieces(deal([rows], 1)[0], self._ring.slots):
-            self.load_piece(policy, max_priority, piece)
-        return self._ring.rows
-
-    def load_piece(self, policy: str, max_priority: float, piece: Rows) -> None:
+    def load(self, policy: str, max_priority: float, piece: Rows) -> None:
         """Appends one of `pieces()` to a shard that has only been loaded so far."""
         slots = self._ring.load(piece)
         self._policy, self._max_priority = policy, max(max_priority, self._max_priority)
@@ -165,7 +154,7 @@ class ReplayShard:
         self._max_priority = float(errors.max(initial=self._max_priority))
         return slots, errors**self._spec.alpha
 
-    def _check_fits(self, fields: dict[str, Any]) -> None:
+    def _check_fits(self, fields: Fields) -> None:
         spec = self._spec
         try:
             check_fits(
@@ -179,7 +168,7 @@ class ReplayShard:
             raise ShardTooLargeError(f"{self._label}: {error}", actor=self._label) from None
 
 
-def _magnitudes(errors: NDArray[Any]) -> NDArray[np.float64]:
+def _magnitudes(errors: Array) -> NDArray[np.float64]:
     magnitudes: NDArray[np.float64] = np.abs(errors, dtype=np.float64)
     if not np.isfinite(highest := magnitudes.max(initial=0)):
         raise NonFiniteError(f"a replay priority is {highest}")

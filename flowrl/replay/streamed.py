@@ -5,12 +5,10 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from flowrl.trees import Tree, map_leaves
+from flowrl.trees import Array, Tree, map_leaves
 
 BLOCK_BYTES = 4 * 2**20
 MIN_STREAMED_BYTES = 2**16
@@ -26,13 +24,13 @@ class StreamedArray:
     """
 
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    read: Callable[[int, int], NDArray[Any]]
+    dtype: np.dtype
+    read: Callable[[int, int], Array]
 
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __getitem__(self, rows: slice) -> NDArray[Any]:
+    def __getitem__(self, rows: slice) -> Array:
         start, stop, _ = rows.indices(len(self))
         return self.read(start, stop) if start < stop else np.empty((0, *self.shape[1:]), self.dtype)
 
@@ -40,14 +38,14 @@ class StreamedArray:
     def nbytes(self) -> int:
         return len(self) * bytes_per_row(self)
 
-    def whole(self) -> NDArray[Any]:
+    def whole(self) -> Array:
         array = np.empty(self.shape, self.dtype)
         for block in blocks(0, len(self), bytes_per_row(self)):
             array[block] = self[block]
         return array
 
 
-def bytes_per_row(array: NDArray[Any] | StreamedArray) -> int:
+def bytes_per_row(array: Array | StreamedArray) -> int:
     return math.prod(array.shape[1:]) * array.dtype.itemsize
 
 
@@ -62,6 +60,6 @@ def blocks(start: int, stop: int, row_bytes: int, *, multiple: int = 1) -> Itera
     return (slice(first, min(first + step, stop)) for first in range(start, stop, step))
 
 
-def map_streamed(function: Callable[[StreamedArray], Any], tree: Tree) -> Tree:
+def map_streamed(function: Callable[[StreamedArray], object], tree: Tree) -> Tree:
     """Applies `function` to the streamed arrays in a tree, and leaves the rest."""
     return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, StreamedArray) else leaf, tree)

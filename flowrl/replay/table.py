@@ -3,20 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
 
 from flowrl.replay.frames import FramePool, Planes, planes_of
 from flowrl.replay.streamed import StreamedArray
-from flowrl.trees import Tree, map_leaves, named_leaves
+from flowrl.trees import Array, Tree, map_leaves, map_named_leaves, named_leaves
 
 MASK = "action_mask"
 
-Fields = dict[str, Tree]
-ByAge = Callable[[Callable[[NDArray[np.int64]], NDArray[Any]]], StreamedArray]
+Ids: TypeAlias = NDArray[np.int64]
+Fields: TypeAlias = dict[str, Tree]
+ByAge: TypeAlias = Callable[[Callable[[Ids], Array]], StreamedArray]
 """Makes an array of the slots in use, oldest first, from a function that gives the values of some slots."""
+
+
+class Stack(TypedDict):
+    """The distinct planes of one image in `obs`, as they are saved, and the form of that image."""
+
+    planes: Array | StreamedArray
+    shape: tuple[int, ...]
+    dtype: str
+
+
+Stacks: TypeAlias = dict[str, Stack]
 
 
 class Table:
@@ -28,44 +40,47 @@ class Table:
         slots: How many entries it has.
         example: Some entries, for their shapes and dtypes.
         sequences: Whether an entry has rows, as [slot, row, ...].
+
+    Attributes:
+        loaded: Whether it has been given saved entries.
     """
 
     def __init__(self, slots: int, example: Fields, *, sequences: bool = False) -> None:
         self._slots, self._sequences = slots, sequences
-        self._loaded = False
+        self.loaded = False
         self._layout = _layout(example)
         self._pools: dict[str, FramePool] = {}
         lead = 2 if sequences else 1
 
-        def allocate(path: str, leaf: NDArray[Any]) -> NDArray[Any]:
+        def allocate(path: str, leaf: Array) -> Array:
             if (planes := planes_at(path, leaf.shape[lead:], leaf.dtype)) is None:
                 return np.zeros((slots, *leaf.shape[1:]), leaf.dtype)
             self._pools[path] = FramePool(leaf.shape[lead:], leaf.dtype, planes)
             return np.zeros((slots, *leaf.shape[1:lead], planes.depth), np.int32)
 
-        self._arrays = map_named(allocate, example)
+        self._arrays = map_named_leaves(allocate, example)
         self._by_path = dict(named_leaves(self._arrays))
 
     @classmethod
-    def for_saved(cls, slots: int, saved: Fields, stacks: dict[str, Any], *, sequences: bool = False) -> Table:
+    def for_saved(cls, slots: int, saved: Fields, stacks: Stacks, *, sequences: bool = False) -> Table:
         """An empty table that can `load` these entries."""
 
-        def as_added(path: str, leaf: NDArray[Any]) -> NDArray[Any]:
+        def as_added(path: str, leaf: Array) -> Array:
             if path not in stacks:
                 return leaf
             return np.empty((0, *leaf.shape[1:-1], *stacks[path]["shape"]), stacks[path]["dtype"])
 
-        return cls(slots, map_named(as_added, saved), sequences=sequences)
+        return cls(slots, map_named_leaves(as_added, saved), sequences=sequences)
 
-    def load(self, slots: NDArray[np.int64], saved: Fields, stacks: dict[str, Any]) -> None:
+    def load(self, slots: Ids, saved: Fields, stacks: Stacks) -> None:
         """Fills unused slots with a piece of what `dump` returned."""
-        self._loaded = True
+        self.loaded = True
         self._gain_mask(saved)
         if MASK in self._by_path and MASK not in saved:
             self._by_path[MASK][slots] = True
         for path, leaf in named_leaves(saved):
             if path in stacks:
-                self._by_path[path][slots] = self._pools[path].load(stacks[path]["planes"], leaf)
+                self._by_path[path][slots] = self._pools[path].load(stacks[path]["planes"][:], leaf)
             else:
                 self._write(slots, path, leaf)
 
@@ -83,28 +98,28 @@ class Table:
                 "give every batch the same fields, with the same shapes and dtypes"
             )
 
-    def write(self, slots: NDArray[np.int64], entries: Fields) -> None:
+    def write(self, slots: Ids, entries: Fields) -> None:
         """Overwrites some distinct slots."""
         for path, leaf in named_leaves(entries):
             self._write(slots, path, leaf)
 
-    def read(self, slots: NDArray[np.int64]) -> Fields:
+    def read(self, slots: Ids) -> Fields:
         """The entries in these slots. Sequences come as a batch has them: [row, slot, ...]."""
         taken: Fields = map_leaves(lambda kept: kept.take(slots, axis=0), self._arrays)
         if self._sequences:
             taken = map_leaves(lambda leaf: np.ascontiguousarray(leaf.swapaxes(0, 1)), taken)
-        if not self._pools:
-            return taken
-        return map_named(lambda path, leaf: self._pools[path].read(leaf) if path in self._pools else leaf, taken)
+        if pools := self._pools:
+            taken = map_named_leaves(lambda path, leaf: pools[path].read(leaf) if path in pools else leaf, taken)
+        return taken
 
-    def dump(self, by_age: ByAge) -> tuple[Fields, dict[str, Any]]:
+    def dump(self, by_age: ByAge) -> tuple[Fields, Stacks]:
         """The entries, with indices in place of images, and by path the planes that those index.
 
         Nothing is copied yet, so the table must not be written to until they have been read.
         """
-        stacks: dict[str, Any] = {}
+        stacks: Stacks = {}
 
-        def streamed(path: str, kept: NDArray[Any]) -> StreamedArray:
+        def streamed(path: str, kept: Array) -> StreamedArray:
             entries = by_age(kept.__getitem__)
             if (pool := self._pools.get(path)) is None:
                 return entries
@@ -112,7 +127,7 @@ class Table:
             stacks[path] = {"planes": pool.dump(used), "shape": pool.shape, "dtype": pool.dtype.name}
             return by_age(lambda slots: np.searchsorted(used, kept[slots]).astype(np.int32))
 
-        return map_named(streamed, self._arrays), stacks
+        return map_named_leaves(streamed, self._arrays), stacks
 
     def nbytes(self) -> int:
         arrays: int = sum(kept.nbytes for kept in self._by_path.values())
@@ -120,11 +135,11 @@ class Table:
 
     def _gain_mask(self, example: Fields) -> None:
         """Rows that were saved before their env's masks were read allowed every action."""
-        if self._loaded and MASK not in self._arrays and isinstance(mask := example.get(MASK), np.ndarray):
+        if self.loaded and MASK not in self._arrays and isinstance(mask := example.get(MASK), np.ndarray):
             self._arrays[MASK] = self._by_path[MASK] = np.ones((self._slots, *mask.shape[1:]), mask.dtype)
             self._layout |= _layout({MASK: mask})
 
-    def _write(self, slots: NDArray[np.int64], path: str, leaf: NDArray[Any]) -> None:
+    def _write(self, slots: Ids, path: str, leaf: Array) -> None:
         kept = self._by_path[path]
         if (pool := self._pools.get(path)) is not None:
             if leaf.dtype != pool.dtype and not _survives(leaf, pool.dtype):
@@ -136,25 +151,18 @@ class Table:
             pool.release(kept[slots])
         elif leaf.dtype != kept.dtype and not _survives(leaf, kept.dtype):
             kept = self._by_path[path] = kept.astype(np.promote_types(kept.dtype, leaf.dtype))
-            self._arrays = map_named(lambda name, _: self._by_path[name], self._arrays)
+            self._arrays = map_named_leaves(lambda name, _: self._by_path[name], self._arrays)
         kept[slots] = leaf
 
 
-def planes_at(path: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Planes | None:
+def planes_at(path: str, shape: tuple[int, ...], dtype: np.dtype) -> Planes | None:
     """How a table splits the rows of the leaf at this path, if it does."""
     return planes_of(shape, dtype) if path.partition("/")[0] == "obs" else None
 
 
-def map_named(function: Callable[[str, Any], Any], fields: Fields) -> Fields:
-    """Applies `function` to each leaf's path and value."""
-    paths = (path for path, _ in named_leaves(fields))
-    mapped: Fields = map_leaves(lambda leaf: function(next(paths), leaf), fields)
-    return mapped
-
-
 class _Leaf(NamedTuple):
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+    dtype: np.dtype
 
     def __str__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
@@ -173,7 +181,7 @@ def _layout(fields: Fields) -> dict[str, _Leaf]:
     return layout
 
 
-def _survives(values: NDArray[Any], dtype: np.dtype[Any]) -> bool:
+def _survives(values: Array, dtype: np.dtype) -> bool:
     """Whether a cast leaves every value as it is."""
     with np.errstate(all="ignore"):
         return np.array_equal(values.astype(dtype), values, equal_nan=values.dtype.kind in "fc")

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import operator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from flowrl.batch import Batch, Origin
 from flowrl.errors import ConfigError
-from flowrl.replay.ring import Ids, Ring
+from flowrl.replay.ring import Ring
 from flowrl.replay.rows import Rows
-from flowrl.replay.table import Fields, Table
+from flowrl.replay.table import Fields, Ids, Table
 from flowrl.trees import map_leaves, named_leaves
 
 
@@ -37,9 +37,8 @@ class TransitionRing(Ring):
         self._successor = np.zeros(slots, np.int64)
         self._frames = self._rows = Table(slots, {})
         self._tails: dict[int, _Tail] = {}
-        self._checked_form: list[Any] = []
+        self._checked_form: list[tuple[str, tuple[int, ...], np.dtype]] = []
         self._frame_names: list[str] = []
-        self._loading = False
 
     def add(self, batch: Batch) -> tuple[Ids, Ids]:
         length, columns = batch.length, batch.columns
@@ -89,10 +88,9 @@ class TransitionRing(Ring):
         }
 
     def load(self, piece: Rows) -> Ids:
-        if not self._loading:
+        if not self._frames.loaded:
             self._frames = Table.for_saved(self.slots, piece["frames"], piece["stacks"])
             self._rows = Table.for_saved(self.slots, piece["fields"], {})
-            self._loading = True
         slots = self.next_id + np.arange(len(piece["valid"]))
         self._frames.load(slots, piece["frames"], piece["stacks"])
         self._rows.load(slots, piece["fields"], {})

@@ -12,6 +12,7 @@ from flowrl.replay.frames import planes_of
 from flowrl.replay.shard import ShardSpec
 from flowrl.runs.saving.state import decode, encode
 from flowrl.trees import named_leaves
+from tests.replay.saved import load_rows, saved_rows
 
 
 def stacked(count, length, *, side=84, axis=0, worker=0):
@@ -137,10 +138,10 @@ def test_images_that_were_saved_whole_still_load():
     (fragment,) = stacked(1, 4, side=32)
     shard, restored = make_shard(10), make_shard(10)
     shard.add(fragment)
-    rows = shard.dump()["rows"]
+    rows = saved_rows(shard)
     del rows["stacks"]
     rows["frames"]["obs"] = fragment.obs[:, 0]
-    assert restored.load("policy", 1.0, rows) == 4
+    assert load_rows(restored, rows) == 4
     assert_holds_the_observations(restored.sample(8), [fragment])
 
 

@@ -8,6 +8,7 @@ from flowrl.ops.sequences import Sequences
 from flowrl.replay.shard import ShardSpec
 from flowrl.testing import FakeLearner, FakeWorkers, fake_batches
 from flowrl.trees import named_leaves
+from tests.replay.saved import saved_rows
 
 
 def make_shard(capacity=30, alpha=1.0):
@@ -21,7 +22,7 @@ def columns(labels, valid=(0, 1, 1, 1), **fields):
 
 
 def priorities(shard):
-    return shard.dump()["rows"]["priority"]
+    return saved_rows(shard)["priority"]
 
 
 def sequences(count):

@@ -8,6 +8,7 @@ from flowrl import Batch
 from flowrl.batch import Origin
 from flowrl.replay.rows import deal, pieces
 from flowrl.replay.shard import ShardSpec
+from tests.replay.saved import load_rows, saved_rows
 
 KINDS = pytest.mark.parametrize("length", [None, 2], ids=["transitions", "sequences"])
 
@@ -106,10 +107,10 @@ def test_a_field_that_replay_would_misread_is_refused_by_name(fields, message):
 def test_rows_that_were_saved_without_masks_allow_every_action(length):
     old, resumed, joined = shard(length), shard(length), shard(length)
     old.add(fragment(0))
-    resumed.load("policy", 1.0, old.dump()["rows"])
+    load_rows(resumed, saved_rows(old))
     resumed.add(fragment(1, action_mask=np.zeros((3, 2, 4), bool)))
-    for piece in pieces(deal([resumed.dump()["rows"], old.dump()["rows"]], 1)[0], 50):
-        joined.load_piece("policy", 1.0, piece)
+    for piece in pieces(deal([saved_rows(resumed), saved_rows(old)], 1)[0], 50):
+        joined.load("policy", 1.0, piece)
     for sample in (resumed.sample(200), joined.sample(200)):
         assert by_fragment(sample, "action_mask") == [[True], [False]]
         assert_array_equal(sample.action_mask[0], sample.action_mask[1])
