@@ -18,7 +18,9 @@ from flowrl.cli.registry import PlanFunction, find_plan, registered
 from flowrl.errors import ConfigError, quoted, suggest
 from flowrl.runs.config.file import read_config_file
 from flowrl.runs.config.presets import find_preset
+from flowrl.runs.config.scalars import Settings, Value
 from flowrl.runs.config.values import coerce
+from flowrl.runs.files import write_atomically
 from flowrl.runs.paths import local_path
 from flowrl.runs.saving.checkpoints import Checkpoints
 from flowrl.runs.saving.folder import CONFIG
@@ -39,6 +41,9 @@ class Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, formatter_class=_WideFormatter, **options)
         self._negative_number_matcher = re.compile(r"-[^-]")  # So that -2.5e2, and a folder -a, are values too.
 
+    def add_run_dir(self) -> None:
+        self.add_argument("run_dir", metavar="RUN_DIR", type=path_argument, help="A run's folder, or a checkpoint's.")
+
     def error(self, message: str) -> NoReturn:
         raise ConfigError(message)
 
@@ -51,6 +56,15 @@ def path_argument(text: str) -> pathlib.Path:
         raise argparse.ArgumentTypeError(str(error).removeprefix(": ")) from None
 
 
+def write_output(path: pathlib.Path, content: bytes) -> None:
+    """Writes a file that an argument named."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, content)
+    except OSError as error:
+        raise ConfigError(f"cannot write {path}: {error.strerror}") from None
+
+
 class _WideFormatter(argparse.HelpFormatter):
     def __init__(self, prog: str) -> None:
         super().__init__(prog, max_help_position=32)
@@ -61,14 +75,14 @@ class _Source:
     """The settings of one file, apart from the plan and the preset that it names."""
 
     path: pathlib.Path | None = None
-    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+    settings: dict[str, Value] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.plan, self.preset = (
             coerce(f"{self.path}: {key}", self.settings.pop(key, None), str | None) for key in ("plan", "preset")
         )
 
-    def read(self, plan: PlanFunction, known: Mapping[str, Setting]) -> dict[str, Any]:
+    def read(self, plan: PlanFunction, known: Mapping[str, Setting]) -> dict[str, Value]:
         for key in self.settings:
             if key not in known:
                 nearest = suggest(key, [*known, "plan", "preset"])
@@ -78,7 +92,7 @@ class _Source:
 
 def read_settings(
     arguments: Sequence[str], command: str, groups: Mapping[str, type]
-) -> tuple[PlanFunction, dict[str, Any]]:
+) -> tuple[PlanFunction, dict[str, Value]]:
     """Finds the plan, and returns the settings that were given, by field name. Flags win over the file, that
     over the settings that a resumed run has stored, and those over the preset. Mappings merge key by key.
 
@@ -114,7 +128,7 @@ def read_settings(
 
 def _read_stored(
     stored: _Source, path: pathlib.Path, plan: PlanFunction, known: Mapping[str, Setting]
-) -> dict[str, Any]:
+) -> dict[str, Value]:
     """Those of a resumed run's settings that the plan still has."""
     if not stored.settings and Checkpoints(path.parent).paths():
         logger.warning(
@@ -151,7 +165,7 @@ def _blaming(path: pathlib.Path | None) -> Iterator[None]:
         raise ConfigError(f"{path}: {error}") from error
 
 
-def _early_flags(flags: Sequence[str]) -> dict[str, Any]:
+def _early_flags(flags: Sequence[str]) -> dict[str, Value]:
     """The flags that can decide the plan, and so which other flags there are."""
     for flag in ("--config", "--preset"):
         if sum(argument.partition("=")[0] == flag for argument in flags) > 1:
@@ -167,7 +181,7 @@ def _early_flags(flags: Sequence[str]) -> dict[str, Any]:
 
 def _parse_flags(
     flags: Sequence[str], command: str, plan: PlanFunction | None, groups: Mapping[str, type]
-) -> tuple[dict[str, Any], dict[str, Setting]]:
+) -> tuple[dict[str, Value], dict[str, Setting]]:
     """The flags' values, and all the settings that there are. Without a plan it can only show the help."""
     listing = f"PLAN is {', '.join(registered())} or module:function. Name one to see its settings too."
     parser = Parser(
@@ -184,7 +198,7 @@ def _parse_flags(
         group = parser.add_argument_group(title)
         for name, setting in settings_of(config_class).items():
             if known.setdefault(name, setting) is setting:
-                add_flag(group, setting)
+                add_flag(group.add_argument, setting)
     given, unknown = parser.parse_known_args(flags)
     if plan is None:
         return {}, known
@@ -197,7 +211,7 @@ def _parse_flags(
     return {key: known[key].read(as_flag(key), value) for key, value in values.items() if key in known}, known
 
 
-def _stored_settings(given: Mapping[str, Any], file: _Source) -> _Source:
+def _stored_settings(given: Settings, file: _Source) -> _Source:
     """The settings of the run that is being resumed, if one is."""
     with _blaming(file.path if file.settings.keys() & {"run_dir", "resume"} else None):
         run_dir = coerce("run_dir", given.get("run_dir"), str | None)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 from flowrl.cli.arguments import Parser
 from flowrl.cli.flags import add_flag, as_flag, settings_of
@@ -15,12 +14,13 @@ from flowrl.envs.interfaces import is_multi_agent
 from flowrl.envs.notices import Notices
 from flowrl.errors import FlowrlError, printable
 from flowrl.runs.config.base import Config, option
+from flowrl.runs.config.scalars import Value
 
 
 class CheckOptions(Config):
     """How much to play."""
 
-    env_kwargs: Mapping[str, Any] = option({}, "Arguments for the env, such as '{size: 9}'.")
+    env_kwargs: Mapping[str, Value] = option({}, "Arguments for the env, such as '{size: 9}'.")
     episodes: int = option(5, "Episodes to play.", at_least=1)
     max_episode_steps: int = option(10_000, "Steps after which an episode counts as endless.", at_least=1)
     max_seconds: float = option(20.0, "How long to play at most.", above=0)
@@ -34,7 +34,7 @@ def run(arguments: Sequence[str]) -> None:
     parser.add_argument("env", metavar="ENV", help="A Gymnasium id, pettingzoo/ID, or module:factory.")
     settings = settings_of(CheckOptions)
     for setting in settings.values():
-        add_flag(parser, setting)
+        add_flag(parser.add_argument, setting)
     given = vars(parser.parse_args(arguments))
     env = given.pop("env")
     options = CheckOptions(**{name: settings[name].read(as_flag(name), value) for name, value in given.items()})

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import pathlib
 from collections.abc import Sequence
 
-from flowrl.cli.arguments import path_argument
-from flowrl.cli.saved_policy import find_policy, make_parser
+from flowrl.cli.arguments import path_argument, write_output
+from flowrl.cli.saved_policy import PolicyArguments, make_parser
 from flowrl.errors import ConfigError, printable
-from flowrl.runs.files import write_atomically
+from flowrl.runs.export.exported import policy_entry
 from flowrl.runs.paths import promises_other_format
+from flowrl.runs.saving.checkpoints import find_checkpoint
+
+
+class _Arguments(PolicyArguments):
+    out: pathlib.Path
 
 
 def run(arguments: Sequence[str]) -> None:
     parser = make_parser("export", "Writes a run's policy to one file, for flowrl.load_policy.")
     parser.add_argument("out", metavar="OUT", type=path_argument, help="A new file, such as policy.flowrl.")
-    given = parser.parse_args(arguments)
+    given = parser.parse_args(arguments, _Arguments())
     if promises_other_format(given.out, ".flowrl", ".zip"):
         raise ConfigError(
             f"{given.out}: flowrl cannot write the format that {given.out.suffix} stands for, only its own, which "
@@ -22,10 +28,11 @@ def run(arguments: Sequence[str]) -> None:
         )
     if given.out.exists():
         raise ConfigError(f"{given.out} exists; name a new file")
-    file, _ = find_policy(given)
+    checkpoint = find_checkpoint(given.run_dir, best=given.best)
+    file = checkpoint.path / policy_entry(checkpoint, given.policy)["file"]
     try:
-        given.out.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(given.out, file.read_bytes())
+        content = file.read_bytes()
     except OSError as error:
-        raise ConfigError(f"cannot write {given.out}: {error.strerror}") from None
+        raise ConfigError(f"cannot read {file}: {error.strerror}") from None
+    write_output(given.out, content)
     print(printable(f"Wrote {given.out}, from {file.parents[1]}"))

@@ -3,26 +3,27 @@
 from __future__ import annotations
 
 import argparse
-import dataclasses
 import enum
+import functools
 import typing
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from flowrl.errors import ConfigError
-from flowrl.runs.config.base import REQUIRED, config_fields, default_of, field_types, read_setting
+from flowrl.runs.config.base import REQUIRED, Field, config_fields, default_of, field_types, read_setting
+from flowrl.runs.config.scalars import Annotation, Settings, Value
 from flowrl.runs.config.values import choices_of, is_flag, is_sequence, main_type
 
-_METAVARS: dict[Any, str] = {int: "N", float: "X", dict: "MAPPING", Mapping: "MAPPING"}
+_METAVARS: dict[object, str] = {int: "N", float: "X", dict: "MAPPING", Mapping: "MAPPING"}
 
 
 class Setting(NamedTuple):
     """A config's field, with its type resolved."""
 
-    field: dataclasses.Field[Any]
-    kind: Any
+    field: Field
+    kind: Annotation
 
-    def read(self, name: str, value: Any) -> Any:
+    def read(self, name: str, value: object) -> Value:
         return read_setting(name, value, self.kind, self.field)
 
 
@@ -33,36 +34,41 @@ def settings_of(config_class: type) -> dict[str, Setting]:
     return {field.name: Setting(field, kinds[field.name]) for field in config_fields(config_class)}
 
 
-def add_flag(group: Any, setting: Setting) -> None:
-    """Adds a setting to an argparse group. Its value stays as typed, and is left out if it is not given."""
+def take(settings: dict[str, Value], config_class: type) -> Settings:
+    """Removes and returns those of the settings that a config class has."""
+    return {name: settings.pop(name) for name in field_types(config_class) if name in settings}
+
+
+def add_flag(add_argument: Callable[..., object], setting: Setting) -> None:
+    """Adds a setting to a parser or a group. Its value stays as typed, and is left out if it is not given."""
     field, kind = setting
     default = default_of(field)
     shown = "Required." if default is REQUIRED else f"Default: {_show(default)}."
     explanation = field.metadata.get("help", "")
     if default is None and "By default" in explanation:  # It says what having no value leads to.
         shown = ""
-    options = {"default": argparse.SUPPRESS, "dest": field.name}
+    add = functools.partial(add_argument, default=argparse.SUPPRESS, dest=field.name)
     text = f"{explanation} {shown}".strip().replace("%", "%%")
     if is_flag(kind):
-        group.add_argument(as_flag(field.name), nargs="?", const=True, metavar="true|false", help=text, **options)
-        group.add_argument(as_flag(f"no_{field.name}"), action="store_false", help=argparse.SUPPRESS, **options)
+        add(as_flag(field.name), nargs="?", const=True, metavar="true|false", help=text)
+        add(as_flag(f"no_{field.name}"), action="store_false", help=argparse.SUPPRESS)
     else:
         nargs = "*" if is_sequence(kind) else None
-        group.add_argument(as_flag(field.name), nargs=nargs, metavar=_metavar(kind), help=text, **options)
+        add(as_flag(field.name), nargs=nargs, metavar=_metavar(kind), help=text)
 
 
 def as_flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def _metavar(kind: Any) -> str:
+def _metavar(kind: Annotation) -> str:
     kind = main_type(kind)
     if is_sequence(kind) and typing.get_args(kind):
         kind = typing.get_args(kind)[0]
     return "|".join(choices_of(kind)) or _METAVARS.get(typing.get_origin(kind) or kind, "TEXT")
 
 
-def _show(value: Any) -> str:
+def _show(value: object) -> str:
     """A default, as it would be typed."""
     if isinstance(value, tuple | list):
         return " ".join(map(_show, value)) or "empty"

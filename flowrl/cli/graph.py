@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 from flowrl.cli.arguments import read_settings
+from flowrl.cli.flags import take
 from flowrl.cli.train import Overrides
 from flowrl.dataflow.inspect import drawing
 from flowrl.errors import ConfigError, printable
@@ -28,13 +29,9 @@ def run(arguments: Sequence[str]) -> None:
     plan, settings = read_settings(arguments, "graph", groups)
     if "format" in field_types(plan.config_class):
         raise ConfigError(f"{plan.name}: 'format' is a setting of `flowrl graph`; rename the config's field")
-    options = GraphOptions(**_take(settings, GraphOptions))
-    config = plan.make_config(_take(settings, plan.config_class))
-    chosen = Overrides(**_take(settings, Overrides)).make_executor()
+    options = GraphOptions(**take(settings, GraphOptions))
+    config = plan.make_config(take(settings, plan.config_class))
+    chosen = Overrides(**take(settings, Overrides)).make_executor()
     built = plan.build(config)
     built.check()
     print(printable(FORMATS[options.format](built.stages, None if chosen is None else as_executor(chosen))))
-
-
-def _take(settings: dict[str, Any], config_class: type) -> dict[str, Any]:
-    return {name: settings.pop(name) for name in field_types(config_class) if name in settings}

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 from flowrl.errors import quoted
 from flowrl.runs.config.options import STOP_CONDITIONS
+from flowrl.runs.config.scalars import Settings, Value
 
 logger = logging.getLogger("flowrl")
 
 
-def merge_settings(sources: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+def merge_settings(sources: Sequence[Settings]) -> dict[str, Value]:
     """Each source wins over those before it, and mappings merge key by key, at any depth.
 
     Two things replace a mapping, with a warning that names the keys that go: an empty mapping, and the `env_kwargs`
@@ -24,9 +24,7 @@ def merge_settings(sources: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     return merged
 
 
-def merge_on_resume(
-    preset: Mapping[str, Any], stored: Mapping[str, Any], file: Mapping[str, Any], flags: Mapping[str, Any]
-) -> dict[str, Any]:
+def merge_on_resume(preset: Settings, stored: Settings, file: Settings, flags: Settings) -> dict[str, Value]:
     """`merge_settings` for a resumed run. Whatever gives way, other than to a flag, is named in a warning."""
     given, stored = {*file, *flags}, dict(stored)
     if given.intersection(STOP_CONDITIONS):  # The old stop conditions have probably been reached.
@@ -44,8 +42,8 @@ def merge_on_resume(
     return settings
 
 
-def _merge_all(sources: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    merged: dict[str, Any] = {}
+def _merge_all(sources: Sequence[Settings]) -> dict[str, Value]:
+    merged: dict[str, Value] = {}
     for source in sources:
         if "env_kwargs" in source and "env" in merged and source.get("env", merged["env"]) != merged["env"]:
             merged.pop("env_kwargs", None)
@@ -53,7 +51,7 @@ def _merge_all(sources: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     return merged
 
 
-def _merge(base: Mapping[Any, Any], override: Mapping[Any, Any]) -> dict[Any, Any]:
+def _merge(base: Settings, override: Settings) -> dict[str, Value]:
     merged = dict(base)
     for key, value in override.items():
         both = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
@@ -61,7 +59,7 @@ def _merge(base: Mapping[Any, Any], override: Mapping[Any, Any]) -> dict[Any, An
     return merged
 
 
-def _lost_keys(source: Mapping[Any, Any], merged: Mapping[Any, Any], path: str = "") -> Iterator[str]:
+def _lost_keys(source: Settings, merged: Settings, path: str = "") -> Iterator[str]:
     for key, value in source.items():
         name = f"{path}[{key!r}]" if path else key
         if key not in merged:

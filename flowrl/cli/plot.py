@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
+import argparse
 import io
 import logging
 import pathlib
 import textwrap
 import warnings
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Final
 
 import numpy as np
 
-from flowrl.cli.arguments import Parser, path_argument
+from flowrl.cli.arguments import Parser, path_argument, write_output
 from flowrl.errors import ConfigError, printable, suggest
 from flowrl.runs.curves import Curve, PastRun, align, group_runs, label_groups
-from flowrl.runs.files import write_atomically
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("flowrl")
 
 FORMATS = (".png", ".svg", ".pdf")
+_DASHES: Final = ("-", "--", ":", "-.")
 _TITLES = {
     "env_steps": "env steps",
     "elapsed_s": "seconds",
@@ -45,6 +46,13 @@ _STYLE = {
 }
 
 
+class _Arguments(argparse.Namespace):
+    run_dirs: list[pathlib.Path]
+    metric: list[str] | None
+    x: str
+    out: pathlib.Path
+
+
 def run(arguments: Sequence[str]) -> None:
     parser = Parser(
         prog="flowrl plot",
@@ -64,7 +72,8 @@ def run(arguments: Sequence[str]) -> None:
         "--out", metavar="FILE", type=path_argument, default="plot.png", help="PNG, SVG or PDF. Default: plot.png."
     )
     # Python 3.11 loses the `--` before a name such as `-a` when it reads intermixed arguments.
-    given = parser.parse_args(arguments) if "--" in arguments else parser.parse_intermixed_args(arguments)
+    parse = parser.parse_args if "--" in arguments else parser.parse_intermixed_args
+    parse(arguments, given := _Arguments())
     out = given.out
     if out.suffix.lower() not in FORMATS:
         raise ConfigError(f"--out must end in {', '.join(FORMATS[:-1])} or {FORMATS[-1]}, unlike {out}")
@@ -78,11 +87,7 @@ def run(arguments: Sequence[str]) -> None:
         for label, group in zip(label_groups(groups), groups, strict=True)
     ]
     picture = _render(groups, labels, given.x, metrics, out.suffix[1:].lower())
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(out, picture)
-    except OSError as error:
-        raise ConfigError(f"cannot write {out}: {error.strerror}") from None
+    write_output(out, picture)
     print("\n  ".join([f"Drew {printable(out)}", *labels]))
 
 
@@ -138,8 +143,7 @@ def _draw(groups: Sequence[Sequence[PastRun]], labels: Sequence[str], x: str, me
     legend_lines = -(-sum(label.count("\n") + 1 for label in labels) // columns)
     figure = Figure(figsize=(8, 1.7 + 2.6 * len(metrics) + 0.22 * legend_lines), layout="constrained")
     panels = figure.subplots(len(metrics), sharex=True, squeeze=False)[:, 0]
-    dashes: list[Any] = ["-", "--", ":", "-."]
-    keys = [Line2D([], [], color=f"C{n % 10}", linestyle=dashes[n // 10 % 4]) for n in range(len(groups))]
+    keys = [Line2D([], [], color=f"C{n % 10}", linestyle=_DASHES[n // 10 % 4]) for n in range(len(groups))]
     for axes, metric in zip(panels, metrics, strict=True):
         for group, key in zip(groups, keys, strict=True):
             if curves := [curve for one in group if len((curve := one.curve(x, metric))[0])]:

@@ -7,14 +7,14 @@ import importlib.metadata
 import inspect
 import pathlib
 import sys
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
-from flowrl.dataflow.stream import Stream
+from flowrl.dataflow.stream import AnyStream
 from flowrl.envs.importing import import_object
 from flowrl.errors import ConfigError, suggest
 from flowrl.runs.config.base import Config, check_names, field_types
 from flowrl.runs.config.presets import normal_name
+from flowrl.runs.config.scalars import Settings
 from flowrl.runs.config.values import coerce
 from flowrl.runs.making import as_plan
 
@@ -30,7 +30,7 @@ class PlanFunction:
     """
 
     name: str
-    function: Callable[..., Any]
+    function: Callable[..., object]
     config_class: type
     config_file: pathlib.Path | None = None
 
@@ -38,7 +38,7 @@ class PlanFunction:
     def summary(self) -> str:
         return (inspect.getdoc(self.function) or "").partition("\n")[0]
 
-    def make_config(self, settings: Mapping[str, Any]) -> Any:
+    def make_config(self, settings: Settings) -> object:
         check_names(self.config_class, settings)
         kinds = field_types(self.config_class)
         try:
@@ -48,7 +48,7 @@ class PlanFunction:
                 raise
             raise ConfigError(f"with the settings in {self.config_file}: {error}") from error
 
-    def build(self, config: Any) -> Stream[Any]:
+    def build(self, config: object) -> AnyStream:
         return as_plan(self.function() if self.config_class is Config else self.function(config))
 
 
@@ -71,7 +71,7 @@ def find_plan(name: str) -> PlanFunction:
     return PlanFunction(name, function, _config_class(name, function))
 
 
-def _config_class(name: str, function: Callable[..., Any]) -> type:
+def _config_class(name: str, function: Callable[..., object]) -> type:
     parameters = list(inspect.signature(function).parameters.values())
     if not parameters or parameters[0].kind is inspect.Parameter.KEYWORD_ONLY:
         return Config

@@ -7,13 +7,14 @@ import pathlib
 import re
 import secrets
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Literal
 
 from flowrl.cli.arguments import read_settings
+from flowrl.cli.flags import as_flag, take
 from flowrl.dataflow.actors.executor import Executor
 from flowrl.errors import ConfigError, printable
-from flowrl.runs.config.base import Config, field_types, option
+from flowrl.runs.config.base import Config, field_types, option, settings_in
 from flowrl.runs.config.file import storable
 from flowrl.runs.config.options import NOT_STORED, RunOptions
 from flowrl.runs.recorded import RecordedRun
@@ -41,31 +42,20 @@ def run(arguments: Sequence[str]) -> None:
     plan, settings = read_settings(arguments, "train", {"the run": RunOptions, "actors": Overrides})
     if clashing := field_types(plan.config_class).keys() & field_types(RunOptions).keys():
         raise ConfigError(f"{plan.name}: {clashing.pop()!r} is a setting of every run; rename the config's field")
-    config = plan.make_config(_take(settings, plan.config_class))
-    overrides = Overrides(**_take(settings, Overrides))
-    options = RunOptions(**_take(settings, RunOptions))
+    config = plan.make_config(take(settings, plan.config_class))
+    overrides = Overrides(**take(settings, Overrides))
+    options = RunOptions(**take(settings, RunOptions))
     if options.run_dir is None and not options.resume:
         options = dataclasses.replace(options, run_dir=_new_folder(plan.name, getattr(config, "env", "")))
-    everything = {"plan": plan.name, **_given(overrides), **_fields(config), **_fields(options)}
+    given = {name: value for name, value in settings_in(overrides).items() if value is not None}
+    everything = {"plan": plan.name, **given, **settings_in(config), **settings_in(options)}
     stored = storable({name: value for name, value in everything.items() if name not in NOT_STORED})
     recorded = RecordedRun(
         plan.build(config), options, seed=overrides.seed, executor=overrides.make_executor(), settings=stored
     )
     outcome = train_recorded(recorded)
-    reason = "The plan ended" if outcome.stopped_by == "end" else f"Reached --{outcome.stopped_by.replace('_', '-')}"
+    reason = "The plan ended" if outcome.stopped_by == "end" else f"Reached {as_flag(outcome.stopped_by)}"
     say(f"{reason} after {outcome.report['elapsed_s']:.1f} s. The run is in {printable(outcome.run_dir)}")
-
-
-def _take(settings: dict[str, Any], config_class: type) -> dict[str, Any]:
-    return {name: settings.pop(name) for name in field_types(config_class) if name in settings}
-
-
-def _fields(config: Any) -> Mapping[str, Any]:
-    return {name: getattr(config, name) for name in field_types(type(config))}
-
-
-def _given(config: Config) -> Mapping[str, Any]:
-    return {name: value for name, value in _fields(config).items() if value is not None}
 
 
 def _new_folder(plan: str, env: object) -> str:
