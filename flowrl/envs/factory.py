@@ -205,7 +205,7 @@ class EnvFactory:
         """One ordinary env, as its maker returns it, but with the masks of an `action_masks()` in its infos."""
         notices = self.notices(worker_index, env_index)
         env = self._source.single(EnvRequest(self.kwargs, notices, worker_index, env_index))
-        self._warn_of_wrappers(env, worker_index, env_index)
+        warn_of_wrappers(env, self._source.settings(self.kwargs), notices)
         if not isinstance(env, gym.Env):
             return env
         self._warn_of_other_spaces(env)
@@ -219,16 +219,13 @@ class EnvFactory:
     @internal
     def make_vector(self, count: int, worker_index: int) -> gym.vector.VectorEnv:
         """The env's own vector form."""
-        env = self._source.vector(count, EnvRequest(self.kwargs, self.notices(worker_index, 0), worker_index))
+        notices = self.notices(worker_index, 0)
+        env = self._source.vector(count, EnvRequest(self.kwargs, notices, worker_index))
         if not isinstance(env, gym.vector.VectorEnv) or env.num_envs != count:
             getattr(env, "close", lambda: None)()
             raise ConfigError(f"{self.label} takes num_envs, so it must return a vector env of that many envs")
-        self._warn_of_wrappers(env, worker_index, 0)
+        warn_of_wrappers(env, self._source.settings(self.kwargs), notices)
         return ServeBall(env) if self._source.is_breakout(self.kwargs) else env
-
-    def _warn_of_wrappers(self, env: object, worker_index: int, env_index: int) -> None:
-        if not worker_index and not env_index:
-            warn_of_wrappers(env, self._source.settings(self.kwargs), self._notices)
 
     def _warn_of_other_spaces(self, env: gym.Env) -> None:
         first = vars(self).get("own_spaces")  # It is there once the first copy has been looked at.

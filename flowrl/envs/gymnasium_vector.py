@@ -33,8 +33,6 @@ class GymnasiumVector(VectorEnv):
     def __init__(self, make: Callable[[], gym.vector.VectorEnv], notices: Notices) -> None:
         self._make = make
         self._notices = notices
-        self._leases: list[Lease] = []
-        self._open = False
         env = self._start()
         self.count = env.num_envs
         self.observation_space = env.single_observation_space
@@ -114,21 +112,19 @@ class GymnasiumVector(VectorEnv):
         self._attributes[name] = value
 
     def close(self) -> None:
-        if self._open:
-            self._open = False
+        if self._leases:  # It is open.
             while self._leases:
                 self._leases.pop().release()
             self._env.close()
 
     def _start(self) -> gym.vector.VectorEnv:
         env, label = self._make(), self._notices.label
-        self._leases = [Lease(env, label)]
-        self._env, self._open = env, True
+        self._leases, self._env = [Lease(env, label)], env
         try:
             self._mask_method = vector_method(env, self._notices)
             if isinstance(core := env.unwrapped, gym.vector.SyncVectorEnv):
                 self._leases.extend(Lease(one, label) for one in core.envs)
-                core.envs = [_Checked.around(one, self._notices) for one in core.envs]
+                core.envs = [one if isinstance(one, _Checked) else _Checked(one, self._notices) for one in core.envs]
         except BaseException:
             self.close()
             raise
@@ -190,11 +186,7 @@ class _Checked(TransparentWrapper):
     def __init__(self, env: gym.Env, notices: Notices) -> None:
         self._notices = notices
         self._check = ObservationCheck.if_supported(env.observation_space, notices)
-        super().__init__(env)
-
-    @classmethod
-    def around(cls, env: gym.Env, notices: Notices) -> gym.Env:
-        return env if isinstance(env, cls) else cls(with_method_masks(env, notices), notices)
+        super().__init__(with_method_masks(env, notices))
 
     def _fit(self, obs: Tree, source: str) -> Tree:
         if self._check is None:

@@ -87,7 +87,8 @@ def _find(env: gym.Env | gym.vector.VectorEnv, notices: Notices) -> Callable[[],
         if not isinstance(owner, gym.Wrapper | gym.vector.VectorWrapper):
             return None
         owner = owner.env
-    method: Callable[[], Tree] | None = None if _is_property(owner) else getattr(owner, METHOD)
+    is_property = isinstance(getattr(type(owner), METHOD, None), property)  # Reading it may fail before a reset.
+    method: Callable[[], Tree] | None = None if is_property else getattr(owner, METHOD)
     if not callable(method) or not takes(method, 0):
         _not_used("it is not a method without arguments", notices)
         return None
@@ -110,11 +111,6 @@ def _not_used(reason: str, notices: Notices) -> None:
 
 def _action_space(env: gym.Env | gym.vector.VectorEnv) -> Space:
     return env.single_action_space if isinstance(env, gym.vector.VectorEnv) else env.action_space
-
-
-def _is_property(env: object) -> bool:
-    """Reading one may fail before the first reset."""
-    return isinstance(getattr(type(env), METHOD, None), property)
 
 
 class TransparentWrapper(gym.Wrapper):

@@ -79,7 +79,7 @@ class InfoMasks:
     def read(self, index: int, mask: Tree, *, final: bool = False) -> None:
         """Takes one env's mask, or None if its info had none."""
         if not self._decided:
-            self._decide(mask is not None)
+            self._decided, self.current = True, None if mask is None else np.ones(self._shape, bool)
         if self.current is not None:
             self.current[index] = self.parse(mask, final=final)
         elif mask is not None:
@@ -89,14 +89,12 @@ class InfoMasks:
 
     def read_batch(self, masks: Array) -> None:
         """Takes an array with a mask for every env."""
-        if not self._decided:
-            self._decide(True)
         if masks.shape[:1] != self._shape[:1] and masks.shape != (self._shape[0] * self._shape[1],):
             raise EnvContractError(f"the action masks have the shape {masks.shape}, but need the shape {self._shape}")
         flat = flatten_mask(masks, self._shape[:1])
         if self.current is None or flat.shape != self._shape or not flat.size:
-            self.read(0, flat[0])  # It says what is wrong.
-        else:
+            self.read(0, flat[0])  # It takes the first mask, or says what is wrong.
+        if self.current is not None:
             self.current[...] = flat
 
     def parse(self, mask: Tree, *, final: bool) -> Array:
@@ -112,10 +110,6 @@ class InfoMasks:
         if len(flat) != self._shape[1] or not len(flat):
             check_mask_size(len(flat), self._space)
         return flat
-
-    def _decide(self, masked: bool) -> None:
-        self._decided = True
-        self.current = np.ones(self._shape, bool) if masked else None
 
 
 class Choices:

@@ -23,8 +23,8 @@ def one_gigabyte(monkeypatch):
 
 
 def storing(replay, space=ATARI):
-    workers = FakeWorkers()
-    workers.policy.spaces = types.SimpleNamespace(observation_space=space, action_space=gym.spaces.Discrete(4))
+    spaces = flowrl.Spaces(space, gym.spaces.Discrete(4))
+    workers = type("Spaced", (FakeWorkers,), {"spaces": spaces})()
     fragments = flowrl.ParallelRollouts(workers, fragment_length=40) | flowrl.SyncGather()
     return (fragments | Sequences(20) if replay.sequence_length else fragments) | StoreToReplay(replay)
 

@@ -213,13 +213,10 @@ class EnvCheck(abc.ABC, Generic[Env]):
                 remedy = broken.remedy.capitalize() or "Change what the env returns"
                 self._stop(error(doing, broken.problem, f"{remedy}."))
             remedy = "".join(f"It was raised in {at.filename}, line {at.lineno}." for at in user_frames(failure)[-1:])
-            if doing == "reset()" and isinstance(failure, TypeError) and self._has_old_reset():
+            reset = getattr(self._core, "reset", None) if doing == "reset()" else None
+            if isinstance(failure, TypeError) and callable(reset) and not takes(reset, 0, seed=0, options=None):
                 remedy = "That is the old Gym API. Declare reset(self, *, seed=None, options=None)."
             self._stop(error(doing, f"{doing} raised {type(failure).__name__}: {failure}", remedy))
-
-    def _has_old_reset(self) -> bool:
-        reset = getattr(self._core, "reset", None)
-        return callable(reset) and not takes(reset, 0, seed=0, options=None)
 
     def _note(self, fault: Fault) -> None:
         where = f" ({self._where})" if self._where else ""

@@ -63,11 +63,7 @@ def space_faults(env: object, remedy_for_none: str) -> Iterator[Fault]:
         for path, leaf in leaves or [(name, space)]:
             if not isinstance(leaf, LEAF_KINDS):
                 yield error(path, f"{path} is {leaf}, which flowrl cannot take", f"Convert it to {SUPPORTED}.")
-            elif (
-                name == "action_space"
-                and isinstance(leaf, gym.spaces.Box)
-                and not has_bounds(leaf.low, leaf.high).all()
-            ):
+            elif name == "action_space" and not has_bounds(*bounds(leaf)).all():
                 remedy = "Give it finite bounds: actions are scaled to them, and SAC, DDPG and TD3 need them."
                 yield advice(path, f"{path} is unbounded", remedy)
 

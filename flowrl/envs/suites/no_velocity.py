@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.classic_control.cartpole import CartPoleEnv, CartPoleVectorEnv
 from gymnasium.envs.classic_control.pendulum import PendulumEnv
-from gymnasium.vector.utils import batch_space
 
 from flowrl.envs.spaces import Space
 from flowrl.trees import Array
@@ -17,37 +18,20 @@ _CART_AND_POLE = slice(0, None, 2)
 _COSINE_AND_SINE = slice(0, 2)
 
 
-class _Keep(gym.ObservationWrapper):
-    def __init__(self, env: gym.Env, kept: slice) -> None:
-        super().__init__(env)
-        self._kept = kept
-        self.observation_space = _part_of(env.observation_space, kept)
-
-    def observation(self, observation: Array) -> Array:
-        return observation[self._kept]
-
-
-class _KeepInVector(gym.vector.VectorObservationWrapper):
-    def __init__(self, env: gym.vector.VectorEnv, kept: slice) -> None:
-        super().__init__(env)
-        self._kept = kept
-        self.single_observation_space = _part_of(env.single_observation_space, kept)
-        self.observation_space = batch_space(self.single_observation_space, env.num_envs)
-
-    def observations(self, observations: Array) -> Array:
-        return observations[:, self._kept]
-
-
 def cart_pole(**kwargs: Any) -> gym.Env:
-    return _Keep(CartPoleEnv(**kwargs), _CART_AND_POLE)
+    env = CartPoleEnv(**kwargs)
+    return gym.wrappers.TransformObservation(env, *_keeping(_CART_AND_POLE, env.observation_space))
 
 
 def cart_pole_vector(**kwargs: Any) -> gym.vector.VectorEnv:
-    return _KeepInVector(CartPoleVectorEnv(**kwargs), _CART_AND_POLE)
+    env = CartPoleVectorEnv(**kwargs)
+    keep, space = _keeping(_CART_AND_POLE, env.single_observation_space)
+    return gym.wrappers.vector.TransformObservation(env, keep, single_observation_space=space)
 
 
 def pendulum(**kwargs: Any) -> gym.Env:
-    return _Keep(PendulumEnv(**kwargs), _COSINE_AND_SINE)
+    env = PendulumEnv(**kwargs)
+    return gym.wrappers.TransformObservation(env, *_keeping(_COSINE_AND_SINE, env.observation_space))
 
 
 def register() -> None:
@@ -62,6 +46,7 @@ def register() -> None:
             )
 
 
-def _part_of(space: Space, kept: slice) -> gym.spaces.Box:
+def _keeping(entries: slice, space: Space) -> tuple[Callable[[Array], Array], Space]:
+    """What takes those entries of observations, and their space."""
     assert isinstance(space, gym.spaces.Box)
-    return gym.spaces.Box(space.low[kept], space.high[kept], dtype=space.dtype)
+    return operator.itemgetter((..., entries)), gym.spaces.Box(space.low[entries], space.high[entries])

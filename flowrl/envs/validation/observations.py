@@ -36,11 +36,12 @@ class ObservationCheck:
     def __init__(self, space: Space, notices: Notices, rows: tuple[int, ...] = (), name: str = "obs") -> None:
         self._space, self._notices, self._rows = space, notices, rows
         self.fit = self._fit_for(space, name)
-        self._bounds = [
-            None if isinstance(leaf, gym.spaces.Box) else (path, leaf, *bounds(leaf))
-            for path, leaf in leaf_spaces(space, name)
+        self._choices = [
+            (index, path, leaf, *bounds(leaf))
+            for index, (path, leaf) in enumerate(leaf_spaces(space, name))
+            if not isinstance(leaf, gym.spaces.Box)
         ]
-        self.has_choices = any(self._bounds)
+        self.has_choices = bool(self._choices)
 
     @classmethod
     def if_supported(cls, space: Space, notices: Notices, name: str = "obs") -> ObservationCheck | None:
@@ -60,10 +61,9 @@ class ObservationCheck:
         The network would see all such values alike. Nothing is learned from the last observation of an episode
         that has `terminated`, and a MultiBinary's entries reach the network as they are, so those only warn.
         """
-        for bounded, values in zip(self._bounds, leaf_arrays(self._space, obs), strict=True):
-            if bounded is None:
-                continue
-            path, space, low, high = bounded
+        leaves = leaf_arrays(self._space, obs)
+        for index, path, space, low, high in self._choices:
+            values = leaves[index]
             if not np.count_nonzero(outside := (values < low) | (values > high)):
                 continue
             wrong = np.reshape(outside, (-1, math.prod(space.shape))).any(axis=1)
