@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Self
 
 from flowrl.dataflow.actors.executor import Shared
 from flowrl.dataflow.context import Context
@@ -18,6 +18,7 @@ from flowrl.policies.roster import Listing
 from flowrl.policies.weights import Weights
 from flowrl.replay.buffer import ReplayHandle
 from flowrl.replay.by_policy import PolicyShards
+from flowrl.replay.shard import ShardSpec
 from flowrl.trees import State
 
 logger = logging.getLogger("flowrl")
@@ -59,12 +60,13 @@ class HostHandle(ReplayHandle, Trainer):
         context.notify(self, host.progress(False))  # type: ignore[arg-type]
 
 
-class LearnerHost:
+class LearnerHost(PolicyShards):
     """One policy's shard and learner."""
 
     def __init__(
         self,
-        make_shards: Callable[[int, int], PolicyShards],
+        spec: ShardSpec,
+        warmup_rows: float,
         patterns: Sequence[Learner],
         policies: Sequence[str],
         save_every_updates: int,
@@ -76,7 +78,7 @@ class LearnerHost:
             logger.warning(
                 "the learners have reserved GPUs, but JAX finds none, so they train on the CPU; install JAX's GPU build"
             )
-        self._shards = make_shards(index, restart)
+        super().__init__(spec, warmup_rows, index, restart)
         self._name, self._save_every_updates = policies[index], save_every_updates
         self._kinds = Kinds()
         for pattern in patterns:
@@ -85,9 +87,6 @@ class LearnerHost:
         self._learner: Learner | None = None
         self._generation = self._saved_updates = 0
         self._moments: State = {}
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._shards, name)
 
     def receive(self, key: str, value: State) -> None:
         if key == TARGET_KEY:

@@ -147,9 +147,8 @@ class LearnerActors(ReplayBuffer, Trainer):
     def factory(self) -> Callable[[int, int], LearnerHost]:
         patterns = self.store.update_settings()
         has_gpus = self.placement.gpus > 0 and not self.executor.inline
-        return functools.partial(
-            LearnerHost, super().factory(), patterns, self.policies, self.save_every_updates, has_gpus
-        )
+        shard = self.shard_spec, self.shard_warmup_rows
+        return functools.partial(LearnerHost, *shard, patterns, self.policies, self.save_every_updates, has_gpus)
 
     def handle(self) -> ReplayHandle:
         return HostHandle(**{**vars(super().handle()), "homes": self.homes()})
