@@ -99,10 +99,10 @@ def _remote(**kwargs):
     return reply.obs, reply.reward, reply.terminated, reply.truncated
 
 
-def _game(maker):
+def _multi_agent(maker):
     def step(**kwargs):
-        sight = hosted(MultiAgentEnvHost, maker, {"only": 0}, **kwargs).sights[0]
-        return sight.obs, sight.reward, sight.terminated, sight.truncated
+        (first,), *_ = hosted(MultiAgentEnvHost, maker, {"only": 0}, **kwargs)
+        return first.obs, first.reward, first.terminated, first.truncated
 
     return step
 
@@ -111,7 +111,7 @@ WAYS = {
     "list": lambda **kwargs: step_once(Scripted, **kwargs),
     **{m.value: lambda m=m, **kwargs: step_once(synchronous(m), **kwargs) for m in gym.vector.AutoresetMode},
     "remote": _remote,
-    "parallel": _game(ScriptedParallel),
-    "turns": _game(ScriptedTurns),
+    "parallel": _multi_agent(ScriptedParallel),
+    "turns": _multi_agent(ScriptedTurns),
 }
 """Each way of stepping, as a function from `Scripted`'s arguments to what its first step gave."""

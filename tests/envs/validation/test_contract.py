@@ -211,9 +211,9 @@ class Duel:
     [({}, [21, 9], None), ({"clears": False}, [21, 9], "counts it once"), ({"zeroes": False}, [31, 19], "last()'s")],
 )
 def test_a_turn_based_env_that_pays_a_reward_twice_is_noticed(options, returns, warning, caplog):
-    game = as_multi_agent(Duel(**options), Notices("Duel"))
-    sights = game.reset(0)
-    while not game.over:
-        sights += game.step({"a": 0, "b": 0})
-    assert [sum(sight.reward for sight in sights if sight.agent == agent) for agent in "ab"] == returns
+    env = as_multi_agent(Duel(**options), Notices("Duel"))
+    steps = env.reset(0)
+    while not env.over:
+        steps += env.step({"a": 0, "b": 0})
+    assert [sum(step.reward for step in steps if step.agent == agent) for agent in "ab"] == returns
     assert [warning in text for text in caplog.messages] == [True] * bool(warning)

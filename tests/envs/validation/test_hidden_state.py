@@ -17,7 +17,7 @@ from tests.envs.scripted import Scripted, ScriptedParallel, ScriptedTurns, hoste
 from tests.envs.validation.test_contract import Native
 
 
-def checkup(maker):
+def checked(maker):
     check = SingleAgentCheck(EnvFactory(maker))
     check.play(episodes=1, max_episode_steps=2, max_s=60)
     return check
@@ -32,7 +32,7 @@ def test_one_instance_serves_one_copy_at_a_time():
         with contextlib.closing(factory.make(1)), pytest.raises(ConfigError, match="same env instance"):
             factory.make(1)  # As an evaluation worker in the same process would.
         factory.make(1).close()
-        assert checkup(maker).faults["instance"].is_error
+        assert checked(maker).faults["instance"].is_error
 
 
 def test_one_instance_of_an_env_with_many_agents_is_refused_too():
@@ -140,7 +140,7 @@ def test_a_wrapper_that_normalizes_or_rescales_is_named_once_with_flowrls_settin
     _ = factory.spaces
     factory.make(2).close()
     assert [wrapper in text and setting in text for text in caplog.messages] == [True]
-    assert any(wrapper in fault.problem and not fault.is_error for fault in checkup(maker).faults.values())
+    assert any(wrapper in fault.problem and not fault.is_error for fault in checked(maker).faults.values())
 
 
 @pytest.mark.parametrize(
@@ -208,7 +208,7 @@ def test_an_action_masks_method_gives_the_masks(maker):
             allowed.append(env.masks.current[1].tolist())
             env.step(np.zeros(2, int), obs)
     assert allowed == [[True, False], [False, True], [True, False]]
-    assert checkup(maker).mask_sources == {"action_masks()"}
+    assert checked(maker).mask_sources == {"action_masks()"}
 
 
 def test_a_synchronous_vector_env_still_reaches_the_attributes_of_its_envs():
@@ -223,11 +223,11 @@ def test_a_synchronous_vector_env_still_reaches_the_attributes_of_its_envs():
     assert [one.unwrapped.steps for one in vector.envs] == [one.steps for one in vector.envs] == [0, 1]
 
 
-@pytest.mark.parametrize("game", [ScriptedParallel, ScriptedTurns])
+@pytest.mark.parametrize("kind", [ScriptedParallel, ScriptedTurns])
 @pytest.mark.parametrize("method", [lambda self, agent: [0, 1], lambda self: [0, 1], lambda self: {"only": [0, 1]}])
-def test_an_action_masks_method_gives_each_agents_mask(game, method):
-    turn = hosted(MultiAgentEnvHost, type("Masked", (game,), {"action_masks": method}), {"only": 1})
-    assert turn.sights[0].mask.tolist() == [False, True]
+def test_an_action_masks_method_gives_each_agents_mask(kind, method):
+    (step,), *_ = hosted(MultiAgentEnvHost, type("Masked", (kind,), {"action_masks": method}), {"only": 1})
+    assert step.mask.tolist() == [False, True]
 
 
 def test_an_action_masks_method_for_other_actions_is_named_and_not_used(caplog):
