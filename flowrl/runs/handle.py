@@ -238,7 +238,7 @@ class RunHandle(Generic[T]):
         self.close()
 
     def __repr__(self) -> str:
-        counters = self._run.ledger.counters
+        counters = self._run.telemetry.counters
         counts = [f"results={self._results}"]
         counts += [f"{name}={counters[name]}" for name in ("env_steps", "updates") if name in counters]
         return f"<RunHandle {self._state}: {', '.join(counts)}, worked {self._worked_s:.1f} s>"

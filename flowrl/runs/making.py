@@ -16,7 +16,7 @@ def as_plan(plan: object) -> AnyStream:
     if not isinstance(plan, Stream | ParallelStream | ParallelSource):
         hint = "; call the function with its config first" if callable(plan) else ""
         raise ConfigError(f"a plan must be a Stream, not {type(plan).__name__}{hint}")
-    return Stream(plan)
+    return plan if isinstance(plan, Stream) else Stream(plan)
 
 
 def make_run(

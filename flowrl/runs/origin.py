@@ -5,18 +5,15 @@ from __future__ import annotations
 import importlib.metadata
 import logging
 import sys
-import weakref
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable
 
-import cloudpickle
-
-from flowrl.dataflow.resource import Resource
-from flowrl.dataflow.stream import Stream
+from flowrl.dataflow.stream import AnyStream
 from flowrl.errors import ConfigError, quoted
 from flowrl.runs.config.base import config_fields, default_of
 from flowrl.runs.config.file import UNSTORABLE, storable
 from flowrl.runs.config.options import NOT_STORED, RunOptions
+from flowrl.runs.config.plan_call import function_behind
+from flowrl.runs.config.scalars import Settings, Value
 from flowrl.runs.paths import local_path
 from flowrl.runs.saving.stored_settings import read_stored_settings
 
@@ -25,20 +22,13 @@ logger = logging.getLogger("flowrl")
 _WHAT_IS_KEPT = ("keep_checkpoints", "checkpoint_replay")
 """The run's options whose defaults would lose what a resumed run has been saving."""
 
-_configs: weakref.WeakKeyDictionary[Resource, Any] = weakref.WeakKeyDictionary()
 
-
-def remember(resource: Resource, config: Any) -> None:
-    """Notes which config made a resource, so that a run of any plan that uses it can record that config."""
-    _configs[resource] = config
-
-
-def find_settings(plan: Stream[Any], options: RunOptions, seed: int | None, executor: object) -> dict[str, Any] | None:
+def find_settings(plan: AnyStream, options: RunOptions, seed: int | None, executor: object) -> dict[str, Value] | None:
     """What `config.json` should hold, or None if no single config made the plan. Call it before the plan starts.
 
     They name a plan only if that function of the config gives exactly this one.
     """
-    configs = {id(_configs[one]): _configs[one] for one in plan.resources.values() if one in _configs}
+    configs = {id(made): made for one in plan.resources.values() if (made := one.source_config) is not None}
     if len(configs) != 1:
         return None
     (config,) = configs.values()
@@ -47,20 +37,17 @@ def find_settings(plan: Stream[Any], options: RunOptions, seed: int | None, exec
         settings["executor"] = executor
     if options.resume and options.run_dir is not None:
         _warn_of_forgotten(options.run_dir, config, settings)
-    if seed in (None, settings.get("seed")):
-        for name, function in _installed():
-            if function.__module__ == type(config).__module__ and _gives(function, config, plan):
-                return {"plan": name, **settings}
-    return settings
+    name = _installed_name(function_behind(plan)) if seed in (None, settings.get("seed")) else None
+    return settings if name is None else {"plan": name, **settings}
 
 
-def settings_of(function: Callable[..., Any], config: Any) -> dict[str, Any]:
+def settings_of(function: Callable[..., AnyStream], config: object) -> dict[str, Value]:
     """What `config.json` should hold for `function(config)`."""
-    name = next((name for name, other in _installed() if other is function), None) or _import_path(function)
+    name = _installed_name(function) or _import_path(function)
     return ({} if name is None else {"plan": name}) | _stored(config)
 
 
-def _warn_of_forgotten(run_dir: str, config: Any, settings: Mapping[str, Any]) -> None:
+def _warn_of_forgotten(run_dir: str, config: object, settings: Settings) -> None:
     """A script's own config always holds. Where it leaves a default that the run had changed, that may be a slip."""
     try:
         before = read_stored_settings(local_path("run_dir", run_dir))
@@ -83,8 +70,8 @@ def _forgets(before: object, now: object, default: object) -> bool:
     return before != now == default
 
 
-def _stored(config: Any) -> dict[str, Any]:
-    stored: dict[str, Any] = {}
+def _stored(config: object) -> dict[str, Value]:
+    stored: dict[str, Value] = {}
     for field in config_fields(type(config)):
         value = getattr(config, field.name)
         if field.name in NOT_STORED:
@@ -96,24 +83,16 @@ def _stored(config: Any) -> dict[str, Any]:
     return stored
 
 
-def _import_path(value: Any) -> str | None:
+def _import_path(value: object) -> str | None:
     module, name = getattr(value, "__module__", ""), getattr(value, "__qualname__", "")
     if module == "__main__":  # In another process, that is another script.
         return None
     return f"{module}:{name}" if getattr(sys.modules.get(module), name, None) is value else None
 
 
-def _installed() -> Iterator[tuple[str, Callable[..., Any]]]:
-    """The installed plans whose modules are loaded. No other can have made a plan."""
-    for point in importlib.metadata.entry_points(group="flowrl.plans"):
-        if callable(function := getattr(sys.modules.get(point.module), point.attr or "", None)):
-            yield point.name, function
-
-
-def _gives(function: Callable[..., Any], config: Any, plan: Stream[Any]) -> bool:
-    """Equal pickles rule out an edit, and a network, loss or optimizer of the user's own."""
-    try:
-        again = function(config)
-        return bool(again.stage_names == plan.stage_names and cloudpickle.dumps(again) == cloudpickle.dumps(plan))
-    except Exception:  # It takes another config, or the plan is running or holds what cannot be pickled.
-        return False
+def _installed_name(function: Callable[..., AnyStream] | None) -> str | None:
+    """It looks only in modules that are loaded, since no other can have made a plan."""
+    for point in () if function is None else importlib.metadata.entry_points(group="flowrl.plans"):
+        if getattr(sys.modules.get(point.module), point.attr or "", None) is function:
+            return point.name
+    return None

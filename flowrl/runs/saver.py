@@ -161,7 +161,7 @@ class Saver:
         state = {
             "resources": _states(reader, "resources", resources),
             "stages": _states(reader, "stages", stages_of(run)),
-            "counters": dict(run.ledger.counters),
+            "counters": dict(run.telemetry.counters),
             "monitor": self._monitor.get_state(),
         }
         exported, part = None, LeftOut("policies", "the exported policies")

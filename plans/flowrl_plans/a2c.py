@@ -30,6 +30,7 @@ def make_advantages(config: A2CConfig) -> GAE:
     return GAE(gamma=config.gamma, gae_lambda=config.gae_lambda, standardize=config.standardize_advantages)
 
 
+@A2CConfig.plan_function
 def a2c(
     config: A2CConfig,
     *,

@@ -28,6 +28,7 @@ class A3CConfig(A2CConfig):
         self.refuse_idle("bfloat16", because="the workers compute A3C's gradients, on their CPUs")
 
 
+@A3CConfig.plan_function
 def a3c(
     config: A3CConfig,
     *,

@@ -58,6 +58,7 @@ class ApexConfig(ShardedConfig):
     epsilon_alpha: float = option(7.0, "The smallest epsilon is epsilon_base ** (1 + this).", at_least=0)
 
 
+@ApexConfig.plan_function
 def apex(
     config: ApexConfig,
     *,

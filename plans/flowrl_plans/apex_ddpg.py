@@ -31,6 +31,7 @@ class ApexDDPGConfig(DDPGConfig, ShardedConfig):
     action_noise: float = 0.3
 
 
+@ApexDDPGConfig.plan_function
 def apex_ddpg(
     config: ApexDDPGConfig,
     *,

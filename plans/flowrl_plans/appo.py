@@ -48,6 +48,7 @@ def _updates_in_flight(config: APPOConfig) -> int:
     return (batches + config.prefetch_batches) * config.epochs * config.minibatches
 
 
+@APPOConfig.plan_function
 def appo(
     config: APPOConfig,
     *,

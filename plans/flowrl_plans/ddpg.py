@@ -15,6 +15,7 @@ class DDPGConfig(TD3Config):
     target_every_updates: int = 1
 
 
+@DDPGConfig.plan_function
 def ddpg(
     config: DDPGConfig,
     *,

@@ -42,6 +42,7 @@ class DQNConfig(ReplayConfig):
     epsilon_env_steps: int = option(10_000, "Env steps from the first to the last.", at_least=1)
 
 
+@DQNConfig.plan_function
 def dqn(
     config: DQNConfig,
     *,

@@ -31,6 +31,7 @@ class IMPALAConfig(OnPolicyConfig, PrefetchConfig):
     entropy_weight: float = 0.001
 
 
+@IMPALAConfig.plan_function
 def impala(
     config: IMPALAConfig,
     *,

@@ -116,6 +116,7 @@ def _main_against_random(agents: Sequence[Any], rng: np.random.Generator, roster
     return flowrl.seat_against(agents, rng, "main", RANDOM)
 
 
+@LeagueConfig.plan_function
 def league(
     config: LeagueConfig,
     *,

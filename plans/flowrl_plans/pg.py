@@ -16,6 +16,7 @@ class PGConfig(A2CConfig):
     standardize_advantages: bool = True
 
 
+@PGConfig.plan_function
 def pg(
     config: PGConfig,
     *,

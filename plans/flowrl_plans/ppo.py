@@ -41,6 +41,7 @@ class PPOConfig(OnPolicyConfig):
             )
 
 
+@PPOConfig.plan_function
 def ppo(
     config: PPOConfig,
     *,

@@ -65,6 +65,7 @@ def _make_store(config: PPODQNConfig) -> flowrl.PolicyStore:
     return flowrl.PolicyStore(ppo, dqn, match=seats, cache_size=config.policy_cache, seed=config.seed)
 
 
+@PPODQNConfig.plan_function
 def ppo_dqn(config: PPODQNConfig) -> Stream[TrainResult]:
     """PPO and DQN train different agents' policies, from one stream of rollouts."""
     store = _make_store(config)

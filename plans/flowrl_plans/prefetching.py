@@ -11,6 +11,7 @@ class PrefetchConfig(PlanConfig):
     )
 
 
+@PrefetchConfig.plan_function
 def prefetching(config: PrefetchConfig, plan: Stream[TrainResult]) -> Stream[TrainResult]:
     if not config.prefetch_batches:
         return plan

@@ -30,6 +30,7 @@ class R2D2Config(ApexConfig, SequenceConfig):
     rescale_values: bool = option(True, "Learn the square root of each value, so that rewards may have any size.")
 
 
+@R2D2Config.plan_function
 def r2d2(
     config: R2D2Config,
     *,

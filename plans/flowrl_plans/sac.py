@@ -34,6 +34,7 @@ class SACConfig(ContinuousConfig, SequenceConfig):
             self.refuse_idle("target_entropy", because="temperature_rate is 0")
 
 
+@SACConfig.plan_function
 def sac(
     config: SACConfig,
     *,

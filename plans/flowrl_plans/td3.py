@@ -53,6 +53,7 @@ def make_td3_learner(
     return config.make_learner(policy, losses, optimizer, every_updates={"actor": config.actor_every_updates})
 
 
+@TD3Config.plan_function
 def td3(
     config: TD3Config,
     *,

@@ -8,6 +8,7 @@ import pytest
 from gymnasium.envs.classic_control import CartPoleEnv
 
 import flowrl
+import flowrl_plans
 from flowrl.cli.main import main
 from flowrl.runs.config.options import RunOptions
 from flowrl.runs.curves import PastRun, group_runs
@@ -15,6 +16,7 @@ from flowrl.runs.origin import UNSTORABLE, find_settings
 from flowrl.runs.reporting.metrics import read_reports
 from flowrl_plans import PPOConfig, ppo
 from tests.runs import toys
+from tests.runs.make_saved import config_class
 
 
 def settings(plan, seed=None):
@@ -31,11 +33,36 @@ def test_the_command_line_repeats_it_exactly(tmp_path):
         assert again[name] == first.report[name]
 
 
+def changed_in_place(change):
+    def make(config):
+        change((plan := ppo(config)).resources)
+        return plan
+
+    return make
+
+
+@pytest.mark.parametrize("name", filter(str.islower, flowrl_plans.__all__))
+def test_each_built_in_plan_is_recorded_under_its_own_name(name):
+    config = config_class(name)(**({"env": "flowrl/TwoCartPoles-v1"} if name == "league" else {}))
+    assert settings(getattr(flowrl_plans, name)(config))["plan"] == name.replace("_", "-")
+
+
+def test_a_config_with_fields_that_the_command_line_lacks_is_not_named():
+    class Mine(PPOConfig):
+        bonus: float = 1.0
+
+    assert settings(ppo(Mine())) == settings(ppo(PPOConfig()) | flowrl.Take(1)) | {"bonus": 1.0}
+
+
 @pytest.mark.parametrize(
     ("make", "seed"),
     [
         (lambda config: ppo(config) | flowrl.Take(3), None),
         (lambda config: ppo(config, optimizer=optax.sgd(0.1)), None),
+        (lambda config: ppo(config, network=flowrl.ActorCritic), None),
+        (lambda config: ppo(config, loss=flowrl.PPOLoss(clip=0.1)), None),
+        (changed_in_place(lambda resources: setattr(resources["learner"], "epochs", 1)), None),
+        (changed_in_place(lambda resources: resources["workers"].set_env_params(gravity=1.0)), None),
         (ppo, 9),
     ],
 )

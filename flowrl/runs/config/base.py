@@ -8,13 +8,19 @@ import functools
 import inspect
 import operator
 import typing
-from typing import ClassVar, Self, TypeAlias, TypeVar
+from collections.abc import Callable
+from typing import ClassVar, ParamSpec, Self, TypeAlias, TypeVar
 
+from flowrl.dataflow.stream import AnyStream
 from flowrl.errors import ConfigError, quoted, suggest
+from flowrl.runs.config.plan_call import note_call
 from flowrl.runs.config.scalars import Annotation, Settings, Value
 from flowrl.runs.config.values import coerce
+from flowrl.visibility import internal
 
 T = TypeVar("T")
+P = ParamSpec("P")
+Plan = TypeVar("Plan", bound=AnyStream)
 
 Field: TypeAlias = dataclasses.Field[Value]
 
@@ -83,6 +89,23 @@ class Config:
         for field in config_fields(type(self)):
             if field.name in names and getattr(self, field.name) != default_of(field):
                 raise ConfigError(f"{field.name} would have no effect, because {because}")
+
+    @classmethod
+    @internal
+    def plan_function(cls, function: Callable[P, Plan]) -> Callable[P, Plan]:
+        """Decorates a function of this config, so that a run of its plan can record the plan's name.
+
+        The plan is noted as the function's only if it was given exactly this class, and no part of the user's own.
+        """
+
+        @functools.wraps(function)
+        def noting(*args: P.args, **kwargs: P.kwargs) -> Plan:
+            plan = function(*args, **kwargs)
+            if [type(given) for given in (*args, *kwargs.values()) if given is not None] == [cls]:
+                note_call(plan, noting)
+            return plan
+
+        return noting
 
 
 def _refuse_change(config: Config, name: str, value: object = None) -> None:

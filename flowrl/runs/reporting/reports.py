@@ -42,9 +42,9 @@ class Monitor:
         self._run = run
         self._stages = {name: step for name, step in walk(run.stages) if isinstance(step, Evaluate)}
         self._scoring_stage = next(iter(self._stages), None)
-        self._new_episodes = run.ledger.subscribe(EPISODES)
+        self._new_episodes = run.telemetry.subscribe(EPISODES)
         self._new_evaluations = {
-            name: run.ledger.subscribe(evaluations_of(name) if len(self._stages) > 1 else EVALUATIONS)
+            name: run.telemetry.subscribe(evaluations_of(name) if len(self._stages) > 1 else EVALUATIONS)
             for name in self._stages
         }
         evaluating = {id(stage.workers) for stage in self._stages.values()}
@@ -70,7 +70,7 @@ class Monitor:
         return self._earlier["elapsed_s"] + self._run.elapsed_s
 
     def count(self, name: str) -> int:
-        return self._run.ledger.counters.get(name, 0)
+        return self._run.telemetry.counters.get(name, 0)
 
     def score(self) -> float | None:
         """The return that the run is judged by: its first `Evaluate` stage's if it has one, or else the window's."""
@@ -96,11 +96,11 @@ class Monitor:
         report |= self._evaluation_figures()
         report["env_steps_per_s"] = round((env_steps - steps_before) / max(elapsed_s - before_s, 1e-9), 1)
         report["restarts"] = self._restarts()
-        metrics = self._run.ledger.take_metrics()
+        metrics = self._run.telemetry.take_metrics()
         for name in sorted((metrics.keys() & report.keys()) - self._shadowed):
             logger.warning("the logged metric %r is left out, because every report has that name; rename it", name)
             self._shadowed.add(name)
-        logged = {**dict(self._run.ledger.counters), **metrics}
+        logged = {**dict(self._run.telemetry.counters), **metrics}
         report |= {name: value for name, value in sorted(logged.items()) if name not in report}
         return {name: None if value is None or not math.isfinite(value) else value for name, value in report.items()}
 

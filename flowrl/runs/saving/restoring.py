@@ -72,7 +72,7 @@ class Resuming:
             raise ConfigError(f"the checkpoint has none of this plan's resources; it has {', '.join(saved)}")
 
     def resources(self, run: Run) -> None:
-        run.ledger.counters.update(self._state["counters"])
+        run.telemetry.counters.update(self._state["counters"])
         saved = self._state["resources"]
         for name, resource in run.resources.items():
             if _same_kind(saved.get(name), resource):

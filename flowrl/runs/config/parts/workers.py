@@ -16,7 +16,6 @@ from flowrl.runs.config.base import option
 from flowrl.runs.config.parts.env import EnvSettings
 from flowrl.runs.config.parts.network import AnyPolicy, NetworkSettings
 from flowrl.runs.config.scalars import Value
-from flowrl.runs.origin import remember
 from flowrl.runtime.executor import RayExecutor
 
 
@@ -134,5 +133,5 @@ class WorkerSettings(NetworkSettings, ActorSettings, RoundSettings):
             cpus=self.worker_cpus,
             remote_min_batch=self.remote_min_batch,
         )
-        remember(workers, self)
+        workers.source_config = self
         return workers
