@@ -8,7 +8,7 @@ import functools
 import inspect
 import operator
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from typing import ClassVar, ParamSpec, Self, TypeAlias, TypeVar
 
 from flowrl.dataflow.stream import AnyStream
@@ -55,9 +55,18 @@ class Config:
     """
 
     _declared: ClassVar[dict[str, Field]] = {}
+    _added: ClassVar[dict[str, Field]] = {}
+    """The built-in settings that came after the first release. Users' subclasses may already have their names."""
+    _added_here: ClassVar[Collection[str]] = ()
+    _taken: ClassVar[tuple[str, ...]] = ()
+    """Those among them whose names this class has for something of its own."""
 
-    def __init_subclass__(cls) -> None:
-        inherited = {field.name: field for base in reversed(cls.__mro__[1:]) for field in config_fields(base)}
+    def __init_subclass__(cls, *, added: Collection[str] = ()) -> None:
+        bases = cls.__mro__[:0:-1]
+        inherited = {field.name: field for base in bases for field in config_fields(base)}
+        earlier = {name: field for base in bases if issubclass(base, Config) for name, field in base._added.items()}
+        cls._added_here = added
+        cls._taken = tuple(name for name in earlier if cls._give_to_user(name, inherited))
         declared = inspect.get_annotations(cls)
         for name, value in list(vars(cls).items()):
             if name in inherited and name not in declared:
@@ -68,6 +77,32 @@ class Config:
         # A decorator, added from habit, refuses to replace these two, and makes new fields without their help.
         del cls.__setattr__, cls.__delattr__
         cls._declared = {**inherited, **{f.name: f for f in dataclasses.fields(cls) if f.name in declared}}
+        cls._added = earlier | {name: cls._declared[name] for name in added}
+
+    @classmethod
+    def _give_to_user(cls, name: str, inherited: dict[str, Field]) -> bool:
+        """If a user's class has an added setting's name, declares it here as that class means it, and returns True."""
+        owners = [
+            base
+            for base in cls.__mro__
+            if name in (*vars(base), *inspect.get_annotations(base)) and name not in vars(base).get("_added_here", ())
+        ]
+        if not owners:
+            return False
+        inherited.pop(name, None)
+        inherited.update(
+            {name: one for base in owners[::-1] for one in config_fields(base) if one.name == name and base is not cls}
+        )
+        if owners[0] is cls and (name in inherited or name in inspect.get_annotations(cls)):
+            if name not in vars(cls):  # Or it would inherit the built-in default.
+                setattr(cls, name, copy.copy(inherited.get(name)) or dataclasses.field())
+        elif name in inherited:
+            cls.__annotations__[name] = typing.get_type_hints(owners[0])[name]
+            setattr(cls, name, copy.copy(inherited[name]))
+        else:  # A method or a constant.
+            cls.__annotations__[name] = ClassVar[object]
+            setattr(cls, name, vars(owners[0]).get(name))
+        return True
 
     def __new__(cls, **settings: object) -> Self:
         if settings:  # Copying and unpickling pass none.
@@ -89,6 +124,20 @@ class Config:
         for field in config_fields(type(self)):
             if field.name in names and getattr(self, field.name) != default_of(field):
                 raise ConfigError(f"{field.name} would have no effect, because {because}")
+
+    @property
+    @internal
+    def built_in(self) -> Self:
+        """The config that built-in code reads added settings from. One whose name a user has taken is at its default.
+
+        If there is such a one, the result is of the nearest class that has taken none.
+        """
+        if not self._taken:
+            return self
+        bases: Sequence[type[Self]] = [base for base in type(self).__mro__ if issubclass(base, Config)]
+        view = object.__new__(next(base for base in bases if base._added and not base._taken))
+        vars(view).update(vars(self), **{name: default_of(self._added[name]) for name in self._taken})
+        return view
 
     @classmethod
     @internal
