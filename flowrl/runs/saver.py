@@ -24,7 +24,16 @@ from flowrl.runs.export.exporter import PolicyExporter
 from flowrl.runs.reporting.reports import Monitor
 from flowrl.runs.saving.checkpoint import LeftOut, write_checkpoint
 from flowrl.runs.saving.folder import RunFolder
-from flowrl.runs.saving.holders import Entry, Holder, checked, entry_of, holds_weights, is_users, stages_of, state_of
+from flowrl.runs.saving.holders import (
+    Entry,
+    Holder,
+    checked,
+    entry_of,
+    holds_weights,
+    is_users_object,
+    stages_of,
+    state_of,
+)
 from flowrl.runs.stopping.deadlines import DeadlineError, within
 from flowrl.trees import Array, State
 
@@ -248,7 +257,9 @@ def _states(reader: _Reader, group: str, holders: Mapping[str, Holder]) -> dict[
     entries = {}
     for name, holder in holders.items():
         part = LeftOut(group, name, holds_weights(holder))
-        if (state := reader.get(part, functools.partial(state_of, name, holder), users=is_users(holder))) is not None:
+        if (
+            state := reader.get(part, functools.partial(state_of, name, holder), users=is_users_object(holder))
+        ) is not None:
             entries[name] = entry_of(holder, state)
     return entries
 

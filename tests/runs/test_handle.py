@@ -224,6 +224,7 @@ print([reward for reward, pid in items if pid != os.getpid()], workers.restarts)
 """
 
 
+@pytest.mark.slow
 def test_classes_of_main_reach_ray_workers_which_survive_ctrl_c_and_close_at_exit(tmp_path):
     command = [sys.executable, "-c", NOTEBOOK]  # With no file behind it, as in a notebook.
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, start_new_session=True, timeout=200)

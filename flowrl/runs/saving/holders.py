@@ -39,7 +39,7 @@ def check_saveable(run: Run) -> None:
     """Finds a state that cannot be stored at the start, rather than at the first checkpoint."""
     holders: dict[str, Holder] = {**run.resources, **stages_of(run)}
     for name, holder in holders.items():
-        if is_users(holder):
+        if is_users_object(holder):
             state_of(name, holder)
         elif isinstance(holder, Trainer):
             for path, value in holder.users_data().items():
@@ -72,7 +72,7 @@ def kind_of(holder: object) -> str:
     return next(kind for kind in kinds if "get_state" in vars(kind) or kind.__module__.startswith("flowrl.")).__name__
 
 
-def is_users(holder: object) -> bool:
+def is_users_object(holder: object) -> bool:
     return not type(holder).__module__.startswith("flowrl.")
 
 

@@ -6,12 +6,17 @@ import traceback
 from collections.abc import Sequence
 from types import FrameType
 
+import flowrl.dataflow as dataflow
+import flowrl.envs as envs
+import flowrl.rollout as rollout
+import flowrl.runtime as runtime
 from flowrl.dataflow.actors.placement import PlacementError
 from flowrl.dataflow.failure import is_users
 from flowrl.dataflow.operator import Operator
 from flowrl.dataflow.resource import Resource
 from flowrl.dataflow.runner.run import Run
 from flowrl.errors import ActorLostError, StageError
+from flowrl.runs.reporting import progress, reporters
 from flowrl.runs.saving.holders import Holder
 from flowrl.runs.stopping.watchdog import CutOff
 from flowrl.runtime.health import RayLostError
@@ -20,11 +25,11 @@ from flowrl.runtime.session import SESSION
 Stack = Sequence[tuple[FrameType, int]]
 """Frames with their line numbers, the innermost first."""
 
-_WAITING = tuple(
-    f"flowrl.{name}"
-    for name in ("dataflow", "runtime", "envs", "rollout", "runs.reporting.progress", "runs.reporting.reporters")
-)
-"""The modules that wait for actors, envs, stages, reporters or a terminal, and change nothing that is saved."""
+_WAITING = tuple(f"{module.__name__}." for module in (dataflow, runtime, envs, rollout, progress, reporters))
+"""The modules that wait for actors, envs, stages, reporters or a terminal, and change nothing that is saved.
+
+They are imported, so that one which moves is an error here.
+"""
 
 
 def stack_at(frame: FrameType | None) -> Stack:
@@ -56,8 +61,8 @@ def spares_driver(error: Exception) -> bool:
 def in_update(stack: Stack) -> bool:
     """Whether flowrl's own code is changing or writing a state, and not waiting for an actor or for users' code."""
     for frame, _ in stack:
-        if (module := frame.f_globals.get("__name__", "")).startswith("flowrl."):
-            return not module.startswith(_WAITING)
+        if _is_flowrls(frame):
+            return not f"{frame.f_globals['__name__']}.".startswith(_WAITING)
         if is_users(frame.f_code.co_filename):
             return False
     return False

@@ -51,7 +51,7 @@ def saved_appo(tmp_path_factory):
     return run_dir, saved, state_after_fixed_updates(learner)
 
 
-@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_the_next_updates_are_the_same_in_a_new_process_with_other_workers(saved_appo, tmp_path, devices):
     run_dir, _, expected = saved_appo
     script = "import sys; from tests.runs.saving.test_resume import resume_and_update; resume_and_update(*sys.argv[1:])"
@@ -193,6 +193,7 @@ def test_a_checkpoint_drains_the_requests_in_flight_on_ray(ray, tmp_path):
     assert all(counters.get("env_steps") == counters.get("trained_rows") for counters in saved)
 
 
+@pytest.mark.slow
 def test_a_driver_that_is_killed_resumes():
     flags = ["ppo", "--hidden-sizes", "8", "--epochs", "1", "--minibatches", "1"]
     command = [sys.executable, "benchmarks/kill_resume.py", "--kills", "2", "--every-s", "0.3", "--save-s", "60"]

@@ -25,6 +25,7 @@ from tests.runtime.toys import survivors
 def short_limits(monkeypatch):
     monkeypatch.setattr(training, "ITEM_S", 0.2)
     monkeypatch.setattr(training, "CLOSE_S", 0.5)
+    monkeypatch.setattr("flowrl.runs.train.CLOSE_S", 0.5)
     before = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Tests may run under nohup.
     yield
     signal.signal(signal.SIGHUP, before)
