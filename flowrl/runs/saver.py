@@ -256,10 +256,8 @@ class Saver:
 def _states(reader: _Reader, group: str, holders: Mapping[str, Holder]) -> dict[str, Entry]:
     entries = {}
     for name, holder in holders.items():
-        part = LeftOut(group, name, holds_weights(holder))
-        if (
-            state := reader.get(part, functools.partial(state_of, name, holder), users=is_users_object(holder))
-        ) is not None:
+        part, read = LeftOut(group, name, holds_weights(holder)), functools.partial(state_of, name, holder)
+        if (state := reader.get(part, read, users=is_users_object(holder))) is not None:
             entries[name] = entry_of(holder, state)
     return entries
 

@@ -41,7 +41,7 @@ def changed_in_place(change):
     return make
 
 
-@pytest.mark.parametrize("name", filter(str.islower, flowrl_plans.__all__))
+@pytest.mark.parametrize("name", list(filter(str.islower, flowrl_plans.__all__)))
 def test_each_built_in_plan_is_recorded_under_its_own_name(name):
     config = config_class(name)(**({"env": "flowrl/TwoCartPoles-v1"} if name == "league" else {}))
     assert settings(getattr(flowrl_plans, name)(config))["plan"] == name.replace("_", "-")

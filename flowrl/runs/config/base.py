@@ -90,9 +90,8 @@ class Config:
         if not owners:
             return False
         inherited.pop(name, None)
-        inherited.update(
-            {name: one for base in owners[::-1] for one in config_fields(base) if one.name == name and base is not cls}
-        )
+        for base in reversed(owners):
+            inherited.update((name, one) for one in config_fields(base) if one.name == name and base is not cls)
         if owners[0] is cls and (name in inherited or name in inspect.get_annotations(cls)):
             if name not in vars(cls):  # Or it would inherit the built-in default.
                 setattr(cls, name, copy.copy(inherited.get(name)) or dataclasses.field())

@@ -11,7 +11,7 @@ from flowrl.dataflow.actors.group import ActorGroup
 from flowrl.dataflow.plan.step import walk
 from flowrl.dataflow.runner.run import Run
 from flowrl.ops.evaluation import Evaluate
-from flowrl.ops.results import EPISODES, EVALUATIONS, Evaluation, evaluations_of
+from flowrl.ops.results import EPISODES, Evaluation, evaluations_of
 from flowrl.rollout.episodes import Episode
 from flowrl.runs.reporting.summaries import Figures, Summarizer, mean
 from flowrl.trees import State
@@ -43,10 +43,7 @@ class Monitor:
         self._stages = {name: step for name, step in walk(run.stages) if isinstance(step, Evaluate)}
         self._scoring_stage = next(iter(self._stages), None)
         self._new_episodes = run.telemetry.subscribe(EPISODES)
-        self._new_evaluations = {
-            name: run.telemetry.subscribe(evaluations_of(name) if len(self._stages) > 1 else EVALUATIONS)
-            for name in self._stages
-        }
+        self._new_evaluations = {name: run.telemetry.subscribe(evaluations_of(name)) for name in self._stages}
         evaluating = {id(stage.workers) for stage in self._stages.values()}
         training = [one for one in run.resources.values() if id(one) not in evaluating]
         self._info_keys = sorted({key for one in training if isinstance(one, _KeepsInfo) for key in one.info_keys})

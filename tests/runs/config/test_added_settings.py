@@ -80,7 +80,7 @@ def test_a_users_required_field_stays_required():
 
     assert Mine(quantiles="few").quantiles == "few"
     with pytest.raises(flowrl.ConfigError, match="required"):
-        Mine()
+        Mine(size=2)
 
 
 def test_a_users_property_stays_one():
