@@ -25,7 +25,7 @@ ITEM_S = 5.0
 """After a signal, how long the item under way may take, or a reporter."""
 
 UPDATE_S = 20.0
-"""The same, while a learner compiles or updates."""
+"""The same, while a learner compiles or updates, or while cutting it off would cost a state of the user's."""
 
 CLOSE_S = 8.0
 """After a signal, how long closing may take."""
@@ -180,9 +180,10 @@ class Training:
     def _busy(self, frame: FrameType | None) -> bool:
         if frame is None:
             return self._saving(frame)
+        stack = stack_at(frame)
         if (idle_s := self._recorded.saving.idle_s) is not None:
-            return idle_s < (DISK_S if in_update(stack_at(frame)) else ITEM_S)
-        return self._stop.waited_s < UPDATE_S and in_update(stack_at(frame))
+            return idle_s < (DISK_S if in_update(stack) else ITEM_S)
+        return self._stop.waited_s < UPDATE_S and (in_update(stack) or bool(half_changed(self._recorded.run, stack)))
 
     def _saving(self, frame: FrameType | None) -> bool:
         idle_s = self._recorded.saving.idle_s

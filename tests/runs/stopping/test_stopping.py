@@ -13,6 +13,7 @@ import pytest
 import flowrl
 from flowrl.cli.main import main
 from flowrl.runs import training
+from flowrl.runs.saving.checkpoints import find_checkpoint
 from flowrl.runs.stopping.cut_off import in_update, stack_at
 from flowrl.runs.stopping.watchdog import Stop, stopping
 from flowrl.runtime.health import RayLostError
@@ -24,6 +25,7 @@ from tests.runtime.toys import survivors
 @pytest.fixture(autouse=True)
 def short_limits(monkeypatch):
     monkeypatch.setattr(training, "ITEM_S", 0.2)
+    monkeypatch.setattr(training, "UPDATE_S", 0.2)
     monkeypatch.setattr(training, "CLOSE_S", 0.5)
     monkeypatch.setattr("flowrl.runs.train.CLOSE_S", 0.5)
     before = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Tests may run under nohup.
@@ -108,6 +110,27 @@ def test_the_state_of_a_stage_that_was_cut_off_half_way_is_not_saved(tmp_path, c
     seen = []
     train(plan() | Pair() | flowrl.Tap(seen.append), run_dir=tmp_path, resume=True, stop_updates=5)
     assert seen == [(3, 3)]
+
+
+def test_a_slow_call_of_a_stage_with_a_state_gets_the_time_of_an_update(tmp_path, monkeypatch):
+    class Slow(Pair):
+        def process(self, item):
+            if item == 2:
+                signal.raise_signal(signal.SIGTERM)
+                overdue.wait()
+            yield from super().process(item)
+
+    def busy(self, frame):
+        answer = original(self, frame)
+        if answer:
+            overdue.set()
+        return answer
+
+    overdue, original = threading.Event(), training.Training._busy
+    monkeypatch.setattr(training.Training, "_busy", busy)
+    monkeypatch.setattr(training, "UPDATE_S", 20.0)
+    assert status_of(plan() | Slow(), run_dir=tmp_path) == 143
+    assert find_checkpoint(tmp_path).load()["stages"]["Slow"]["state"] == [2, 2]
 
 
 def test_a_reporter_that_hangs_does_not_cost_the_checkpoint(tmp_path):
