@@ -188,8 +188,8 @@ class Stop:
         elif self._interrupts(number) and reaper.is_second(number, time.monotonic() - self._handled_at):
             raise KeyboardInterrupt
 
-    def _interrupts(self, number: int) -> bool:
-        """Whether a second signal is left to the caller, whose program may want to go on."""
+    def _interrupts(self, number: int | None) -> bool:
+        """Whether the signal is left to the caller, whose program may want to go on."""
         return number == signal.SIGINT and not self._owns_process and not self._taken_over
 
     def _on_nudge(self, number: int, frame: FrameType | None) -> None:
@@ -245,7 +245,8 @@ class Stop:
                 self._exit_at = now + _RESCUE_S
         else:
             attempt.overdue_at = attempt.overdue_at or now
-            if may_exit and now > attempt.overdue_at + attempt.unwind_s:
+            # In a user's program, ending the process over Ctrl-C takes a second one.
+            if may_exit and not self._interrupts(self.received) and now > attempt.overdue_at + attempt.unwind_s:
                 self._taken_over, self._exit_at = True, now + _RESCUE_S
                 signal.pthread_kill(main, _NUDGE)
                 threading.Thread(target=self._rescue, args=(attempt, frame), name="flowrl rescue", daemon=True).start()

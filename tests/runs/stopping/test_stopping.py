@@ -1,5 +1,6 @@
 """Signals and hangs, on a plan that needs no JAX. What ends the process runs in a process of its own."""
 
+import contextlib
 import json
 import os
 import signal
@@ -15,7 +16,7 @@ from flowrl.cli.main import main
 from flowrl.runs import training
 from flowrl.runs.saving.checkpoints import find_checkpoint
 from flowrl.runs.stopping.cut_off import in_update, stack_at
-from flowrl.runs.stopping.watchdog import Stop, stopping
+from flowrl.runs.stopping.watchdog import CutOff, Stop, stopping
 from flowrl.runtime.health import RayLostError
 from tests.runs.counting import plan, train
 from tests.runtime.apart import environment
@@ -178,6 +179,24 @@ def test_a_resource_that_hangs_is_cut_off_and_closed(tmp_path, where, saved):
     assert (saved_updates(tmp_path), stuck.closed) == (saved, True)
 
 
+def test_one_ctrl_c_never_ends_a_users_program(monkeypatch):
+    def goes_on(*arguments):
+        checks.append(enforce(*arguments))
+        if len(checks) == 5:
+            watched.set()
+
+    def stubborn():
+        signal.raise_signal(signal.SIGINT)
+        while not watched.is_set():
+            with contextlib.suppress(CutOff):
+                watched.wait()
+
+    checks, watched, enforce = [], threading.Event(), Stop._enforce
+    monkeypatch.setattr(Stop, "_enforce", goes_on)
+    with pytest.raises(KeyboardInterrupt), stopping() as stop:
+        stop.attempt(stubborn, limit_s=0.0, unwind_s=0.0)
+
+
 def test_a_handler_that_a_simulator_installs_at_its_start_is_replaced(tmp_path):
     class Simulator(flowrl.Resource):
         def start(self):
@@ -232,9 +251,10 @@ def test_the_command_line_shows_the_users_lines_behind_an_error(monkeypatch, cap
 
 
 SCRIPT = """
-import ctypes, multiprocessing, subprocess, sys, threading, time
+import contextlib, ctypes, multiprocessing, subprocess, sys, threading, time
 import flowrl
 from flowrl.runs import training
+from flowrl.runs.stopping.watchdog import stopping
 from tests.runs.counting import plan, train
 
 def in_c():
@@ -261,7 +281,8 @@ def stage(item):
         globals()[sys.argv[1]]()
 
 training.ITEM_S = float(sys.argv[2])
-train(plan() | flowrl.Tap(stage), run_dir="run")
+with stopping(owns_process=True) if sys.argv[2] == "0.2" else contextlib.nullcontext():
+    train(plan() | flowrl.Tap(stage), run_dir="run")
 """
 
 
