@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import os
 import select
@@ -142,12 +143,14 @@ class Stop:
             # Python writes each signal's number there at once. Its handlers wait until compiled code returns.
             self._previous_wakeup = signal.set_wakeup_fd(channel.fileno(), warn_on_full_buffer=False)
             thread.start()
+            hook = sys.unraisablehook
             try:
+                sys.unraisablehook = functools.partial(self._on_unraisable, hook)
                 Stop.active = self
                 self.claim_signals()
                 yield
             finally:
-                self._closed = True
+                self._closed, sys.unraisablehook = True, hook
                 guards_end.send(bytes([reaper.STOPPING]))  # Wakes the thread.
                 thread.join()
                 self.give_back_signals()
@@ -199,6 +202,13 @@ class Stop:
         if attempt is not None and attempt.overdue_at is not None and not attempt.cut and not attempt.busy(frame):
             attempt.cut = True
             raise CutOff
+
+    def _on_unraisable(self, hook: Callable[[sys.UnraisableHookArgs], object], error: sys.UnraisableHookArgs) -> None:
+        """Python drops a `CutOff` that strikes in a finalizer or in JAX's callback for garbage, so it is sent again."""
+        if not isinstance(error.exc_value, CutOff):
+            hook(error)
+        elif self._attempt is not None:
+            self._attempt.cut = False
 
     def _watch(self, channel: socket.socket) -> None:
         first_at: float | None = None

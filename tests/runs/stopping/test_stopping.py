@@ -197,6 +197,16 @@ def test_one_ctrl_c_never_ends_a_users_program(monkeypatch):
         stop.attempt(stubborn, limit_s=0.0, unwind_s=0.0)
 
 
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_a_cut_off_that_strikes_in_a_finalizer_is_repeated(tmp_path):
+    class Garbage:
+        def __del__(self):
+            hang()
+
+    assert status_of(plan() | at(4, lambda: (bool(Garbage()), hang())), run_dir=tmp_path) == 143
+    assert saved_updates(tmp_path) == [4]
+
+
 def test_a_handler_that_a_simulator_installs_at_its_start_is_replaced(tmp_path):
     class Simulator(flowrl.Resource):
         def start(self):
