@@ -34,7 +34,7 @@ from flowrl.runs.saving.holders import (
     stages_of,
     state_of,
 )
-from flowrl.runs.stopping.deadlines import DeadlineError, within
+from flowrl.runs.stopping.deadlines import DeadlineError, within, within_on_this_thread
 from flowrl.trees import Array, State
 
 logger = logging.getLogger("flowrl")
@@ -97,18 +97,10 @@ class _LastReader(_Reader):
         if part.name in self._cut_off:
             self.leave_out(part, "it was cut off in the middle of a call")
             return None
-        timeout_s = EXPORT_TIMEOUT_S if part.group == "policies" else OWN_TIMEOUT_S
-        if self._timed_out and users:
-            timeout_s = IMPATIENT_TIMEOUT_S
-        elif users:
-            timeout_s = USERS_TIMEOUT_S
         try:
-            try:
-                return within(timeout_s, read)
-            except Exception as error:
-                if isinstance(error, DeadlineError) or not users:
-                    raise
-            return read()  # Some objects, such as an SQLite connection, work only on the thread that made them.
+            if users:
+                return within_on_this_thread(IMPATIENT_TIMEOUT_S if self._timed_out else USERS_TIMEOUT_S, read)
+            return within(EXPORT_TIMEOUT_S if part.group == "policies" else OWN_TIMEOUT_S, read)
         except (Exception, SystemExit) as error:
             self._timed_out |= isinstance(error, DeadlineError)
             self.leave_out(part, _reason(error))

@@ -8,6 +8,9 @@ import types
 from collections.abc import Callable
 from typing import Self, TypeAlias
 
+NUDGE = signal.SIGIO
+"""Interrupts a blocking call, as only a real signal does. Nothing else uses this one."""
+
 Handler: TypeAlias = Callable[[int, types.FrameType | None], object] | int | None
 
 

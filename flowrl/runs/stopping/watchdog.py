@@ -25,7 +25,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import ClassVar, NoReturn
 
-from flowrl.runs.stopping.signals import Handler, exception_for
+from flowrl.runs.stopping.signals import NUDGE, Handler, exception_for
 from flowrl.runtime.embedded import reaper
 from flowrl.runtime.health import RayLostError
 from flowrl.runtime.session import SESSION
@@ -37,7 +37,6 @@ UNWIND_S = 3.0
 
 _RESCUE_S = 5.0
 _TICK_S, _IDLE_TICK_S = 0.05, 0.5
-_NUDGE = signal.SIGIO  # Only a real signal interrupts a blocking call, and nothing else uses this one.
 
 
 class CutOff(BaseException):
@@ -126,16 +125,16 @@ class Stop:
     def claim_signals(self) -> None:
         """Installs the handlers again. Some simulators install their own when they start."""
         for number in self._previous:
-            signal.signal(number, self._on_nudge if number == _NUDGE else self._on_signal)
+            signal.signal(number, self._on_nudge if number == NUDGE else self._on_signal)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """Takes the signals, and watches the main thread, which must be the caller."""
-        handlers = {number: signal.getsignal(number) for number in (*reaper.STOP_SIGNALS, _NUDGE)}
+        handlers = {number: signal.getsignal(number) for number in (*reaper.STOP_SIGNALS, NUDGE)}
         if handlers[signal.SIGHUP] != signal.SIG_DFL:  # As under nohup, it is not meant to end the program.
             del handlers[signal.SIGHUP]
         self._previous = {number: handler for number, handler in handlers.items() if handler is not None}
-        fatal = self._previous.keys() - {_NUDGE} - ({signal.SIGINT} if self._interactive else set())
+        fatal = self._previous.keys() - {NUDGE} - ({signal.SIGINT} if self._interactive else set())
         channel, guards_end = socket.socketpair()
         with channel, guards_end, reaper.guarding(guards_end.fileno(), fatal):
             channel.setblocking(False)
@@ -235,7 +234,7 @@ class Stop:
         for number in channel.recv(256).replace(bytes([reaper.STOPPING]), b""):
             if signal.getsignal(number) == self._on_signal:
                 yield number
-            elif number != _NUDGE:  # It belongs to someone else, such as a debugger or an event loop.
+            elif number != NUDGE:  # It belongs to someone else, such as a debugger or an event loop.
                 _tell_guard(channel, reaper.NOT_STOPPING)
                 with contextlib.suppress(OSError):
                     os.write(self._previous_wakeup, bytes([number]))
@@ -258,10 +257,10 @@ class Stop:
             # In a user's program, ending the process over Ctrl-C takes a second one.
             if may_exit and not self._interrupts(self.received) and now > attempt.overdue_at + attempt.unwind_s:
                 self._taken_over, self._exit_at = True, now + _RESCUE_S
-                signal.pthread_kill(main, _NUDGE)
+                signal.pthread_kill(main, NUDGE)
                 threading.Thread(target=self._rescue, args=(attempt, frame), name="flowrl rescue", daemon=True).start()
             elif not attempt.cut:
-                signal.pthread_kill(main, _NUDGE)
+                signal.pthread_kill(main, NUDGE)
 
     def _rescue(self, attempt: _Attempt, frame: FrameType | None) -> None:
         try:

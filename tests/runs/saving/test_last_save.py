@@ -95,6 +95,15 @@ def test_a_checkpoint_without_its_weights_is_passed_over_and_is_never_the_best(t
     assert "000002 was saved without total; falling back to 000001" in caplog.text
 
 
+def test_a_thread_local_state_is_saved_as_the_run_has_it(tmp_path, monkeypatch):
+    local = threading.local()
+    local.count = 7
+    monkeypatch.setattr(Total, "get_state", lambda self: getattr(local, "count", 0))
+    with opened(plan(), tmp_path) as recorded:
+        recorded.save_last()
+    assert find_checkpoint(tmp_path).load()["resources"]["total"]["state"] == 7
+
+
 def test_a_state_that_only_its_own_thread_can_read_is_saved(tmp_path, monkeypatch):
     database = sqlite3.connect(":memory:")
     monkeypatch.setattr(Total, "get_state", lambda self: database.execute("select 7").fetchone())
