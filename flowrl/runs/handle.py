@@ -7,7 +7,6 @@ import contextlib
 import logging
 import os
 import pathlib
-import signal
 import time
 import weakref
 from collections import deque
@@ -29,7 +28,7 @@ from flowrl.runs.reporting.reporters import Reporter
 from flowrl.runs.reporting.reports import Report
 from flowrl.runs.saving.checkpoint import SaveError
 from flowrl.runs.stopping.cut_off import half_changed, spares_driver, stack_of
-from flowrl.runs.stopping.signals import DeferredSignals
+from flowrl.runs.stopping.signals import DeferredSignals, saving_at_termination
 from flowrl.visibility import internal
 
 logger = logging.getLogger("flowrl")
@@ -93,7 +92,8 @@ class RunHandle(Generic[T]):
 
     The run also closes when it ends or fails, at the end of a `with` block, when the handle is
     garbage-collected, and at exit. A closed run can still be inspected. One that has a folder saves before it
-    raises for the loss of Ray, or of actors that cannot be replaced.
+    raises for the loss of Ray, or of actors that cannot be replaced. It also saves, and raises `SystemExit`, on a
+    SIGTERM or SIGHUP for which your program has no handler.
     """
 
     @internal
@@ -108,6 +108,8 @@ class RunHandle(Generic[T]):
         self._last_waiting = ""
         cleanup = contextlib.ExitStack()
         cleanup.callback(recorded.close)
+        if recorded.folder is not None:
+            cleanup.enter_context(saving_at_termination(recorded.save_last))
         # An exit hook of its own, made after Ray's, runs while Ray is still up. That of `finalize` may not.
         self._release = weakref.finalize(self, cleanup.close)
         self._release.atexit = False
@@ -120,7 +122,7 @@ class RunHandle(Generic[T]):
 
     def __next__(self) -> T:
         if not self._ready and not self.closed:
-            with DeferredSignals(signal.SIGINT) as signals:
+            with DeferredSignals() as signals:
                 self._work(signals)
             signals.raise_received()  # A result that came with the interrupt waits for the next call.
         if self._ready:
@@ -207,7 +209,7 @@ class RunHandle(Generic[T]):
         """Writes a checkpoint to the run's `run_dir`, and returns its folder. The run can go on afterwards."""
         if self.closed:
             raise FlowrlError(f"this run is {self._state}, so it can no longer be saved")
-        with DeferredSignals(signal.SIGINT) as signals:
+        with DeferredSignals() as signals:
             path = self._recorded.save(drain=False)
         signals.raise_received()
         return path

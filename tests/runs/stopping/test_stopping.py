@@ -207,6 +207,23 @@ def test_a_cut_off_that_strikes_in_a_finalizer_is_repeated(tmp_path):
     assert saved_updates(tmp_path) == [4]
 
 
+@pytest.mark.parametrize("inside", [True, False])
+def test_a_started_run_saves_on_a_signal_that_nobody_handles(tmp_path, inside):
+    def hang_up():
+        signal.raise_signal(signal.SIGHUP)
+
+    with flowrl.start(plan() | at(3 if inside else None, hang_up), run_dir=tmp_path) as run:
+        next(run), next(run)
+        with pytest.raises(SystemExit, match="129"):
+            next(run) if inside else hang_up()
+    assert saved_updates(tmp_path) == [3 if inside else 2]
+
+
+def test_a_started_run_gives_the_signals_back_when_it_ends(tmp_path):
+    list(flowrl.start(plan() | flowrl.Take(1), run_dir=tmp_path))
+    assert signal.getsignal(signal.SIGHUP) == signal.SIG_DFL
+
+
 def test_a_handler_that_a_simulator_installs_at_its_start_is_replaced(tmp_path):
     class Simulator(flowrl.Resource):
         def start(self):
