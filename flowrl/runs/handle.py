@@ -18,7 +18,7 @@ from flowrl.dataflow.context import Item
 from flowrl.dataflow.inspect.profile import Profile, profile_of
 from flowrl.dataflow.plan.editing import resolve
 from flowrl.dataflow.plan.gathers import Gather
-from flowrl.dataflow.plan.wiring import locate
+from flowrl.dataflow.plan.step import locate
 from flowrl.dataflow.runner.pipeline import NOTHING
 from flowrl.dataflow.stream import Stream
 from flowrl.errors import ConfigError, FlowrlError

@@ -110,7 +110,7 @@ class RecordedRun:
     def save_last(self, *, finish_item: bool = True, leave_out: Collection[str] = ()) -> pathlib.Path:
         """Writes a checkpoint of a run that was stopped or has failed. What is dead, hangs or raises is left out.
 
-        Any thread may call it. Without `finish_item` it runs no stage, and no wait in it is without a limit.
+        Any thread may call it. Without `finish_item` it runs no stage, and each wait in it has a limit.
         `leave_out` names stages and resources that were cut off in a call, so that their state may be half changed.
         """
         return self.saving.save_last(self._folder_to_save_to(), finish_item=finish_item, cut_off=leave_out)
@@ -119,12 +119,6 @@ class RecordedRun:
         if write_profile and self.folder is not None and not self.run.closed:
             self._cleanup.callback(self.folder.write_profile, profile_of(self.run).to_dict())
         self._cleanup.close()
-
-    def __enter__(self) -> Self:
-        return self.open()
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
 
     def _folder_to_save_to(self) -> RunFolder:
         if self.folder is None:

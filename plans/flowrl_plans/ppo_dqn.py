@@ -61,8 +61,8 @@ def _make_store(config: PPODQNConfig) -> flowrl.PolicyStore:
         config.make_kind(q_network, second, name="dqn", exploration=epsilon),
         config.make_loss(flowrl.DQNLoss, None, "gamma", "double"),
     )
-    seats = flowrl.FixedSeats(dict(zip(agents, itertools.cycle(["ppo", "dqn"]))))
-    return flowrl.PolicyStore(ppo, dqn, match=seats, cache_size=config.policy_cache, seed=config.seed)
+    match = flowrl.FixedSeats(dict(zip(agents, itertools.cycle(["ppo", "dqn"]))))
+    return flowrl.PolicyStore(ppo, dqn, match=match, cache_size=config.policy_cache, seed=config.seed)
 
 
 @PPODQNConfig.plan_function

@@ -68,11 +68,11 @@ def fixed_seats(match: Match, agents: Iterable[Agent], roster: Roster) -> dict[A
     """Each agent's policy, as far as that is the same in all episodes. A match of the user's own is never called."""
     if match is not match_by_name and not isinstance(match, FixedSeats):
         return {agent: str(agent) for agent in agents}
-    seats, rng = dict[Agent, str](), np.random.default_rng(0)
+    policies, rng = dict[Agent, str](), np.random.default_rng(0)
     for agent in agents:
         with contextlib.suppress(ConfigError):  # It may be an agent that never appears.
-            seats |= match([agent], rng, roster)
-    return seats
+            policies |= match([agent], rng, roster)
+    return policies
 
 
 def _name(agent: Agent) -> str:

@@ -8,7 +8,7 @@ import functools
 import inspect
 import operator
 import typing
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from typing import ClassVar, ParamSpec, Self, TypeAlias, TypeVar
 
 from flowrl.dataflow.stream import AnyStream
@@ -110,9 +110,8 @@ class Config:
 
     def __post_init__(self) -> None:
         kinds = field_types(type(self))
-        for field in config_fields(type(self)):
-            value = read_setting(field.name, getattr(self, field.name), kinds[field.name], field)
-            object.__setattr__(self, field.name, value)
+        for name, value in settings_in(self).items():
+            object.__setattr__(self, name, read_setting(name, value, kinds[name], self._declared[name]))
         self.check()
 
     def check(self) -> None:
@@ -120,9 +119,9 @@ class Config:
 
     def refuse_idle(self, *names: str, because: str) -> None:
         """Raises `ConfigError` if one of these fields, which would have no effect, is not at its default."""
-        for field in config_fields(type(self)):
-            if field.name in names and getattr(self, field.name) != default_of(field):
-                raise ConfigError(f"{field.name} would have no effect, because {because}")
+        for name, value in settings_in(self).items():
+            if name in names and value != default_of(self._declared[name]):
+                raise ConfigError(f"{name} would have no effect, because {because}")
 
     @property
     @internal
@@ -133,8 +132,9 @@ class Config:
         """
         if not self._taken:
             return self
-        bases: Sequence[type[Self]] = [base for base in type(self).__mro__ if issubclass(base, Config)]
-        view = object.__new__(next(base for base in bases if base._added and not base._taken))
+        bases = (base for base in type(self).__mro__ if issubclass(base, Config))
+        nearest: type = next(base for base in bases if base._added and not base._taken)
+        view: Self = object.__new__(nearest)
         vars(view).update(vars(self), **{name: default_of(self._added[name]) for name in self._taken})
         return view
 

@@ -61,7 +61,7 @@ class Summarizer:
                 if (figure := self._info_mean(key, infos)) is not None:
                     summary[f"{prefix}_info/{key}"] = figure
         by_policy: dict[str, list[float]] = {}
-        for _, policy, total_reward in (seat for episode in episodes for seat in episode.seats):
+        for _, policy, total_reward in (agent for episode in episodes for agent in episode.seats):
             by_policy.setdefault(policy, []).append(total_reward)
         return summary | {f"{policy}/{prefix}_return_mean": mean(own) for policy, own in sorted(by_policy.items())}
 

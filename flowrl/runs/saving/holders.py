@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import Protocol, TypedDict
 
-from flowrl.dataflow.resource import held_resources
+from flowrl.dataflow.resource import Resource, held_resources
 from flowrl.dataflow.runner.pipeline import PassOn
 from flowrl.dataflow.runner.run import Run
-from flowrl.errors import FlowrlError
 from flowrl.learning.trainer import Trainer
-from flowrl.runs.saving.state import UnstorableError, check_storable
+from flowrl.runs.saving.state import check_storable
 from flowrl.trees import State
 
 
@@ -52,10 +51,7 @@ def state_of(name: str, holder: Holder) -> State:
 
 def checked(name: str, value: State, path: str = "state") -> State:
     """Returns the value if a checkpoint can hold it."""
-    try:
-        check_storable(value, path)
-    except UnstorableError as error:
-        raise FlowrlError(f"{name}: its {error}") from None
+    check_storable(value, f"{name}: its {path}")
     return value
 
 
@@ -76,6 +72,5 @@ def is_users_object(holder: object) -> bool:
     return not type(holder).__module__.startswith("flowrl.")
 
 
-def holds_weights(holder: object) -> bool:
-    """It goes by name, because importing those classes would load JAX."""
-    return any(kind.__name__ in ("Learner", "Policy", "PolicyStore") for kind in type(holder).__mro__)
+def holds_weights(holder: Holder) -> bool:
+    return isinstance(holder, Resource) and holder.holds_weights

@@ -5,14 +5,12 @@ from __future__ import annotations
 import contextlib
 import logging
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
-from flowrl.dataflow.resource import Resource
 from flowrl.dataflow.runner.run import Run
 from flowrl.errors import ConfigError, FlowrlError
 from flowrl.learning.saved_policies import SavedPolicies, naming_misfit
 from flowrl.learning.trainer import Trainer
-from flowrl.replay.buffer import ReplayBuffer
 from flowrl.runs.saving.checkpoint import MANIFEST, Checkpoint
 from flowrl.runs.saving.checkpoints import Checkpoints
 from flowrl.runs.saving.holders import Entry, Holder, kind_of, stages_of
@@ -60,6 +58,7 @@ class Resuming:
 
     def __init__(self, checkpoint: Checkpoint, state: State) -> None:
         self._checkpoint, self._state = checkpoint, state
+        self._unused = [(group, name) for group in ("resources", "stages") for name in state[group]]
 
     def check(self, run: Run) -> None:
         """Refuses a checkpoint that does not fit, before anything starts."""
@@ -73,27 +72,27 @@ class Resuming:
 
     def resources(self, run: Run) -> None:
         run.telemetry.counters.update(self._state["counters"])
-        saved = self._state["resources"]
+        noticed = {part.name for part in self._checkpoint.left_out if part.group == "resources"}
         for name, resource in run.resources.items():
-            if _same_kind(saved.get(name), resource):
-                with naming_edits(self._checkpoint):
-                    resource.set_state(saved[name]["state"])
-            elif any((part.group, part.name) == ("resources", name) for part in self._checkpoint.left_out):
-                continue  # It has had its notice.
-            elif isinstance(resource, ReplayBuffer):
-                logger.warning("%s was not saved, so it warms up again; checkpoint_replay saves it", name)
-            elif type(resource).get_state is not Resource.get_state:
-                logger.warning("%s is not in the checkpoint, and starts fresh", name)
+            fresh = not self._restore("resources", name, resource)
+            if fresh and name not in noticed and (notice := resource.starting_fresh()):
+                logger.warning("%s %s", name, notice)
 
     def stages(self, run: Run) -> None:
-        saved = self._state["stages"]
         for name, stage in stages_of(run).items():
-            if _same_kind(saved.get(name), stage):
-                with naming_edits(self._checkpoint):
-                    stage.set_state(saved[name]["state"])
-        unused = _unused(self._state["resources"], run.resources) + _unused(saved, stages_of(run))
-        if unused:
-            logger.warning("this plan has nothing to take the saved state of %s, so that is dropped", ", ".join(unused))
+            self._restore("stages", name, stage)
+        if self._unused:
+            names = ", ".join(name for _, name in self._unused)
+            logger.warning("this plan has nothing to take the saved state of %s, so that is dropped", names)
+
+    def _restore(self, group: str, name: str, holder: Holder) -> bool:
+        """Returns whether the checkpoint has a state for the holder."""
+        if not _same_kind(saved := self._state[group].get(name), holder):
+            return False
+        self._unused.remove((group, name))
+        with naming_edits(self._checkpoint):
+            holder.set_state(saved["state"])
+        return True
 
 
 class Initializing:
@@ -119,7 +118,3 @@ class Initializing:
 
 def _same_kind(saved: Entry | None, holder: object) -> bool:
     return saved is not None and saved["kind"] == kind_of(holder)
-
-
-def _unused(saved: Mapping[str, Entry], holders: Mapping[str, Holder]) -> list[str]:
-    return [name for name, entry in saved.items() if name not in holders or not _same_kind(entry, holders[name])]

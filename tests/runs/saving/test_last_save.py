@@ -1,5 +1,6 @@
 """The save of a run that was stopped or has failed, whatever state its parts are in."""
 
+import contextlib
 import shutil
 import sqlite3
 import threading
@@ -19,7 +20,8 @@ from tests.runs.test_formats import V1, stored_plan
 
 
 def opened(made, run_dir, **options):
-    return RecordedRun(made, RunOptions(run_dir=run_dir, resume=True, keep_checkpoints=1, **options))
+    options = RunOptions(run_dir=run_dir, resume=True, keep_checkpoints=1, **options)
+    return contextlib.closing(RecordedRun(made, options).open())
 
 
 def advance(recorded, updates):
