@@ -11,11 +11,11 @@ import cloudpickle
 
 from flowrl.dataflow.actors.group import start_on
 from flowrl.dataflow.actors.inline import InlineExecutor
-from flowrl.dataflow.operator import Operator, not_an_operator
-from flowrl.dataflow.plan.step import Stages, walk
+from flowrl.dataflow.failure import StageFailedError
+from flowrl.dataflow.operator import Operator
+from flowrl.dataflow.plan.step import Stages, not_an_operator, walk
 from flowrl.dataflow.plan.wiring import check_wiring, plan_resources
 from flowrl.dataflow.resource import close_resources
-from flowrl.dataflow.runner.pipeline import StageFailedError
 from flowrl.dataflow.stream import Stream
 from flowrl.dataflow.telemetry import Telemetry
 from flowrl.errors import ConfigError, FlowrlError

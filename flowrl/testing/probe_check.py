@@ -14,7 +14,7 @@ from flowrl.dataflow.runner.run import Run
 from flowrl.dataflow.stream import Stream
 from flowrl.errors import ConfigError, check_count, check_fraction, check_positive
 from flowrl.learning.learner import Learner
-from flowrl.policies.network import step
+from flowrl.policies.functions import PolicyFunctions, RecurrentState
 from flowrl.rollout.workers import RolloutWorkers
 from flowrl.testing.probes import Probe
 from flowrl.trees import Array
@@ -70,12 +70,9 @@ def _parts(plan: Stream[T]) -> tuple[type[Probe], Learner]:
 
 def _learned(learner: Learner, obs: Array) -> tuple[jax.Array, jax.Array]:
     model, weights = learner.policy.model, learner.weights()
-    outputs = step(
-        model.module(weights.params),
-        model.observe(jnp.asarray(obs), weights.scales),
-        state=model.initial_state(weights.params, len(obs)),
-        is_first=jnp.ones(len(obs), bool),
-    )
+    first = RecurrentState(model.initial_state(weights.params, len(obs)), jnp.ones(len(obs), bool))
+    functions = PolicyFunctions(model, learner.policy.exploration)
+    outputs, _ = functions.forward(weights.arrays(), jnp.asarray(obs), first if model.recurrent else None, None)
     if outputs.value is None and outputs.q is None:
         raise ConfigError("check_probe needs a network that returns Outputs(value=...) or Outputs(q=...)")
     values = outputs.q.max(axis=-1) if outputs.value is None else outputs.value

@@ -23,6 +23,7 @@ PRESETS = sorted((ROOT / "plans" / "flowrl_plans" / "presets").glob("*.yaml"))
 
 
 def wiring_lines(function):
+    function = inspect.unwrap(function)
     source = textwrap.dedent(inspect.getsource(function))
     definition = ast.parse(source).body[0]
     body = source.splitlines()[definition.body[bool(ast.get_docstring(definition))].lineno - 1 :]
