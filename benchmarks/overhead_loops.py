@@ -20,7 +20,7 @@ import cloudpickle
 
 import flowrl
 from flowrl.cli.registry import find_plan
-from flowrl.rollout.worker_base import ENV_STEPS_KEY
+from flowrl.rollout.group import ENV_STEPS_KEY
 from flowrl.runs.config.file import read_config_file
 from flowrl.runtime.wire import pack, unpack
 

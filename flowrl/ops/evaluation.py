@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
 
 from flowrl.dataflow.actors.group import Invocation, ReplacedError
 from flowrl.dataflow.context import Context
 from flowrl.dataflow.operator import Operator
-from flowrl.dataflow.plan.wiring import Site
+from flowrl.dataflow.plan.step import Site
 from flowrl.dataflow.sources import ParallelSource
 from flowrl.errors import ConfigError, check_count
+from flowrl.learning.single_trainer import as_trainer, check_trainer
+from flowrl.learning.trainer import Trainer
 from flowrl.ops.results import EVALUATIONS, Evaluation, TrainResult, evaluations_of, expect
-from flowrl.ops.trainables import Trainable, as_local_learner, send_weights
 from flowrl.rollout.episodes import Episode
-
-if TYPE_CHECKING:
-    from flowrl.rollout.workers import RolloutWorkers
+from flowrl.rollout.group import WorkerGroup
+from flowrl.trees import State
 
 
 class Evaluate(Operator[TrainResult, TrainResult]):
@@ -46,8 +45,8 @@ class Evaluate(Operator[TrainResult, TrainResult]):
 
     def __init__(
         self,
-        learner: Trainable,
-        workers: RolloutWorkers,
+        learner: Trainer,
+        workers: WorkerGroup,
         *,
         every_updates: int,
         episodes: int = 10,
@@ -55,10 +54,11 @@ class Evaluate(Operator[TrainResult, TrainResult]):
         parallel: bool = False,
         max_episode_steps: int = 100_000,
     ) -> None:
-        self.learner = as_local_learner(self, learner)
-        if getattr(workers, "policy", None) is not learner.policy:
+        check_trainer(self, learner)
+        self.learner = learner
+        if not isinstance(workers, WorkerGroup) or workers.policy is not learner.policy:
             raise ConfigError("Evaluate(learner, workers) takes RolloutWorkers that have the learner's own Policy")
-        if not greedy and (level := learner.policy.exploration.level_name) is not None:
+        if not greedy and (level := workers.level_name) is not None:
             raise ConfigError(
                 f"Evaluate(greedy=False): the policy's {level} follows the training workers, so workers "
                 "that only evaluate would not explore as those do; leave greedy on"
@@ -87,7 +87,7 @@ class Evaluate(Operator[TrainResult, TrainResult]):
         finished = self._finish() if self._open and all(call.done() for call in self._open.values()) else None
         if not self._open and self.learner.updates - self._began_at >= self.every_updates:
             self._began_at = self.learner.updates
-            send_weights(self.learner, self.workers)
+            as_trainer(self.learner).send_weights(self.workers)
             self._open = {worker: self._ask(worker) for worker in range(min(self.episodes, self.workers.count))}
             if not self.parallel:
                 finished = self._finish()
@@ -98,10 +98,10 @@ class Evaluate(Operator[TrainResult, TrainResult]):
             self._finish()
         return ()
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> State:
         return {"began_at": self._began_at}
 
-    def set_state(self, state: dict[str, Any]) -> None:
+    def set_state(self, state: State) -> None:
         self._began_at = min(state["began_at"], self.learner.updates)
 
     def _ask(self, worker: int) -> Invocation:

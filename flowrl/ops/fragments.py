@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from flowrl.batch import Batch
 from flowrl.dataflow.operator import Operator
 from flowrl.dataflow.plan.gathers import SyncGather
-from flowrl.dataflow.plan.wiring import Site
+from flowrl.dataflow.plan.step import Site
 from flowrl.dataflow.sources import ParallelSource
 from flowrl.errors import ConfigError, check_count
 from flowrl.ops.results import expect

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from flowrl.batch import Batch
-from flowrl.dataflow.plan.wiring import Site
-from flowrl.ops.fragments import ConcatBatches, FragmentSource, known_shape
+from flowrl.dataflow.plan.step import Site
+from flowrl.ops.fragments import FragmentSource
 from flowrl.ops.results import EPISODES
 from flowrl.rollout.group import WorkerGroup
 
-__all__ = ["ConcatBatches", "ParallelRollouts", "known_shape"]
+if TYPE_CHECKING:
+    from flowrl.rollout.worker import Worker
 
 
 class ParallelRollouts(FragmentSource):
@@ -39,19 +40,19 @@ class ParallelRollouts(FragmentSource):
 
             check_sizes(site)
 
-    def produce(self, actor: Any) -> Iterator[Batch]:
-        fragment, context = actor.sample(self.fragment_length), self.context
-        context.count("env_steps", fragment.env_steps)
-        context.notify(self.actors, fragment.env_steps)
-        if masked := {batch.policy for batch in fragment.batches if "action_mask" in batch}:
+    def produce(self, actor: Worker) -> Iterator[Batch]:
+        fragments, context = actor.sample(self.fragment_length), self.context
+        context.count("env_steps", fragments.env_steps)
+        context.notify(self.actors, fragments.env_steps)
+        if masked := {batch.policy for batch in fragments.batches if "action_mask" in batch}:
             context.notify(self.actors, masked)
-        for name, amount in fragment.counts.items():
+        for name, amount in fragments.counts.items():
             context.count(name, amount)
-        if fragment.episodes:
-            context.count("episodes", len(fragment.episodes))
-            context.record(EPISODES, fragment.episodes)
-        for message in fragment.messages:
+        if fragments.episodes:
+            context.count("episodes", len(fragments.episodes))
+            context.record(EPISODES, fragments.episodes)
+        for message in fragments.messages:
             context.notify(self.policy, message)
-        if (level := self.policy.exploration.level_name) is not None:
-            context.log(level, fragment.levels.mean())
-        yield from fragment.batches
+        for name, value in fragments.metrics.items():
+            context.log(name, value)
+        yield from fragments.batches

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+
+from flowrl.trees import Array
 
 
 class Episode(NamedTuple):
@@ -31,24 +32,31 @@ class Episode(NamedTuple):
     seats: tuple[tuple[str, str, float], ...] = ()
 
 
+def total_reward(agents: Sequence[tuple[float, bool]]) -> float:
+    """`Episode.total_reward` for many agents, from each one's return and whether its policy is trainable."""
+    return sum([total for total, trainable in agents if trainable] or [total for total, _ in agents], 0.0)
+
+
 class EpisodeTracker:
     """Adds up returns and lengths across fragments, with no Python work for each row."""
 
     def __init__(self, worker: int, count: int) -> None:
-        self.returns = np.zeros(count)
-        self.lengths = np.zeros(count, np.int64)
-        self.infos: list[deque[Mapping[str, Any]]] = [deque() for _ in range(count)]
+        self._returns = np.zeros(count)
+        self._lengths = np.zeros(count, np.int64)
+        self.infos: list[deque[Mapping[str, object]]] = [deque() for _ in range(count)]
         self._worker = worker
 
-    def update(
-        self, reward: NDArray[Any], ended: NDArray[np.bool_], valid: NDArray[np.bool_], dropped: NDArray[np.bool_]
-    ) -> list[Episode]:
+    def unfinished(self) -> list[Episode]:
+        so_far = enumerate(zip(self._returns.tolist(), self._lengths.tolist(), strict=True))
+        return [Episode(total, length, self._worker, env, {}) for env, (total, length) in so_far]
+
+    def update(self, reward: Array, ended: Array, valid: Array, dropped: Array) -> list[Episode]:
         """Takes a fragment, and returns the episodes that ended in it, in the order of their ends.
 
         A `dropped` row forgets the episode in progress.
         """
-        returns = self.returns + np.cumsum(reward, axis=0)
-        lengths = self.lengths + np.cumsum(valid, axis=0)
+        returns = self._returns + np.cumsum(reward, axis=0)
+        lengths = self._lengths + np.cumsum(valid, axis=0)
         counted_return, counted_length = [0.0] * len(self.infos), [0] * len(self.infos)
         episodes = []
         at = np.nonzero(ended | dropped)
@@ -59,5 +67,5 @@ class EpisodeTracker:
                 own_return, own_length = total - counted_return[env], length - counted_length[env]
                 episodes.append(Episode(own_return, own_length, self._worker, env, info))
             counted_return[env], counted_length[env] = total, length
-        self.returns, self.lengths = returns[-1] - counted_return, lengths[-1] - counted_length
+        self._returns, self._lengths = returns[-1] - counted_return, lengths[-1] - counted_length
         return episodes

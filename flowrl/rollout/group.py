@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
+from flowrl.batch import Batch
 from flowrl.dataflow.actors.group import ActorGroup
 from flowrl.dataflow.resource import Resource
+from flowrl.rollout.episodes import Episode
 from flowrl.visibility import internal, internal_attributes
 
 if TYPE_CHECKING:
@@ -17,7 +20,31 @@ ENV_PARAMS_KEY = "env_params"
 RESUMES_KEY = "resumes"
 
 
-@internal_attributes("policy", "envs_per_worker", "columns", "has_envs")
+class Fragments(NamedTuple):
+    """A worker's answer to one request.
+
+    Attributes:
+        batches: The fragments that it completed, each of one policy. With one agent, there is always one.
+        counts: What to add to the run's counters, such as `env_restarts`.
+        metrics: What to log, such as `epsilon`.
+        messages: For the normalizers on the driver.
+    """
+
+    batches: list[Batch]
+    env_steps: int
+    episodes: list[Episode]
+    counts: Mapping[str, int] = {}
+    metrics: Mapping[str, float] = {}
+    messages: Sequence[object] = ()
+
+    @property
+    def batch(self) -> Batch:
+        """The only fragment."""
+        (batch,) = self.batches
+        return batch
+
+
+@internal_attributes("policy", "envs_per_worker", "columns", "info_keys", "has_envs")
 class WorkerGroup(ActorGroup):
     """Actors that answer `sample(length)` and `evaluate(quotas, greedy, max_episode_steps)`, as a `Worker` does."""
 
@@ -29,6 +56,9 @@ class WorkerGroup(ActorGroup):
     columns: int
     """The columns of each fragment."""
 
+    info_keys: tuple[str, ...] = ()
+    """The keys of an episode's last info that reports summarize."""
+
     has_envs = False
     """Whether they step real envs, which take memory. Fakes do not."""
 
@@ -36,6 +66,24 @@ class WorkerGroup(ActorGroup):
     @internal
     def spaces(self) -> Spaces | None:
         """The spaces of the one policy that acts. None with many agents, and for fakes."""
+        return None
+
+    @property
+    @internal
+    def policy_names(self) -> Collection[str]:
+        """The policies that can act."""
+        return {self.policy.name}
+
+    @property
+    @internal
+    def recurrent(self) -> bool:
+        """Whether any of their networks has memory."""
+        return False
+
+    @property
+    @internal
+    def level_name(self) -> str | None:
+        """What their exploration levels are called, if they have any."""
         return None
 
     @property

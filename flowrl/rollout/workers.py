@@ -5,17 +5,16 @@ from __future__ import annotations
 import copy
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Collection, Sequence
+from typing import Literal
 
-import gymnasium as gym
 import numpy as np
 
 from flowrl.dataflow.actors.executor import Executor
 from flowrl.dataflow.actors.placement import Placement
 from flowrl.envs.factory import EnvLike, Spaces, as_factory
 from flowrl.envs.remote.actors import RemoteEnvs
-from flowrl.envs.spaces import LEAF_KINDS, leaf_spaces
+from flowrl.envs.spaces import LEAF_KINDS, Space, leaf_spaces
 from flowrl.errors import ConfigError, check_count
 from flowrl.limits import (
     ACTOR_BYTES,
@@ -30,13 +29,14 @@ from flowrl.limits import (
 from flowrl.policies.backend import WORKER_ENV_VARS
 from flowrl.policies.policy import Policy
 from flowrl.policies.roster import Match, Policies
-from flowrl.rollout.game_worker import GameWorker
-from flowrl.rollout.group import WorkerGroup
-from flowrl.rollout.worker import RolloutWorker
-from flowrl.rollout.worker_base import ENV_PARAMS_KEY, ENV_STEPS_KEY, RESUMES_KEY, WorkerSpec
+from flowrl.rollout.context import WorkerSpec
+from flowrl.rollout.group import ENV_PARAMS_KEY, ENV_STEPS_KEY, RESUMES_KEY, WorkerGroup
+from flowrl.rollout.samplers.built_in import built_in_sampler
+from flowrl.rollout.worker import SamplerFactory, Worker
 from flowrl.runtime.executor import as_executor
 from flowrl.runtime.locality import on_this_machine
-from flowrl.visibility import internal_attributes
+from flowrl.trees import State
+from flowrl.visibility import internal, internal_attributes
 
 
 @internal_attributes("masked_policies")
@@ -69,6 +69,7 @@ class RolloutWorkers(WorkerGroup):
 
     policy: Policy | Policies
     has_envs = True
+    _on_driver = False  # A handle has none of the instance's attributes.
 
     masked_policies: set[str]
     """The policies that got masks from infos. Their exported files need one."""
@@ -129,15 +130,24 @@ class RolloutWorkers(WorkerGroup):
         self.remote_envs = remote_envs
         self.on_env_error = on_env_error
         self.env_steps = 0
-        self.env_params: dict[str, Any] = {}
-        self._first_env_params: dict[str, Any] = {}
+        self.env_params: dict[str, object] = {}
+        self._first_env_params: dict[str, object] = {}
         self._env_executor = self._own_env_executor = as_executor(executor)
         self._resumes = 0
+        self._on_driver = True
         self.masked_policies = set()
 
     @property
-    def _masked(self) -> set[str]:
-        return self.masked_policies
+    def policy_names(self) -> Collection[str]:
+        return self.policy.roster.names if isinstance(self.policy, Policies) else {self.policy.name}
+
+    @property
+    def recurrent(self) -> bool:
+        return any(kind.model.recurrent for kind in _kinds(self.policy))
+
+    @property
+    def level_name(self) -> str | None:
+        return self.policy.exploration.level_name
 
     @property
     def spaces(self) -> Spaces | None:
@@ -147,13 +157,13 @@ class RolloutWorkers(WorkerGroup):
     def remote_envs_in_processes(self) -> RemoteEnvs | None:
         return None if self._own_env_executor.inline else self.remote_envs
 
-    def set_env_params(self, **params: Any) -> None:
+    def set_env_params(self, **params: object) -> None:
         """Sets attributes of every env, from each worker's next request on, as a curriculum needs.
 
         The envs must already have them. Replacement workers and resumed runs get them too. What is set
         while no run is going holds from the start of every later one.
         """
-        if not hasattr(self, "env_params"):
+        if not self._on_driver:
             raise ConfigError(f"{self.name}: call set_env_params on the driver, from a stage after the gather")
         params = copy.deepcopy(params)
         self.env_params = {**self.env_params, **params}
@@ -214,7 +224,12 @@ class RolloutWorkers(WorkerGroup):
         if isinstance(self.policy, Policies):
             self.policy.publish(self)
 
-    def factory(self) -> Callable[[int, int], Any]:
+    @internal
+    def sampler_factory(self) -> SamplerFactory:
+        """What each worker makes its sampler with. It is sent there."""
+        return built_in_sampler
+
+    def factory(self) -> Callable[[int, int], Worker]:
         spec = WorkerSpec(
             group=self.name,
             env=self.env,
@@ -231,21 +246,21 @@ class RolloutWorkers(WorkerGroup):
             restart_on_error=self.on_env_error == "restart",
             max_restarts=self.max_restarts,
         )
-        return functools.partial(GameWorker if isinstance(self.policy, Policies) else RolloutWorker, spec)
+        return functools.partial(Worker, spec, self.sampler_factory())
 
     def receive(self, message: int | set[str]) -> None:
         if isinstance(message, set):
             self.masked_policies |= message
             return
         self.env_steps += message
-        if self.policy.exploration.level_name is not None:
+        if self.level_name is not None:
             self.publish(ENV_STEPS_KEY, self.env_steps)
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> State:
         state = {"env_steps": self.env_steps, "env_params": self.env_params, "resumes": self._resumes}
         return state | {"masked": sorted(self.masked_policies)}
 
-    def set_state(self, state: dict[str, Any]) -> None:
+    def set_state(self, state: State) -> None:
         self.env_steps, self.masked_policies = 0, set(state.get("masked", ()))
         self.receive(state["env_steps"])
         self.set_env_params(**state["env_params"])
@@ -255,11 +270,14 @@ class RolloutWorkers(WorkerGroup):
 
 def row_bytes(workers: RolloutWorkers) -> int:
     """The least that a row of the workers' fragments takes: an observation, an action, a reward and three flags."""
-    policies = workers.policy.kinds.values() if isinstance(workers.policy, Policies) else [workers.policy]
-    return min((_least_bytes(policy.spaces.observation_space) for policy in policies), default=0) + 4 + 4 + 3
+    return min((_least_bytes(kind.spaces.observation_space) for kind in _kinds(workers.policy)), default=0) + 4 + 4 + 3
 
 
-def _least_bytes(space: gym.Space[Any]) -> int:
+def _kinds(policy: Policy | Policies) -> Collection[Policy]:
+    return policy.kinds.values() if isinstance(policy, Policies) else [policy]
+
+
+def _least_bytes(space: Space) -> int:
     """Batches may hold 64-bit numbers in 32 bits. Spaces of other kinds are refused elsewhere, by name."""
     leaves = [leaf for _, leaf in leaf_spaces(space) if isinstance(leaf, LEAF_KINDS)]
     return sum(math.prod(leaf.shape or ()) * min(4, np.dtype(leaf.dtype).itemsize) for leaf in leaves)

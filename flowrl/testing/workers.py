@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from flowrl.batch import DEFAULT_POLICY, Batch
+from flowrl.batch import DEFAULT_POLICY
 from flowrl.dataflow.actors.executor import Executor
+from flowrl.dataflow.resource import Payload
 from flowrl.errors import ConfigError, check_count
 from flowrl.policies.weights import Weights
 from flowrl.rollout.episodes import Episode
-from flowrl.rollout.group import WorkerGroup
+from flowrl.rollout.group import ENV_PARAMS_KEY, Fragments, WorkerGroup
 from flowrl.runtime.executor import as_executor
 from flowrl.testing.batches import CountingEnvs
 from flowrl.testing.learner import FakePolicy
+from flowrl.trees import State
 
 
 class FakeWorkers(WorkerGroup):
@@ -66,12 +67,12 @@ class FakeWorkers(WorkerGroup):
         self.envs_per_worker = self.columns = check_count(name, "envs_per_worker", envs_per_worker)
         self.episode_length = check_count(name, "episode_length", episode_length)
         self.env_steps = 0
-        self.env_params: dict[str, Any] = {}
+        self.env_params: dict[str, object] = {}
 
-    def set_env_params(self, **params: Any) -> None:
+    def set_env_params(self, **params: object) -> None:
         """Sends values to the workers, whose episodes then carry them in their `info`."""
         self.env_params = {**self.env_params, **params}
-        self.publish("env_params", self.env_params)
+        self.publish(ENV_PARAMS_KEY, self.env_params)
 
     def start(self) -> None:
         self.env_steps, self.env_params = 0, {}
@@ -83,20 +84,12 @@ class FakeWorkers(WorkerGroup):
     def receive(self, message: int) -> None:
         self.env_steps += message
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> State:
         return {"env_steps": self.env_steps, "env_params": self.env_params}
 
-    def set_state(self, state: dict[str, Any]) -> None:
+    def set_state(self, state: State) -> None:
         self.env_steps = state["env_steps"]
         self.set_env_params(**state["env_params"])
-
-
-class _Fragment(NamedTuple):
-    batches: list[Batch]
-    env_steps: int
-    episodes: list[Episode]
-    counts: dict[str, int]
-    messages: tuple[()] = ()
 
 
 class _FakeWorker:
@@ -106,10 +99,10 @@ class _FakeWorker:
         )
         self._weights_key = policy.weights_key
         self._version = 0
-        self._params: dict[str, Any] = {}
+        self._params: dict[str, object] = {}
 
-    def receive(self, key: str, value: Any) -> None:
-        if key == "env_params":
+    def receive(self, key: str, value: Payload) -> None:
+        if key == ENV_PARAMS_KEY:
             self._params = value
         elif key == self._weights_key:
             if not isinstance(value, Weights):
@@ -120,10 +113,10 @@ class _FakeWorker:
                 raise AssertionError(f"it has the weights of update {self._version}, and was sent {value.version}")
             self._version = value.version
 
-    def sample(self, length: int) -> _Fragment:
+    def sample(self, length: int) -> Fragments:
         batch = self._envs.sample(length, self._version)
         ended = np.nonzero(batch.terminated | batch.truncated)[1].tolist()
-        return _Fragment([batch], batch.env_steps, [self._episode(env) for env in ended], counts={})
+        return Fragments([batch], batch.env_steps, [self._episode(env) for env in ended])
 
     def evaluate(self, quotas: list[int], greedy: bool, max_episode_steps: int) -> list[Episode]:
         return [self._episode(env) for env, quota in enumerate(quotas) for _ in range(quota)]

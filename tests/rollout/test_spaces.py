@@ -91,7 +91,7 @@ def test_sampled_actions_cover_a_space_that_starts_below_zero_and_stay_in_it():
 
 def test_each_box_has_moments_of_its_own():
     with greedy_workers(Nested, Scripted, normalize_obs=True) as workers:
-        moments = sample(workers, length=3)[0].moments
+        (moments,) = sample(workers, length=3)[0].messages
     assert moments.keys() == {"obs/grid", "obs/pair/0"}
     assert moments["obs/pair/0"].samples == 6
     np.testing.assert_allclose(moments["obs/pair/0"].mean, [1, -1])

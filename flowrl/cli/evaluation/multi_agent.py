@@ -16,9 +16,9 @@ import numpy as np
 from flowrl.cli.evaluation.env import check_finite
 from flowrl.dataflow.context import derive_seed
 from flowrl.envs.factory import EnvFactory
-from flowrl.envs.masks import MASK_KEY
 from flowrl.envs.multi_agent import Agent, AgentStep, allowed_actions
-from flowrl.envs.remote.multi_agent_host import LocalMultiAgentEnvs, MultiAgentEnvHost
+from flowrl.envs.remote.hosted import LocalEnvs
+from flowrl.envs.remote.multi_agent_host import MultiAgentEnvHost, Turn
 from flowrl.errors import ConfigError
 from flowrl.policies.roster import Roster, match_by_name, random_script
 from flowrl.rollout.episodes import Episode
@@ -70,10 +70,10 @@ def play_games(
             f"choose with --policy and --opponent among {', '.join([*saved, RANDOM])}"
         )
 
-    def host(index: int) -> MultiAgentEnvHost:
+    def host(index: int, restart: int) -> MultiAgentEnvHost:
         return MultiAgentEnvHost(factory, given.info_keys, "eval", 0, index, 0)
 
-    with contextlib.closing(LocalMultiAgentEnvs(host, 1, None)) as games:
+    with LocalEnvs("eval", host, 1, None) as games:
         games.set_params(params)
         table = _Table(games, factory, player, _trainable(checkpoint), rng, given, film)
         return [table.play(number, functools.partial(seating, number)) for number in range(given.episodes)]
@@ -101,7 +101,7 @@ def _trainable(checkpoint: Checkpoint) -> set[str]:
 
 @dataclasses.dataclass
 class _Table:
-    _games: LocalMultiAgentEnvs
+    _games: LocalEnvs[Turn]
     _factory: EnvFactory
     _player: Callable[[str, Agent], ExportedPolicy | None]
     _trainable: set[str]
@@ -124,7 +124,7 @@ class _Table:
                 check_finite(self._factory.label, "reward", sight.reward)
                 returns[sight.agent] = returns.get(sight.agent, 0.0) + sight.reward
                 if sight.terminated or sight.truncated:
-                    info |= {key: value for key, value in sight.info.items() if key != MASK_KEY}
+                    info |= turn.info
                 else:
                     check_finite(self._factory.label, "obs", sight.obs)
                     actions[sight.agent] = self._act(policy, sight)

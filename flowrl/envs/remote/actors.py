@@ -8,16 +8,16 @@ import math
 import queue
 import random
 import time
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, cast
+from collections.abc import Mapping
+from typing import NamedTuple, cast
 
 from flowrl.dataflow.actors.executor import Call, Executor
 from flowrl.dataflow.actors.group import ActorGroup, Member, unwrap
 from flowrl.dataflow.actors.inline import InlineActor, InlineExecutor
 from flowrl.dataflow.actors.placement import Placement
 from flowrl.dataflow.resource import Resource
-from flowrl.envs.factory import EnvFactory
-from flowrl.envs.remote.host import EnvFailed, EnvReply
+from flowrl.envs.remote.host import PARAMS_KEY, EnvFailed, Reply
+from flowrl.envs.remote.hosted import HostedEnvs, MakeHost
 from flowrl.envs.restarts import EnvRestarts
 from flowrl.errors import ActorLostError, ConfigError, check_count, check_positive
 from flowrl.trees import Tree
@@ -61,29 +61,23 @@ class RemoteEnvs:
             )
 
 
-class _Flight(NamedTuple):
+class _OpenCall(NamedTuple):
     member: Member
     call: Call
     submitted_at: float
 
 
-class EnvActors(ActorGroup):
-    """One worker's remote envs. Each has at most one call in flight, and `collect` hands over the replies.
-
-    An env that is lost, hangs or may be restarted after an error answers with a new episode's first observation.
-    """
+class EnvActors(ActorGroup, HostedEnvs[Reply]):
+    """One worker's remote envs. It restarts those that are lost or hang, and may restart those that raise."""
 
     def __init__(
         self,
         name: str,
-        env: EnvFactory,
+        make: MakeHost[Reply],
         settings: RemoteEnvs,
         *,
-        host: Callable[..., Any],
-        worker: int,
         count: int,
         executor: Executor,
-        info_keys: tuple[str, ...],
         seed: int,
         env_restarts: EnvRestarts,
         restart_on_error: bool,
@@ -100,46 +94,41 @@ class EnvActors(ActorGroup):
             timeout_s=settings.timeout_s,
             max_restarts=max_restarts,
         )
-        self._env = env.singly()
-        self._host = host
-        self._worker = worker
-        self._info_keys = info_keys
+        self._make = make
         self._min_batch = settings.min_batch if settings.asynchronous else count
         self._wait_s = settings.wait_s if settings.asynchronous else math.inf
         self._env_restarts = env_restarts
-        self._restart_on_error = restart_on_error
+        self._restarts_after_errors = env_restarts if restart_on_error else None
         self._order = random.Random(seed)
-        self._flights: dict[int, _Flight] = {}
-        self._landed: queue.SimpleQueue[tuple[int, _Flight]] = queue.SimpleQueue()
+        self._open: dict[int, _OpenCall] = {}
+        self._answered: queue.SimpleQueue[tuple[int, _OpenCall]] = queue.SimpleQueue()
         self._owed_resets: dict[int, int] = {}
         self._steps = [0] * count
         self._watched_at = 0.0
 
-    def factory(self) -> Callable[[int, int], Any]:
-        return functools.partial(self._host, self._env, self._info_keys, self.name, self._worker)
+    def factory(self) -> MakeHost[Reply]:
+        return self._make
 
-    def set_params(self, params: Mapping[str, Any]) -> None:
-        """Sets attributes of the envs, with each one's next call."""
-        self.publish("env_params", params)
+    def set_params(self, params: Mapping[str, object]) -> None:
+        self.publish(PARAMS_KEY, params)
 
     def reset(self, seed: int) -> None:
-        """Makes every env's next reply a new episode's first. What is in flight is dropped when it lands."""
+        """What is in flight is dropped when it arrives."""
         for index in range(self.count):
-            if index in self._flights:
+            if index in self._open:
                 self._owed_resets[index] = seed + index
             else:
                 self._submit(index, "reset", seed + index)
 
     def step(self, index: int, action: Tree) -> None:
-        """Starts a step of an env that has nothing in flight, with a batch of one action."""
         self._steps[index] += 1
         self._submit(index, "step", action)
 
-    def collect(self) -> dict[int, EnvReply]:
-        """Waits for a minimum batch, or for the wait time from the first reply. Returns all that are there."""
-        replies: dict[int, EnvReply] = {}
-        wanted, deadline = min(self._min_batch, len(self._flights)), math.inf
-        while self._flights:
+    def collect(self) -> dict[int, Reply]:
+        """Waits for a minimum batch, or for the wait time from the first reply."""
+        replies: dict[int, Reply] = {}
+        wanted, deadline = min(self._min_batch, len(self._open)), math.inf
+        while self._open:
             index = self._next(deadline if len(replies) < wanted else -math.inf)
             if index is None:
                 break
@@ -148,52 +137,50 @@ class EnvActors(ActorGroup):
                 deadline = min(deadline, time.monotonic() + self._wait_s)
         return replies
 
-    def _submit(self, index: int, method: str, argument: Any) -> None:
+    def _submit(self, index: int, method: str, argument: object) -> None:
         member = self.members[index]
-        call = member.ref.call("invoke", method, (argument,), self._lacking(member))
-        self._flights[index] = flight = _Flight(member, call, time.monotonic())
+        call = self.invoke(member, method, (argument,))
+        self._open[index] = open_call = _OpenCall(member, call, time.monotonic())
         if not self.executor.inline:
-            call.on_done(functools.partial(self._landed.put, (index, flight)))
+            call.on_done(functools.partial(self._answered.put, (index, open_call)))
 
     def _next(self, deadline: float) -> int | None:
         """An env whose call is done or overdue, or None if there is none by the deadline."""
         if isinstance(self.executor, InlineExecutor):  # No clock takes part, so that a seed repeats the order.
             if deadline == -math.inf:
                 return None
-            waiting = [cast(InlineActor, flight.member.ref) for flight in self._flights.values()]
-            return list(self._flights)[self.executor.choose(waiting, self._order, idle=True) or 0]
+            waiting = [cast(InlineActor, open_call.member.ref) for open_call in self._open.values()]
+            return list(self._open)[self.executor.choose(waiting, self._order, idle=True) or 0]
         while True:
             now = time.monotonic()
             if now - self._watched_at > WATCH_EVERY_S:
-                for index, flight in self._flights.items():
-                    if flight.member.overdue(flight.submitted_at, self.timeout_s):
+                for index, open_call in self._open.items():
+                    if open_call.member.overdue(open_call.submitted_at, self.timeout_s):
                         return index
                 self._watched_at = now
             try:
-                index, flight = self._landed.get(timeout=max(0.0, min(deadline - now, WATCH_EVERY_S)))
+                index, open_call = self._answered.get(timeout=max(0.0, min(deadline - now, WATCH_EVERY_S)))
             except queue.Empty:
                 if deadline - now <= WATCH_EVERY_S:
                     return None
             else:
-                if self._flights.get(index) is flight:  # Else it was settled as overdue.
+                if self._open.get(index) is open_call:  # Else it was settled as overdue.
                     return index
 
-    def _settle(self, index: int) -> EnvReply | None:
+    def _settle(self, index: int) -> Reply | None:
         """The env's reply, or None if it has been asked to reset instead."""
-        member, call, _ = self._flights.pop(index)
+        member, call, _ = self._open.pop(index)
         seed = self._owed_resets.pop(index, None)
         try:
             if not call.done():
                 raise ActorLostError(f"{member.label} did not answer in time (timeout_s={self.timeout_s})")
-            reply: EnvReply | EnvFailed = unwrap(call.result())
+            reply: Reply | EnvFailed = unwrap(call.result())
         except ActorLostError as lost:
             self.replace(index, member.restart, str(lost))
             seed = self._env_restarts.next_seed()
         else:
             if isinstance(reply, EnvFailed):
-                if not self._restart_on_error:
-                    raise reply.failure.to_error()
-                seed = self._env_restarts.after_error(f"env {index}", self._steps[index], reply.failure.to_error())
+                seed = reply.restart_seed(self._restarts_after_errors, index, self._steps[index])
             elif seed is None:
                 if not reply.is_first:  # An env that resets, and then dies at every step, is still fruitless.
                     member.fruitless = 0

@@ -5,19 +5,27 @@ from __future__ import annotations
 import abc
 import contextlib
 from collections.abc import Mapping
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from flowrl.dataflow.failure import Failure
 from flowrl.envs.factory import EnvFactory
-from flowrl.envs.layout import Array
+from flowrl.envs.interfaces import Info
 from flowrl.envs.multi_agent import MultiAgentEnv
+from flowrl.envs.restarts import EnvRestarts
 from flowrl.envs.vector import VectorEnv
-from flowrl.trees import Tree, map_leaves
+from flowrl.trees import Array, Tree, map_leaves
 
 Env = TypeVar("Env", bound=VectorEnv | MultiAgentEnv)
-Reply = TypeVar("Reply")
+Reply = TypeVar("Reply", bound="_Reply")
+
+PARAMS_KEY = "env_params"
+
+
+class _Reply(Protocol):
+    @property
+    def is_first(self) -> bool: ...
 
 
 class EnvReply(NamedTuple):
@@ -36,7 +44,7 @@ class EnvReply(NamedTuple):
     reward: float = 0.0
     terminated: bool = False
     truncated: bool = False
-    info: Mapping[str, Any] | None = None
+    info: Info | None = None
 
 
 class EnvFailed(NamedTuple):
@@ -44,8 +52,14 @@ class EnvFailed(NamedTuple):
 
     failure: Failure
 
+    def restart_seed(self, restarts: EnvRestarts | None, index: int, step: int) -> int:
+        """The seed for that reset. Raises the env's error if `restarts` is None or used up."""
+        if restarts is None:
+            raise self.failure.to_error()
+        return restarts.after_error(f"env {index}", step, self.failure.to_error())
 
-class Hosted(abc.ABC, Generic[Env, Reply]):
+
+class Host(abc.ABC, Generic[Env, Reply]):
     """Holds one env for a worker: keeps its params, and after an error closes it and makes it again.
 
     The step after an episode's end ignores its action, and begins the next episode.
@@ -58,18 +72,18 @@ class Hosted(abc.ABC, Generic[Env, Reply]):
         self._info_keys = info_keys
         self._label = f"{group}[{index}]"
         self._notices = factory.notices(worker, index)
-        self._params: Mapping[str, Any] = {}
+        self._params: Mapping[str, object] = {}
         self._ended = False
         # A replacement's env is made by its first reset, where an error can be survived.
         self._env: Env | None = None if restart else self._make()
 
-    def receive(self, key: str, params: Mapping[str, Any]) -> None:
+    def receive(self, key: str, params: Mapping[str, object]) -> None:
         """Takes env params, which are all that is published to an env."""
         self._params = params
         if self._env is not None:
             self._set_params(self._env)
 
-    def reset(self, seed: int | None) -> Reply | EnvFailed:
+    def reset(self, seed: int) -> Reply | EnvFailed:
         try:
             if self._env is None:
                 self._env = self._make()
@@ -78,7 +92,7 @@ class Hosted(abc.ABC, Generic[Env, Reply]):
         except Exception as error:
             return self._failed(error, "reset()")
 
-    def step(self, action: Any) -> Reply | EnvFailed:
+    def step(self, action: Tree) -> Reply | EnvFailed:
         assert self._env is not None
         doing = "reset()" if self._ended else "step()"
         try:
@@ -95,10 +109,10 @@ class Hosted(abc.ABC, Generic[Env, Reply]):
     def _make(self) -> Env: ...
 
     @abc.abstractmethod
-    def _reset(self, env: Env, seed: Any) -> Reply: ...
+    def _reset(self, env: Env, seed: int) -> Reply: ...
 
     @abc.abstractmethod
-    def _step(self, env: Env, action: Any) -> Reply: ...
+    def _step(self, env: Env, action: Tree) -> Reply: ...
 
     def _set_params(self, env: Env) -> None:
         for name, value in self._params.items():
@@ -110,7 +124,7 @@ class Hosted(abc.ABC, Generic[Env, Reply]):
         return EnvFailed(Failure.of(error, doing, self._label))
 
 
-class EnvHost(Hosted[VectorEnv, EnvReply]):
+class EnvHost(Host[VectorEnv, EnvReply]):
     """An env with a single agent. Its `step` takes a batch of one action."""
 
     def _make(self) -> VectorEnv:

@@ -1,27 +1,28 @@
-"""Agents in running episodes, and one compiled call for all those that a policy has to act for."""
+"""Agents in running episodes, and one call for all those that a policy has to act for."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import gymnasium as gym
 import jax
 import numpy as np
 
-from flowrl.envs.factory import EnvFactory
-from flowrl.envs.layout import Array, Layout, check_form, take_rows
-from flowrl.envs.masks import Choices, check_mask_size, flatten_mask
-from flowrl.envs.multi_agent import STATE_KEY, Agent, AgentStep
+from flowrl.envs.interfaces import Agent
+from flowrl.envs.layout import Layout, take_rows
+from flowrl.envs.masks import Choices, InfoMasks
+from flowrl.envs.multi_agent import STATE_KEY, AgentStep
 from flowrl.envs.previous import ACTION_KEY, OBS_KEY, REWARD_KEY, Previous
+from flowrl.envs.spaces import check_form
 from flowrl.errors import NonFiniteError
-from flowrl.policies.policy import Policy
+from flowrl.policies.inference.runner import LoadedWeights
 from flowrl.policies.roster import Listing
-from flowrl.rollout.acting import Actor
+from flowrl.rollout.context import WorkerContext
+from flowrl.rollout.policy_cache import PolicyCache
 from flowrl.rollout.samplers.columns import Chosen, Column, Seen
-from flowrl.rollout.samplers.policy_cache import Loaded
-from flowrl.trees import map_leaves, named_leaves
+from flowrl.rollout.samplers.finite import non_finite
+from flowrl.trees import Array, Tree, map_leaves
 
 
 @dataclasses.dataclass(slots=True)
@@ -31,113 +32,95 @@ class AgentState:
     Attributes:
         seen: What it saw last, in the form that its policy takes.
         chosen: What the policy made of that, once it has acted.
-        lane: Where its turns are recorded, if they are.
+        state: Its policy's recurrent state.
+        column: Where its turns are recorded, if they are.
     """
 
     env: int
-    agent: Agent
+    name: Agent
     policy: str
     listing: Listing
     total_reward: float = 0.0
-    discounted: float = 0.0
     seen: Seen | None = None
     chosen: Chosen | None = None
-    state: Any = None
-    previous_action: Any = None
-    lane: Column | None = None
+    state: Tree = None
+    previous_action: Array | None = None
+    column: Column | None = None
 
     def __str__(self) -> str:
-        return f"agent {self.agent!r} of env {self.env}"
+        return f"agent {self.name!r} of env {self.env}"
 
 
 class KindActor:
-    """Acts for any policy of one kind, with one compiled function, on `rows` agents at a time."""
+    """Turns agents' steps into the rows of one kind's runner, and its answers into their actions."""
 
-    def __init__(self, kind: Policy, env: EnvFactory, rows: int, seed: int) -> None:
-        self.kind = kind
-        self.actor = Actor(kind, rows, seed)
-        self.levels = np.zeros(rows, np.float32)
-        self._rows = rows
-        self._layout = Layout(kind.spaces.observation_space)
-        self._choices = Choices(*kind.spaces)
-        self._previous = Previous(gym.spaces.Dict(), kind.spaces.action_space) if env.observe_previous else None
-        self._with_state = env.global_state
+    def __init__(self, context: WorkerContext, policies: PolicyCache, kind: str) -> None:
+        self._worker, self._policies, self._kind = context.index, policies, kind
+        self._runner, self._rows, env = policies.runners[kind], policies.rows, context.spec.env
+        self._space, actions = policies.kinds[kind].spaces
+        self.layout = Layout(self._space)
+        self._choices, self._masks = Choices(self._space, actions), InfoMasks(actions, 1)
+        self._previous = Previous(gym.spaces.Dict(), actions) if env.observe_previous else None
+        self._with_env_state = env.global_state
         self._masked: bool | None = None
-        self._blank_state = self.actor.blank_state()
-        self.actor.warm_up(self._layout.view(self._layout.zeros(rows)))
 
-    def see(self, seat: AgentState, sight: AgentStep, state: Any) -> Seen:
-        """A copy of a sight, as the policy takes it."""
-        obs, is_first = sight.obs, seat.seen is None
-        if self._with_state or self._previous is not None:
+    def warm_up(self) -> None:
+        self._runner.warm_up(self.layout.view(self.layout.zeros(self._rows)))
+
+    def see(self, agent: AgentState, step: AgentStep, env_state: Tree) -> Seen:
+        """A copy of what an agent sees, as its policy takes it."""
+        obs, is_first, ended = step.obs, agent.seen is None, step.terminated or step.truncated
+        if self._with_env_state or self._previous is not None:
             obs = dict(obs) if isinstance(obs, Mapping) else {OBS_KEY: obs}
-            obs |= {STATE_KEY: state} if self._with_state else {}
+            obs |= {STATE_KEY: env_state} if self._with_env_state else {}
             if self._previous is not None:
-                obs[ACTION_KEY] = np.zeros(self._previous.size) if is_first else seat.previous_action
-                obs[REWARD_KEY] = [0.0 if is_first else sight.reward]
+                obs[ACTION_KEY] = np.zeros(self._previous.size) if is_first else agent.previous_action
+                obs[REWARD_KEY] = [0.0 if is_first else step.reward]
         if is_first:
-            check_form(self.kind.spaces.observation_space, obs, f"the policy {seat.policy!r} does not fit {seat}")
-        packed = self._layout.pack(obs)
-        if sight.truncated and not sight.terminated:  # Nothing acts on it, but its value is learned from.
-            _check_finite([seat], self._layout.view(packed[None]), "")
-        return Seen(packed, self._mask(seat, sight), is_first)
+            check_form(self._space, obs, f"the policy {agent.policy!r} does not fit {agent}")
+        packed, mask = self.layout.pack(obs), step.mask
+        if ended and not step.terminated:  # Nothing acts on it, but its value is learned from.
+            _check_finite([agent], self.layout.view(packed[None]), "")
+        if self._masked is None:
+            self._masked = mask is not None
+        if not ended and self._masked != (mask is not None):
+            raise ValueError(f"the info of {agent} must have an action_mask with every observation, or with none")
+        return Seen(packed, self._masks.parse(mask, final=ended) if self._masked else None, is_first)
 
-    def act(self, loaded: Loaded, seats: Sequence[AgentState], *, greedy: bool, worker: int) -> list[Any]:
-        """The env's own action for each seat, which also keeps what was chosen."""
-        actions: list[Any] = []
-        for start in range(0, len(seats), self._rows):
-            actions += self._act(loaded, seats[start : start + self._rows], greedy, worker)
-        return actions
+    def act(self, agents: Sequence[AgentState], greedy: bool) -> list[Tree]:
+        """The env's own action for each of one policy's agents. They keep what was chosen."""
+        weights, rows = self._policies.load(agents[0].policy, agents[0].listing).loaded, self._rows
+        calls = (self._act(weights, agents[start : start + rows], greedy) for start in range(0, len(agents), rows))
+        return [action for actions in calls for action in actions]
 
-    def _act(self, loaded: Loaded, seats: Sequence[AgentState], greedy: bool, worker: int) -> list[Any]:
-        padded = [*seats, *[seats[0]] * (self._rows - len(seats))]  # One shape, so that it compiles once.
-        observations, masks, is_first = zip(*[seat.seen or () for seat in padded], strict=True)
-        obs = self._layout.view(np.array(list(observations)))
-        mask = np.array(masks) if self._masked else None
-        self._check(padded, obs, mask, worker)
-        state = self._blank_state
-        if state is not None:
-            state = map_leaves(lambda *rows: np.array(rows), *[state if s.state is None else s.state for s in padded])
-        levels = self.levels[[seat.env for seat in padded]]
-        fields, state = self.actor.call(
-            (loaded.params, loaded.scales, levels), obs, mask, state, np.array(is_first), greedy=greedy
-        )
-        leaves, structure = jax.tree.flatten(fields)
-        actions = self.actor.decode(fields["action"])
-        encoded = None if self._previous is None else self._previous.encode(actions)
-        state = None if state is None else jax.tree.map(np.asarray, state)
-        for row, seat in enumerate(seats):
-            seat.chosen = Chosen(leaves, structure, row, loaded.version)
-            seat.state = None if state is None else take_rows(state, row)
-            seat.previous_action = None if encoded is None else encoded[row]
-        return [take_rows(actions, row) for row in range(len(seats))]
-
-    def _mask(self, seat: AgentState, sight: AgentStep) -> Array | None:
-        given, ended = sight.mask, sight.terminated or sight.truncated
-        self._masked = given is not None if self._masked is None else self._masked
-        if ended and (given is None or not self._masked):
-            return np.ones(sum(self._choices.sizes), bool) if self._masked else None
-        if self._masked != (given is not None):
-            raise ValueError(f"the info of {seat} must have an action_mask with every observation, or with none")
-        if given is None:
-            return None
-        mask = flatten_mask(given)
-        if len(mask) != sum(self._choices.sizes):
-            check_mask_size(len(mask), self.kind.spaces.action_space)
-        return mask
-
-    def _check(self, seats: Sequence[AgentState], obs: Any, mask: Array | None, worker: int) -> None:
-        _check_finite(seats, obs, f" of worker {worker}")
-        allowed = self._choices.allowed(obs, mask, len(seats))
+    def _act(self, weights: LoadedWeights, agents: Sequence[AgentState], greedy: bool) -> list[Tree]:
+        padded = [*agents, *[agents[0]] * (self._rows - len(agents))]  # One shape, so that it compiles once.
+        observations, masks, is_first = zip(*[agent.seen or () for agent in padded], strict=True)
+        obs, mask = self.layout.view(np.array(list(observations))), np.array(masks) if self._masked else None
+        _check_finite(padded, obs, f" of worker {self._worker}")
+        allowed = self._choices.allowed(obs, mask, self._rows)
         if allowed is not None and (stuck := self._choices.stuck(allowed)).any():
             raise ValueError(
-                f"the action_mask of {seats[int(stuck.argmax())]} of worker {worker} allows no action; "
+                f"the action_mask of {padded[int(stuck.argmax())]} of worker {self._worker} allows no action; "
                 "allow at least one option of each choice, or end the agent there"
             )
+        if (state := self._runner.blank_state) is not None:
+            state = map_leaves(lambda *rows: np.array(rows), *[state if a.state is None else a.state for a in padded])
+        levels = self._policies.levels[self._kind][[agent.env for agent in padded]]
+        fields, state = self._runner.act(
+            weights, obs, levels=levels, greedy=greedy, mask=mask, state=state, is_first=np.array(is_first)
+        )
+        leaves, structure = jax.tree.flatten(fields)
+        actions = self._runner.decode(fields["action"])
+        encoded = None if self._previous is None else self._previous.encode(actions)
+        state = None if state is None else jax.tree.map(np.asarray, state)
+        for row, agent in enumerate(agents):
+            agent.chosen = Chosen(leaves, structure, row, weights.version)
+            agent.state = None if state is None else take_rows(state, row)
+            agent.previous_action = None if encoded is None else encoded[row]
+        return [take_rows(actions, row) for row in range(len(agents))]
 
 
-def _check_finite(seats: Sequence[AgentState], obs: Any, place: str) -> None:
-    for name, leaf in named_leaves(obs, "obs"):
-        if leaf.dtype.kind == "f" and not (finite := np.isfinite(leaf)).all():
-            seat = seats[np.argwhere(~finite)[0][0]]
-            raise NonFiniteError(f"{seat}{place} got {leaf[~finite][0]} in {name!r}")
+def _check_finite(agents: Sequence[AgentState], obs: Tree, place: str) -> None:
+    for name, (row, *_), value in non_finite(obs, "obs"):
+        raise NonFiniteError(f"{agents[row]}{place} got {value} in {name!r}")

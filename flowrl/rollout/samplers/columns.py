@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 from collections import deque
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from flowrl.batch import Batch, Origin
-from flowrl.envs.layout import Array, Layout
+from flowrl.envs.layout import Layout
 from flowrl.envs.masks import MASK_KEY
-from flowrl.policies.moments import Moments
-from flowrl.policies.policy import Policy
-from flowrl.trees import named_leaves
+from flowrl.trees import Array
 
 
 class Chosen(NamedTuple):
     """One row of a call of the policy: its actions and further fields, flattened."""
 
     leaves: list[Array]
-    structure: Any
+    structure: jax.tree_util.PyTreeDef
     row: int
     weights_version: int
 
@@ -36,8 +35,6 @@ class Step(NamedTuple):
     reward: float
     terminated: bool
     truncated: bool
-    discounted: float
-    """The discounted sum of the episode's rewards so far, for the normalizer."""
 
 
 class Column:
@@ -55,7 +52,7 @@ class Column:
         self.seen.append(seen)
 
     def cut(self, length: int) -> Column:
-        """Takes its first rows off, as a lane of their own. The last observation stays in both."""
+        """Takes its first rows off, as a column of their own. The last observation stays in both."""
         part = Column(self.index)
         part.first_row, part.seen, part.steps = self.first_row, self.seen[: length + 1], self.steps[:length]
         self.first_row, self.seen, self.steps = self.first_row + length, self.seen[length:], self.steps[length:]
@@ -63,11 +60,10 @@ class Column:
 
 
 class Columns:
-    """One policy's lanes on one worker. Columns share no clock, so a fragment is any `columns` full ones."""
+    """One policy's columns on one worker. Columns share no clock, so a fragment is any `columns` full ones."""
 
-    def __init__(self, name: str, kind: Policy, worker: int, restart: int) -> None:
-        self._name, self._kind, self._source = name, kind, (worker, restart)
-        self._layout = Layout(kind.spaces.observation_space)
+    def __init__(self, name: str, layout: Layout, worker: int, restart: int) -> None:
+        self._name, self._layout, self._source = name, layout, (worker, restart)
         self._all: list[Column] = []
         self._free: deque[Column] = deque()  # The longest idle comes first, so that no rows grow old in one.
         self._full: list[Column] = []
@@ -75,38 +71,38 @@ class Columns:
 
     def take(self) -> Column:
         if not self._free:
-            self._all.append(lane := Column(len(self._all)))
-            return lane
+            self._all.append(column := Column(len(self._all)))
+            return column
         return self._free.popleft()
 
-    def give_back(self, lane: Column) -> None:
-        self._free.append(lane)
+    def give_back(self, column: Column) -> None:
+        self._free.append(column)
 
-    def fragments(self, length: int, columns: int) -> list[tuple[Batch, dict[str, Moments]]]:
-        """The fragments that are complete, with what the normalizers need. Other rows wait for a later call."""
-        for lane in self._all:
-            self._example = self._example or next((step.chosen for step in lane.steps if step), None)
-            while len(lane.steps) >= length:
-                self._full.append(lane.cut(length))
+    def fragments(self, length: int, columns: int) -> list[Batch]:
+        """The fragments that are complete. Other rows wait for a later call."""
+        for column in self._all:
+            self._example = self._example or next((step.chosen for step in column.steps if step), None)
+            while len(column.steps) >= length:
+                self._full.append(column.cut(length))
         made = []
         while len(self._full) >= columns and self._example is not None:
             made.append(self._fragment(self._full[:columns], self._example))
             del self._full[:columns]
         return made
 
-    def _fragment(self, parts: list[Column], example: Chosen) -> tuple[Batch, dict[str, Moments]]:
-        def as_field(values: Any, dtype: Any = None) -> Array:
+    def _fragment(self, parts: list[Column], example: Chosen) -> Batch:
+        def as_field(values: Iterable[object], dtype: type | None = None) -> Array:
             array = np.array(list(values), dtype)  # NumPy would take a tuple for one record.
             return np.ascontiguousarray(array.reshape(len(parts), -1, *array.shape[1:]).swapaxes(0, 1))
 
-        filler = Step(example._replace(leaves=[np.zeros_like(leaf) for leaf in example.leaves]), 0.0, False, False, 0.0)
+        filler = Step(example._replace(leaves=[np.zeros_like(leaf) for leaf in example.leaves]), 0.0, False, False)
         obs, masks, is_first = zip(*[seen for part in parts for seen in part.seen], strict=True)
         steps = [step for part in parts for step in part.steps]
-        chosen, reward, terminated, truncated, discounted = zip(*[step or filler for step in steps], strict=True)
+        chosen, reward, terminated, truncated = zip(*[step or filler for step in steps], strict=True)
         leaves = [as_field([one.leaves[index][one.row] for one in chosen]) for index in range(len(example.leaves))]
         fields = {
             "obs": self._layout.unpack(as_field(obs)),
-            "reward": as_field(reward, np.float32),
+            "reward": as_field(reward, np.float64),
             "terminated": as_field(terminated),
             "truncated": as_field(truncated),
             "is_first": as_field(is_first),
@@ -114,13 +110,9 @@ class Columns:
             **({} if masks[0] is None else {MASK_KEY: as_field(masks)}),
             **jax.tree.unflatten(example.structure, leaves),
         }
-        origins = tuple(self._origin(part) for part in parts)
-        batch = Batch.unchecked(fields, self._name, origins, env_steps=int(fields["valid"].sum()))
-        normalized = dict(named_leaves(batch.obs, "obs")) | {"return": as_field(discounted)}
-        return batch, {key: Moments.of(normalized[key][: batch.length][batch.valid]) for key in self._kind.moments}
+        origins = tuple(self._origin(part, example) for part in parts)
+        return Batch.unchecked(fields, self._name, origins, env_steps=int(fields["valid"].sum()))
 
-    def _origin(self, part: Column) -> Origin:
-        assert self._example is not None
-        versions = [step.chosen.weights_version for step in part.steps if step]
-        version = min(versions, default=self._example.weights_version)
+    def _origin(self, part: Column, example: Chosen) -> Origin:
+        version = min((step.chosen.weights_version for step in part.steps if step), default=example.weights_version)
         return Origin(*self._source, range(part.index, part.index + 1), part.first_row, version)

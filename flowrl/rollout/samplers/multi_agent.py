@@ -3,76 +3,80 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
-import numpy as np
-
-from flowrl.envs.factory import EnvFactory
-from flowrl.envs.masks import MASK_KEY
-from flowrl.envs.multi_agent import Agent, AgentStep, allowed_actions
-from flowrl.envs.remote.multi_agent_host import Turn
+from flowrl.envs.interfaces import Agent
+from flowrl.envs.multi_agent import AgentStep, allowed_actions
+from flowrl.envs.remote.multi_agent_host import MultiAgentEnvHost, Turn
 from flowrl.envs.validation.returned import FLOAT32_MAX
 from flowrl.errors import ConfigError, NonFiniteError
-from flowrl.rollout.episodes import Episode
+from flowrl.rollout.context import WorkerContext
+from flowrl.rollout.episodes import Episode, total_reward
+from flowrl.rollout.policy_cache import PolicyCache
+from flowrl.rollout.sampler import Sampled, Sampler
 from flowrl.rollout.samplers.agents import AgentState, KindActor
 from flowrl.rollout.samplers.columns import Columns, Step
-from flowrl.rollout.samplers.policy_cache import PolicyCache
+from flowrl.trees import Tree
 
 
 @dataclasses.dataclass
-class _Table:
-    """One env's running episode."""
-
-    seats: dict[Agent, AgentState] = dataclasses.field(default_factory=dict)
-    left: list[AgentState] = dataclasses.field(default_factory=list)
+class _RunningEpisode:
+    playing: dict[Agent, AgentState] = dataclasses.field(default_factory=dict)
+    ended: list[AgentState] = dataclasses.field(default_factory=list)
     to_act: list[tuple[AgentState, AgentStep]] = dataclasses.field(default_factory=list)
-    info: dict[str, Any] = dataclasses.field(default_factory=dict)
+    info: dict[str, object] = dataclasses.field(default_factory=dict)
     length: int = 0
 
-    def total_reward(self) -> float:
-        seats = [*self.left, *self.seats.values()]
-        return sum(seat.total_reward for seat in [seat for seat in seats if seat.listing.trainable] or seats)
 
+class MultiAgentSampler(Sampler):
+    """Each policy gets one call for all its agents that are ready, in all envs. Trainable ones are recorded."""
 
-class MultiAgentSampler:
-    """Each policy gets one call for all its agents that are ready, in all envs. Trainable ones are recorded.
-
-    Attributes:
-        lanes: The recorded turns, by policy.
-        touched: The policies whose lanes have grown since this was last cleared.
-        env_steps: The envs' real steps so far.
-        agent_steps: The actions that were taken in them.
-    """
-
-    def __init__(
-        self,
-        envs: Any,
-        factory: EnvFactory,
-        players: PolicyCache,
-        actors: Mapping[str, KindActor],
-        *,
-        make_lanes: Callable[[str, KindActor], Columns],
-        worker: int,
-        clip_rewards: bool,
-    ) -> None:
-        self.lanes: dict[str, Columns] = {}
-        self.touched: dict[str, None] = {}
-        self.env_steps = self.agent_steps = 0
-        self._envs, self._factory, self._players, self._actors = envs, factory, players, actors
-        self._make_lanes, self._worker, self._clip_rewards = make_lanes, worker, clip_rewards
+    def __init__(self, context: WorkerContext, policies: PolicyCache) -> None:
+        self._context, self._spec, self._policies = context, context.spec, policies
+        self._envs = context.hosted_envs(MultiAgentEnvHost)
+        self._actors = {kind: KindActor(context, policies, kind) for kind in policies.kinds}
+        self._columns: dict[str, Columns] = {}
+        policies.on_removal = lambda name: self._columns.pop(name, None)
+        self._grown: dict[str, None] = {}  # The policies whose columns have new rows, in order.
         self._fitting: set[tuple[Agent, str]] = set()
-        self._tables = [_Table() for _ in range(envs.count)]
+        self._episodes = [_RunningEpisode() for _ in range(context.spec.num_envs)]
+
+    def start(self) -> None:
+        self._envs.acquire()
+        for actor in self._actors.values():
+            actor.warm_up()
+        self._envs.wait_until_ready()
 
     def reset(self, seed: int) -> None:
-        """Begins a new episode in every env."""
         self._envs.reset(seed)
         self._ready: list[int] = []
-        self._unseen = set(range(self._envs.count))
+        self._unseen = set(range(len(self._episodes)))
 
-    def play(self, steps: int, *, greedy: bool, record: bool) -> list[Episode]:
+    def sample(self, length: int) -> Sampled:
+        """Plays long enough for each agent to take `length` turns. Rows that fill no fragment wait."""
+        episodes = self._play(length * self._spec.env.steps_per_round, greedy=False, record=True)
+        self._context.counts["agent_steps"] += self._agent_steps
+        grown, self._grown = [self._columns[name] for name in self._grown if name in self._columns], {}
+        batches = [batch for columns in grown for batch in columns.fragments(length, self._spec.columns)]
+        return Sampled(batches, self._env_steps, episodes)
+
+    def play(self, steps: int, *, greedy: bool) -> list[Episode]:
+        return self._play(steps, greedy=greedy, record=False)
+
+    def unfinished(self) -> list[Episode]:
+        return [self._episode(index, {}) for index in range(len(self._episodes))]
+
+    def set_env_params(self, params: Mapping[str, object]) -> None:
+        self._envs.set_params(params)
+
+    def close(self) -> None:
+        if self._envs.running:
+            self._envs.release()
+
+    def _play(self, steps: int, *, greedy: bool, record: bool) -> list[Episode]:
         """Plays until one env has made this many steps, resets included, and returns the episodes that ended."""
-        made, episodes = [0] * self._envs.count, []
+        made, episodes = [0] * len(self._episodes), []
+        self._env_steps = self._agent_steps = 0
         while max(made) < steps:
             self._act(greedy)
             for index, turn in self._envs.collect().items():
@@ -81,115 +85,98 @@ class MultiAgentSampler:
                 self._take(index, turn, record)
                 self._ready.append(index)
                 if turn.over:
-                    episodes.append(self._finish(index))
+                    episodes.append(self._episode(index, self._episodes[index].info))
+                    self._clear(index)
         return episodes
 
-    def running(self) -> tuple[Any, Any]:
-        """Each env's return and length so far."""
-        tables = self._tables
-        return np.array([table.total_reward() for table in tables]), np.array([table.length for table in tables])
-
-    def seats(self, index: int) -> tuple[tuple[str, str, float], ...]:
-        """Each agent's name, policy and return so far, in one env's running episode."""
-        table = self._tables[index]
-        return tuple((str(seat.agent), seat.policy, seat.total_reward) for seat in [*table.left, *table.seats.values()])
-
     def _act(self, greedy: bool) -> None:
-        actions: dict[int, dict[Agent, Any]] = {index: {} for index in self._ready}
+        actions: dict[int, dict[Agent, Tree]] = {index: {} for index in self._ready}
         by_policy: dict[str, list[AgentState]] = {}
         for index in self._ready:
-            table = self._tables[index]
-            for seat, sight in table.to_act:
-                if seat.listing.script is None:
-                    by_policy.setdefault(seat.policy, []).append(seat)
+            episode = self._episodes[index]
+            for agent, step in episode.to_act:
+                if (script := agent.listing.script) is None:
+                    by_policy.setdefault(agent.policy, []).append(agent)
                 else:
-                    actions[index][seat.agent] = self._run_script(seat, sight)
-            self.agent_steps += len(table.to_act)
-            table.to_act = []
-        for name, seats in by_policy.items():
-            loaded = self._players.load(name, seats[0].listing)
-            chosen = self._actor(seats[0]).act(loaded, seats, greedy=greedy, worker=self._worker)
-            for seat, action in zip(seats, chosen, strict=True):
-                actions[seat.env][seat.agent] = action
+                    space = self._spec.env.own_spaces_of(agent.name).action_space
+                    actions[index][agent.name] = script(step.obs, allowed_actions(step), space, self._policies.rng)
+            self._agent_steps += len(episode.to_act)
+            episode.to_act = []
+        for agents in by_policy.values():
+            for agent, action in zip(agents, self._actor(agents[0]).act(agents, greedy), strict=True):
+                actions[agent.env][agent.name] = action
         self._ready = []
         for index, own in actions.items():
             self._envs.step(index, own)
 
     def _take(self, index: int, turn: Turn, record: bool) -> None:
-        if turn.agents is not None:
-            self._finish(index)  # An episode is still running only if its env was made again. It is dropped.
-        table = self._tables[index]
         if turn.agents is None:
-            table.length += 1
-            self.env_steps += 1
-        arrived = dict.fromkeys([*(turn.agents or ()), *[sight.agent for sight in turn.sights]])
-        if agents := [agent for agent in arrived if agent not in table.seats]:
-            self._seat(index, agents)
-        for sight in turn.sights:
-            seat = table.seats[sight.agent]
-            if not abs(sight.reward) <= FLOAT32_MAX:  # A NaN is not, either.
-                raise NonFiniteError(f"{seat} of worker {self._worker} got {sight.reward} in 'reward'")
-            seat.total_reward += sight.reward
-            ended = sight.terminated or sight.truncated
-            if seat.listing.script is None and not (ended and seat.seen is None):
-                self._observe(seat, sight, turn.state, record)
+            self._episodes[index].length += 1
+            self._env_steps += 1
+        else:
+            self._clear(index)  # An episode is still running only if its env was made again. It is dropped.
+        episode = self._episodes[index]
+        episode.info |= turn.info
+        arrived = dict.fromkeys([*(turn.agents or ()), *[step.agent for step in turn.steps]])
+        if joining := [name for name in arrived if name not in episode.playing]:
+            self._match(index, joining)
+        for step in turn.steps:
+            agent = episode.playing[step.agent]
+            if not abs(step.reward) <= FLOAT32_MAX:  # A NaN is not, either.
+                raise NonFiniteError(f"{agent} of worker {self._context.index} got {step.reward} in 'reward'")
+            agent.total_reward += step.reward
+            ended = step.terminated or step.truncated
+            if agent.listing.script is None and not (ended and agent.seen is None):
+                self._observe(agent, step, turn.state, record)
             if ended:
-                table.info |= {key: value for key, value in sight.info.items() if key != MASK_KEY}
-                self._leave(table, seat)
+                self._leave(episode, agent)
             else:
-                table.to_act.append((seat, sight))
+                episode.to_act.append((agent, step))
 
-    def _seat(self, index: int, agents: Sequence[Agent]) -> None:
-        for agent, name in self._players.match(agents).items():
-            seat = self._tables[index].seats[agent] = AgentState(index, agent, name, self._players.listings[name])
-            if seat.listing.kind is not None and (agent, seat.listing.kind) not in self._fitting:
-                self._check_actions(seat, seat.listing.kind)
+    def _match(self, index: int, names: Sequence[Agent]) -> None:
+        for name, policy in self._policies.match(names).items():
+            listing = self._policies.listings[policy]
+            self._episodes[index].playing[name] = AgentState(index, name, policy, listing)
+            if listing.kind is None or (name, listing.kind) in self._fitting:
+                continue
+            if (spaces := (self._spec.env.agent_spaces or {}).get(name)) is None:
+                continue  # The env did not announce this agent.
+            if (own := self._policies.kinds[listing.kind].spaces.action_space) != spaces.action_space:
+                raise ConfigError(
+                    f"match chose {policy!r} for {name!r}, but it acts in {own}, "
+                    f"and that agent in {spaces.action_space}"
+                )
+            self._fitting.add((name, listing.kind))
 
-    def _check_actions(self, seat: AgentState, kind: str) -> None:
-        if (spaces := (self._factory.agent_spaces or {}).get(seat.agent)) is None:
-            return  # The env did not announce this agent.
-        if (own := self._actors[kind].kind.spaces.action_space) != spaces.action_space:
-            raise ConfigError(
-                f"match chose {seat.policy!r} for {seat.agent!r}, but it acts in {own}, "
-                f"and that agent in {spaces.action_space}"
-            )
-        self._fitting.add((seat.agent, kind))
+    def _observe(self, agent: AgentState, step: AgentStep, env_state: Tree, record: bool) -> None:
+        actor, policy = self._actor(agent), agent.policy
+        agent.seen = seen = actor.see(agent, step, env_state)
+        if seen.is_first and record and agent.listing.trainable and policy in self._policies.listings:
+            if policy not in self._columns:
+                self._columns[policy] = Columns(policy, actor.layout, self._context.index, self._context.restart)
+            agent.column = self._columns[policy].take()
+        if agent.column is not None:
+            agent.column.add(agent.chosen and Step(agent.chosen, step.reward, step.terminated, step.truncated), seen)
+            self._grown[policy] = None
 
-    def _observe(self, seat: AgentState, sight: AgentStep, state: Any, record: bool) -> None:
-        actor = self._actor(seat)
-        seat.seen = actor.see(seat, sight, state)
-        if seat.seen.is_first and record and seat.listing.trainable and seat.policy in self._players.listings:
-            if seat.policy not in self.lanes:
-                self.lanes[seat.policy] = self._make_lanes(seat.policy, actor)
-            seat.lane = self.lanes[seat.policy].take()
-        if seat.lane is None:
-            return
-        step = None
-        if seat.chosen is not None:
-            reward = min(max(sight.reward, -1.0), 1.0) if self._clip_rewards else sight.reward
-            seat.discounted = (actor.kind.normalize_rewards_gamma or 0.0) * seat.discounted + reward
-            step = Step(seat.chosen, reward, sight.terminated, sight.truncated, seat.discounted)
-        seat.lane.add(step, seat.seen)
-        self.touched[seat.policy] = None
+    def _leave(self, episode: _RunningEpisode, agent: AgentState) -> None:
+        episode.ended.append(episode.playing.pop(agent.name))
+        self._policies.leave(agent.policy)
+        if agent.column is not None and agent.policy in self._columns:
+            self._columns[agent.policy].give_back(agent.column)
+        agent.seen = agent.chosen = agent.column = None
 
-    def _leave(self, table: _Table, seat: AgentState) -> None:
-        table.left.append(table.seats.pop(seat.agent))
-        self._players.leave(seat.policy)
-        if seat.lane is not None and seat.policy in self.lanes:
-            self.lanes[seat.policy].give_back(seat.lane)
-        seat.seen = seat.chosen = seat.lane = None
+    def _episode(self, index: int, info: Mapping[str, object]) -> Episode:
+        episode = self._episodes[index]
+        agents = [*episode.ended, *episode.playing.values()]
+        seats = tuple((str(agent.name), agent.policy, agent.total_reward) for agent in agents)
+        total = total_reward([(agent.total_reward, agent.listing.trainable) for agent in agents])
+        return Episode(total, episode.length, self._context.index, index, info, seats)
 
-    def _finish(self, index: int) -> Episode:
-        seats = self.seats(index)
-        table, self._tables[index] = self._tables[index], _Table()
-        for seat in list(table.seats.values()):
-            self._leave(table, seat)
-        return Episode(table.total_reward(), table.length, self._worker, index, table.info, seats)
+    def _clear(self, index: int) -> None:
+        episode, self._episodes[index] = self._episodes[index], _RunningEpisode()
+        for agent in list(episode.playing.values()):
+            self._leave(episode, agent)
 
-    def _actor(self, seat: AgentState) -> KindActor:
-        return self._actors[seat.listing.kind or ""]
-
-    def _run_script(self, seat: AgentState, sight: AgentStep) -> Any:
-        assert seat.listing.script is not None
-        space = self._factory.own_spaces_of(seat.agent).action_space
-        return seat.listing.script(sight.obs, allowed_actions(sight), space, self._players.rng)
+    def _actor(self, agent: AgentState) -> KindActor:
+        return self._actors[agent.listing.kind or ""]

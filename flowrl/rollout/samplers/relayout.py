@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from flowrl.envs.layout import Array
 from flowrl.rollout.samplers.rows import Rows
-from flowrl.trees import map_leaves
+from flowrl.trees import Array, Tree, map_leaves
 
 
 class Seen(NamedTuple):
@@ -42,7 +41,7 @@ def insert_final_rows(rows: Rows, steps: int, owed: Array, before: Seen, finals:
         laid_out[row, columns] = values[:steps]
         return laid_out
 
-    def spread_with_successor(values: Array, at_final_rows: Any, at_owed_rows: Any) -> Array:
+    def spread_with_successor(values: Array, at_final_rows: Tree, at_owed_rows: Tree) -> Array:
         laid_out = np.repeat(values[steps][None], length + 1, axis=0)
         laid_out[row, columns] = values[:steps]
         laid_out[0, owed] = at_owed_rows

@@ -4,22 +4,20 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
-from flowrl.envs.factory import Spaces
-from flowrl.envs.layout import Array, Layout, take_rows
-from flowrl.envs.masks import Choices
-from flowrl.envs.remote.actors import EnvActors
-from flowrl.envs.remote.host import EnvReply
-from flowrl.rollout.acting import Actor
-from flowrl.rollout.episodes import Episode, EpisodeTracker
-from flowrl.rollout.samplers.rows import Rows, Sampled
-from flowrl.trees import map_leaves
+from flowrl.envs.layout import Layout, take_rows
+from flowrl.envs.remote.host import EnvHost, EnvReply
+from flowrl.policies.functions import Fields
+from flowrl.rollout.context import WorkerContext
+from flowrl.rollout.samplers.rows import Rows
+from flowrl.rollout.samplers.single_agent import SingleAgentSampler
+from flowrl.rollout.single_policy import SinglePolicy
+from flowrl.trees import Array, map_leaves
 
 
-class RemoteSampler:
+class RemoteSampler(SingleAgentSampler):
     """Makes consecutive fragments, in which each reply of an env is the next row of its own column.
 
     A fragment ends when its first column is full. Filler that repeats their current observation pads the
@@ -27,81 +25,69 @@ class RemoteSampler:
     all columns, so that its shapes never change, and only the answers for the ready ones are used.
     """
 
-    def __init__(self, envs: EnvActors, spaces: Spaces, actor: Actor, worker: int) -> None:
-        self.rows_made = 0
-        self._envs = envs
-        self._actor = actor
-        self._worker = worker
-        self._layout = Layout(spaces.observation_space)
-        self._choices = Choices(*spaces)
-        self._obs = self._layout.zeros(envs.count)
+    def __init__(self, context: WorkerContext, policy: SinglePolicy) -> None:
+        super().__init__(context, policy)
+        self._envs = context.hosted_envs(EnvHost)
+        self._layout = Layout(policy.spaces.observation_space)
+        self._obs = self._layout.zeros(self._count)
         self._mask: Array | None = None
-        self._versions = np.zeros(envs.count, np.int64)  # Of the weights behind each action in flight.
+        self._versions = np.zeros(self._count, np.int64)  # Of the weights behind each action in flight.
 
-    def warm_up(self) -> None:
-        """Starts the envs, and compiles while they load."""
+    def start(self) -> None:
         self._envs.acquire()
-        self._actor.warm_up(self._layout.view(self._obs), ready=np.ones(self._envs.count, bool))
+        self._policy.runner.warm_up(self._layout.view(self._obs), ready=np.ones(self._count, bool))
         self._envs.wait_until_ready()
 
-    def set_env_params(self, params: Mapping[str, Any]) -> None:
+    def reset(self, seed: int) -> None:
+        super().reset(seed)
+        self._envs.reset(seed)
+        self._ready, self._is_final = np.zeros((2, self._count), bool)
+        self._unseen = np.ones(self._count, bool)  # No fragment shows these yet, so a first observation takes no row.
+        self._in_flight: Fields = {}
+
+    def set_env_params(self, params: Mapping[str, object]) -> None:
         self._envs.set_params(params)
 
-    def reset(self, seed: int) -> None:
-        """Begins a new episode in every env, without waiting for any."""
-        count = self._envs.count
-        self._envs.reset(seed)
-        self.tracker = EpisodeTracker(self._worker, count)
-        self._is_first = np.ones(count, bool)
-        self._ready = np.zeros(count, bool)
-        self._is_final = np.zeros(count, bool)
-        self._unseen = np.ones(count, bool)  # No fragment shows these yet, so a first observation takes no row.
-        self._in_flight: dict[str, Any] = {}
+    def close(self) -> None:
+        if self._envs.running:
+            self._envs.release()
 
-    def sample(self, length: int, *, greedy: bool = False) -> Sampled:
-        """A fragment of `length` rows."""
+    def _fill(self, length: int, greedy: bool) -> Rows:
         rows = Rows(length, self._layout, self._obs, self._mask, self._is_first)
-        used = np.zeros(self._envs.count, np.int64)
-        self._oldest_version = self._actor.version
+        used = np.zeros(self._count, np.int64)
         try:
             # With rows for only a few steps, the first full column may hold nothing but filler.
             while used.max() < length or (used.min() < length and not rows.valid.any()):
                 self._act(self._ready & (used < length), used, greedy)
                 self._write(rows, used, self._envs.collect())
-        finally:
-            rows.check_finite(self._worker, self.rows_made)  # A NaN may be why a later step raised.
+        except Exception:
+            rows.check_finite(self._context.index, self._rows_made)  # A NaN may be why a later step raised.
+            raise
         for index, row in enumerate(used.tolist()):
             rows.obs[row:, index], rows.is_first[row:, index] = self._obs[index], self._is_first[index]
             if rows.mask is not None and self._mask is not None:
                 rows.mask[row:, index] = self._mask[index]
         self._unseen[:] = False
-        episodes = self.tracker.update(rows.reward, rows.terminated | rows.truncated, rows.valid, rows.restarted)
-        self.rows_made += length
-        return Sampled(rows.fields(), episodes, self._oldest_version)
-
-    def play(self, steps: int, *, greedy: bool) -> list[Episode]:
-        """The episodes that end within at most that many steps of each env."""
-        return self.sample(steps, greedy=greedy).episodes
-
-    def close(self) -> None:
-        if self._envs.running:
-            self._envs.release()
+        return rows
 
     def _act(self, ready: Array, used: Array, greedy: bool) -> None:
         """Chooses actions for the ready envs, and sends them off."""
         if not ready.any():
             return
         # Copies, because a compiled call may share memory with its arguments.
-        obs, mask = self._layout.view(self._obs.copy()), copy.copy(self._mask)
+        obs, mask, first = self._layout.view(self._obs.copy()), copy.copy(self._mask), self._is_first.copy()
         if mask is not None or self._choices.in_observation:
-            self._choices.check(obs, mask, ready & ~self._is_final, self._worker, self.rows_made + used)
-        chosen = self._actor.act(obs, self._is_first.copy(), greedy=greedy, ready=ready, mask=mask)
-        actions = self._actor.decode(chosen["action"])
+            self._choices.check(obs, mask, ready & ~self._is_final, self._context.index, self._rows_made + used)
+        runner, weights, levels = self._policy.runner, self._policy.loaded, self._policy.levels
+        chosen, self._state = runner.act(
+            weights, obs, levels=levels, greedy=greedy, mask=mask, state=self._state, is_first=first, ready=ready
+        )
+        actions = runner.decode(chosen["action"])
         for index in np.flatnonzero(ready).tolist():
             self._envs.step(index, take_rows(actions, slice(index, index + 1)))
         self._in_flight = self._in_flight or map_leaves(np.zeros_like, chosen)
         map_leaves(lambda kept, new: kept.__setitem__(ready, new[ready]), self._in_flight, chosen)
-        self._versions[ready] = self._actor.version
+        self._versions[ready] = weights.version
         self._ready[ready] = False
 
     def _write(self, rows: Rows, used: Array, replies: Mapping[int, EnvReply]) -> None:
@@ -123,9 +109,9 @@ class RemoteSampler:
                 continue
             rows.reward[t, index], rows.valid[t, index] = reply.reward, True
             rows.terminated[t, index], rows.truncated[t, index] = reply.terminated, reply.truncated
-            self._oldest_version = min(self._oldest_version, int(self._versions[index]))
+            rows.oldest_version = min(rows.oldest_version, int(self._versions[index]))
             if reply.info is not None:
-                self.tracker.infos[index].append(reply.info)
+                self._tracker.infos[index].append(reply.info)
         if stepped:
             length, at = len(rows.reward), (used[stepped], stepped)
             rows.chosen = rows.chosen or map_leaves(
@@ -136,6 +122,6 @@ class RemoteSampler:
 
     def _keep_mask(self, rows: Rows, row: int, index: int, mask: Array) -> None:
         if self._mask is None or rows.mask is None:  # Only a reply shows that the envs give masks.
-            self._mask = np.ones((self._envs.count, len(mask)), bool)
+            self._mask = np.ones((self._count, len(mask)), bool)
             rows.mask = np.ones((len(rows.obs), *self._mask.shape), bool)
         self._mask[index] = rows.mask[row, index] = mask

@@ -2,24 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import sys
 
 import numpy as np
 
-from flowrl.envs.layout import Array, Layout
+from flowrl.envs.layout import Layout
 from flowrl.envs.masks import MASK_KEY
 from flowrl.envs.validation.returned import FLOAT32_MAX
 from flowrl.errors import NonFiniteError
-from flowrl.rollout.episodes import Episode
-from flowrl.trees import named_leaves
-
-
-class Sampled(NamedTuple):
-    """A fragment's fields, the episodes that ended in it, and the version of the oldest weights that acted."""
-
-    fields: dict[str, Any]
-    episodes: list[Episode]
-    weights_version: int
+from flowrl.rollout.samplers.finite import non_finite
+from flowrl.trees import Array, Tree
 
 
 class Rows:
@@ -30,6 +22,7 @@ class Rows:
         mask: The action masks that go with `obs`, if the env's infos have them.
         restarted: The rows that drop the episode in progress, because their env was made again.
         chosen: The actions, and the other fields that the policy adds.
+        oldest_version: Lower this for a row that was chosen by older weights than the request's.
     """
 
     def __init__(self, length: int, layout: Layout, obs: Array, mask: Array | None, is_first: Array) -> None:
@@ -41,9 +34,10 @@ class Rows:
         self.obs[0], self.is_first[0] = obs, is_first
         self.reward = np.zeros((length, count))
         self.terminated, self.truncated, self.valid, self.restarted = np.zeros((4, length, count), bool)
-        self.chosen: dict[str, Any] = {}
+        self.chosen: dict[str, Tree] = {}
+        self.oldest_version = sys.maxsize
 
-    def fields(self) -> dict[str, Any]:
+    def fields(self) -> dict[str, Tree]:
         """The fields of a batch, without `restarted`."""
         return {
             "obs": self._layout.unpack(self.obs),
@@ -58,18 +52,14 @@ class Rows:
 
     def check_finite(self, worker: int, first_row: int) -> None:
         """Raises for the earliest NaN or infinity, which is the likely cause of the later ones."""
-        found = []
-        # The reward comes first, because an observation may repeat it.
-        fields = {"reward": self.reward, "obs": self._layout.view(self.obs), "action": self.chosen.get("action", {})}
-        for order, (name, values) in enumerate(named_leaves(fields)):
-            if values.dtype.kind != "f":
-                continue
-            # A batch holds rewards as float32, in which a larger one is infinite.
-            if not (finite := np.abs(values) <= FLOAT32_MAX if name == "reward" else np.isfinite(values)).all():
-                row, env = np.argwhere(~finite)[0][:2].tolist()
-                step = row if name.startswith("obs") else row + 1
-                found.append((step, not name.startswith("action"), order, env, name, values[~finite][0]))
-        if found:
-            step, from_env, _, env, name, value = min(found)
-            culprit = f"env {env} returned" if from_env else f"for env {env}, the policy chose"
+        # In the order of cause and effect: an observation may repeat the reward. A batch's rewards are float32.
+        faults = [
+            *non_finite(self.chosen.get("action", {}), "action"),
+            *non_finite(self.reward, "reward", FLOAT32_MAX),
+            *non_finite(self._layout.view(self.obs), "obs"),
+        ]
+        if faults:
+            steps = [at[0] + (not name.startswith("obs")) for name, at, _ in faults]
+            name, (_, env, *_), value = faults[steps.index(step := min(steps))]
+            culprit = f"for env {env}, the policy chose" if name.startswith("action") else f"env {env} returned"
             raise NonFiniteError(f"{culprit} {value} in {name!r} at step {first_row + step} of worker {worker}")

@@ -3,78 +3,69 @@
 from __future__ import annotations
 
 import copy
-import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 
-from flowrl.envs.layout import Array
-from flowrl.envs.masks import Choices
-from flowrl.envs.vector import VectorEnv
 from flowrl.errors import ConfigError
-from flowrl.rollout.acting import Actor
-from flowrl.rollout.episodes import Episode, EpisodeTracker
+from flowrl.policies.functions import Fields
+from flowrl.rollout.context import WorkerContext
+from flowrl.rollout.episodes import Episode
 from flowrl.rollout.samplers.relayout import Seen, insert_final_rows
-from flowrl.rollout.samplers.rows import Rows, Sampled
-from flowrl.trees import map_leaves
+from flowrl.rollout.samplers.rows import Rows
+from flowrl.rollout.samplers.single_agent import SingleAgentSampler
+from flowrl.rollout.single_policy import SinglePolicy
+from flowrl.trees import Array, map_leaves
 
 
-class VectorSampler:
-    """Makes consecutive fragments: each one's first observation is the last of the one before."""
+class VectorSampler(SingleAgentSampler):
+    """All envs step together, with one call of the policy."""
 
-    def __init__(self, env: VectorEnv, actor: Actor, worker: int, info_keys: Sequence[str]) -> None:
-        self.rows_made = 0
-        self._env = env
-        self._actor = actor
-        self._worker = worker
-        self._info_keys = info_keys
-        self._choices = Choices(env.observation_space, env.action_space)
-        self._obs = env.layout.zeros(env.count)
+    def __init__(self, context: WorkerContext, policy: SinglePolicy) -> None:
+        super().__init__(context, policy)
+        spec = context.spec
+        restarts = context.env_restarts if spec.restart_on_error else None
+        self._env = spec.env.make(spec.num_envs, worker_index=context.index, restarts=restarts)
+        self._info_keys = spec.info_keys
 
-    def warm_up(self) -> None:
-        self._actor.warm_up(self._env.layout.view(self._obs))
-
-    def set_env_params(self, params: Mapping[str, Any]) -> None:
-        for name, value in params.items():
-            self._env.set_attribute(name, value)
+    def start(self) -> None:
+        self._obs = self._env.layout.zeros(self._count)
+        self._policy.runner.warm_up(self._env.layout.view(self._obs))
 
     def reset(self, seed: int) -> None:
-        """Begins a new episode in every env."""
+        super().reset(seed)
         self._env.reset(seed, self._obs)
-        self.tracker = EpisodeTracker(self._worker, self._env.count)
-        self._is_first = np.ones(self._env.count, bool)
-        self._ended = np.zeros(self._env.count, bool)  # The next row of these columns is filler.
+        self._ended = np.zeros(self._count, bool)  # The next row of these columns is filler.
         self._last_row = Seen(self._obs.copy(), copy.copy(self._env.masks.current))
 
     def play(self, steps: int, *, greedy: bool) -> list[Episode]:
-        """The episodes that end within at most that many steps of each env."""
-        return self.sample(max(steps, 2) if self._env.resets_at_once else steps, greedy=greedy, most=steps).episodes
+        length = max(steps, 2) if self._env.resets_at_once else steps
+        return self._record(self._fill(length, greedy, most=steps)).episodes
 
-    def sample(self, length: int, *, greedy: bool = False, most: float = math.inf) -> Sampled:
-        """A fragment of `length` rows, in which envs that reset at once take no more than `most` steps."""
-        rows = Rows(length, self._env.layout, self._obs, self._env.masks.current, self._is_first)
-        chosen: list[dict[str, Any]] = []
-        try:
-            if self._env.resets_at_once:
-                self._fill_resetting_at_once(rows, chosen, greedy, most)
-            else:
-                self._fill(rows, chosen, greedy)
-        except Exception:
-            rows.chosen = _stacked(chosen)
-            rows.check_finite(self._worker, self.rows_made)  # A NaN may be why a later step raised.
-            raise
-        rows.check_finite(self._worker, self.rows_made)
-        ended = rows.terminated | rows.truncated
-        episodes = self.tracker.update(rows.reward, ended, rows.valid, rows.restarted)
-        self._ended = ended[-1]
-        self.rows_made += length
-        return Sampled(rows.fields(), episodes, self._actor.version)
+    def set_env_params(self, params: Mapping[str, object]) -> None:
+        for name, value in params.items():
+            self._env.set_attribute(name, value)
 
     def close(self) -> None:
         self._env.close()
 
-    def _fill(self, rows: Rows, chosen: list[dict[str, Any]], greedy: bool) -> None:
+    def _fill(self, length: int, greedy: bool, most: int | None = None) -> Rows:
+        """Envs that reset at once take no more than `most` steps."""
+        rows = Rows(length, self._env.layout, self._obs, self._env.masks.current, self._is_first)
+        chosen: list[Fields] = []
+        try:
+            if self._env.resets_at_once:
+                self._fill_resetting_at_once(rows, chosen, greedy, most or length)
+            else:
+                self._fill_resetting_later(rows, chosen, greedy)
+        except Exception:
+            rows.chosen = _stacked(chosen)
+            rows.check_finite(self._context.index, self._rows_made)  # A NaN may be why a later step raised.
+            raise
+        self._ended = rows.terminated[-1] | rows.truncated[-1]
+        return rows
+
+    def _fill_resetting_later(self, rows: Rows, chosen: list[Fields], greedy: bool) -> None:
         """For envs that reset on the step after an episode's end: a row for each step."""
         ended = self._ended
         for t in range(len(rows.reward)):
@@ -88,7 +79,7 @@ class VectorSampler:
         for values in (rows.reward, rows.terminated, rows.truncated):
             values[rows.is_first[1:]] = 0
 
-    def _fill_resetting_at_once(self, rows: Rows, chosen: list[dict[str, Any]], greedy: bool, most: float) -> None:
+    def _fill_resetting_at_once(self, rows: Rows, chosen: list[Fields], greedy: bool, most: int) -> None:
         """For the others: an episode's end takes two rows, so it steps until some column is full."""
         length = len(rows.reward)
         if length < 2:
@@ -109,15 +100,18 @@ class VectorSampler:
         insert_final_rows(rows, t, self._ended, self._last_row, finals)
         self._last_row = Seen(rows.obs[-1], None if rows.mask is None else rows.mask[-1])
 
-    def _step(self, rows: Rows, t: int, chosen: list[dict[str, Any]], greedy: bool, idle: Array) -> Array:
+    def _step(self, rows: Rows, t: int, chosen: list[Fields], greedy: bool, idle: Array) -> Array:
         """Acts on row t, and steps the envs, of which the `idle` only reset. Returns which flagged an end."""
-        env, actor = self._env, self._actor
-        obs, mask = env.layout.view(rows.obs[t]), None if rows.mask is None else rows.mask[t]
+        env, policy = self._env, self._policy
+        obs, first, mask = env.layout.view(rows.obs[t]), rows.is_first[t], None if rows.mask is None else rows.mask[t]
         if mask is not None or self._choices.in_observation:
-            self._choices.check(obs, mask, ~idle, self._worker, self.rows_made + t)
-        chosen.append(row := actor.act(obs, rows.is_first[t], greedy=greedy, mask=mask))
+            self._choices.check(obs, mask, ~idle, self._context.index, self._rows_made + t)
+        row, self._state = policy.runner.act(
+            policy.loaded, obs, levels=policy.levels, greedy=greedy, mask=mask, state=self._state, is_first=first
+        )
+        chosen.append(row)
         terminated, truncated = rows.terminated[t], rows.truncated[t]
-        rows.reward[t], terminated[:], truncated[:] = env.step(actor.decode(row["action"]), rows.obs[t + 1])
+        rows.reward[t], terminated[:], truncated[:] = env.step(policy.runner.decode(row["action"]), rows.obs[t + 1])
         if rows.mask is not None:
             rows.mask[t + 1] = env.masks.current
         for index in env.restarted:
@@ -127,9 +121,9 @@ class VectorSampler:
 
     def _keep_infos(self, ended: Array) -> None:
         for index in np.flatnonzero(ended).tolist():
-            self.tracker.infos[index].append(self._env.final_info(index, self._info_keys))
+            self._tracker.infos[index].append(self._env.final_info(index, self._info_keys))
 
 
-def _stacked(chosen: list[dict[str, Any]]) -> dict[str, Any]:
-    fields: dict[str, Any] = map_leaves(lambda *steps: np.array(steps), *chosen) if chosen else {}
+def _stacked(chosen: list[Fields]) -> Fields:
+    fields: Fields = map_leaves(lambda *steps: np.array(steps), *chosen) if chosen else {}
     return fields

@@ -10,7 +10,7 @@ import pytest
 import flowrl
 from flowrl import ConfigError, FlowrlError, Take
 from flowrl.cli.main import main
-from flowrl.rollout.acting import Actor
+from flowrl.policies.inference.runner import PolicyRunner
 from flowrl.runs.export.exporter import PolicyExporter
 from flowrl.testing import fake_batches
 from tests.envs.multi_agent_fakes import SPACES, PaysForOne, Staggered, make_store, rollouts, training
@@ -35,11 +35,13 @@ def test_agents_that_stay_listed_after_their_end_count_once_and_the_episode_ends
 
 
 def test_all_the_agents_of_a_shared_policy_act_in_one_call(monkeypatch):
-    rows, call = [], Actor.call
+    rows, call = [], PolicyRunner.act
     plan = make_plan("a2c", env=functools.partial(Staggered, ((0, 9),) * 5), network=Linear)
     with plan.resources["workers"] as workers:
         workers.call(0, "cached").result()  # Its warm-up is not to be counted.
-        monkeypatch.setattr(Actor, "call", lambda *args, **named: rows.append(len(args[2])) or call(*args, **named))
+        monkeypatch.setattr(
+            PolicyRunner, "act", lambda *args, **named: rows.append(len(args[2])) or call(*args, **named)
+        )
         workers.call(0, "sample", 3).result()
     assert rows == [2 * 5] * 3
 

@@ -9,9 +9,10 @@ import flowrl_plans
 from flowrl import NStepReturns, ParallelRollouts, Policy, RolloutWorkers, SyncGather, Take
 from flowrl.dataflow.actors.inline import InlineExecutor
 from flowrl.envs.remote.actors import RemoteEnvs
-from flowrl.rollout.acting import Actor
+from flowrl.policies.inference.runner import PolicyRunner
 from flowrl.runs.making import make_run
 from tests.envs.fakes import KINDS, SEED, STEP
+from tests.plans.toys import compilations
 from tests.rollout.harness import CountingFromSeven, always, check_layout, make_workers, sample, seeds_by_column
 
 ASYNC = RemoteEnvs(asynchronous=True)
@@ -99,20 +100,18 @@ def test_n_step_returns_over_padded_columns_lose_no_row():
 
 
 def test_the_policy_acts_for_a_minimum_batch_and_compiles_once(monkeypatch):
-    sizes, actors, act = [], set(), Actor.act
+    sizes, act = [], PolicyRunner.act
 
-    def counting(self, obs, is_first, *, greedy, ready, **options):
+    def counting(*args, ready, **options):
         sizes.append(ready.sum())
-        actors.add(self)
-        return act(self, obs, is_first, greedy=greedy, ready=ready, **options)
+        return act(*args, ready=ready, **options)
 
-    monkeypatch.setattr(Actor, "act", counting)
-    with make_workers(
-        "plain", CountingFromSeven, envs=5, remote_envs=dataclasses.replace(ASYNC, min_batch=3)
-    ) as workers:
+    monkeypatch.setattr(PolicyRunner, "act", counting)
+    workers = make_workers("plain", CountingFromSeven, envs=5, remote_envs=dataclasses.replace(ASYNC, min_batch=3))
+    with compilations() as compiled, workers:
         check_layout(sample(workers, 5))
     assert set(sizes[1:]) == {3}
-    assert [actor._act._cache_size() for actor in actors] == [1]
+    assert sum("jit(act)" in str(one) for one in compiled) == 1
 
 
 def test_a_seed_repeats_an_asynchronous_run_when_the_run_is_inline():
