@@ -33,8 +33,7 @@ class SelectPolicies(Operator[Item, Item]):
     def check(self, site: Site) -> None:
         steps = [earlier.step for earlier in site.upstream()]
         if all(step.keeps_policy for step in steps):
-            sources = [step.policy for step in steps if isinstance(step, FragmentSource)]
-            acting = {name for one in sources for name in (one.roster.names if hasattr(one, "roster") else [one.name])}
+            acting = {name for step in steps if isinstance(step, FragmentSource) for name in step.actors.policy_names}
             for name in self.policies:
                 if name not in acting:
                     raise site.error(f"no workers before it act with a policy {name!r}; {suggest(name, acting)}")

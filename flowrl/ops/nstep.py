@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -61,8 +60,7 @@ class NStepReturns(Joining):
         source = site
         while source.inputs:
             source = source.inputs[0]
-        policy: Any = source.step.policy if isinstance(source.step, FragmentSource) else None
-        if policy is not None and any(kind.model.recurrent for kind in getattr(policy, "kinds", {"": policy}).values()):
+        if isinstance(source.step, FragmentSource) and source.step.actors.recurrent:
             raise site.error(
                 f"Replay draws single transitions, so a recurrent network would miss the {self.n - 1} observations "
                 "before the one that it bootstraps from; store Sequences, as the r2d2 plan does, or set n_step to 1"
