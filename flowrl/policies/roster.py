@@ -134,6 +134,11 @@ class Policies(Resource):
     exploration: Exploration
 
     @property
+    def roster(self) -> Roster:
+        """Its policies, by name."""
+        raise NotImplementedError
+
+    @property
     @internal
     def kinds(self) -> Mapping[str, Policy]:
         """Each kind's `Policy`. In an attribute, a run would take them for resources of their own."""
