@@ -12,7 +12,7 @@ from flowrl.errors import ConfigError, quoted
 from flowrl.runs.config.base import config_fields, default_of
 from flowrl.runs.config.file import UNSTORABLE, storable
 from flowrl.runs.config.options import NOT_STORED, RunOptions
-from flowrl.runs.config.plan_call import function_behind
+from flowrl.runs.config.plan_call import config_behind, function_behind
 from flowrl.runs.config.scalars import Settings, Value
 from flowrl.runs.paths import local_path
 from flowrl.runs.saving.stored_settings import read_stored_settings
@@ -28,10 +28,8 @@ def find_settings(plan: AnyStream, options: RunOptions, seed: int | None, execut
 
     They name a plan only if that function of the config gives exactly this one.
     """
-    configs = {id(made): made for one in plan.resources.values() if (made := one.source_config) is not None}
-    if len(configs) != 1:
+    if (config := config_behind(plan)) is None:
         return None
-    (config,) = configs.values()
     settings = _stored(config) | _stored(options)
     if isinstance(executor, str) and "executor" in settings:
         settings["executor"] = executor

@@ -9,6 +9,22 @@ from typing import NamedTuple
 from flowrl.dataflow.stream import AnyStream
 
 
+class SourceConfig(NamedTuple):
+    """The config that made a resource. It stays on the driver: in a pickled resource it is empty."""
+
+    config: object = None
+
+    def __reduce__(self) -> tuple[type[SourceConfig], tuple[()]]:
+        return SourceConfig, ()
+
+
+def config_behind(plan: AnyStream) -> object:
+    """The config that made the plan's resources, or None if no single one did."""
+    notes = [resource.source_config for resource in plan.resources.values()]
+    configs = [note.config for note in notes if isinstance(note, SourceConfig)]
+    return configs[0] if len(set(map(id, configs))) == 1 else None
+
+
 class PlanCall(NamedTuple):
     """Says that a plan is `function(config)`. An edit makes a new stream, which has none.
 

@@ -15,6 +15,7 @@ from flowrl.runs.config.agents import group_agents
 from flowrl.runs.config.base import option
 from flowrl.runs.config.parts.env import EnvSettings
 from flowrl.runs.config.parts.network import AnyPolicy, NetworkSettings
+from flowrl.runs.config.plan_call import SourceConfig
 from flowrl.runs.config.scalars import Value
 from flowrl.runtime.executor import RayExecutor
 
@@ -133,5 +134,5 @@ class WorkerSettings(NetworkSettings, ActorSettings, RoundSettings):
             cpus=self.worker_cpus,
             remote_min_batch=self.remote_min_batch,
         )
-        workers.source_config = self
+        workers.source_config = SourceConfig(self)
         return workers
