@@ -7,8 +7,7 @@ from typing import Self, TypeAlias, TypeVar
 
 from flowrl.dataflow.context import Item
 from flowrl.dataflow.plan.bases import BaseOperator
-from flowrl.dataflow.plan.step import Branching, Composite, name_steps, unchain
-from flowrl.dataflow.plan.step import not_an_operator as not_an_operator
+from flowrl.dataflow.plan.step import Branching, Composite, name_steps, not_an_operator, unchain
 from flowrl.dataflow.runner.run import Run
 from flowrl.dataflow.stream import Stream
 from flowrl.errors import WiringError

@@ -88,7 +88,7 @@ class Stream(_Description[T]):
     """
 
     origin: object = None
-    """What `Config.plan` noted of the call that returned it. An edit, or `Stream(plan)`, drops it."""
+    """What `Config.plan_function` noted of the call that returned it. An edit, or `Stream(plan)`, drops it."""
 
     def __init__(self, items: Iterable[T]) -> None:
         self.stages = _stages_of(items)

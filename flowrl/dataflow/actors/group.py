@@ -14,7 +14,6 @@ from collections.abc import Callable, Mapping
 
 from flowrl.dataflow.actors.executor import ActorSpec, Call, Executor, Shared
 from flowrl.dataflow.actors.member import START_TIMEOUT_S, Invocation, Member, ReplacedError, tell_all, unwrap
-from flowrl.dataflow.actors.messages import Updates
 from flowrl.dataflow.actors.placement import Placement
 from flowrl.dataflow.actors.publications import Publications
 from flowrl.dataflow.context import ActorObject
@@ -163,7 +162,7 @@ class ActorGroup(Resource):
     @internal
     def invoke(self, member: Member, method: str, args: tuple[object, ...]) -> Call:
         """Starts a call as `call()` does, for a caller that deals with timeouts and losses itself."""
-        return member.ref.call("invoke", method, args, self._lacking(member))
+        return member.ref.call("invoke", method, args, self.publications.lacking(member.sent))
 
     @internal
     def replace(self, index: int, restart: int, reason: str) -> None:
@@ -213,9 +212,6 @@ class ActorGroup(Resource):
             companions=tuple(group._spec(0) for group in self._companions),
             notes=self._executor_notes,
         )
-
-    def _lacking(self, member: Member) -> Updates:
-        return self.publications.lacking(member.sent)
 
     def _share(self, value: object, what: str) -> Shared:
         try:

@@ -106,7 +106,8 @@ def to_html(stages: Stages, executor: Executor | None = None) -> str:
 def _html_chain(plan: Outline, sites: Sequence[Site]) -> str:
     """A frame for each stretch of stages in one place, with the branches that merge above it."""
     parts = []
-    for place, group in itertools.groupby(sites, plan.place):
+    merge_at = next((site.index for site in sites if isinstance(site.step, Merge)), 0)  # Not 0 only if miswired.
+    for (place, _), group in itertools.groupby(sites, lambda site: (plan.place(site), site.index < merge_at)):
         stretch = list(group)
         if isinstance(stretch[0].step, Merge):
             parts.append(_html_branches(stretch[0].branches, functools.partial(_html_chain, plan)))

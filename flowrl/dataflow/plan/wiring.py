@@ -14,9 +14,7 @@ from flowrl.dataflow.plan.aggregate import Aggregate
 from flowrl.dataflow.plan.bases import BaseOperator, BaseParallelSource, Source
 from flowrl.dataflow.plan.gathers import Gather, Prefetch, SyncGather
 from flowrl.dataflow.plan.schedules import Merge
-from flowrl.dataflow.plan.step import Site as Site
-from flowrl.dataflow.plan.step import Stages, Step, as_written, walk
-from flowrl.dataflow.plan.step import locate as locate
+from flowrl.dataflow.plan.step import Site, Stages, Step, as_written, locate, walk
 from flowrl.dataflow.resource import Resource, with_dependencies
 from flowrl.errors import WiringError
 

@@ -9,8 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Final, TypeVar
 
 from flowrl.dataflow.context import Context, Item
-from flowrl.dataflow.failure import Failure
-from flowrl.dataflow.failure import StageFailedError as StageFailedError
+from flowrl.dataflow.failure import Failure, StageFailedError
 from flowrl.dataflow.plan.bases import BaseOperator, BaseParallelSource, T
 from flowrl.dataflow.plan.step import Site, Stages, Step, locate
 from flowrl.dataflow.timing import BORROWED, Span, StageStats, Totals

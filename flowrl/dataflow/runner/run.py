@@ -64,7 +64,7 @@ class Run:
         self.resources = plan_resources(stages)
         seeds = (seed, *(resource.seed for resource in self.resources.values()), 0)
         self.seed = next(value for value in seeds if value is not None)
-        self.telemetry = self.ledger = Telemetry(self.resources)
+        self.telemetry = Telemetry(self.resources)
         self.closed = False
         self._executor = executor
         self._trace = trace
