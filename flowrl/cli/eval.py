@@ -6,17 +6,15 @@ import argparse
 import contextlib
 import json
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from flowrl.cli.arguments import path_argument
-from flowrl.cli.evaluation.env import check_finite, choose_env, info_keys_of
-from flowrl.cli.evaluation.multi_agent import count_outcomes, play_games
-from flowrl.cli.evaluation.video import FilmedEnv, filming
+from flowrl.cli.evaluation.env import check_finite, choose_env, episode_seed, info_keys_of
+from flowrl.cli.evaluation.multi_agent import MultiAgentEvaluation, count_outcomes
+from flowrl.cli.evaluation.video import Film, FilmedEnv, filming
 from flowrl.cli.saved_policy import make_parser
-from flowrl.dataflow.context import derive_seed
 from flowrl.envs.factory import EnvFactory
 from flowrl.envs.layout import take_rows
 from flowrl.envs.vector import VectorEnv
@@ -39,16 +37,16 @@ def run(arguments: Sequence[str]) -> None:
     env = choose_env(entry, given.env, given.env_kwargs)
     given.info_keys, flags = info_keys_of(checkpoint)
     factory = EnvFactory(env.name, kwargs=env.kwargs, native_vector=False)
-    camera: contextlib.AbstractContextManager[Callable[[Any], None]] = contextlib.nullcontext(lambda obs: None)
+    camera: contextlib.AbstractContextManager[Film] = contextlib.nullcontext(lambda obs: None)
     if given.video is not None:
         factory = FilmedEnv(env.name, env.kwargs)
         camera = filming(factory, given.video)
     if many_agents != (factory.agent_spaces is not None):
         raise ConfigError(f"{factory!r} has {'one agent' if many_agents else 'many agents'}, unlike the run's env")
-    figures: dict[str, Any] = {"episodes": given.episodes, "updates": checkpoint.summary["updates"]}
+    figures: dict[str, float | None] = {"episodes": given.episodes, "updates": checkpoint.summary["updates"]}
     with camera as film:
         if many_agents:
-            played = play_games(checkpoint, factory, env.params, given, film)
+            played = MultiAgentEvaluation(checkpoint, factory, given, film).play_all(env.params)
         else:
             policy = load_policy(checkpoint.path / entry["file"], seed=given.seed)
             figures["updates"] = policy.updates
@@ -87,7 +85,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     return given
 
 
-def _describe(figures: Mapping[str, Any]) -> str:
+def _describe(figures: Mapping[str, object]) -> str:
     lines = [_SUMMARY.format_map(figures)]
     if "wins" in figures:
         lines.append("{wins} wins, {draws} draws, {losses} losses".format_map(figures))
@@ -102,11 +100,7 @@ _SUMMARY = (
 
 
 def _play_all(
-    policy: ExportedPolicy,
-    factory: EnvFactory,
-    params: Mapping[str, Any],
-    given: argparse.Namespace,
-    film: Callable[[Any], None],
+    policy: ExportedPolicy, factory: EnvFactory, params: Mapping[str, object], given: argparse.Namespace, film: Film
 ) -> list[tuple[Episode, bool]]:
     """Each episode, and whether it ended by itself."""
     if given.opponent is not None:
@@ -116,20 +110,14 @@ def _play_all(
     with contextlib.closing(factory.make(1)) as env:
         for name, value in {**factory.evaluation_params, **params}.items():
             env.set_attribute(name, value)
-        seeds = [derive_seed(given.seed, "eval", episode) // 4 for episode in range(given.episodes)]
-        return [_play(env, factory.label, policy, seed, given, film) for seed in seeds]
+        return [_play(env, factory.label, policy, number, given, film) for number in range(given.episodes)]
 
 
 def _play(
-    env: VectorEnv,
-    label: str,
-    policy: ExportedPolicy,
-    seed: int,
-    given: argparse.Namespace,
-    film: Callable[[Any], None],
+    env: VectorEnv, label: str, policy: ExportedPolicy, number: int, given: argparse.Namespace, film: Film
 ) -> tuple[Episode, bool]:
     obs = env.layout.zeros(1)
-    env.reset(seed, obs)
+    env.reset(episode_seed(given.seed, number), obs)
     policy.reset()
     total = reward = 0.0
     film(seen := take_rows(env.layout.view(obs), 0))

@@ -13,7 +13,7 @@ from flowrl.dataflow.sources import ParallelSource
 from flowrl.errors import ConfigError, check_count
 from flowrl.learning.single_trainer import as_trainer, check_trainer
 from flowrl.learning.trainer import Trainer
-from flowrl.ops.results import EVALUATIONS, Evaluation, TrainResult, evaluations_of, expect
+from flowrl.ops.results import Evaluation, TrainResult, evaluations_of, expect
 from flowrl.rollout.episodes import Episode
 from flowrl.rollout.group import WorkerGroup
 from flowrl.trees import State
@@ -119,6 +119,5 @@ class Evaluate(Operator[TrainResult, TrainResult]):
                 except ReplacedError:
                     self._open[worker] = self._ask(worker)
         evaluation = Evaluation(tuple(episodes), self._began_at)
-        for topic in (EVALUATIONS, evaluations_of(self.context.stage)):
-            self.context.record(topic, [evaluation])
+        self.context.record(evaluations_of(self.context.stage), [evaluation])
         return evaluation

@@ -6,19 +6,19 @@ import dataclasses
 import logging
 import os
 from collections.abc import Mapping
-from typing import Any
-
-import numpy as np
 
 from flowrl.cli.merging import merge_settings
+from flowrl.dataflow.context import derive_seed
 from flowrl.envs.factory import EnvFactory
+from flowrl.envs.interfaces import EnvKwargs
 from flowrl.errors import ConfigError, NonFiniteError
+from flowrl.rollout.samplers.finite import non_finite
 from flowrl.runs.config.file import read_config_file
 from flowrl.runs.config.values import coerce
 from flowrl.runs.saving.checkpoint import Checkpoint
 from flowrl.runs.saving.folder import CONFIG
 from flowrl.runs.saving.state import decode
-from flowrl.trees import Tree, named_leaves
+from flowrl.trees import State, Tree
 
 logger = logging.getLogger("flowrl")
 
@@ -32,11 +32,11 @@ class EvalEnv:
     """
 
     name: str
-    kwargs: Mapping[str, Any]
-    params: Mapping[str, Any]
+    kwargs: EnvKwargs
+    params: Mapping[str, object]
 
 
-def choose_env(entry: Mapping[str, Any], name: str | None, kwargs: Mapping[str, Any] | None) -> EvalEnv:
+def choose_env(entry: State, name: str | None, kwargs: EnvKwargs | None) -> EvalEnv:
     """The env of a policy's `entry` in a checkpoint, with `--env` and `--env-kwargs` laid over it."""
     own_name, own_kwargs, params = (decode(entry[key], []) for key in ("env", "env_kwargs", "env_params"))
     if (name := name or own_name) is None:
@@ -58,7 +58,7 @@ def choose_env(entry: Mapping[str, Any], name: str | None, kwargs: Mapping[str, 
     return EvalEnv(name, kwargs or {}, {})
 
 
-def _takes(name: str, kwargs: Mapping[str, Any]) -> bool:
+def _takes(name: str, kwargs: EnvKwargs) -> bool:
     """Whether `--env` can stand for a run's env that has no name, such as a class in the user's script."""
     factory = EnvFactory(name, kwargs=kwargs, native_vector=False)
     try:
@@ -86,6 +86,9 @@ def info_keys_of(checkpoint: Checkpoint) -> tuple[tuple[str, ...], list[str]]:
 
 def check_finite(env: str, field: str, values: Tree) -> None:
     """Refuses a NaN or an infinity from the env, as training does."""
-    for path, leaf in named_leaves(values, field):
-        if np.asarray(leaf).dtype.kind == "f" and not np.isfinite(leaf).all():
-            raise NonFiniteError(f"{env} gave a NaN or an infinity in {path!r}")
+    for path, _, _ in non_finite(values, field):
+        raise NonFiniteError(f"{env} gave a NaN or an infinity in {path!r}")
+
+
+def episode_seed(seed: int, episode: int) -> int:
+    return derive_seed(seed, "eval", episode) // 4  # Some envs need it to fit an int32.

@@ -7,8 +7,8 @@ import logging
 import os
 import pathlib
 import subprocess
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias, TypeVar
 
 import gymnasium as gym
 import numpy as np
@@ -16,11 +16,17 @@ from numpy.typing import NDArray
 
 from flowrl.dataflow.failure import describe
 from flowrl.envs.factory import EnvFactory
+from flowrl.envs.interfaces import EnvKwargs
 from flowrl.envs.suites.atari import is_atari
 from flowrl.errors import ConfigError, FlowrlError
 from flowrl.runs.extras import import_extra
+from flowrl.trees import Tree
 
 logger = logging.getLogger("flowrl")
+
+Env = TypeVar("Env")
+Film: TypeAlias = Callable[[Tree], None]
+"""Adds a frame to the video. It takes the newest observation."""
 
 _YUV = "-vf pad=ceil(iw/2)*2:ceil(ih/2)*2 -pix_fmt yuv420p"  # What players expect. It needs even sizes.
 ENCODINGS = {
@@ -34,7 +40,7 @@ DEFAULT_FPS, ATARI_FPS = 30, 15
 class FilmedEnv(EnvFactory):
     """Makes envs that render, and takes pictures of the last one that it made."""
 
-    def __init__(self, env: str, kwargs: Mapping[str, Any]) -> None:
+    def __init__(self, env: str, kwargs: EnvKwargs) -> None:
         # pygame would greet on stdout, and complain where there is no sound card or screen.
         os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
         os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
@@ -48,10 +54,10 @@ class FilmedEnv(EnvFactory):
             self.kwargs = {**kwargs, "render_mode": "rgb_array"}
         self._env: Any = None
 
-    def make_single(self, worker_index: int, env_index: int) -> Any:
+    def make_single(self, worker_index: int, env_index: int) -> object:
         return self._keep(lambda: EnvFactory.make_single(self, worker_index, env_index))
 
-    def make_vector(self, count: int, worker_index: int) -> Any:
+    def make_vector(self, count: int, worker_index: int) -> gym.vector.VectorEnv:
         return self._keep(lambda: EnvFactory.make_vector(self, count, worker_index))
 
     @property
@@ -59,7 +65,7 @@ class FilmedEnv(EnvFactory):
         metadata = getattr(self._env, "metadata", None) or {}
         return ATARI_FPS if self._atari else float(metadata.get("render_fps") or DEFAULT_FPS)
 
-    def picture(self, obs: Any) -> NDArray[np.uint8]:
+    def picture(self, obs: Tree) -> NDArray[np.uint8]:
         """ale-py's vector env does not render, so an Atari game is shown as the policy sees it."""
         if self._atari:
             screen = obs[-1].repeat(4, axis=0).repeat(4, axis=1)
@@ -76,15 +82,15 @@ class FilmedEnv(EnvFactory):
             raise self._cannot(f"its render() returned {what}")
         return array[..., :3]
 
-    def _keep(self, make: Callable[[], Any]) -> Any:
+    def _keep(self, make: Callable[[], Env]) -> Env:
         try:
-            self._env = make()
+            self._env = env = make()
         except TypeError as error:
             if "render_mode" not in str(error):
                 raise
             self.kwargs = self._plain_kwargs  # It may draw without being asked to.
-            self._env = make()
-        return self._env
+            self._env = env = make()
+        return env
 
     def _cannot(self, reason: str) -> ConfigError:
         return ConfigError(
@@ -94,7 +100,7 @@ class FilmedEnv(EnvFactory):
 
 
 @contextlib.contextmanager
-def filming(env: FilmedEnv, path: pathlib.Path) -> Iterator[Callable[[Any], None]]:
+def filming(env: FilmedEnv, path: pathlib.Path) -> Iterator[Film]:
     """Gives a function that adds a frame. The file appears, or replaces another, only once it is whole."""
     if path.suffix.lower() not in ENCODINGS:
         raise ConfigError(f"--video must end in {', '.join(ENCODINGS)}, unlike {path}")
@@ -125,7 +131,7 @@ class _Encoder:
         self.failed = False
         self._ffmpeg = ffmpeg
         self._path = path
-        self._process: Any = None
+        self._process: subprocess.Popen[bytes] | None = None
         self._shape: tuple[int, ...] = ()
 
     def add(self, picture: NDArray[np.uint8], fps: float) -> None:
@@ -137,6 +143,7 @@ class _Encoder:
         if picture.shape != self._shape:
             raise ConfigError(f"--video: the env's pictures changed their shape, from {self._shape} to {picture.shape}")
         with contextlib.suppress(BrokenPipeError):  # Its exit status tells.
+            assert self._process.stdin is not None
             self._process.stdin.write(picture.tobytes())
 
     def close(self) -> None:

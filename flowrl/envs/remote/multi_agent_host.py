@@ -37,10 +37,6 @@ class Turn(NamedTuple):
     def is_first(self) -> bool:
         return self.agents is not None
 
-    @property
-    def sights(self) -> list[AgentStep]:
-        return self.steps
-
 
 class MultiAgentEnvHost(Host[MultiAgentEnv, Turn]):
     """An env with many agents. Its `step` takes an action for each agent that must act."""
