@@ -58,7 +58,8 @@ def test_the_others_go_on_while_one_env_is_stuck_in_its_reset(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("fault", "remote"), [("exit", RemoteEnvs(asynchronous=True)), ("block", RemoteEnvs(timeout_s=3.0))]
+    ("fault", "remote"),
+    [("exit", RemoteEnvs(asynchronous=True)), pytest.param("block", RemoteEnvs(timeout_s=3.0), marks=pytest.mark.slow)],
 )
 def test_an_env_that_dies_or_hangs_is_replaced(fault, remote, tmp_path, caplog):
     with remote_workers(tmp_path, remote, fault=fault) as workers:
@@ -81,6 +82,7 @@ def test_an_env_that_always_dies_stops_the_run(tmp_path):
         sample(workers, 10)
 
 
+@pytest.mark.slow
 def test_the_envs_of_a_worker_on_ray_end_with_it_even_if_it_is_killed(tmp_path):
     with remote_workers(tmp_path, RemoteEnvs(asynchronous=True), num_workers=1, fault="block") as workers:
         check_layout(sample_until(workers, lambda _: hosted(tmp_path, "fault")))  # One env is now stuck in a step.
