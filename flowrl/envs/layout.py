@@ -8,10 +8,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from flowrl.envs.spaces import Space, check_form, map_space
+from flowrl.envs.spaces import Space, map_space
 from flowrl.trees import Array, Tree, map_leaves
-
-__all__ = ["Array", "Layout", "check_form", "take_rows"]
 
 Rows: TypeAlias = int | slice | Sequence[int] | Array | EllipsisType | None
 

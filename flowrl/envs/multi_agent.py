@@ -6,11 +6,10 @@ import abc
 import copy
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from flowrl.envs import interfaces
 from flowrl.envs.interfaces import (
     AECEnv,
     Info,
@@ -25,8 +24,6 @@ from flowrl.envs.validation.returned import NUMBER_TYPES, as_ends, as_reset_pair
 from flowrl.envs.validation.sharing import core_of
 from flowrl.errors import ConfigError, quoted, suggest
 from flowrl.trees import Array, Tree
-
-Agent: TypeAlias = interfaces.Agent
 
 STATE_KEY = "global_state"
 """Under this key, an observation holds the env's `state()`."""
