@@ -10,12 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flowrl.envs.interfaces import (
-    AECEnv,
-    Info,
-    ParallelEnv,
-    PettingZooEnv,
-)
+from flowrl.envs.interfaces import AECEnv, Agent, Info, ParallelEnv, PettingZooEnv
 from flowrl.envs.mask_method import METHOD, add_mask, takes
 from flowrl.envs.masks import MASK_KEY, flatten_mask
 from flowrl.envs.notices import EnvContractError, Notices

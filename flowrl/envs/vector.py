@@ -12,10 +12,7 @@ from typing import TypeAlias
 import gymnasium as gym
 import numpy as np
 
-from flowrl.envs.interfaces import (
-    Info,
-    is_multi_agent,
-)
+from flowrl.envs.interfaces import Info, is_multi_agent
 from flowrl.envs.layout import Layout, take_rows
 from flowrl.envs.mask_method import warn_if_set_late
 from flowrl.envs.masks import MASK_KEY, InfoMasks
