@@ -14,6 +14,7 @@ from flowrl.visibility import internal, internal_attributes
 if TYPE_CHECKING:
     from flowrl.envs.factory import Spaces
     from flowrl.envs.remote.actors import RemoteEnvs
+    from flowrl.policies.policy import Policy
 
 ENV_STEPS_KEY = "env_steps"
 ENV_PARAMS_KEY = "env_params"
@@ -21,7 +22,7 @@ RESUMES_KEY = "resumes"
 
 
 class Fragments(NamedTuple):
-    """A worker's answer to one request.
+    """What a sampler makes for one request, and its worker answers with.
 
     Attributes:
         batches: The fragments that it completed, each of one policy. With one agent, there is always one.
@@ -76,9 +77,15 @@ class WorkerGroup(ActorGroup):
 
     @property
     @internal
+    def kinds(self) -> Collection[Policy]:
+        """The one `Policy`, or that of each of a store's kinds. Fakes have none."""
+        return ()
+
+    @property
+    @internal
     def recurrent(self) -> bool:
         """Whether any of their networks has memory."""
-        return False
+        return any(kind.model.recurrent for kind in self.kinds)
 
     @property
     @internal

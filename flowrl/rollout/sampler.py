@@ -4,25 +4,9 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Mapping
-from typing import NamedTuple
 
-from flowrl.batch import Batch
 from flowrl.rollout.episodes import Episode
-
-
-class Sampled(NamedTuple):
-    """What a sampler made for one request.
-
-    Attributes:
-        batches: The fragments that it completed, each of one policy, with their `origins`. Their rewards are the
-            env's own, in float32 or float64.
-        env_steps: The envs' real steps.
-        episodes: Those that ended, in the order of their ends.
-    """
-
-    batches: list[Batch]
-    env_steps: int
-    episodes: list[Episode]
+from flowrl.rollout.group import Fragments
 
 
 class Sampler(abc.ABC):
@@ -40,8 +24,12 @@ class Sampler(abc.ABC):
         """Begins a new episode in every env, and forgets those in progress."""
 
     @abc.abstractmethod
-    def sample(self, length: int) -> Sampled:
-        """Explores for fragments of `length` rows. Each column goes on where its last fragment ended."""
+    def sample(self, length: int) -> Fragments:
+        """Explores for fragments of `length` rows. Each column goes on where its last fragment ended.
+
+        It gives the batches, `env_steps` and `episodes`, and the worker adds the rest. A batch has its `origins`, and
+        the env's own rewards, in float32 or float64.
+        """
 
     @abc.abstractmethod
     def play(self, steps: int, *, greedy: bool) -> list[Episode]:

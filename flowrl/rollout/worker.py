@@ -62,7 +62,7 @@ class Worker:
         if not self._resets:  # Only now, so that env parameters from the first request apply to it.
             self._reset()
         levels = self._policies.begin_request()
-        batches, env_steps, episodes = self._sampler.sample(length)
+        batches, env_steps, episodes, *_ = self._sampler.sample(length)
         messages = []
         for index, batch in enumerate(batches):
             if self._spec.clip_rewards:

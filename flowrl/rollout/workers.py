@@ -142,8 +142,8 @@ class RolloutWorkers(WorkerGroup):
         return self.policy.roster.names if isinstance(self.policy, Policies) else {self.policy.name}
 
     @property
-    def recurrent(self) -> bool:
-        return any(kind.model.recurrent for kind in _kinds(self.policy))
+    def kinds(self) -> Collection[Policy]:
+        return self.policy.kinds.values() if isinstance(self.policy, Policies) else [self.policy]
 
     @property
     def level_name(self) -> str | None:
@@ -270,11 +270,7 @@ class RolloutWorkers(WorkerGroup):
 
 def row_bytes(workers: RolloutWorkers) -> int:
     """The least that a row of the workers' fragments takes: an observation, an action, a reward and three flags."""
-    return min((_least_bytes(kind.spaces.observation_space) for kind in _kinds(workers.policy)), default=0) + 4 + 4 + 3
-
-
-def _kinds(policy: Policy | Policies) -> Collection[Policy]:
-    return policy.kinds.values() if isinstance(policy, Policies) else [policy]
+    return min((_least_bytes(kind.spaces.observation_space) for kind in workers.kinds), default=0) + 4 + 4 + 3
 
 
 def _least_bytes(space: Space) -> int:

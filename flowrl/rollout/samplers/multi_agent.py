@@ -12,8 +12,9 @@ from flowrl.envs.validation.returned import FLOAT32_MAX
 from flowrl.errors import ConfigError, NonFiniteError
 from flowrl.rollout.context import WorkerContext
 from flowrl.rollout.episodes import Episode, total_reward
+from flowrl.rollout.group import Fragments
 from flowrl.rollout.policy_cache import PolicyCache
-from flowrl.rollout.sampler import Sampled, Sampler
+from flowrl.rollout.sampler import Sampler
 from flowrl.rollout.samplers.agents import AgentState, KindActor
 from flowrl.rollout.samplers.columns import Columns, Step
 from flowrl.trees import Tree
@@ -52,13 +53,13 @@ class MultiAgentSampler(Sampler):
         self._ready: list[int] = []
         self._unseen = set(range(len(self._episodes)))
 
-    def sample(self, length: int) -> Sampled:
+    def sample(self, length: int) -> Fragments:
         """Plays long enough for each agent to take `length` turns. Rows that fill no fragment wait."""
         episodes = self._play(length * self._spec.env.steps_per_round, greedy=False, record=True)
         self._context.counts["agent_steps"] += self._agent_steps
         grown, self._grown = [self._columns[name] for name in self._grown if name in self._columns], {}
         batches = [batch for columns in grown for batch in columns.fragments(length, self._spec.columns)]
-        return Sampled(batches, self._env_steps, episodes)
+        return Fragments(batches, self._env_steps, episodes)
 
     def play(self, steps: int, *, greedy: bool) -> list[Episode]:
         return self._play(steps, greedy=greedy, record=False)

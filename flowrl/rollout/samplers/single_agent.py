@@ -10,7 +10,8 @@ from flowrl.batch import Batch, Origin
 from flowrl.envs.masks import Choices
 from flowrl.rollout.context import WorkerContext
 from flowrl.rollout.episodes import Episode, EpisodeTracker
-from flowrl.rollout.sampler import Sampled, Sampler
+from flowrl.rollout.group import Fragments
+from flowrl.rollout.sampler import Sampler
 from flowrl.rollout.samplers.rows import Rows
 from flowrl.rollout.single_policy import SinglePolicy
 from flowrl.trees import Tree
@@ -33,7 +34,7 @@ class SingleAgentSampler(Sampler):
         self._tracker = EpisodeTracker(self._context.index, self._count)
         self._is_first = np.ones(self._count, bool)
 
-    def sample(self, length: int) -> Sampled:
+    def sample(self, length: int) -> Fragments:
         return self._record(self._fill(length, greedy=False))
 
     def play(self, steps: int, *, greedy: bool) -> list[Episode]:
@@ -42,7 +43,7 @@ class SingleAgentSampler(Sampler):
     def unfinished(self) -> list[Episode]:
         return self._tracker.unfinished()
 
-    def _record(self, rows: Rows) -> Sampled:
+    def _record(self, rows: Rows) -> Fragments:
         context = self._context
         rows.check_finite(context.index, self._rows_made)
         episodes = self._tracker.update(rows.reward, rows.terminated | rows.truncated, rows.valid, rows.restarted)
@@ -50,4 +51,5 @@ class SingleAgentSampler(Sampler):
         origin = Origin(context.index, context.restart, range(self._count), self._rows_made, version)
         self._rows_made += len(rows.reward)
         steps = int(np.count_nonzero(rows.valid))
-        return Sampled([Batch.unchecked(rows.fields(), self._policy.name, (origin,), env_steps=steps)], steps, episodes)
+        batch = Batch.unchecked(rows.fields(), self._policy.name, (origin,), env_steps=steps)
+        return Fragments([batch], steps, episodes)
