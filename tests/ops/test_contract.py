@@ -13,8 +13,8 @@ from flowrl import Batch, ReplayBuffer, TrainOneStep
 from flowrl.dataflow import generic
 from flowrl.ops.batches import MixInReplay, SelectPolicies, StandardizeFields
 from flowrl.ops.gradients import ApplyGradients, AverageGradients, ComputeGradients
-from flowrl.ops.joining import Joining
-from flowrl.ops.sequences import Sequences
+from flowrl.ops.off_policy.joining import Joining
+from flowrl.ops.off_policy.sequences import Sequences
 from flowrl.ops.train import Trains
 from flowrl.testing import FakeLearner, FakeWorkers, check_operator, fake_batches
 from tests.envs.multi_agent_fakes import make_store

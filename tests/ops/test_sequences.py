@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from flowrl import Batch, NStepReturns, StageError, WiringError
-from flowrl.ops.sequences import Sequences
+from flowrl.ops.off_policy.sequences import Sequences
 from flowrl.testing import fake_batches
 from flowrl.trees import named_leaves
 

@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 
 from flowrl import Batch, NStepReturns, ReplayBuffer, StoreToReplay
 from flowrl.batch import Origin
-from flowrl.ops.sequences import Sequences
+from flowrl.ops.off_policy.sequences import Sequences
 from flowrl.replay.frames import planes_of
 from flowrl.replay.shard import ShardSpec
 from flowrl.runs.saving.state import decode, encode

@@ -9,7 +9,7 @@ import pytest
 import flowrl
 from flowrl import Batch, ConfigError, ReplayBuffer, StoreToReplay, WiringError
 from flowrl.cli.main import main
-from flowrl.ops.sequences import Sequences
+from flowrl.ops.off_policy.sequences import Sequences
 from flowrl.replay import memory
 from flowrl.runtime.executor import RayExecutor
 from flowrl.testing import FakeWorkers

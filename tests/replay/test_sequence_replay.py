@@ -4,7 +4,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import flowrl
 from flowrl import Batch, ConfigError, NStepReturns, Replay, ReplayBuffer, StoreToReplay, WiringError
-from flowrl.ops.sequences import Sequences
+from flowrl.ops.off_policy.sequences import Sequences
 from flowrl.replay.shard import ShardSpec
 from flowrl.testing import FakeLearner, FakeWorkers, fake_batches
 from flowrl.trees import named_leaves

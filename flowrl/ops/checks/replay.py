@@ -8,9 +8,9 @@ import numpy as np
 
 from flowrl.dataflow.plan.step import Site
 from flowrl.ops.fragments import FragmentSource
-from flowrl.ops.nstep import NStepReturns
+from flowrl.ops.off_policy.nstep import NStepReturns
+from flowrl.ops.off_policy.sequences import Sequences
 from flowrl.ops.results import naming
-from flowrl.ops.sequences import Sequences
 from flowrl.replay.buffer import ReplayBuffer
 from flowrl.replay.memory import check_fits
 from flowrl.runtime.locality import on_this_machine

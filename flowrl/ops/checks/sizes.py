@@ -15,10 +15,10 @@ from flowrl.limits import MAX_ACTORS, MAX_ROWS, MAX_UPDATES, check_memory, machi
 from flowrl.losses.ppo import GAE
 from flowrl.ops.fragments import ConcatBatches, FragmentSource, known_shape
 from flowrl.ops.gradients import ComputeGradients
-from flowrl.ops.nstep import NStepReturns
-from flowrl.ops.replay import Replay
+from flowrl.ops.off_policy.nstep import NStepReturns
+from flowrl.ops.off_policy.replay import Replay
+from flowrl.ops.off_policy.sequences import Sequences
 from flowrl.ops.results import naming
-from flowrl.ops.sequences import Sequences
 from flowrl.ops.train import TrainOneStep
 from flowrl.rollout.workers import RolloutWorkers, row_bytes
 from flowrl.runtime.locality import on_this_machine

@@ -6,7 +6,7 @@ from flowrl.batch import Batch
 from flowrl.dataflow.operator import Chain, Operator
 from flowrl.errors import ConfigError
 from flowrl.limits import MAX_ROWS, MAX_UPDATES
-from flowrl.ops.sequences import Sequences
+from flowrl.ops.off_policy.sequences import Sequences
 from flowrl.replay.buffer import ReplayBuffer
 from flowrl.runs.config.base import option
 from flowrl.runs.config.plan_config import MemoryConfig, PlanConfig

@@ -9,7 +9,7 @@ import numpy as np
 from flowrl.batch import Batch
 from flowrl.dataflow.plan.step import Site
 from flowrl.errors import check_count
-from flowrl.ops.joining import Joining, links_up, prefixed, source_of, with_stepped
+from flowrl.ops.off_policy.joining import Joining, links_up, prefixed, source_of, with_stepped
 from flowrl.ops.results import expect
 from flowrl.trees import map_leaves, named_leaves
 

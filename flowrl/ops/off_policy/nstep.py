@@ -11,9 +11,9 @@ from flowrl.batch import Batch
 from flowrl.dataflow.plan.step import Site
 from flowrl.errors import check_count, check_fraction
 from flowrl.ops.fragments import FragmentSource
-from flowrl.ops.joining import Joining, links_up, prefixed, source_of, with_stepped
+from flowrl.ops.off_policy.joining import Joining, links_up, prefixed, source_of, with_stepped
+from flowrl.ops.off_policy.sequences import Sequences
 from flowrl.ops.results import expect
-from flowrl.ops.sequences import Sequences
 from flowrl.replay.buffer import ReplayBuffer
 from flowrl.trees import Array, map_leaves, named_leaves
 

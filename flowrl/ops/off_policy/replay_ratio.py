@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from flowrl.dataflow.plan.schedules import Schedule, Scheduled
 from flowrl.dataflow.plan.step import Stages, walk
 from flowrl.errors import WiringError, check_positive
-from flowrl.ops.replay import Replay, StoreToReplay
+from flowrl.ops.off_policy.replay import Replay, StoreToReplay
 from flowrl.replay.buffer import ReplayBuffer
 from flowrl.trees import State
 

@@ -1,0 +1,1 @@
+"""Operators for learning from replay: they shape fragments for a buffer, fill it, and sample it."""
