@@ -4,18 +4,24 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias, TypeGuard
 
 import jax
-from jax.core import ShapedArray, Tracer
+from jax.core import Tracer
 from jax.experimental.compilation_cache.compilation_cache import reset_cache as reset_compile_cache
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from flowrl.trees import Tree
 
-__all__ = ["ClosedJaxpr", "JaxprEqn", "Literal", "Tracer", "reset_compile_cache"]
+if TYPE_CHECKING:
+    from jax.core import ShapedArray
+    from jax.extend import core
 
-Atom: TypeAlias = Var | Literal
+__all__ = ["Tracer", "reset_compile_cache"]
+
+Trace: TypeAlias = "core.ClosedJaxpr"
+Equation: TypeAlias = "core.JaxprEqn"
+Literal: TypeAlias = "core.Literal"
+Atom: TypeAlias = "core.Var | core.Literal"
 """An operand of a traced equation."""
 
 CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
@@ -27,9 +33,29 @@ def new_cpu_device() -> jax.Device:
     return importlib.import_module("jaxlib.xla_client").make_cpu_client(asynchronous=False).devices()[0]
 
 
+def is_literal(atom: Atom) -> TypeGuard[Literal]:
+    """A trace's classes are imported only when one is read, so that acting can fall back to XLA if they move."""
+    from jax.extend.core import Literal
+
+    return isinstance(atom, Literal)
+
+
+def is_trace(value: object) -> TypeGuard[Trace]:
+    from jax.extend.core import ClosedJaxpr
+
+    return isinstance(value, ClosedJaxpr)
+
+
+def trace_of(jaxpr: core.Jaxpr) -> Trace:
+    """The trace of a function that has no constants."""
+    from jax.extend.core import ClosedJaxpr
+
+    return ClosedJaxpr(jaxpr, ())
+
+
 def shape_of(atom: Atom) -> ShapedArray:
     """The shape and dtype of an operand or a result."""
-    assert isinstance(atom.aval, ShapedArray)
+    assert isinstance(atom.aval, jax.core.ShapedArray)
     return atom.aval
 
 

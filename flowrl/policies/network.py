@@ -51,7 +51,7 @@ class Outputs(NamedTuple):
         value: [N], the state's value.
         q: [N, actions], each action's value.
         state: The next recurrent state.
-        extra: Tree other arrays, [N, ...], for a loss of your own.
+        extra: Any other arrays, [N, ...], for a loss of your own.
         features: What the network's method `action_values(features, action)` takes, for DDPG, TD3 and SAC.
     """
 

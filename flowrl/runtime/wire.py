@@ -27,7 +27,7 @@ _GO_BY_NAME = (type, types.FunctionType, types.BuiltinFunctionType)
 class _Pickler(pickle.Pickler):
     array_bytes = 0
 
-    def reducer_override(self, value: object) -> tuple[type, tuple[object, ...]] | types.NotImplementedType:
+    def reducer_override(self, value: object) -> Any:
         if type(value) is np.ndarray and value.dtype.kind in "biuf":
             self.array_bytes += value.nbytes
             if self.array_bytes > MAX_INLINE_BYTES:

@@ -19,9 +19,9 @@ def test_a_second_cpu_client_computes():
 def test_a_trace_is_made_of_the_named_classes():
     traced = jax.make_jaxpr(lambda x: x * 2)(ONES)
     (equation,) = traced.jaxpr.eqns
-    assert isinstance(traced, jax_compat.ClosedJaxpr)
-    assert isinstance(equation, jax_compat.JaxprEqn)
-    assert [isinstance(atom, jax_compat.Literal) for atom in equation.invars] == [False, True]
+    assert jax_compat.is_trace(traced)
+    assert jax_compat.trace_of(traced.jaxpr).jaxpr.eqns == [equation]
+    assert [jax_compat.is_literal(atom) for atom in equation.invars] == [False, True]
     assert jax_compat.shape_of(equation.outvars[0]).shape == (2,)
 
 
@@ -34,7 +34,7 @@ def with_own_gradient(x):
 @pytest.mark.parametrize("function", [jax.jit(lambda x: x + 1), jax.nn.relu, with_own_gradient])
 def test_a_call_holds_its_function_under_the_listed_parameter(function):
     (equation,) = jax.make_jaxpr(function)(ONES).jaxpr.eqns
-    assert isinstance(equation.params[jax_compat.CALLS[equation.primitive.name]], jax_compat.ClosedJaxpr)
+    assert jax_compat.is_trace(equation.params[jax_compat.CALLS[equation.primitive.name]])
 
 
 def test_a_trace_shows_what_is_read_and_what_convolves():

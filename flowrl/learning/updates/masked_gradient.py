@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 
-from flowrl.policies.jax_compat import CALLS, Atom, ClosedJaxpr, JaxprEqn, Literal
+from flowrl.policies.jax_compat import CALLS, Atom, Equation, Trace, is_literal, is_trace, trace_of
 from flowrl.trees import Tree
 
 _BILINEAR = ("dot_general", "conv_general_dilated")
@@ -35,13 +35,13 @@ def masked_gradient(function: Callable[[Tree], tuple[jax.Array, Tree]], params: 
     return jax.tree.unflatten(jax.tree.structure(params), gradients), extra
 
 
-def _run(traced: ClosedJaxpr, arguments: Sequence[jax.Array], sources: Sequence[_Source]) -> list[jax.Array]:
+def _run(traced: Trace, arguments: Sequence[jax.Array], sources: Sequence[_Source]) -> list[jax.Array]:
     jaxpr = traced.jaxpr
     known = {name: (value, _Source.FORWARD) for name, value in zip(jaxpr.constvars, traced.consts, strict=True)}
     known.update(zip(jaxpr.invars, zip(arguments, sources, strict=True), strict=True))
 
     def read(atom: Atom) -> tuple[Tree, _Source]:
-        return (atom.val, _Source.CONSTANT) if isinstance(atom, Literal) else known[atom]
+        return (atom.val, _Source.CONSTANT) if is_literal(atom) else known[atom]
 
     for equation in jaxpr.eqns:
         operands = [read(atom) for atom in equation.invars]
@@ -52,12 +52,12 @@ def _run(traced: ClosedJaxpr, arguments: Sequence[jax.Array], sources: Sequence[
     return [read(atom)[0] for atom in jaxpr.outvars]
 
 
-def _apply(equation: JaxprEqn, operands: list[jax.Array], sources: list[_Source]) -> list[jax.Array]:
+def _apply(equation: Equation, operands: list[jax.Array], sources: list[_Source]) -> list[jax.Array]:
     name = equation.primitive.name
     if name in CALLS:
         return _run(equation.params[CALLS[name]], operands, sources)
     if name in ("checkpoint", "remat2"):
-        return _run(ClosedJaxpr(equation.params["jaxpr"], ()), operands, sources)
+        return _run(trace_of(equation.params["jaxpr"]), operands, sources)
     cotangents = [value for value, source in zip(operands, sources, strict=True) if source == _Source.COTANGENT]
     if cotangents and name in _BILINEAR:
         # If an input that is not finite had counted, the loss itself would show it.
@@ -79,7 +79,7 @@ def _with_the_rule(parameter: object, sources: Sequence[_Source]) -> object:
     """Rewrites the body of a loop, or the branches of a condition. Any other parameter stays as it is."""
     if type(parameter) is tuple:
         return tuple(_with_the_rule(part, sources) for part in parameter)
-    if not isinstance(parameter, ClosedJaxpr) or len(parameter.in_avals) > len(sources):
+    if not is_trace(parameter) or len(parameter.in_avals) > len(sources):
         return parameter
     # A loop's carried cotangents begin as constant zeros. A condition's first operand chooses the branch.
     own = sources[len(sources) - len(parameter.in_avals) :]

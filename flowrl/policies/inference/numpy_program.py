@@ -16,7 +16,7 @@ import jax
 import numpy as np
 
 from flowrl.policies import jax_compat
-from flowrl.policies.jax_compat import Atom, ClosedJaxpr, JaxprEqn, shape_of
+from flowrl.policies.jax_compat import Atom, Equation, Trace, shape_of
 from flowrl.trees import Array, Tree
 
 MAX_STEPS = 60
@@ -79,7 +79,7 @@ class NumpyProgram:
         self._dtypes = [aval.dtype for aval in traced.in_avals]
         self._fixed = len(jax.tree.leaves(fixed))
         self._constants: list[Any] = [None] * len(self._dtypes)
-        self._made: dict[int, tuple[JaxprEqn, int, list[int]]] = {}
+        self._made: dict[int, tuple[Equation, int, list[int]]] = {}
         self._outputs = self._read(traced, list(range(len(self._dtypes))))
         self._binding, self._steps = self._needed_steps()
         values = self._compute(self.bind(fixed), self._fixed, arguments, self._steps)
@@ -106,14 +106,14 @@ class NumpyProgram:
             values[output] = function(*map(read, operands))
         return values
 
-    def _read(self, traced: ClosedJaxpr, inputs: list[int]) -> list[int]:
+    def _read(self, traced: Trace, inputs: list[int]) -> list[int]:
         """Gives each value a slot, notes which equation makes it, and returns the outputs' slots."""
         jaxpr = traced.jaxpr
         slots = dict(zip(jaxpr.invars, inputs, strict=True))
         slots.update(zip(jaxpr.constvars, map(self._constant, traced.consts, jaxpr.constvars), strict=True))
 
         def slot_of(atom: Atom) -> int:
-            return self._constant(atom.val, atom) if isinstance(atom, jax_compat.Literal) else slots[atom]
+            return self._constant(atom.val, atom) if jax_compat.is_literal(atom) else slots[atom]
 
         for equation in jaxpr.eqns:
             name, operands = equation.primitive.name, [slot_of(atom) for atom in equation.invars]
@@ -162,7 +162,7 @@ class NumpyProgram:
         return binding, steps
 
 
-def _transposes(equation: JaxprEqn) -> bool:
+def _transposes(equation: Equation) -> bool:
     """`lax.reshape` and `lax.broadcast_in_dim` can also reorder axes, which no shape gives away."""
     order = equation.params.get("dimensions" if equation.primitive.name == "reshape" else "broadcast_dimensions")
     return order is not None and list(order) != sorted(order)
@@ -172,7 +172,7 @@ def _alike(one: Any, other: Any) -> bool:
     return bool(one.shape == other.shape and one.dtype == other.dtype)
 
 
-def _in_numpy(equation: JaxprEqn, which: int) -> _Operation:
+def _in_numpy(equation: Equation, which: int) -> _Operation:
     """The function that makes one of an equation's outputs of its operands."""
     name, params, result = equation.primitive.name, equation.params, shape_of(equation.outvars[which])
     shape, dtype, operands = result.shape, result.dtype, [shape_of(atom) for atom in equation.invars]

@@ -1,6 +1,7 @@
 """Every `Inference` gives what the policy's function gives."""
 
 import functools
+import sys
 
 import gymnasium as gym
 import jax
@@ -133,12 +134,12 @@ def test_any_failure_to_read_a_trace_leaves_it_to_xla(broken, monkeypatch):
     if broken == "a parameter":
         monkeypatch.setitem(jax_compat.CALLS, "jit", "renamed")
     elif broken == "a name":
-        monkeypatch.delattr(jax_compat, "Literal")
+        monkeypatch.setitem(sys.modules, "jax.extend.core", None)
     elif broken == "an operation":
         monkeypatch.setattr(numpy_program, "_in_numpy", fail)
     else:
         monkeypatch.setitem(numpy_program._ELEMENT_WISE, "exp" if broken == "binding" else "mul", fail)
-    with pytest.raises((KeyError, AttributeError)):
+    with pytest.raises((KeyError, ImportError)):
         assert_scales(NumpyInference(scaled), 3)
     assert_scales(INFERENCES["with fallback"](scaled), 3)
 
