@@ -139,7 +139,6 @@ class Config:
         return view
 
     @classmethod
-    @internal
     def plan_function(cls, function: Callable[P, Plan]) -> Callable[P, Plan]:
         """Decorates a function of this config, so that a run of its plan can record the plan's name.
 
