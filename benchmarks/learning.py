@@ -9,12 +9,14 @@ parts. It exits with 1 if a line that it ran does not hold.
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import pathlib
 import re
 import subprocess
 import sys
 import tempfile
+from typing import Any
 
 ROOT = pathlib.Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT))
@@ -23,17 +25,19 @@ from benchmarks.learning_report import write_report  # noqa: E402
 from benchmarks.marks import MARKS, Mark, Run  # noqa: E402
 
 CURVE_POINTS = 40
+RESULTS = ROOT / "benchmarks" / "results" / "learning"
 
 
 def train(mark: Mark, seed: int) -> Run:
     """Runs `flowrl train` until the mark or its limit."""
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "flowrl", "train", *mark.flags(), "--seed", str(seed), "--run-dir", folder]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-        reports = [json.loads(line) for line in pathlib.Path(folder, "metrics.jsonl").read_text().splitlines()]
-    scored = [
-        (report["env_steps"], report.get("eval_return_mean", report["episode_return_mean"])) for report in reports
-    ]
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+            try:
+                reports = _follow(mark, process, pathlib.Path(folder, "metrics.jsonl"))
+            finally:
+                process.terminate()
+    scored = [(report["env_steps"], mark.score_in(report)) for report in reports]
     curve = [(steps, round(score, 2)) for steps, score in scored if score is not None]
     return {
         "env_steps": curve[-1][0],
@@ -42,6 +46,30 @@ def train(mark: Mark, seed: int) -> Run:
         "elapsed_s": round(reports[-1]["elapsed_s"], 1),
         "curve": curve[:: -max(1, len(curve) // CURVE_POINTS)][::-1],
     }
+
+
+def _follow(mark: Mark, process: subprocess.Popen[bytes], metrics: pathlib.Path) -> list[dict[str, Any]]:
+    """A run's reports, up to its end or the first with the mark's rate of success, for which no flag stops it."""
+    while True:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(1 if mark.success_key else None)
+        if process.returncode:
+            raise subprocess.CalledProcessError(process.returncode, process.args)
+        reports = []
+        for line in metrics.read_text().split("\n")[:-1] if metrics.exists() else []:
+            reports.append(json.loads(line))
+            if mark.success_key and (mark.score_in(reports[-1]) or 0) >= mark.score:
+                return reports
+        if process.returncode is not None:
+            return reports
+
+
+def record(mark: Mark, seed: int, results: pathlib.Path = RESULTS) -> None:
+    """Trains on one seed, and keeps the run with the line's others."""
+    run = train(mark, seed)
+    runs = _kept(results, mark) | {str(seed): run}
+    _file(results, mark).write_text(json.dumps(runs, separators=(",", ":")) + "\n")
+    print(f"{mark.key}, seed {seed}: {run['score']:.4g} at {run['env_steps']:,} env steps", flush=True)
 
 
 def _file(results: pathlib.Path, mark: Mark) -> pathlib.Path:
@@ -56,20 +84,20 @@ def _kept(results: pathlib.Path, mark: Mark) -> dict[str, Run]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--only", nargs="+", default=[], help="plans or envs that a line must all match")
+    parser.add_argument("--seeds", type=int, nargs="+", help="by default, each line's own")
+    parser.add_argument("--only", nargs="+", default=[], help="plans, envs or presets that a line must all match")
     parser.add_argument("--missing", action="store_true", help="run only what has no kept result")
-    parser.add_argument("--results", type=pathlib.Path, default=ROOT / "benchmarks" / "results" / "learning")
+    parser.add_argument("--results", type=pathlib.Path, default=RESULTS)
     arguments = parser.parse_args()
     arguments.results.mkdir(parents=True, exist_ok=True)
     failed = False
-    for mark in [mark for mark in MARKS if set(arguments.only) <= {mark.env, mark.plan}]:
-        runs = _kept(arguments.results, mark)
-        for seed in [seed for seed in arguments.seeds if not (arguments.missing and str(seed) in runs)]:
-            run = runs[str(seed)] = train(mark, seed)
-            _file(arguments.results, mark).write_text(json.dumps(runs, separators=(",", ":")) + "\n")
-            print(f"{mark.key}, seed {seed}: {run['score']:.0f} at {run['env_steps']:,} env steps", flush=True)
-        failed |= not mark.holds(list(runs.values()))
+    for mark in [
+        mark for mark in MARKS if set(arguments.only) <= set(mark.key.replace("--", "").split()) | {mark.plan}
+    ]:
+        for seed in arguments.seeds or mark.seeds:
+            if not (arguments.missing and str(seed) in _kept(arguments.results, mark)):
+                record(mark, seed, arguments.results)
+        failed |= not mark.holds(list(_kept(arguments.results, mark).values()))
     write_report({mark: runs for mark in MARKS if (runs := _kept(arguments.results, mark))}, ROOT / "docs")
     return int(failed)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import pathlib
 import re
 import statistics
+import textwrap
 from collections.abc import Mapping
 
 from benchmarks.marks import Mark, Run
@@ -25,8 +26,9 @@ def table(results: Results) -> str:
     header = ["Env", "Plan", "Settings", "Mark", "Within", *[f"Seed {seed}" for seed in seeds], "Holds"]
     lines = [f"| {' | '.join(header)} |", "|---" * len(header) + "|"]
     for mark, runs in results.items():
-        settings = "defaults" if mark.preset is None else f"`{mark.preset}`" + ", no memory" * mark.must_fail
-        wanted = f"{'under ' * mark.must_fail}{mark.mean_return:g}" + (f" ± {mark.deviation}" if mark.deviation else "")
+        settings = ", ".join(f"`{part}`" for part in (mark.preset, mark.settings) if part) or "defaults"
+        wanted = f"{'success ' * bool(mark.success_key)}{'under ' * mark.must_fail}{mark.score:g}"
+        wanted += f" ± {mark.deviation}" if mark.deviation else ""
         verdict = "yes" if mark.holds(list(runs.values())) else "**no**"
         if mark.deviation:
             verdict += f": mean {statistics.mean(run['score'] for run in runs.values()):.0f}"
@@ -39,7 +41,9 @@ def table(results: Results) -> str:
 def _cell(mark: Mark, run: Run) -> str:
     if mark.deviation:
         return f"return {run['score']:.0f}"
-    return f"{run['env_steps']:,}" if mark.reached(run) else f"best return {run['best']:.0f}"
+    if mark.reached(run):
+        return f"{run['env_steps']:,}"
+    return f"best success {run['best']:g}" if mark.success_key else f"best return {run['best']:.0f}"
 
 
 def draw(results: Results, file: pathlib.Path) -> None:
@@ -52,15 +56,15 @@ def draw(results: Results, file: pathlib.Path) -> None:
         axes = figure.add_subplot(rows, COLUMNS, index)
         for run in runs.values():
             axes.plot(*zip(*run["curve"], strict=True), linewidth=1.2, marker="o", markersize=3, markevery=[-1])
-        axes.axhline(mark.mean_return, color="black", linestyle="--", linewidth=0.8)
+        axes.axhline(mark.score, color="black", linestyle="--", linewidth=0.8)
         if mark.deviation:
-            axes.axhspan(mark.mean_return - mark.deviation, mark.mean_return + mark.deviation, color="0.9")
-        plan = mark.plan + " without memory" * mark.must_fail
+            axes.axhspan(mark.score - mark.deviation, mark.score + mark.deviation, color="0.9")
+        plan = textwrap.shorten(f"{mark.preset or mark.plan} {mark.settings}", 40, placeholder=" …")
         axes.set_title(f"{mark.env.removeprefix('flowrl/')}\n{plan}", fontsize=9)
         axes.set_xlim(left=0)
         axes.xaxis.set(major_formatter=EngFormatter(sep=""), major_locator=MaxNLocator(4))
         axes.tick_params(labelsize=8)
         axes.spines[["top", "right"]].set_visible(False)
     figure.supxlabel("env steps", fontsize=10)
-    figure.supylabel("mean return", fontsize=10)
+    figure.supylabel("mean return, or share of successes", fontsize=10)
     figure.savefig(file, dpi=90)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 import statistics
 from typing import Any, NamedTuple
 
@@ -13,37 +14,54 @@ class Mark(NamedTuple):
     """One line of the table.
 
     Attributes:
+        score: The mean return to reach, or with `success_key`, the share of evaluation episodes that succeed.
         preset: Without one, the plan has its defaults.
-        must_fail: Runs the preset without memory, which must never reach the return.
+        settings: More flags for `flowrl train`, as a shell would take them.
+        must_fail: The run must never reach the score, which shows that the task needs what it lacks.
+        success_key: The key in an episode's last info that says whether it succeeded.
+        seeds: Those that are run.
+        needs: A module that the env needs, and that the tests' environment may lack.
         deviation: For a published figure. Runs then use all their steps, and the mean of their last returns may
             be this far below it.
     """
 
     env: str
     plan: str
-    mean_return: float
+    score: float
     within_env_steps: int
     preset: str | None = None
+    settings: str = ""
     must_fail: bool = False
+    success_key: str | None = None
+    seeds: tuple[int, ...] = (0, 1, 2)
+    needs: str | None = None
     deviation: float | None = None
 
     @property
     def key(self) -> str:
-        return f"{self.env} {self.plan}{' without memory' if self.must_fail else ''}"
+        return f"{self.env} {self.preset or self.plan} {self.settings}".strip()
+
+    def score_in(self, report: dict[str, Any]) -> float | None:
+        """The figure that the mark is for, from a line of metrics.jsonl."""
+        if self.success_key is not None:
+            return report.get(f"eval_info/{self.success_key}")
+        return report.get("eval_return_mean", report["episode_return_mean"])
 
     def flags(self) -> list[str]:
         """For `flowrl train`."""
         flags = [self.plan, "--env", self.env, "--stop-env-steps", str(self.within_env_steps)]
         flags += [] if self.preset is None else ["--preset", self.preset]
-        flags += ["--memory", "none"] if self.must_fail else []
-        return flags + ([] if self.deviation else ["--stop-return", str(self.mean_return)])
+        flags += shlex.split(self.settings)
+        if self.success_key is not None:
+            return [*flags, "--info-keys", self.success_key]
+        return flags + ([] if self.deviation else ["--stop-return", str(self.score)])
 
     def reached(self, run: Run) -> bool:
-        return bool(run["score"] >= self.mean_return and run["env_steps"] <= self.within_env_steps)
+        return bool(run["score"] >= self.score and run["env_steps"] <= self.within_env_steps)
 
     def holds(self, runs: list[Run]) -> bool:
         if self.deviation:
-            return bool(statistics.mean(run["score"] for run in runs) >= self.mean_return - self.deviation)
+            return bool(statistics.mean(run["score"] for run in runs) >= self.score - self.deviation)
         return all(self.reached(run) != self.must_fail for run in runs)
 
 
@@ -55,8 +73,8 @@ MARKS = (
     *(Mark("Pendulum-v1", plan, -200, 20_000) for plan in ("sac", "td3", "ddpg")),
     *(Mark("Pendulum-v1", plan, -250, 400_000) for plan in ("ppo", "appo", "apex-ddpg")),
     *(
-        Mark(NO_VELOCITY, plan, 350, 1_000_000, f"{plan}-cartpole-memory", must_fail)
-        for must_fail in (False, True)
+        Mark(NO_VELOCITY, plan, 350, 1_000_000, f"{plan}-cartpole-memory", settings, must_fail=bool(settings))
+        for settings in ("", "--memory none")
         for plan in ("ppo", "appo", "r2d2")
     ),
     Mark("flowrl/PendulumNoVelocity-v1", "sac", -300, 100_000, "sac-pendulum-memory"),
