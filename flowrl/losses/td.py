@@ -14,13 +14,16 @@ RESCALING_EPSILON = 1e-3
 def bootstrap(batch: Batch, next_values: jax.Array, gamma: float) -> jax.Array:
     """Each row's reward plus its discounted later value, with no gradient. `next_values` are those of `obs[1:]`.
 
-    `gamma` applies only to batches without the `discount` of `NStepReturns`.
+    They are [T, B, ...], and further axes, such as one of quantiles, are kept. `gamma` applies only to batches
+    without the `discount` of `NStepReturns`.
     """
+    further = range(2, next_values.ndim)
     if "steps" in batch:  # An n-step row's successor is further down its column.
         rows = jnp.arange(batch.length)[:, None] + batch.steps - 1
-        next_values = jnp.take_along_axis(next_values, rows, axis=0, mode="clip")
+        next_values = jnp.take_along_axis(next_values, jnp.expand_dims(rows, further), axis=0, mode="clip")
     discount = batch.discount if "discount" in batch else jnp.where(batch.terminated, 0, gamma)
-    targets: jax.Array = batch.reward + jnp.where(discount > 0, discount * next_values, 0)
+    reward, discount = jnp.expand_dims(batch.reward, further), jnp.expand_dims(discount, further)
+    targets: jax.Array = reward + jnp.where(discount > 0, discount * next_values, 0)
     return jax.lax.stop_gradient(targets)
 
 
