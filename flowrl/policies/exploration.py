@@ -30,6 +30,9 @@ class Exploration:
     level_name: str | None = None
     """What `levels` are called in the reports, if they mean anything."""
 
+    on_policy = True
+    """Whether its actions are samples whose `log_prob` it records, as the policy gradients need."""
+
     def check(self, action_space: Space) -> None:
         """Raises `ConfigError` for a space that it cannot explore."""
 
@@ -40,6 +43,17 @@ class Exploration:
     def noise(self, outputs: Outputs, key: jax.Array) -> Tree:
         """One step's random numbers. They may depend on the outputs' shapes, but not their values."""
         return outputs.distribution.noise(key)
+
+    def first_noise_state(self, action_shape: tuple[int, ...]) -> Tree:
+        """For noise that depends on earlier steps: one env's state when an episode begins. Otherwise None."""
+        return None
+
+    def correlate_noise(self, noise: Tree, state: Tree) -> tuple[Tree, Tree]:
+        """Turns one step's `noise` into what `explore` gets, and returns that with the next state, [N, ...].
+
+        It is called only if there is a `first_noise_state`. flowrl keeps a state for each env or agent.
+        """
+        return noise, state
 
     def explore(self, outputs: Outputs, noise: Tree, levels: jax.Array) -> tuple[Tree, dict[str, jax.Array]]:
         """The actions, and further fields for the batch."""
@@ -56,6 +70,7 @@ class _RandomWithEpsilon(Exploration):
 
     reads = "q"
     level_name = "epsilon"
+    on_policy = False
 
     def check(self, action_space: Space) -> None:
         require_discrete(action_space)
@@ -121,11 +136,13 @@ class GaussianNoise(Exploration):
     std: float = 0.1
     random_env_steps: int = 0
     level_name = "action_noise"
+    on_policy = False
 
     def __post_init__(self) -> None:
-        if check_fraction("GaussianNoise", "std", self.std) == 1:
-            raise ConfigError("GaussianNoise: std must be below 1, which is half the action's range")
-        check_count("GaussianNoise", "random_env_steps", self.random_env_steps, minimum=0)
+        name = type(self).__name__
+        if check_fraction(name, "std", self.std) == 1:
+            raise ConfigError(f"{name}: std must be below 1, which is half the action's range")
+        check_count(name, "random_env_steps", self.random_env_steps, minimum=0)
 
     def check(self, action_space: Space) -> None:
         require_bounded(action_space)
@@ -142,11 +159,40 @@ class GaussianNoise(Exploration):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class OrnsteinUhlenbeckNoise(GaussianNoise):
+    """`GaussianNoise` that lingers, for envs with momentum (Lillicrap et al., 2016).
+
+    Each step adds x = (1 - theta) x + std e to the action, with e standard normal. Each env or agent has its own
+    x, which is 0 before an episode's first step. Its deviation settles at `std / sqrt(theta (2 - theta))`.
+    The `random_env_steps` are uniform and independent.
+    """
+
+    std: float = 0.2
+    theta: float = 0.15
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_fraction(type(self).__name__, "theta", self.theta)
+
+    def first_noise_state(self, action_shape: tuple[int, ...]) -> Tree:
+        return np.zeros(action_shape, np.float32)
+
+    def correlate_noise(self, noise: Tree, state: Tree) -> tuple[Tree, Tree]:
+        state = ((1 - self.theta) * state + noise).astype(state.dtype)  # In units of the level.
+        return (noise, state), state
+
+    def explore(self, outputs: Outputs, noise: Tree, levels: jax.Array) -> tuple[Tree, dict[str, jax.Array]]:
+        fresh, lingering = noise
+        return super().explore(outputs, jnp.where(levels[:, None] < 1, lingering, fresh), levels)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class RandomAtFirst(Exploration):
     """Samples from the network's distribution, after `env_steps` of uniformly random actions by all workers."""
 
     env_steps: int
     level_name = "random_share"
+    on_policy = False
 
     def __post_init__(self) -> None:
         check_count("RandomAtFirst", "env_steps", self.env_steps, minimum=0)
