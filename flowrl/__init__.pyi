@@ -56,6 +56,7 @@ from .losses.policy_gradient import IMPALALoss as IMPALALoss
 from .losses.policy_gradient import PolicyGradientLoss as PolicyGradientLoss
 from .losses.ppo import GAE as GAE
 from .losses.ppo import PPOLoss as PPOLoss
+from .losses.quantiles import quantile_loss as quantile_loss
 from .losses.returns import gae as gae
 from .losses.returns import vtrace as vtrace
 from .losses.sac import SACActorLoss as SACActorLoss

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -45,12 +46,14 @@ class SACActorLoss:
 
     After each update the temperature's logarithm moves by `temperature_rate` times the entropy's shortfall
     from `target_entropy`, cut off at 1. By default that target is minus the action's length, or for Discrete
-    actions half the entropy of a uniform choice among those that are allowed.
+    actions half the entropy of a uniform choice among those that are allowed. With `mean_of_critics`, the
+    critics' mean takes the place of the lowest.
     """
 
     temperature: float = 1.0
     temperature_rate: float = 1e-3
     target_entropy: float | None = None
+    mean_of_critics: bool = False
 
     @property
     def variables(self) -> dict[str, float]:
@@ -64,7 +67,8 @@ class SACActorLoss:
 
     def __call__(self, model: Module, batch: Batch, context: LossContext) -> LossResult:
         outputs = unroll(model, batch)
-        value, entropy = _value_and_entropy(outputs.distribution, model, outputs, context)
+        combine = jnp.mean if self.mean_of_critics else jnp.min
+        value, entropy = _value_and_entropy(outputs.distribution, model, outputs, context, combine)
         temperature = jnp.asarray(context.variables.get("temperature", self.temperature))
         wanted = self._target_entropy(outputs.distribution)
         return (
@@ -82,11 +86,15 @@ class SACActorLoss:
 
 
 def _value_and_entropy(
-    distribution: Distribution, critics: Module, outputs: Outputs, context: LossContext
+    distribution: Distribution,
+    critics: Module,
+    outputs: Outputs,
+    context: LossContext,
+    combine: Callable[[jax.Array, int], jax.Array] = jnp.min,
 ) -> tuple[jax.Array, jax.Array]:
-    """The lowest critic's value under a policy, and its entropy: exactly for choices, and else from one draw."""
+    """The critics' combined value under a policy, and its entropy: exactly for choices, and else from one draw."""
     if isinstance(distribution, Categorical):
-        lowest = action_values(critics, outputs).min(axis=-2)
-        return (jax.nn.softmax(distribution.logits) * lowest).sum(axis=-1), distribution.entropy()
+        values = combine(action_values(critics, outputs), -2)
+        return (jax.nn.softmax(distribution.logits) * values).sum(axis=-1), distribution.entropy()
     action, log_prob = distribution.from_normal(context.normal(distribution.mode().shape))
-    return action_values(critics, outputs, action).min(axis=-1), -log_prob
+    return combine(action_values(critics, outputs, action), -1), -log_prob

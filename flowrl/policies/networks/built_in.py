@@ -13,7 +13,7 @@ from flax import nnx
 from flowrl.envs.multi_agent import STATE_KEY
 from flowrl.envs.spaces import Space
 from flowrl.errors import check_count
-from flowrl.limits import MAX_LAYERS
+from flowrl.limits import MAX_LAYERS, MAX_UNITS
 from flowrl.policies.distributions import Categorical, Deterministic, Distribution, SquashedGaussian
 from flowrl.policies.encoding.actions import ActionDecoder, require_bounded, require_discrete
 from flowrl.policies.network import Inputs, Outputs
@@ -112,6 +112,8 @@ class QActorCritic(nnx.Module):
         hidden_sizes: Of the actor and of each critic.
         critics: How many estimates of an action's value there are.
         deterministic: Makes the policy a single action, for Boxes.
+        quantiles: How many values each critic gives for an action, for Boxes.
+        critic_hidden_sizes: Of each critic, if they differ from the actor's.
     """
 
     takes_timelines = True
@@ -125,9 +127,12 @@ class QActorCritic(nnx.Module):
         hidden_sizes: Sequence[int] = (256, 256),
         critics: int = 2,
         deterministic: bool = False,
+        quantiles: int = 1,
+        critic_hidden_sizes: Sequence[int] | None = None,
         **torso: Unpack[TorsoOptions],
     ) -> None:
-        require_bounded(action_space, or_discrete=not deterministic)
+        quantiles = check_count("the network", "quantiles", quantiles, maximum=MAX_UNITS)
+        require_bounded(action_space, or_discrete=not deterministic and quantiles == 1)
         decoder = ActionDecoder(action_space)
         choices, entries = decoder.mask_size, decoder.continuous
         self.discrete, self.deterministic = choices > 0, deterministic
@@ -136,7 +141,8 @@ class QActorCritic(nnx.Module):
         size = self.actor["torso"].size
         outputs = choices or (entries if deterministic else 2 * entries)
         self.actor["mlp"] = MLP((size, *hidden_sizes, outputs), rngs, output_gain=0.01)
-        sizes = (size + entries, *hidden_sizes, choices or 1)
+        hidden_sizes = hidden_sizes if critic_hidden_sizes is None else critic_hidden_sizes
+        sizes = (size + entries, *hidden_sizes, choices or quantiles)
         critics = check_count("the network", "critics", critics, maximum=MAX_LAYERS)
         self.critic["mlps"] = nnx.List(MLP(sizes, rngs) for _ in range(critics))
 
@@ -152,7 +158,7 @@ class QActorCritic(nnx.Module):
         return Outputs(distribution=self._distribution(self.actor["mlp"](seen)), features=features, state=state)
 
     def action_values(self, features: jax.Array, action: jax.Array | None) -> jax.Array:
-        """[N, critics], or with no action, as for a Discrete, [N, critics, actions]."""
+        """[N, critics * quantiles], critic by critic, or with no action, as for a Discrete, [N, critics, actions]."""
         if action is None:
             return jnp.stack([mlp(features) for mlp in self.critic["mlps"]], axis=1)
         joined = jnp.concatenate([features, action], axis=-1)
