@@ -9,7 +9,7 @@ import re
 import gymnasium as gym
 
 from flowrl.envs.importing import import_module, import_object
-from flowrl.envs.suites import no_velocity, two_cartpoles
+from flowrl.envs.suites import bit_flip, no_velocity, two_cartpoles
 from flowrl.envs.suites import pettingzoo as zoo
 from flowrl.envs.suites.atari import is_atari
 from flowrl.envs.suites.envpool import PREFIX, PoolTask
@@ -37,6 +37,7 @@ def look_up(name: str) -> object:
     if env_id.startswith("ALE/") or re.search(r"NoFrameskip-v\d$", env_id):
         _require(env_id, "ale_py", "atari")
     no_velocity.register()
+    bit_flip.register()
     if env_id not in gym.registry and importlib.util.find_spec("ale_py") is not None:
         importlib.import_module("ale_py")  # It registers the games.
     if env_id not in gym.registry:
