@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from flowrl.ops.off_policy.joining import Joining, links_up, prefixed, source_of
 from flowrl.ops.off_policy.sequences import Sequences
 from flowrl.ops.results import expect
 from flowrl.replay.buffer import ReplayBuffer
-from flowrl.trees import Array, map_leaves, named_leaves
+from flowrl.trees import Array, Tree, map_leaves, named_leaves
 
 logger = logging.getLogger("flowrl")
 
@@ -24,7 +24,8 @@ class NStepReturns(Joining):
     """Replaces each row's reward by the discounted sum of up to `n`, stopping at an episode's end.
 
     It adds `steps`, so that `obs[t + steps]` is the observation to bootstrap from, and `discount`, the factor
-    for that observation's value: `gamma ** steps`, or 0 if the episode terminated.
+    for that observation's value: `gamma ** steps`, or 0 if the episode terminated. The workers' `info_fields` are
+    summed as the reward is, and `one_step` keeps those of the row's own step.
 
     A fragment's last n - 1 rows need rewards from the next, so it keeps them, for each worker. It yields
     T + n - 1 rows: those kept from before, then the new ones, with the last n - 1 marked as filler for now.
@@ -134,12 +135,27 @@ class NStepReturns(Joining):
         reward = np.where(valid, own["reward"], 0).astype(np.float32)
         steps = np.ones(valid.shape, np.int32)
         terminated, counted = valid & own["terminated"], valid[:ready]
+        spans = [counted]
         for ahead in range(1, self.n):
             before, rows = slice(ahead - 1, ahead - 1 + ready), slice(ahead, ahead + ready)
             counted = counted & own["valid"][rows] & ~(own["terminated"][before] | own["truncated"][before])
             reward[:ready] += np.where(counted, self.gamma**ahead * own["reward"][rows], 0)
             steps[:ready] += counted
+            spans.append(counted)
             terminated[:ready] |= counted & own["terminated"][rows]
         discount = np.where(terminated, 0, self.gamma**steps).astype(np.float32)
         fields = {**own, "reward": reward, "discount": discount, "steps": steps, "valid": valid}
+        if "has_info" in own:
+            fields |= self._summed_infos(own, spans)
         return Batch.unchecked(fields, batch.policy, batch.origins, env_steps=batch.env_steps)
+
+    def _summed_infos(self, own: Mapping[str, Tree], spans: list[Array]) -> dict[str, Tree]:
+        """Sums the info fields as the reward is. `spans[k]` marks the rows whose sum takes the row k steps later."""
+        ready, given = len(spans[0]), own["has_info"]
+        totals = {key: np.zeros_like(own[key]) for key in given}
+        has_info = {key: np.zeros_like(given[key]) for key in given}
+        for key in given:
+            for ahead, span in enumerate(spans):
+                totals[key][:ready][span] += self.gamma**ahead * own[key][ahead : ahead + ready][span]
+                has_info[key][:ready] |= span & given[key][ahead : ahead + ready]
+        return {**totals, "has_info": has_info, "one_step": {**{key: own[key] for key in given}, "has_info": given}}
