@@ -42,7 +42,9 @@ def init_private(cpus: int) -> None:
     import ray
 
     options = {**_NO_STATISTICS, "preload_python_modules": ["flowrl.runtime.embedded.worker_start"]}
-    ray.init("local", num_cpus=cpus, include_dashboard=False, logging_level=logging.ERROR, _system_config=options)
+    ray.init(
+        address="local", num_cpus=cpus, include_dashboard=False, logging_level=logging.ERROR, _system_config=options
+    )
 
 
 def in_actor() -> bool:

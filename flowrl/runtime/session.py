@@ -183,7 +183,7 @@ class Session:
                 if address is None:
                     init_private(usable_cpus())
                 else:
-                    ray.init(address, logging_level=logging.ERROR)
+                    ray.init(address=address, logging_level=logging.ERROR)
             except Exception as error:
                 errors.append(error)
             started.set()
