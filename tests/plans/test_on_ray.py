@@ -29,6 +29,7 @@ def test_a_synchronous_plan_gives_the_same_weights_inline_and_on_ray_with_a_slow
     assert {result.weights_lag for result in runs[0]} == {0 if name == "ppo" else None}
 
 
+@pytest.mark.slow
 def test_appo_bounds_each_workers_staleness_by_its_own_requests_and_starves_nobody():
     trained = {0: [], 1: []}
     for result in itertools.islice(on_ray("appo", network=Linear, max_in_flight=2), 2000):

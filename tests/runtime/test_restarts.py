@@ -199,6 +199,7 @@ def test_five_runs_close_each_env_once_and_leave_no_thread(monkeypatch):
     assert set(threading.enumerate()) <= before
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_100_000_short_episodes():
     workers = RolloutWorkers(Brief, Policy(Brief, ActorCritic), envs_per_worker=100, info_keys=["agent"])
     used = []

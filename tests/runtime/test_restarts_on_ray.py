@@ -98,6 +98,7 @@ def test_a_worker_whose_env_exits_or_hangs_is_replaced(ray, tmp_path, caplog, mo
     assert survivors([p for p in psutil.Process().children(recursive=True) if p.pid == hung]) == []
 
 
+@pytest.mark.slow
 def test_shards_that_hang_or_die_while_cold_are_replaced_and_no_worker_is_blamed(ray, caplog):
     sources = Actors(Rows, count=1, timeout_s=8)
     replay = ReplayBuffer(10_000, warmup_rows=400, num_shards=2, timeout_s=8)

@@ -128,6 +128,7 @@ def test_it_names_the_slow_part_of_training_on_ray(ray, slow, stage, setting):
     assert (profile.bottleneck, setting in profile.verdict) == (stage, True)
 
 
+@pytest.mark.slow
 def test_it_names_the_slow_stage_on_ray(ray):
     with (source := calls(lambda: None, count=1, executor=ray)).actors:
         for slow in ("OnActor", "OnDriver"):

@@ -210,6 +210,7 @@ def test_it_is_refused_where_it_makes_no_sense():
         Aggregate(4, count=2)
 
 
+@pytest.mark.slow
 def test_on_ray_it_goes_on_after_a_hung_worker_and_a_dead_aggregator_and_carries_large_values(ray, caplog):
     class Worker:
         def __init__(self, index):

@@ -185,6 +185,7 @@ def test_saving_often_does_not_change_a_synchronous_run(tmp_path):
     assert int(max(path.name for path in (tmp_path / "checkpoints").iterdir())) >= 4
 
 
+@pytest.mark.slow
 def test_a_checkpoint_drains_the_requests_in_flight_on_ray(ray, tmp_path):
     plan = toys.appo(executor="ray").insert_before("TrainOneStep", flowrl.Prefetch(2))
     train(plan, run_dir=tmp_path, stop_updates=40, checkpoint_every_s=0.05, keep_checkpoints=100)
