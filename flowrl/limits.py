@@ -1,4 +1,4 @@
-"""What cannot fit: the ceilings that hold on any cluster, and this machine's memory.
+"""What cannot fit: the ceilings that hold on any cluster, and this machine's memory and CPUs.
 
 Every estimate is a lower bound, so that a run which would work is never refused.
 """
@@ -6,6 +6,7 @@ Every estimate is a lower bound, so that a run which would work is never refused
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
@@ -62,11 +63,18 @@ def check_processes(group: str, count: int, *, each_bytes: int = ACTOR_BYTES, se
 
 def machine_bytes(root: Path = Path("/")) -> int:
     """The physical memory, or the limit of this process's control group where that is lower."""
-    limits = [int(psutil.virtual_memory().total)]
-    for file in _limit_files(root):
-        with contextlib.suppress(OSError, ValueError):  # Most do not exist, and "max" means that there is none.
-            limits.append(int(file.read_text()))
-    return min(limits)
+    limits = _cgroup_limits(root, "memory", v1=["memory.limit_in_bytes"], v2=["memory.max"])
+    return min([int(psutil.virtual_memory().total), *(limit for (limit,) in limits)])
+
+
+def usable_cpus(root: Path = Path("/")) -> int:
+    """The least of the CPUs that this process may run on and its cgroups' quotas, in whole CPUs and at least 1.
+
+    Ray's own count misses the affinity, and limits on a nested cgroup.
+    """
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quotas = _cgroup_limits(root, "cpu", v1=["cpu.cfs_quota_us", "cpu.cfs_period_us"], v2=["cpu.max"])
+    return max(1, min([allowed, *(quota // period for quota, period in quotas if quota > 0)]))
 
 
 def say_bytes(count: float) -> str:
@@ -74,17 +82,18 @@ def say_bytes(count: float) -> str:
     return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
 
 
-def _limit_files(root: Path) -> Iterator[Path]:
-    """Where either version of cgroups may hold a limit: for the process's own group, and each one above it."""
+def _cgroup_limits(root: Path, controller: str, *, v1: list[str], v2: list[str]) -> Iterator[list[int]]:
+    """The numbers in the files of either version of cgroups, for the process's own group and each one above it."""
     try:
         lines = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:
         return
     for line in lines:
         _, controllers, group = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
+        mount, files = (f"sys/fs/cgroup/{controller}", v1) if controllers else ("sys/fs/cgroup", v2)
         own = PurePosixPath(group.lstrip("/"))
         for folder in (own, *own.parents):
-            if not controllers:
-                yield root / "sys/fs/cgroup" / folder / "memory.max"
-            elif "memory" in controllers.split(","):
-                yield root / "sys/fs/cgroup/memory" / folder / "memory.limit_in_bytes"
+            with contextlib.suppress(OSError, ValueError):  # With no limit, a file is missing or says "max".
+                yield [int(word) for name in files for word in (root / mount / folder / name).read_text().split(" ")]

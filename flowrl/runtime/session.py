@@ -12,8 +12,8 @@ import weakref
 from typing import Protocol
 
 from flowrl.errors import ConfigError, FlowrlError
+from flowrl.limits import usable_cpus
 from flowrl.runtime.address import check_answers, is_loopback, job_address, same_address
-from flowrl.runtime.embedded.cpus import usable_cpus
 from flowrl.runtime.embedded.reaper import MARK, reaping
 from flowrl.runtime.embedded.shielding import shield_children
 from flowrl.runtime.health import RECONNECT_VARIABLE, Health, RayLostError, Server, patience_s
