@@ -6,9 +6,12 @@ import contextlib
 import os
 import signal
 import threading
+import time
 import types
 from collections.abc import Callable, Iterator
 from typing import Self, TypeAlias
+
+from flowrl.runtime.embedded.reaper import is_second
 
 NUDGE = signal.SIGIO
 """Interrupts a blocking call, as only a real signal does. Nothing else uses this one."""
@@ -22,6 +25,11 @@ _saves: list[Callable[[], object]] = []
 def exception_for(number: signal.Signals) -> BaseException:
     """What ends a Python program as that signal would, with the status that a shell expects."""
     return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+
+
+def is_unhandled(number: signal.Signals) -> bool:
+    """Whether the user's program neither ignores the signal nor has a handler for it."""
+    return signal.getsignal(number) in (signal.SIG_DFL, _save_and_exit)
 
 
 @contextlib.contextmanager
@@ -47,11 +55,20 @@ def _replace_handlers(old: Handler, new: Handler) -> None:
 
 
 def _save_and_exit(number: int, frame: types.FrameType | None) -> None:
-    _replace_handlers(_save_and_exit, signal.SIG_DFL)  # A second signal does not wait for the save.
-    if not _saves:
+    def on_another(another: int, frame: types.FrameType | None) -> None:
+        if is_second(another, time.monotonic() - began_at):  # It does not wait for the save.
+            _replace_handlers(on_another, signal.SIG_DFL)
+            signal.raise_signal(another)
+
+    began_at, saves = time.monotonic(), list(_saves)
+    _replace_handlers(_save_and_exit, on_another)
+    try:
+        for save in saves:
+            save()
+    finally:
+        _replace_handlers(on_another, signal.SIG_DFL)
+    if not saves:
         signal.raise_signal(number)
-    for save in list(_saves):
-        save()
     raise exception_for(signal.Signals(number))
 
 
@@ -60,6 +77,7 @@ class DeferredSignals:
 
     def __init__(self) -> None:
         self.received: signal.Signals | None = None
+        self._received_at = 0.0
         self._previous: dict[signal.Signals, Handler] = {}
 
     def __enter__(self) -> Self:
@@ -84,7 +102,9 @@ class DeferredSignals:
             raise exception_for(self.received)
 
     def _note(self, number: int, frame: types.FrameType | None) -> None:
-        if self.received is not None:
+        if self.received is None:
+            self._received_at = time.monotonic()
+        elif number == signal.SIGINT or is_second(number, time.monotonic() - self._received_at):
             raise exception_for(signal.Signals(number))
         self.received = signal.Signals(number)
 

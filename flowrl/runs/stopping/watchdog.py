@@ -25,7 +25,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import ClassVar, NoReturn
 
-from flowrl.runs.stopping.signals import NUDGE, Handler, exception_for
+from flowrl.runs.stopping.signals import NUDGE, Handler, exception_for, is_unhandled
 from flowrl.runtime.embedded import reaper
 from flowrl.runtime.health import RayLostError
 from flowrl.runtime.session import SESSION
@@ -131,7 +131,7 @@ class Stop:
     def watching(self) -> Iterator[None]:
         """Takes the signals, and watches the main thread, which must be the caller."""
         handlers = {number: signal.getsignal(number) for number in (*reaper.STOP_SIGNALS, NUDGE)}
-        if handlers[signal.SIGHUP] != signal.SIG_DFL:  # As under nohup, it is not meant to end the program.
+        if not is_unhandled(signal.SIGHUP):  # As under nohup, it is not meant to end the program.
             del handlers[signal.SIGHUP]
         self._previous = {number: handler for number, handler in handlers.items() if handler is not None}
         fatal = self._previous.keys() - {NUDGE} - ({signal.SIGINT} if self._interactive else set())

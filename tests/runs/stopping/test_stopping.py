@@ -219,6 +219,36 @@ def test_a_started_run_saves_on_a_signal_that_nobody_handles(tmp_path, inside):
     assert saved_updates(tmp_path) == [3 if inside else 2]
 
 
+def test_a_started_run_saves_though_a_closing_terminal_repeats_its_signal(tmp_path):
+    def hang_up():
+        assert signal.getsignal(signal.SIGHUP) != signal.SIG_DFL  # Or it would end the tests' process.
+        signal.raise_signal(signal.SIGHUP)
+
+    class HangsUp(Pair):
+        def get_state(self):
+            if self.counts[0]:
+                hang_up()
+            return super().get_state()
+
+    with pytest.raises(SystemExit, match="129"):
+        list(flowrl.start(plan() | at(3, lambda: (hang_up(), hang_up())) | HangsUp(), run_dir=tmp_path))
+    assert find_checkpoint(tmp_path).load()["stages"]["HangsUp"]["state"] == [3, 3]
+
+
+def test_a_second_sigterm_does_not_wait_for_a_started_runs_item(tmp_path, monkeypatch):
+    monkeypatch.setattr("flowrl.runtime.embedded.reaper.ECHO_S", -1.0)
+    twice = at(3, lambda: [signal.raise_signal(signal.SIGTERM) for _ in range(2)])
+    with pytest.raises(SystemExit, match="143"):
+        list(flowrl.start(plan() | twice, run_dir=tmp_path))
+    assert saved_updates(tmp_path) == []
+
+
+def test_sighup_saves_a_training_run_while_a_started_one_is_open(tmp_path):
+    with flowrl.start(plan(), run_dir=tmp_path / "started"):
+        assert status_of(plan() | at(4, lambda: signal.raise_signal(signal.SIGHUP)), run_dir=tmp_path / "run") == 129
+    assert saved_updates(tmp_path / "run") == [4]
+
+
 def test_a_started_run_gives_the_signals_back_when_it_ends(tmp_path):
     list(flowrl.start(plan() | flowrl.Take(1), run_dir=tmp_path))
     assert signal.getsignal(signal.SIGHUP) == signal.SIG_DFL
