@@ -62,7 +62,7 @@ class RecordedRun:
         self.folder: RunFolder | None = None
         self.resumed_from: Checkpoint | None = None
         self._settings = settings
-        self._stage_names = plan.stage_names
+        self._facts = {"seed": self.run.seed, "stages": plan.stage_names}
         self._reported_s = 0.0
         self.last_report: Report = {}
         self.saving = Saver(self.run, self.monitor, options, settings)
@@ -145,9 +145,5 @@ class RecordedRun:
 
     def _begin_in(self, folder: RunFolder) -> None:
         folder.checkpoints.set_aside_after(self.resumed_from)
-        folder.begin(
-            {"seed": self.run.seed, "stages": self._stage_names},
-            self._settings,
-            reports=self.resumed_from.summary["reports"] if self.resumed_from else 0,
-            elapsed_s=self.monitor.elapsed_s,
-        )
+        reports = self.resumed_from.summary["reports"] if self.resumed_from else 0
+        folder.begin(self._facts, self._settings, reports=reports, elapsed_s=self.monitor.elapsed_s)

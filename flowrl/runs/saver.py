@@ -14,6 +14,7 @@ from typing import TypeVar
 
 from flowrl.dataflow.actors.group import ReplacedError
 from flowrl.dataflow.failure import describe
+from flowrl.dataflow.resource import Resource
 from flowrl.dataflow.runner.run import Run
 from flowrl.errors import FlowrlError
 from flowrl.replay.buffer import ReplayBuffer
@@ -24,16 +25,7 @@ from flowrl.runs.export.exporter import PolicyExporter
 from flowrl.runs.reporting.reports import Monitor
 from flowrl.runs.saving.checkpoint import LeftOut, write_checkpoint
 from flowrl.runs.saving.folder import RunFolder
-from flowrl.runs.saving.holders import (
-    Entry,
-    Holder,
-    checked,
-    entry_of,
-    holds_weights,
-    is_users_object,
-    stages_of,
-    state_of,
-)
+from flowrl.runs.saving.holders import Entry, Holder, checked, entry_of, is_users_object, stages_of, state_of
 from flowrl.runs.stopping.deadlines import DeadlineError, within, within_on_this_thread
 from flowrl.trees import Array, State
 
@@ -248,7 +240,8 @@ class Saver:
 def _states(reader: _Reader, group: str, holders: Mapping[str, Holder]) -> dict[str, Entry]:
     entries = {}
     for name, holder in holders.items():
-        part, read = LeftOut(group, name, holds_weights(holder)), functools.partial(state_of, name, holder)
+        weights = isinstance(holder, Resource) and holder.holds_weights is True  # A user's class may have the name.
+        part, read = LeftOut(group, name, weights), functools.partial(state_of, name, holder)
         if (state := reader.get(part, read, users=is_users_object(holder))) is not None:
             entries[name] = entry_of(holder, state)
     return entries

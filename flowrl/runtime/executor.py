@@ -54,8 +54,7 @@ def as_executor(executor: str | Executor) -> Executor:
     """Takes `"ray"`, `"inline"` or an executor."""
     if isinstance(executor, Executor):
         return executor
-    kinds = {"ray": RayExecutor, "inline": InlineExecutor}
+    kinds: dict[str, type[Executor]] = {"ray": RayExecutor, "inline": InlineExecutor}
     if executor not in kinds:
         raise ConfigError(f"unknown executor {executor!r}; {suggest(str(executor), kinds)}")
-    made: Executor = kinds[executor]()
-    return made
+    return kinds[executor]()

@@ -13,23 +13,11 @@ from typing import Protocol
 
 from flowrl.errors import ConfigError, FlowrlError
 from flowrl.limits import usable_cpus
+from flowrl.runtime import ray_compat
 from flowrl.runtime.address import check_answers, is_loopback, job_address, same_address
 from flowrl.runtime.embedded.reaper import MARK, reaping
 from flowrl.runtime.embedded.shielding import shield_children
 from flowrl.runtime.health import RECONNECT_VARIABLE, Health, RayLostError, Server, patience_s
-from flowrl.runtime.ray_compat import (
-    QUIET,
-    environment,
-    in_actor,
-    init_private,
-    keeping_loopback_address,
-    logging_ray_notices,
-    loopback_only,
-    marking_processes,
-    without_autoscaler,
-    without_crash_handler,
-    without_dashboard,
-)
 
 logger = logging.getLogger("flowrl")
 
@@ -111,7 +99,7 @@ class Session:
             self.lost = self._health = None
 
     def _connect(self, address: str | None) -> None:
-        self._cleanup.enter_context(environment(QUIET))
+        self._cleanup.enter_context(ray_compat.environment(ray_compat.QUIET))
         import ray
 
         self._owns_connection = not ray.is_initialized()
@@ -119,7 +107,7 @@ class Session:
         if self._owns_connection:
             self._address = address or job_address()
             self._start(self._address)
-        elif in_actor():  # Its host has set `embedded` as its driver has it.
+        elif ray_compat.in_actor():  # Its host has set `embedded` as its driver has it.
             return
         else:
             connected = ray.get_runtime_context().gcs_address
@@ -144,22 +132,23 @@ class Session:
         with contextlib.ExitStack() as during_start:
             if address is None:
                 self._warn_of_variable()
-                self._cleanup.enter_context(loopback_only())
+                self._cleanup.enter_context(ray_compat.loopback_only())
                 self._cleanup.enter_context(reaping(mark := secrets.token_hex(16)))
-                during_start.enter_context(marking_processes({MARK: mark}))
-                during_start.enter_context(without_dashboard())
-                during_start.enter_context(without_autoscaler())
+                during_start.enter_context(ray_compat.marking_processes({MARK: mark}))
+                during_start.enter_context(ray_compat.without_dashboard())
+                during_start.enter_context(ray_compat.without_autoscaler())
             elif address != "auto":
                 check_answers(address)
                 if is_loopback(address):
-                    during_start.enter_context(keeping_loopback_address())
-            during_start.enter_context(environment({RECONNECT_VARIABLE: str(round(patience_s()) + _TIME_TO_SAVE_S)}))
+                    during_start.enter_context(ray_compat.keeping_loopback_address())
+            reconnect_s = round(patience_s()) + _TIME_TO_SAVE_S
+            during_start.enter_context(ray_compat.environment({RECONNECT_VARIABLE: str(reconnect_s)}))
             # Ray's processes are forked only to exec at once, which JAX's threads cannot disturb.
             during_start.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", r"os\.fork\(\) was called", RuntimeWarning)
-            during_start.enter_context(without_crash_handler())
+            during_start.enter_context(ray_compat.without_crash_handler())
             self._init_on_own_thread(address)
-        self._cleanup.enter_context(logging_ray_notices())
+        self._cleanup.enter_context(ray_compat.logging_ray_notices())
 
     def _warn_of_variable(self) -> None:
         if (named := os.environ.get("RAY_ADDRESS")) not in (None, "", "local") and not self._warned_of_variable:
@@ -181,7 +170,7 @@ class Session:
             shield_children()
             try:
                 if address is None:
-                    init_private(usable_cpus())
+                    ray_compat.init_private(usable_cpus())
                 else:
                     ray.init(address=address, logging_level=logging.ERROR)
             except Exception as error:

@@ -52,12 +52,5 @@ def trainable(
     import_extra("ray.tune", extra="tune", purpose="flowrl.tune")
     from flowrl.tune._trial import Sweep, Trial
 
-    sweep = Sweep(
-        plan,
-        config,
-        driver=driver,
-        report_every_s=report_every_s,
-        report_every_env_steps=report_every_env_steps,
-        checkpoint_replay=checkpoint_replay,
-    )
+    sweep = Sweep(plan, config, driver, report_every_s, report_every_env_steps, checkpoint_replay)
     return type(getattr(plan, "__name__", "plan"), (Trial,), {"sweep": sweep})

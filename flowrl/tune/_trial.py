@@ -14,7 +14,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import cloudpickle
 import ray
@@ -42,34 +42,27 @@ from flowrl.tune._groups import groups_of
 
 logger = logging.getLogger("flowrl")
 
-C = TypeVar("C")
 
-
+@dataclasses.dataclass(eq=False, repr=False)
 class Sweep:
     """What all trials share, packed with what another process needs in order to load it."""
 
-    def __init__(
-        self,
-        plan: Callable[[C], AnyStream],
-        config: C,
-        *,
-        driver: Placement,
-        report_every_s: float,
-        report_every_env_steps: int | None,
-        checkpoint_replay: bool,
-    ) -> None:
+    plan: dataclasses.InitVar[Callable[..., AnyStream]]
+    config: dataclasses.InitVar[object]
+    driver: Placement
+    report_every_s: float
+    report_every_env_steps: int | None
+    checkpoint_replay: bool
+
+    def __post_init__(self, plan: Callable[..., AnyStream], config: object) -> None:
         if not ray.is_initialized():
             raise ConfigError(
                 "make and run a sweep inside `with flowrl.RayExecutor():`; "
                 "the Ray that Tune would start by itself listens on every network interface"
             )
         _take_gpu_memory_as_needed()  # Checking a trial's plan starts JAX in this process too.
-        if not driver.gpus and any(node.total.get("GPU") for node in live_nodes().values()):
+        if not self.driver.gpus and any(node.total.get("GPU") for node in live_nodes().values()):
             logger.warning("Ray has GPUs, but the trials train on the CPU; to give each one, set driver_gpus=1")
-        self.driver = driver
-        self.report_every_s = report_every_s
-        self.report_every_env_steps = report_every_env_steps
-        self.checkpoint_replay = checkpoint_replay
         self._embedded = SESSION.embedded
         self._paths = [os.path.abspath(path) for path in (*sys.path, "")]
         self._modules = None if self._embedded else local_modules.collect()

@@ -79,7 +79,7 @@ def addresses(monkeypatch):
     asked = []
     monkeypatch.setattr("ray.is_initialized", lambda: False)
     monkeypatch.setattr("flowrl.runtime.session.check_answers", lambda address: None)
-    monkeypatch.setattr("flowrl.runtime.session.loopback_only", contextlib.nullcontext)
+    monkeypatch.setattr("flowrl.runtime.ray_compat.loopback_only", contextlib.nullcontext)
     monkeypatch.setattr(Session, "_init_on_own_thread", lambda self, address: asked.append(address))
     monkeypatch.setattr(Session, "_servers", lambda self: [])
     monkeypatch.setenv("RAY_ADDRESS", "127.0.0.1:1")

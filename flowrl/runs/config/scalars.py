@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping
-from typing import Any, Self, TypeAlias
+from typing import Any, TypeAlias
 
 from flowrl.errors import ConfigError, quoted
 
@@ -21,8 +21,8 @@ NUMBER = re.compile(r"[-+]?(\d++(_\d++)*+(\.(\d++(_\d++)*+)?)?|\.\d++)([eE][-+]?
 THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}\.\d{3}")
 """A fraction in English, and a count of thousands in German."""
 
-_WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _WORDS_OF_FLOATS = {".inf": math.inf, "+.inf": math.inf, "-.inf": -math.inf, ".nan": math.nan}
+_WORDS = {"": None, "~": None, "null": None, "true": True, "false": False, **_WORDS_OF_FLOATS}
 _OTHER_BASE = re.compile(r"0x[0-9a-fA-F]+|0o[0-7]+")
 _OTHER_MEANINGS = {
     r"(?i:yes|on)": "true",
@@ -47,24 +47,18 @@ class Ambiguous(str):
 class SpelledFloat(float):
     """A number such as `100.000`, which must not pass for a count of 100."""
 
-    text: str
-
-    @classmethod
-    def of(cls, text: str) -> Self:
-        number = cls(text)
-        number.text = text
-        return number
+    def __init__(self, text: str) -> None:
+        self.text = text
 
 
 def read_float(text: str) -> float:
-    return SpelledFloat.of(text) if THOUSANDS.fullmatch(text) else float(text)
+    return SpelledFloat(text) if THOUSANDS.fullmatch(text) else float(text)
 
 
 def read_bare(text: str) -> str | float | None:
     """Reads YAML's plain scalars as its version 1.2 does, in which `3e-4` is a number."""
-    for words in (_WORDS, _WORDS_OF_FLOATS):
-        if text.lower() in words:
-            return words[text.lower()]
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
     for pattern, other_meaning in _OTHER_MEANINGS.items():
         if re.fullmatch(pattern, text):
             ambiguous = Ambiguous(text)

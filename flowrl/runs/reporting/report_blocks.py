@@ -83,6 +83,4 @@ def _read_at_once(names: tuple[str, ...], figures: Sequence[bytes]) -> ReportBlo
     if values.shape != (len(figures), len(names)):
         return None
     block = ReportBlock(names, text.replace(b"null", b"").split(b"\n"), values)
-    return (
-        block if all(((block.column(name) >= 0) & (block.column(name) < _LIMIT)).all() for name in REQUIRED) else None
-    )
+    return block if all(((column >= 0) & (column < _LIMIT)).all() for column in map(block.column, REQUIRED)) else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from collections import deque
-from typing import Any, Protocol, TypeAlias, runtime_checkable
+from typing import Any, TypeAlias
 
 from flowrl.dataflow.actors.group import ActorGroup
 from flowrl.dataflow.plan.step import walk
@@ -13,6 +13,7 @@ from flowrl.dataflow.runner.run import Run
 from flowrl.ops.evaluation import Evaluate
 from flowrl.ops.results import EPISODES, Evaluation, evaluations_of
 from flowrl.rollout.episodes import Episode
+from flowrl.rollout.group import WorkerGroup
 from flowrl.runs.reporting.summaries import Figures, Summarizer, mean
 from flowrl.trees import State
 
@@ -22,13 +23,6 @@ WINDOW_EPISODES = 100
 COUNTERS = ("env_steps", "trained_rows", "updates", "episodes")
 
 Report: TypeAlias = dict[str, Any]
-
-
-@runtime_checkable
-class _KeepsInfo(Protocol):
-    """Rollout workers. Importing their class would load JAX, which some plans do without."""
-
-    info_keys: tuple[str, ...]
 
 
 class Monitor:
@@ -46,7 +40,7 @@ class Monitor:
         self._new_evaluations = {name: run.telemetry.subscribe(evaluations_of(name)) for name in self._stages}
         evaluating = {id(stage.workers) for stage in self._stages.values()}
         training = [one for one in run.resources.values() if id(one) not in evaluating]
-        self._info_keys = sorted({key for one in training if isinstance(one, _KeepsInfo) for key in one.info_keys})
+        self._info_keys = sorted({key for one in training if isinstance(one, WorkerGroup) for key in one.info_keys})
         self._summarizer = Summarizer()
         self._window: deque[Episode] = deque(maxlen=WINDOW_EPISODES)
         self._evaluations: dict[str, Evaluation] = {}

@@ -89,11 +89,7 @@ def _open_streamed(path: pathlib.Path, index: int) -> StreamedArray:
 def _spec(path: pathlib.Path, index: int) -> dict[str, object]:
     """Where Orbax keeps an array."""
     kvstore = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{path}/"}, "path": f"{index}/"}
-    return {
-        "driver": "zarr",
-        "kvstore": kvstore,
-        "context": {"file_io_sync": False},
-    }  # The checkpoint syncs at its end.
+    return {"driver": "zarr", "kvstore": kvstore, "context": {"file_io_sync": False}}  # The checkpoint syncs last.
 
 
 @contextlib.contextmanager

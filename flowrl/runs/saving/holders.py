@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Protocol, TypedDict
 
-from flowrl.dataflow.resource import Resource, held_resources
+from flowrl.dataflow.resource import held_resources
 from flowrl.dataflow.runner.pipeline import PassOn
 from flowrl.dataflow.runner.run import Run
 from flowrl.learning.trainer import Trainer
@@ -70,7 +70,3 @@ def kind_of(holder: object) -> str:
 
 def is_users_object(holder: object) -> bool:
     return not type(holder).__module__.startswith("flowrl.")
-
-
-def holds_weights(holder: Holder) -> bool:
-    return isinstance(holder, Resource) and holder.holds_weights

@@ -39,7 +39,7 @@ class Allocation(NamedTuple):
     """Where an actor goes: Ray's options for it, and what to release when it ends."""
 
     options: dict[str, object]
-    reservation: Reservation | None
+    reservation: Reservation | None = None
 
 
 class GroupState:
@@ -107,7 +107,7 @@ class NodeSearch:
     def run(self) -> Allocation:
         """Returns the room, or raises `PlacementError`."""
         if (options := held_options(self._spec)) is not None:
-            return Allocation(options, None)
+            return Allocation(options)
         return self._strictly() if self._placement.strict else self._as_well_as_possible()
 
     def _as_well_as_possible(self) -> Allocation:
@@ -145,9 +145,7 @@ class NodeSearch:
                 if time.monotonic() > self._deadline or self._stop.wait(POLL_S):
                     raise self._no_room(needs, waited=True)
         if not needs:
-            return Allocation(
-                {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(wish, soft=False)}, None
-            )
+            return Allocation({"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(wish, soft=False)})
         if times_over(needs, nodes[wish].total) < 1:
             raise self._no_room(needs, waited=False)
         return self._reserve(needs, on=wish) or self._wait_for(needs, nodes, wish)
@@ -238,6 +236,5 @@ def _unreserved(wish: str | None, nodes: Mapping[str, Node], avoid: str | None =
     """Room for an actor that reserves nothing. With no wish, such actors take turns over the nodes with cores."""
     others = sorted(key for key, node in nodes.items() if key != avoid and node.total.get("CPU"))
     node = wish or (others[turn % len(others)] if others else own_node())
-    strategy = preferring(node)
     # Ray puts an actor that asks for nothing at all on a random node, whatever its soft affinity. Hence one byte.
-    return Allocation({"num_cpus": 0, "memory": 1, "scheduling_strategy": strategy}, None)
+    return Allocation({"num_cpus": 0, "memory": 1, "scheduling_strategy": preferring(node)})

@@ -84,7 +84,7 @@ def test_a_resume_says_what_no_checkpoint_has(tmp_path, monkeypatch, caplog):
 
 
 def test_a_checkpoint_without_its_weights_is_passed_over_and_is_never_the_best(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(saving, "holds_weights", lambda holder: isinstance(holder, Total))
+    monkeypatch.setattr(Total, "holds_weights", True)
     with opened(plan(returns=range(9)), tmp_path) as recorded, monkeypatch.context() as patch:
         advance(recorded, 2)
         recorded.save()
