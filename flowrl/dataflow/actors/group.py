@@ -138,15 +138,29 @@ class ActorGroup(Resource):
     def handle(self) -> Payload:
         return self.without_state("count")
 
-    def publish(self, key: str, value: object) -> None:
+    def publish(self, key: str, value: object, *, index: int | None = None) -> None:
         """Makes a snapshot of `value` travel with each actor's next request, and with a replacement's first.
 
         There it goes to the object's `receive(key, value)`, if it has one, and `context.published(key)`.
+        With `index`, only that actor and its replacements get the value, until `key` is next published to all.
         """
         self._require_running()
+        if index is not None:
+            index = self.check_index(index)
         snapshot = value if type(value) in (int, float, str) else copy.deepcopy(value)
         with self._lock:
-            self.publications.add(key, snapshot)
+            self.publications.add(key, snapshot, index)
+
+    @internal
+    def end_own_values(self, prefix: str) -> None:
+        """Gives every actor the value for all again, under each key that begins with `prefix`."""
+        with self._lock:
+            self.publications.restore_common(prefix)
+
+    @internal
+    def check_index(self, index: int) -> int:
+        """Returns an actor's index as an `int`, or raises `ConfigError` if the group has no such actor."""
+        return check_count(self.name, "an actor's index", index, minimum=0, maximum=self.count - 1)
 
     def call(self, index: int, method: str, *args: object) -> Invocation:
         """Starts a call of a method of one actor's object. It runs after that actor's open requests."""
@@ -162,7 +176,7 @@ class ActorGroup(Resource):
     @internal
     def invoke(self, member: Member, method: str, args: tuple[object, ...]) -> Call:
         """Starts a call as `call()` does, for a caller that deals with timeouts and losses itself."""
-        return member.ref.call("invoke", method, args, self.publications.lacking(member.sent))
+        return member.ref.call("invoke", method, args, self.publications.lacking(member.index, member.sent))
 
     @internal
     def replace(self, index: int, restart: int, reason: str) -> None:

@@ -39,7 +39,7 @@ class ActorStages:
         self._program = ShardProgram(stages=stages, prefix=prefix, handles={}, uses=uses, seed=seed, trace=trace)
         self._packed: dict[bool, tuple[int, Shared]] = {}
 
-    def request(self, sent: Sent) -> Request:
+    def request(self, index: int, sent: Sent) -> Request:
         """One request, with whatever an actor lacks for it. The caller holds the group's lock until it is sent."""
         version = 0
         for resource in self._resources.values():
@@ -48,7 +48,7 @@ class ActorStages:
         program = self._pack(version, whole=True) if known is None else None
         handles = self._pack(version, whole=False) if known not in (None, version) else None
         sent.handles_versions[self._key] = version
-        return self._key, program, handles, self.actors.publications.lacking(sent)
+        return self._key, program, handles, self.actors.publications.lacking(index, sent)
 
     def forget(self) -> None:
         """Frees a closed run's stages on the actors, if something else keeps them alive."""

@@ -96,8 +96,8 @@ class RunningAggregatedGather(RunningAsyncGather):
             for worker in [worker for worker in workers if not worker.ref.starting()] or workers:
                 if (incarnation := (worker.index, worker.restart)) not in route:
                     route[incarnation], round_.introduced[incarnation] = Sent(), worker.ref
-                round_.requests[incarnation] = self._worker_stages.request(route[incarnation])
-        return member.ref.call("serve_round", round_, self.stages.request(member.sent))
+                round_.requests[incarnation] = self._worker_stages.request(worker.index, route[incarnation])
+        return member.ref.call("serve_round", round_, self.stages.request(member.index, member.sent))
 
     def _collect(self, shard: int) -> Reply | None:
         reply = super()._collect(shard)

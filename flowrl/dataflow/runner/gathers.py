@@ -101,7 +101,7 @@ class RunningGather(RunningSource):
             self._events.inline.append(member.ref)
 
     def _send(self, member: Member) -> Call:
-        return member.ref.call("serve", *self.stages.request(member.sent))
+        return member.ref.call("serve", *self.stages.request(member.index, member.sent))
 
     def _collect(self, shard: int) -> Reply | None:
         """The shard's oldest reply, or None if its actor was lost, and has been replaced."""
