@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +14,7 @@ from flowrl.losses.returns import vtrace
 from flowrl.policies.network import Module, unroll
 from flowrl.policies.weights import Params
 from flowrl.trees import Tree
+from flowrl.visibility import internal
 
 KL_WEIGHT_RANGE = (1e-4, 100.0)
 """Keeps the adaptive weight where it can come back from within a few dozen updates."""
@@ -44,6 +44,13 @@ class APPOLoss:
     def variables(self) -> dict[str, float]:
         return {"kl_weight": self.kl_weight} if self.kl_target is not None and self.kl_weight else {}
 
+    @property
+    @internal
+    def fixed_settings(self) -> dict[str, str]:
+        if not self.kl_weight:
+            return {"kl_target": "kl_weight is 0"}
+        return {"kl_weight": "it adapts to kl_target; set that to None"} if self.variables else {}
+
     def adapt(self, variables: Params, metrics: Params) -> dict[str, Tree]:
         assert self.kl_target is not None
         kl = metrics["kl"]
@@ -64,7 +71,7 @@ class APPOLoss:
             weights = jnp.minimum(jnp.exp(target_over_worker), 1)
             baseline = context.mean(advantages, batch.valid) / (context.mean(weights, batch.valid) + 1e-8)
             advantages = context.standardize(advantages - weights * baseline, batch.valid)
-        ratio = jnp.exp(jnp.minimum(-target_over_worker, math.log(self.max_target_ratio)) + current_over_worker)
+        ratio = jnp.exp(jnp.minimum(-target_over_worker, jnp.log(self.max_target_ratio)) + current_over_worker)
         kl_weight = context.variables.get("kl_weight", self.kl_weight)
         metrics = {
             "policy_loss": clipped_surrogate(ratio, advantages, self.clip),

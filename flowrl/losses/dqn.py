@@ -9,9 +9,10 @@ import optax
 
 from flowrl.batch import Batch
 from flowrl.losses.context import LossContext, LossResult
-from flowrl.losses.td import bootstrap, squash, unsquash, weighted
+from flowrl.losses.td import DISCOUNTED_BEFORE, bootstrap, squash, unsquash, weighted
 from flowrl.policies.distributions import MASKED_LOGIT, pick
 from flowrl.policies.network import Module, unroll, unroll_both
+from flowrl.visibility import internal
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,6 +29,11 @@ class DQNLoss:
     double: bool = True
     rescale_values: bool = False
     huber_delta: float = 1.0
+
+    @property
+    @internal
+    def fixed_settings(self) -> dict[str, str]:
+        return DISCOUNTED_BEFORE
 
     def __call__(self, model: Module, batch: Batch, context: LossContext) -> LossResult:
         now, later = unroll_both(model, batch)

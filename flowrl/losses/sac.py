@@ -10,11 +10,13 @@ import jax.numpy as jnp
 
 from flowrl.batch import Batch
 from flowrl.losses.context import LossContext, LossResult
-from flowrl.losses.td import bootstrap, critics_loss
+from flowrl.losses.scheduled import is_off
+from flowrl.losses.td import DISCOUNTED_BEFORE, bootstrap, critics_loss
 from flowrl.policies.distributions import MASKED_LOGIT, Categorical, Distribution, pick
 from flowrl.policies.network import Module, Outputs, action_values, unroll, unroll_both
 from flowrl.policies.weights import Params
 from flowrl.trees import Tree
+from flowrl.visibility import internal
 
 TEMPERATURE_RANGE = (1e-6, 1e6)
 DISCRETE_ENTROPY_SHARE = 0.5
@@ -29,6 +31,11 @@ class SACCriticLoss:
 
     gamma: float = 0.99
     temperature: float = 1.0
+
+    @property
+    @internal
+    def fixed_settings(self) -> dict[str, str]:
+        return DISCOUNTED_BEFORE
 
     def __call__(self, model: Module, batch: Batch, context: LossContext) -> LossResult:
         now, later = unroll_both(model, batch)
@@ -59,8 +66,15 @@ class SACActorLoss:
     def variables(self) -> dict[str, float]:
         return {"temperature": self.temperature}  # A fixed one too, because the critics' loss reads it.
 
+    @property
+    @internal
+    def fixed_settings(self) -> dict[str, str]:
+        if self.temperature_rate:
+            return {"temperature": "it adapts to target_entropy; set temperature_rate to 0"}
+        return {"target_entropy": "temperature_rate is 0"}
+
     def adapt(self, variables: Params, metrics: Params) -> dict[str, Tree]:
-        if not self.temperature_rate:  # Not a checkpoint's, so that a resumed run can be given another.
+        if is_off(self.temperature_rate):  # Not a checkpoint's, so that a resumed run can be given another.
             return self.variables
         change = self.temperature_rate * jnp.clip(metrics["target_entropy"] - metrics["entropy"], -1, 1)
         return {"temperature": jnp.clip(variables["temperature"] * jnp.exp(change), *TEMPERATURE_RANGE)}

@@ -9,6 +9,8 @@ from flowrl.batch import Batch
 from flowrl.losses.context import LossResult
 
 RESCALING_EPSILON = 1e-3
+DISCOUNTED_BEFORE = {"gamma": "NStepReturns has discounted the rows by the time that they are replayed"}
+"""The `fixed_settings` of a loss that learns from replay."""
 
 
 def bootstrap(batch: Batch, next_values: jax.Array, gamma: float) -> jax.Array:

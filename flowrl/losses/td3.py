@@ -8,8 +8,10 @@ import jax.numpy as jnp
 
 from flowrl.batch import Batch
 from flowrl.losses.context import LossContext, LossResult
-from flowrl.losses.td import bootstrap, critics_loss
+from flowrl.losses.scheduled import is_off
+from flowrl.losses.td import DISCOUNTED_BEFORE, bootstrap, critics_loss
 from flowrl.policies.network import Module, action_values, unroll
+from flowrl.visibility import internal
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -24,10 +26,15 @@ class TD3CriticLoss:
     target_noise: float = 0.2
     target_noise_clip: float = 0.5
 
+    @property
+    @internal
+    def fixed_settings(self) -> dict[str, str]:
+        return DISCOUNTED_BEFORE | ({} if self.target_noise else {"target_noise_clip": "target_noise is 0"})
+
     def __call__(self, model: Module, batch: Batch, context: LossContext) -> LossResult:
         later = unroll(context.target, batch, slice(1, None))
         action = later.distribution.mode()
-        if self.target_noise:
+        if not is_off(self.target_noise):
             noise = self.target_noise * context.normal(action.shape)
             action = jnp.clip(action + jnp.clip(noise, -self.target_noise_clip, self.target_noise_clip), -1, 1)
         targets = bootstrap(batch, action_values(context.target, later, action).min(axis=-1), self.gamma)

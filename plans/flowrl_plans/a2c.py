@@ -1,11 +1,14 @@
 """A2C: the synchronous form of A3C (Mnih et al., 2016)."""
 
-from optax import GradientTransformation
+from collections.abc import Mapping
+
+from optax import GradientTransformation, Schedule
 
 from flowrl import (
     GAE,
     BroadcastWeights,
     ConcatBatches,
+    Exploration,
     Loss,
     Network,
     ParallelRollouts,
@@ -37,15 +40,17 @@ def a2c(
     network: Network | None = None,
     loss: Loss | None = None,
     optimizer: GradientTransformation | None = None,
+    exploration: Exploration | None = None,
+    schedules: Mapping[str, Schedule] | None = None,
 ) -> Stream[TrainResult]:
     """Advantage actor-critic: one update on each round of all workers.
 
     A loss of your own finds `advantage` and `value_target` in its batch.
     """
-    policy = make_actor_critic(config, network)
+    policy = make_actor_critic(config, network, exploration)
     workers = config.make_workers(policy)
     loss = config.make_loss(PolicyGradientLoss, loss, "value_weight", "entropy_weight")
-    learner = config.make_learner(policy, loss, optimizer, prepare=make_advantages(config))
+    learner = config.make_learner(policy, loss, optimizer, prepare=make_advantages(config), loss_schedules=schedules)
     return (
         ParallelRollouts(workers, fragment_length=config.fragment_length)
         | SyncGather()

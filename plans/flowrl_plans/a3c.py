@@ -1,12 +1,15 @@
 """A3C (Mnih et al., 2016)."""
 
-from optax import GradientTransformation
+from collections.abc import Mapping
+
+from optax import GradientTransformation, Schedule
 
 from flowrl import (
     ApplyGradients,
     AsyncGather,
     BroadcastWeights,
     ComputeGradients,
+    Exploration,
     Loss,
     Network,
     ParallelRollouts,
@@ -35,12 +38,14 @@ def a3c(
     network: Network | None = None,
     loss: Loss | None = None,
     optimizer: GradientTransformation | None = None,
+    exploration: Exploration | None = None,
+    schedules: Mapping[str, Schedule] | None = None,
 ) -> Stream[TrainResult]:
     """Asynchronous advantage actor-critic: workers compute gradients, and one writer applies them."""
-    policy = make_actor_critic(config, network)
+    policy = make_actor_critic(config, network, exploration)
     workers = config.make_workers(policy)
     loss = config.make_loss(PolicyGradientLoss, loss, "value_weight", "entropy_weight")
-    learner = config.make_learner(policy, loss, optimizer, prepare=make_advantages(config))
+    learner = config.make_learner(policy, loss, optimizer, prepare=make_advantages(config), loss_schedules=schedules)
     return (
         ParallelRollouts(workers, fragment_length=config.fragment_length)
         | ComputeGradients(learner)

@@ -1,6 +1,8 @@
 """Ape-X DQN (Horgan et al., 2018)."""
 
-from optax import GradientTransformation
+from collections.abc import Mapping
+
+from optax import GradientTransformation, Schedule
 
 from flowrl import (
     ApexEpsilons,
@@ -8,6 +10,7 @@ from flowrl import (
     BroadcastWeights,
     Concurrently,
     DQNLoss,
+    Exploration,
     InitialPriorities,
     Learner,
     Loss,
@@ -65,12 +68,15 @@ def apex(
     network: Network | None = None,
     loss: Loss | None = None,
     optimizer: GradientTransformation | None = None,
+    exploration: Exploration | None = None,
+    schedules: Mapping[str, Schedule] | None = None,
 ) -> Stream[TrainResult]:
     """Distributed prioritized replay: many exploring workers and a sharded buffer, for Discrete actions."""
     epsilons = ApexEpsilons(base=config.epsilon_base, alpha=config.epsilon_alpha)
-    policy = config.make_policy(config.make_network(QNetwork, network, "dueling"), exploration=epsilons)
-    learner = config.make_learner(policy, config.make_loss(DQNLoss, loss, "gamma", "double"), optimizer)
-    return apex_dataflow(config, learner)
+    exploration = config.make_exploration(epsilons, exploration, "epsilon_base", "epsilon_alpha")
+    policy = config.make_policy(config.make_network(QNetwork, network, "dueling"), exploration=exploration)
+    loss = config.make_loss(DQNLoss, loss, "gamma", "double")
+    return apex_dataflow(config, config.make_learner(policy, loss, optimizer, loss_schedules=schedules))
 
 
 def apex_dataflow(config: ShardedConfig, learner: Learner | PolicyStore) -> Stream[TrainResult]:

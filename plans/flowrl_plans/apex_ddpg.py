@@ -1,8 +1,11 @@
 """Ape-X DPG (Horgan et al., 2018)."""
 
-from optax import GradientTransformation
+from collections.abc import Mapping
+
+from optax import GradientTransformation, Schedule
 
 from flowrl import (
+    Exploration,
     Loss,
     Network,
     Stream,
@@ -39,6 +42,8 @@ def apex_ddpg(
     loss: Loss | None = None,
     actor_loss: Loss | None = None,
     optimizer: GradientTransformation | None = None,
+    exploration: Exploration | None = None,
+    schedules: Mapping[str, Schedule] | None = None,
 ) -> Stream[TrainResult]:
     """Ape-X with DDPG's learner: many noisy workers and a sharded prioritized buffer, for Box actions."""
-    return apex_dataflow(config, make_td3_learner(config, network, loss, actor_loss, optimizer))
+    return apex_dataflow(config, make_td3_learner(config, network, loss, actor_loss, optimizer, exploration, schedules))

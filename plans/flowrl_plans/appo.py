@@ -1,12 +1,15 @@
 """APPO: PPO on stale experience, as in IMPACT (Luo et al., 2020)."""
 
-from optax import GradientTransformation
+from collections.abc import Mapping
+
+from optax import GradientTransformation, Schedule
 
 from flowrl import (
     APPOLoss,
     AsyncGather,
     BroadcastWeights,
     ConcatBatches,
+    Exploration,
     Loss,
     Network,
     ParallelRollouts,
@@ -55,13 +58,17 @@ def appo(
     network: Network | None = None,
     loss: Loss | None = None,
     optimizer: GradientTransformation | None = None,
+    exploration: Exploration | None = None,
+    schedules: Mapping[str, Schedule] | None = None,
 ) -> Stream[TrainResult]:
     """Asynchronous PPO with V-trace and a target network."""
-    policy = make_actor_critic(config, network)
+    policy = make_actor_critic(config, network, exploration)
     workers = config.make_workers(policy)
     terms = ("gamma", "gae_lambda", "clip", "value_weight", "entropy_weight", "kl_weight", "kl_target")
     loss = config.make_loss(APPOLoss, loss, *terms)
-    learner = config.make_learner(policy, loss, optimizer, epochs=config.epochs, minibatches=config.minibatches)
+    learner = config.make_learner(
+        policy, loss, optimizer, epochs=config.epochs, minibatches=config.minibatches, loss_schedules=schedules
+    )
     plan = (
         ParallelRollouts(workers, fragment_length=config.fragment_length)
         | AsyncGather(max_in_flight=config.max_in_flight)

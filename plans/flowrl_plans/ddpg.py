@@ -1,8 +1,10 @@
 """DDPG (Lillicrap et al., 2016)."""
 
-from optax import GradientTransformation
+from collections.abc import Mapping
 
-from flowrl import Loss, Network, Stream, TrainResult
+from optax import GradientTransformation, Schedule
+
+from flowrl import Exploration, Loss, Network, Stream, TrainResult
 from flowrl_plans.td3 import TD3Config, td3
 
 
@@ -23,6 +25,16 @@ def ddpg(
     loss: Loss | None = None,
     actor_loss: Loss | None = None,
     optimizer: GradientTransformation | None = None,
+    exploration: Exploration | None = None,
+    schedules: Mapping[str, Schedule] | None = None,
 ) -> Stream[TrainResult]:
     """Deep deterministic policy gradient, for Box actions."""
-    return td3(config, network=network, loss=loss, actor_loss=actor_loss, optimizer=optimizer)
+    return td3(
+        config,
+        network=network,
+        loss=loss,
+        actor_loss=actor_loss,
+        optimizer=optimizer,
+        exploration=exploration,
+        schedules=schedules,
+    )

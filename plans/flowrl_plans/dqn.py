@@ -1,12 +1,15 @@
 """DQN (Mnih et al., 2015), with double Q-learning, a dueling head, n-step returns and prioritized replay."""
 
-from optax import GradientTransformation
+from collections.abc import Mapping
+
+from optax import GradientTransformation, Schedule
 
 from flowrl import (
     BroadcastWeights,
     Concurrently,
     DQNLoss,
     EpsilonGreedy,
+    Exploration,
     Learner,
     Loss,
     Network,
@@ -42,6 +45,12 @@ class DQNConfig(ReplayConfig):
     epsilon_env_steps: int = option(10_000, "Env steps from the first to the last.", at_least=1)
 
 
+def make_epsilon(config: DQNConfig, own: Exploration | None) -> Exploration:
+    """The user's own exploration, or else an epsilon that falls."""
+    falls = EpsilonGreedy(start=config.epsilon_start, end=config.epsilon_end, decay_env_steps=config.epsilon_env_steps)
+    return config.make_exploration(falls, own, "epsilon_start", "epsilon_end", "epsilon_env_steps")
+
+
 @DQNConfig.plan_function
 def dqn(
     config: DQNConfig,
@@ -49,14 +58,14 @@ def dqn(
     network: Network | None = None,
     loss: Loss | None = None,
     optimizer: GradientTransformation | None = None,
+    exploration: Exploration | None = None,
+    schedules: Mapping[str, Schedule] | None = None,
 ) -> Stream[TrainResult]:
     """Deep Q-learning (double, dueling, n-step, prioritized): synchronous, for Discrete actions."""
-    epsilon = EpsilonGreedy(
-        start=config.epsilon_start, end=config.epsilon_end, decay_env_steps=config.epsilon_env_steps
-    )
-    policy = config.make_policy(config.make_network(QNetwork, network, "dueling"), exploration=epsilon)
-    learner = config.make_learner(policy, config.make_loss(DQNLoss, loss, "gamma", "double"), optimizer)
-    return dqn_dataflow(config, learner)
+    network = config.make_network(QNetwork, network, "dueling")
+    policy = config.make_policy(network, exploration=make_epsilon(config, exploration))
+    loss = config.make_loss(DQNLoss, loss, "gamma", "double")
+    return dqn_dataflow(config, config.make_learner(policy, loss, optimizer, loss_schedules=schedules))
 
 
 def dqn_dataflow(config: ReplayConfig, learner: Learner | PolicyStore) -> Stream[TrainResult]:

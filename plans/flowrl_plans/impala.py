@@ -1,11 +1,14 @@
 """IMPALA (Espeholt et al., 2018)."""
 
-from optax import GradientTransformation
+from collections.abc import Mapping
+
+from optax import GradientTransformation, Schedule
 
 from flowrl import (
     AsyncGather,
     BroadcastWeights,
     ConcatBatches,
+    Exploration,
     IMPALALoss,
     Loss,
     Network,
@@ -38,12 +41,15 @@ def impala(
     network: Network | None = None,
     loss: Loss | None = None,
     optimizer: GradientTransformation | None = None,
+    exploration: Exploration | None = None,
+    schedules: Mapping[str, Schedule] | None = None,
 ) -> Stream[TrainResult]:
     """Actor-critic on stale experience, corrected by V-trace: one update on each batch as it arrives."""
-    policy = make_actor_critic(config, network)
+    policy = make_actor_critic(config, network, exploration)
     workers = config.make_workers(policy)
     terms = ("gamma", "gae_lambda", "max_rho", "max_c", "value_weight", "entropy_weight")
-    learner = config.make_learner(policy, config.make_loss(IMPALALoss, loss, *terms), optimizer)
+    loss = config.make_loss(IMPALALoss, loss, *terms)
+    learner = config.make_learner(policy, loss, optimizer, loss_schedules=schedules)
     plan = (
         ParallelRollouts(workers, fragment_length=config.fragment_length)
         | AsyncGather(max_in_flight=config.max_in_flight)

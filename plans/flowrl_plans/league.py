@@ -1,16 +1,17 @@
 """League training with decentralized learners, after AlphaStar (Vinyals et al., 2019)."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
-from optax import GradientTransformation
+from optax import GradientTransformation, Schedule
 
 import flowrl
 from flowrl import (
     AsyncGather,
     BroadcastWeights,
     Concurrently,
+    Exploration,
     Loss,
     Match,
     Network,
@@ -68,14 +69,20 @@ def _make_league(
     loss: Loss | None,
     optimizer: GradientTransformation | None,
     match: Match | None,
+    exploration: Exploration | None,
+    schedules: Mapping[str, Schedule] | None,
 ) -> flowrl.League:
     """The trainable policies, each with APPO's loss, and one that plays at random as their first opponent."""
     spaces = list((config.make_env().agent_spaces or {}).values())
     if len(spaces) < 2 or any(own != spaces[0] for own in spaces):
         raise flowrl.ConfigError(f"a league needs two or more agents with equal spaces; {config.env} has no such")
-    kind = config.make_kind(config.make_network(flowrl.ActorCritic, network, "initial_std"), spaces[0], name="main")
+    network = config.make_network(flowrl.ActorCritic, network, "initial_std")
+    if exploration is not None:
+        exploration = config.make_exploration(Exploration(), exploration)
+    kind = config.make_kind(network, spaces[0], name="main", exploration=exploration)
     terms = ("gamma", "gae_lambda", "clip", "value_weight", "entropy_weight")
-    learner = config.make_learner(kind, config.make_loss(flowrl.APPOLoss, loss, *terms), optimizer)
+    loss = config.make_loss(flowrl.APPOLoss, loss, *terms)
+    learner = config.make_learner(kind, loss, optimizer, loss_schedules=schedules)
     store = flowrl.PolicyStore(
         learner, match=match or flowrl.match_league, cache_size=config.policy_cache, seed=config.seed
     )
@@ -124,9 +131,11 @@ def league(
     loss: Loss | None = None,
     optimizer: GradientTransformation | None = None,
     match: Match | None = None,
+    exploration: Exploration | None = None,
+    schedules: Mapping[str, Schedule] | None = None,
 ) -> Stream[TrainResult]:
     """League play for many agents: self-play, snapshots and exploiters, with a learner actor for each policy."""
-    players = _make_league(config, network, loss, optimizer, match)
+    players = _make_league(config, network, loss, optimizer, match, exploration, schedules)
     workers, learners = config.make_workers(players.store), _make_learners(config, players.store)
     collect = (
         ParallelRollouts(workers, fragment_length=config.fragment_length)

@@ -1,6 +1,6 @@
 """The settings that the policy gradients share."""
 
-from flowrl import ActorCritic, MemoryConfig, Network, Policy, PolicyStore, option
+from flowrl import ActorCritic, Exploration, MemoryConfig, Network, Policy, PolicyStore, option
 
 
 class OnPolicyConfig(MemoryConfig):
@@ -18,5 +18,9 @@ class OnPolicyConfig(MemoryConfig):
     entropy_weight: float = option(0.0, "The entropy bonus's weight.", at_least=0)
 
 
-def make_actor_critic(config: OnPolicyConfig, network: Network | None) -> Policy | PolicyStore:
-    return config.make_policy(config.make_network(ActorCritic, network, "initial_std"))
+def make_actor_critic(
+    config: OnPolicyConfig, network: Network | None, exploration: Exploration | None = None
+) -> Policy | PolicyStore:
+    if exploration is not None:
+        exploration = config.make_exploration(Exploration(), exploration)
+    return config.make_policy(config.make_network(ActorCritic, network, "initial_std"), exploration=exploration)

@@ -1,8 +1,10 @@
 """The vanilla policy gradient: REINFORCE with a baseline (Williams, 1992)."""
 
-from optax import GradientTransformation
+from collections.abc import Mapping
 
-from flowrl import Loss, Network, Stream, TrainResult
+from optax import GradientTransformation, Schedule
+
+from flowrl import Exploration, Loss, Network, Stream, TrainResult
 from flowrl_plans.a2c import A2CConfig, a2c
 
 
@@ -23,6 +25,8 @@ def pg(
     network: Network | None = None,
     loss: Loss | None = None,
     optimizer: GradientTransformation | None = None,
+    exploration: Exploration | None = None,
+    schedules: Mapping[str, Schedule] | None = None,
 ) -> Stream[TrainResult]:
     """The vanilla policy gradient: whole returns over long fragments, less a learned baseline."""
-    return a2c(config, network=network, loss=loss, optimizer=optimizer)
+    return a2c(config, network=network, loss=loss, optimizer=optimizer, exploration=exploration, schedules=schedules)

@@ -1,12 +1,15 @@
 """PPO (Schulman et al., 2017)."""
 
-from optax import GradientTransformation
+from collections.abc import Mapping
+
+from optax import GradientTransformation, Schedule
 
 from flowrl import (
     GAE,
     BroadcastWeights,
     ConcatBatches,
     ConfigError,
+    Exploration,
     Loss,
     Network,
     ParallelRollouts,
@@ -48,18 +51,19 @@ def ppo(
     network: Network | None = None,
     loss: Loss | None = None,
     optimizer: GradientTransformation | None = None,
+    exploration: Exploration | None = None,
+    schedules: Mapping[str, Schedule] | None = None,
 ) -> Stream[TrainResult]:
     """Proximal policy optimization: synchronous and on-policy.
 
     A loss of your own finds `advantage` and `value_target` in its batch.
     """
-    policy = make_actor_critic(config, network)
+    policy = make_actor_critic(config, network, exploration)
     workers = config.make_workers(policy)
     loss = config.make_loss(PPOLoss, loss, "clip", "value_weight", "entropy_weight")
     gae = GAE(gamma=config.gamma, gae_lambda=config.gae_lambda)
-    learner = config.make_learner(
-        policy, loss, optimizer, prepare=gae, epochs=config.epochs, minibatches=config.minibatches, shuffle="rows"
-    )
+    passes = {"epochs": config.epochs, "minibatches": config.minibatches, "shuffle": "rows"}
+    learner = config.make_learner(policy, loss, optimizer, prepare=gae, loss_schedules=schedules, **passes)
     return (
         ParallelRollouts(workers, fragment_length=config.fragment_length)
         | SyncGather()

@@ -1,15 +1,17 @@
 """PPO and DQN side by side, on different agents of one env: the example of composing algorithms."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
+
+from optax import Schedule
 
 import flowrl
 from flowrl import (
     BroadcastWeights,
     ConcatBatches,
     Concurrently,
-    EpsilonGreedy,
+    Exploration,
     Fork,
     NStepReturns,
     ParallelRollouts,
@@ -25,7 +27,7 @@ from flowrl import (
     UpdateTargetNetwork,
     option,
 )
-from flowrl_plans.dqn import DQNConfig
+from flowrl_plans.dqn import DQNConfig, make_epsilon
 
 
 class PPODQNConfig(DQNConfig):
@@ -40,14 +42,14 @@ class PPODQNConfig(DQNConfig):
     ppo_minibatches: int = option(8, "PPO's updates in each pass.", at_least=1)
 
 
-def _make_store(config: PPODQNConfig) -> flowrl.PolicyStore:
+def _make_store(
+    config: PPODQNConfig, exploration: Exploration | None, schedules: Mapping[str, Schedule]
+) -> flowrl.PolicyStore:
     agents = config.make_env().agent_spaces or {}
     if len(agents) < 2:
         raise flowrl.ConfigError(f"ppo-dqn needs an env with at least two agents, such as {PPODQNConfig.env}")
     first, second, *_ = agents.values()
-    epsilon = EpsilonGreedy(
-        start=config.epsilon_start, end=config.epsilon_end, decay_env_steps=config.epsilon_env_steps
-    )
+    dqn_loss = config.make_loss(flowrl.DQNLoss, None, "gamma", "double")
     ppo = config.make_learner(
         config.make_kind(config.make_network(flowrl.ActorCritic), first, name="ppo"),
         flowrl.PPOLoss(),
@@ -55,20 +57,27 @@ def _make_store(config: PPODQNConfig) -> flowrl.PolicyStore:
         epochs=config.ppo_epochs,
         minibatches=config.ppo_minibatches,
         shuffle="rows",
+        loss_schedules={name: one for name, one in schedules.items() if name not in vars(dqn_loss)},
     )
     q_network = config.make_network(flowrl.QNetwork, None, "dueling")
     dqn = config.make_learner(
-        config.make_kind(q_network, second, name="dqn", exploration=epsilon),
-        config.make_loss(flowrl.DQNLoss, None, "gamma", "double"),
+        config.make_kind(q_network, second, name="dqn", exploration=make_epsilon(config, exploration)),
+        dqn_loss,
+        loss_schedules={name: one for name, one in schedules.items() if name in vars(dqn_loss)},
     )
     match = flowrl.FixedSeats(dict(zip(agents, itertools.cycle(["ppo", "dqn"]))))
     return flowrl.PolicyStore(ppo, dqn, match=match, cache_size=config.policy_cache, seed=config.seed)
 
 
 @PPODQNConfig.plan_function
-def ppo_dqn(config: PPODQNConfig) -> Stream[TrainResult]:
-    """PPO and DQN train different agents' policies, from one stream of rollouts."""
-    store = _make_store(config)
+def ppo_dqn(
+    config: PPODQNConfig, *, exploration: Exploration | None = None, schedules: Mapping[str, Schedule] | None = None
+) -> Stream[TrainResult]:
+    """PPO and DQN train different agents' policies, from one stream of rollouts.
+
+    `exploration` is DQN's. A schedule goes to the loss that has its setting.
+    """
+    store = _make_store(config, exploration, schedules or {})
     workers, replay = config.make_workers(store), config.make_replay()
     collect = (
         ParallelRollouts(workers, fragment_length=config.fragment_length)

@@ -1,12 +1,14 @@
 """R2D2 (Kapturowski et al., 2019)."""
 
+from collections.abc import Mapping
 from typing import Literal
 
-from optax import GradientTransformation
+from optax import GradientTransformation, Schedule
 
 from flowrl import (
     ApexEpsilons,
     DQNLoss,
+    Exploration,
     Loss,
     Network,
     QNetwork,
@@ -37,10 +39,13 @@ def r2d2(
     network: Network | None = None,
     loss: Loss | None = None,
     optimizer: GradientTransformation | None = None,
+    exploration: Exploration | None = None,
+    schedules: Mapping[str, Schedule] | None = None,
 ) -> Stream[TrainResult]:
     """Ape-X with memory: sequences with stored state and a burn-in, for Discrete actions."""
     epsilons = ApexEpsilons(base=config.epsilon_base, alpha=config.epsilon_alpha)
-    policy = config.make_policy(config.make_network(QNetwork, network, "dueling"), exploration=epsilons)
+    exploration = config.make_exploration(epsilons, exploration, "epsilon_base", "epsilon_alpha")
+    policy = config.make_policy(config.make_network(QNetwork, network, "dueling"), exploration=exploration)
     loss = config.make_loss(DQNLoss, loss, "gamma", "double", "rescale_values")
-    learner = config.make_learner(policy, loss, optimizer)
+    learner = config.make_learner(policy, loss, optimizer, loss_schedules=schedules)
     return apex_dataflow(config, learner).insert_after("NStepReturns", config.make_sequences())

@@ -1,8 +1,11 @@
 """SAC (Haarnoja et al., 2018)."""
 
-from optax import GradientTransformation
+from collections.abc import Mapping
+
+from optax import GradientTransformation, Schedule
 
 from flowrl import (
+    Exploration,
     Loss,
     Network,
     QActorCritic,
@@ -42,14 +45,17 @@ def sac(
     loss: Loss | None = None,
     actor_loss: Loss | None = None,
     optimizer: GradientTransformation | None = None,
+    exploration: Exploration | None = None,
+    schedules: Mapping[str, Schedule] | None = None,
 ) -> Stream[TrainResult]:
     """Soft actor-critic with a learned temperature, for Box or Discrete actions.
 
     `loss` is the critics'.
     """
     network = config.make_network(QActorCritic, network, "critics")
-    policy = config.make_policy(network, exploration=RandomAtFirst(env_steps=config.warmup_rows))
+    exploration = config.make_exploration(RandomAtFirst(env_steps=config.warmup_rows), exploration)
+    policy = config.make_policy(network, exploration=exploration)
     loss = loss or SACCriticLoss(gamma=config.gamma, temperature=config.temperature)
     actor_loss = config.make_loss(SACActorLoss, actor_loss, "temperature", "temperature_rate", "target_entropy")
-    learner = config.make_learner(policy, {"critic": loss, "actor": actor_loss}, optimizer)
+    learner = config.make_learner(policy, {"critic": loss, "actor": actor_loss}, optimizer, loss_schedules=schedules)
     return dqn_dataflow(config, learner).insert_after("NStepReturns", config.make_sequences())

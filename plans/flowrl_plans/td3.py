@@ -1,10 +1,12 @@
 """TD3 (Fujimoto et al., 2018)."""
 
 import functools
+from collections.abc import Mapping
 
-from optax import GradientTransformation
+from optax import GradientTransformation, Schedule
 
 from flowrl import (
+    Exploration,
     GaussianNoise,
     Learner,
     Loss,
@@ -43,14 +45,17 @@ def make_td3_learner(
     loss: Loss | None,
     actor_loss: Loss | None,
     optimizer: GradientTransformation | None,
+    exploration: Exploration | None = None,
+    schedules: Mapping[str, Schedule] | None = None,
 ) -> Learner | PolicyStore:
     """The learner, with a policy that acts at random during the warm-up, and with noise after it."""
     network = config.make_network(functools.partial(QActorCritic, deterministic=True), network, "critics")
     noise = GaussianNoise(std=config.action_noise, random_env_steps=config.warmup_rows)
-    policy = config.make_policy(network, exploration=noise)
+    policy = config.make_policy(network, exploration=config.make_exploration(noise, exploration, "action_noise"))
     critic_loss = config.make_loss(TD3CriticLoss, loss, "gamma", "target_noise", "target_noise_clip")
     losses = {"critic": critic_loss, "actor": config.make_loss(TD3ActorLoss, actor_loss)}
-    return config.make_learner(policy, losses, optimizer, every_updates={"actor": config.actor_every_updates})
+    every_updates = {"actor": config.actor_every_updates}
+    return config.make_learner(policy, losses, optimizer, every_updates=every_updates, loss_schedules=schedules)
 
 
 @TD3Config.plan_function
@@ -61,9 +66,11 @@ def td3(
     loss: Loss | None = None,
     actor_loss: Loss | None = None,
     optimizer: GradientTransformation | None = None,
+    exploration: Exploration | None = None,
+    schedules: Mapping[str, Schedule] | None = None,
 ) -> Stream[TrainResult]:
     """Twin delayed DDPG: two critics, smoothed targets and a delayed actor, for Box actions.
 
     `loss` is the critics'.
     """
-    return dqn_dataflow(config, make_td3_learner(config, network, loss, actor_loss, optimizer))
+    return dqn_dataflow(config, make_td3_learner(config, network, loss, actor_loss, optimizer, exploration, schedules))

@@ -8,6 +8,7 @@ from typing import Literal, TypeAlias
 
 from flowrl.batch import DEFAULT_POLICY
 from flowrl.envs.factory import EnvFactory, Spaces
+from flowrl.errors import ConfigError, quoted
 from flowrl.learning.store.policy_store import PolicyStore
 from flowrl.limits import MAX_UNITS
 from flowrl.losses.context import Loss
@@ -47,6 +48,25 @@ class NetworkSettings(EnvSettings):
             return built_in(**{name: getattr(self, name) for name in fields})
         # The discount also serves n-step returns, GAE and reward normalization.
         self.refuse_idle(*set(fields) - {"gamma"}, because="the plan was given a loss of your own")
+        return own
+
+    def make_exploration(self, built_in: Exploration, own: Exploration | None = None, *fields: str) -> Exploration:
+        """The user's own exploration, or else the built-in one, which was made from the named fields.
+
+        Raises:
+            ConfigError: The user's is no `Exploration`, or is off-policy where the built-in one is on-policy, or
+                one of the fields is set and would have no effect.
+        """
+        if own is None:
+            return built_in
+        if not isinstance(own, Exploration):
+            raise ConfigError(f"exploration must be an Exploration, such as GaussianNoise(std=0.2), not {quoted(own)}")
+        if built_in.on_policy and not own.on_policy:
+            raise ConfigError(
+                f"this plan learns from the probabilities of its actions, which {type(own).__name__} does not record; "
+                "use it in a plan with replay, or subclass Exploration"
+            )
+        self.refuse_idle(*fields, because="the plan was given an exploration of your own")
         return own
 
     def make_policy(self, network: Network, *, exploration: Exploration | None = None) -> AnyPolicy:

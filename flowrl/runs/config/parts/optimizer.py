@@ -10,7 +10,8 @@ import optax
 from flowrl.learning.learner import Learner
 from flowrl.learning.store.policy_store import PolicyStore
 from flowrl.learning.updates.objective import LearningStep
-from flowrl.losses.context import Loss
+from flowrl.losses.context import Loss, Prepare
+from flowrl.losses.scheduled import Scheduled, ScheduledLoss, Schedules, check_schedules, schedules_for
 from flowrl.policies.policy import Policy
 from flowrl.runs.config.base import option
 from flowrl.runs.config.parts.env import EnvSettings
@@ -37,12 +38,15 @@ class OptimizerSettings(EnvSettings):
         if self.decay_updates is None:
             self.refuse_idle("final_learning_rate", because="decay_updates is not set")
 
-    def make_optimizer(self, *, every_updates: int = 1) -> optax.GradientTransformation:
-        """Adam with this step size, decay and gradient clipping, for a step that runs that often."""
+    def make_optimizer(self, *, every_updates: int = 1, momentum: float = 0.9) -> optax.GradientTransformation:
+        """Adam with this step size, decay and gradient clipping, for a step that runs that often.
+
+        `momentum` is the decay of its first moment, beta 1.
+        """
         final = self.learning_rate if self.decay_updates is None else self.final_learning_rate
         # Always a schedule, so that the optimizer's state has one structure whatever the settings.
         step_size = optax.linear_schedule(self.learning_rate, final, self.decay_updates or 1)
-        adam = optax.adam(lambda count: step_size((count + 1) * every_updates - 1), eps=1e-5)
+        adam = optax.adam(lambda count: step_size((count + 1) * every_updates - 1), b1=momentum, eps=1e-5)
         clip = optax.identity() if self.max_gradient_norm is None else optax.clip_by_global_norm(self.max_gradient_norm)
         return optax.flatten(optax.chain(clip, adam))
 
@@ -59,6 +63,7 @@ class OptimizerSettings(EnvSettings):
         optimizer: Optimizer = None,
         *,
         every_updates: Mapping[str, int] | None = None,
+        loss_schedules: Schedules | None = None,
         **options: Value,
     ) -> AnyLearner:
         """A `Learner` with these options, and the user's own optimizer or else `make_optimizer()`.
@@ -66,11 +71,19 @@ class OptimizerSettings(EnvSettings):
         Several losses are steps, in order, and each trains the part of the network that its key names.
         `every_updates` then says which of them run less often. A store gets a learner for each of its kinds,
         and is returned itself.
+
+        `loss_schedules` are functions of the count of updates. Each drives the numeric setting of its name in
+        every loss, or in `prepare`, that has one: an attribute, or a function's keyword parameter.
+
+        Raises:
+            ConfigError: A schedule names no numeric setting, or a schedule or a setting would have no effect.
         """
         if optimizer is not None:
             idle = ("learning_rate", "decay_updates", "final_learning_rate", "max_gradient_norm")
             self.refuse_idle(*idle, because="the plan was given an optimizer of your own")
         options = {"num_devices": self.num_devices, "bfloat16": self.bfloat16, "seed": self.seed, **options}
+        if loss_schedules is not None:
+            loss, options["prepare"] = self._scheduled(loss, options.get("prepare"), loss_schedules)
 
         def step(part: str, own: Loss) -> LearningStep:
             every = (every_updates or {}).get(part, 1)
@@ -87,3 +100,18 @@ class OptimizerSettings(EnvSettings):
         for kind in policy.kinds.values():
             policy.add_learner(learner(kind))
         return policy
+
+    def _scheduled(self, loss: Losses, prepare: Prepare | None, schedules: Schedules) -> tuple[Losses, Prepare | None]:
+        losses = list(loss.values()) if isinstance(loss, Mapping) else [loss]
+        check_schedules(losses if prepare is None else [*losses, prepare], schedules)
+        # The discount also serves reward normalization.
+        self.refuse_idle(*schedules.keys() - {"gamma"}, because="the plan was given a schedule for it")
+
+        def scheduled(one: Loss) -> Loss:
+            return ScheduledLoss(one, own) if (own := schedules_for(one, schedules)) else one
+
+        if prepare is not None and (own := schedules_for(prepare, schedules)):
+            prepare = Scheduled(prepare, own)
+        if isinstance(loss, Mapping):
+            return {part: scheduled(one) for part, one in loss.items()}, prepare
+        return scheduled(loss), prepare
