@@ -105,6 +105,8 @@ from .policies.networks.built_in import ActorCritic as ActorCritic
 from .policies.networks.built_in import QActorCritic as QActorCritic
 from .policies.networks.built_in import QNetwork as QNetwork
 from .policies.networks.layers import MLP as MLP
+from .policies.networks.stateful_layers import BatchRenorm as BatchRenorm
+from .policies.networks.stateful_layers import NoisyLinear as NoisyLinear
 from .policies.networks.torso import Torso as Torso
 from .policies.policy import Policy as Policy
 from .policies.roster import Match as Match

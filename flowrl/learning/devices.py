@@ -32,6 +32,7 @@ class Devices(abc.ABC):
 
     Attributes:
         members: The devices.
+        shares: Into how many parts a minibatch is cut before the compiled call.
         axis_name: Under which compiled code reaches the other devices, or None if there are none.
         in_place: Whether training uses up the state that it is given. That spares an accelerator a second copy. On a
             CPU it gains nothing, and snapshots of the weights share the state's memory.
@@ -41,6 +42,7 @@ class Devices(abc.ABC):
 
     def __init__(self, members: Sequence[jax.Device]) -> None:
         self.members = list(members)
+        self.shares = len(self.members)
         self.in_place = is_accelerator(members[0])
 
     def suited_to(self, objective: Objective, layout: Layout) -> Devices:
@@ -66,6 +68,10 @@ class Devices(abc.ABC):
     @abc.abstractmethod
     def gather(self, share: jax.Array, columns: int) -> jax.Array:
         """Joins the devices' columns, without the padding that evened them out."""
+
+    def spread(self, batch: Batch) -> Batch:
+        """Tells the compiler how to share out a batch that has not been cut beforehand."""
+        return batch
 
     def place(self, state: TrainState) -> TrainState:
         """Copies a state to where an update leaves one, so that the second call is not compiled anew."""

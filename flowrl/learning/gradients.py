@@ -16,6 +16,7 @@ class Gradients(NamedTuple):
         metrics: For each learning step, the means of its metrics.
         rows: The valid rows that the means are over.
         weights_version: The weights that they were computed at.
+        statistics: For each learning step, the new values of the running statistics that it moved, or None.
     """
 
     policy: str
@@ -23,3 +24,4 @@ class Gradients(NamedTuple):
     metrics: dict[str, dict[str, Tree]]
     rows: int
     weights_version: int
+    statistics: dict[str, dict[str, Tree]] | None = None

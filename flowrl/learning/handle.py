@@ -45,11 +45,11 @@ class LearnerHandle:
     def gradients(self, weights: Weights, batch: Batch, seed: int = 0) -> Gradients:
         """See `Learner.gradients`."""
         arguments = _arguments(weights, self._objective.for_loss(batch), seed)
-        values, metrics = jax.tree.map(np.asarray, self._gradients(self._guards_filler, *arguments))
+        values, metrics, statistics = jax.tree.map(np.asarray, self._gradients(self._guards_filler, *arguments))
         if not (self._guards_filler or all(np.isfinite(own["gradient_norm"]) for own in metrics.values())):
             self._guards_filler = True
-            values, metrics = jax.tree.map(np.asarray, self._gradients(True, *arguments))
-        return Gradients(self.policy_name, values, metrics, batch.valid_rows, weights.version)
+            values, metrics, statistics = jax.tree.map(np.asarray, self._gradients(True, *arguments))
+        return Gradients(self.policy_name, values, metrics, batch.valid_rows, weights.version, statistics or None)
 
     def __reduce__(self) -> tuple[object, ...]:
         return LearnerHandle, (self.name, self.policy_name, self.weights_key, self._objective)
@@ -68,7 +68,11 @@ def _outputs(objective: Objective, at: Snapshot, fields: Fields) -> Fields:
 
 def _gradients(objective: Objective, guards_filler: bool, at: Snapshot, fields: Fields) -> Tree:
     evaluated = _evaluate(dataclasses.replace(objective, guards_filler=guards_filler), at, fields).items()
-    return {name: step.gradients for name, step in evaluated}, {name: step.metrics for name, step in evaluated}
+    return (
+        {name: step.gradients for name, step in evaluated},
+        {name: step.metrics for name, step in evaluated},
+        {name: step.statistics for name, step in evaluated if step.statistics},
+    )
 
 
 def _evaluate(objective: Objective, at: Snapshot, fields: Fields) -> dict[str, Evaluated]:

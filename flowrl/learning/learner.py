@@ -28,6 +28,7 @@ from flowrl.learning.local_devices import local_devices
 from flowrl.learning.saved_policies import SavedPolicies, naming_misfit
 from flowrl.learning.single_trainer import SingleTrainer
 from flowrl.learning.transitions import outputs_for
+from flowrl.learning.updates.idle_layers import NOTICES, say_idle_layers
 from flowrl.learning.updates.minibatches import Layout, checked_layout
 from flowrl.learning.updates.objective import LearningStep, Objective
 from flowrl.learning.updates.precision import require_wide_layers
@@ -152,9 +153,8 @@ class Learner(Resource, SingleTrainer):
 
     def apply(self, gradients: Gradients) -> dict[str, float]:
         """Makes one update from gradients that were computed elsewhere, and returns their metrics."""
-        return self._accept(
-            *self._compiled.apply(self._current, gradients.values, gradients.metrics, gradients.rows > 0)
-        )
+        values, metrics, statistics = gradients.values, gradients.metrics, gradients.statistics or {}
+        return self._accept(*self._compiled.apply(self._current, values, metrics, gradients.rows > 0, statistics))
 
     def weights(self) -> Weights:
         """An immutable snapshot of the current weights, with the normalizers that training will use next."""
@@ -164,7 +164,7 @@ class Learner(Resource, SingleTrainer):
         return self._weights
 
     def module(self) -> Module:
-        """The Flax module with the current weights. It takes observations that are already normalized."""
+        """The Flax module with the current weights, as for greedy acting. It takes normalized observations."""
         return self.policy.model.module(jax.tree.map(jnp.asarray, dict(self.weights().params)))
 
     def compile(self, function: Callable[[Module, Batch], Tree]) -> Callable[[Weights, Batch], Tree]:
@@ -189,7 +189,7 @@ class Learner(Resource, SingleTrainer):
     def _layout(self, length: int, columns: int, blocks: int, dense: bool) -> Layout:
         by_rows = self.shuffle == "rows" and not self.policy.model.recurrent
         return checked_layout(
-            length, columns, blocks, self.epochs, self.minibatches, by_rows, len(self._devices.members), dense
+            length, columns, blocks, self.epochs, self.minibatches, by_rows, self._devices.shares, dense
         )
 
     def keep_target(self, *, every_updates: int, tau: float) -> None:
@@ -225,6 +225,13 @@ class Learner(Resource, SingleTrainer):
         self._compiled = CompiledUpdate(self._objective, None, self._devices)
         model = self.policy.model
         warn_of_bounds(self.policy.name, model.decoder.space)
+        self._said: set[str] = set()  # Twins share it.
+        if model.randomness.greedy_noise:
+            logger.warning(
+                "%s: a layer draws random numbers even for greedy actions, where it gets the same ones each time; "
+                "give it an attribute deterministic that turns them off",
+                self.name,
+            )
         trained = {path for step in self.steps.values() for path in step.paths(model)}
         if left_out := sorted({path.split("/")[0] for path in model.trainable if path not in trained}):
             logger.warning(
@@ -296,7 +303,7 @@ class Learner(Resource, SingleTrainer):
 
     @functools.cached_property
     def _devices(self) -> Devices:
-        return local_devices(self.num_devices)
+        return local_devices(self.num_devices, whole_batches=self.policy.model.stateful)
 
     @functools.cached_property
     def _objective(self) -> Objective:
@@ -315,7 +322,10 @@ class Learner(Resource, SingleTrainer):
             self._objective.label(step, metric): mean
             for (step, metric), mean in zip(report.names, means, strict=True)
             if updates // self.steps[step].every_updates > before // self.steps[step].every_updates
+            and metric not in NOTICES
         }
+        if self.policy.model.stateful:
+            say_idle_layers(self.name, dict(zip(report.names, means, strict=True)), self._said)
         # With no update nothing is broadcast, so the normalizers must stay as well.
         if made and (finite or state is self._state):
             self._take(state, updates)

@@ -1,9 +1,10 @@
-"""The devices of one machine: `jax.jit` for one, and `jax.pmap` for several."""
+"""The devices of one machine: `jax.jit` for one, and for several `jax.pmap` or the compiler's partitioning."""
 
 from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -21,10 +22,13 @@ MAX_ONE_THREAD_PRODUCTS = 2**23
 """Up to this many multiplications in an update's largest layer, sharing it among threads costs more than it saves."""
 
 
-def local_devices(count: int | None) -> Devices:
-    """The first `count` of this machine's GPUs, or of its CPU devices if it has none. All of them by default."""
+def local_devices(count: int | None, *, whole_batches: bool = False) -> Devices:
+    """The first `count` of this machine's GPUs, or of its CPU devices if it has none. All of them by default.
+
+    With `whole_batches`, the network and the loss see all of a minibatch's rows, however many devices there are.
+    """
     members = find_devices(count)
-    return Jit(members) if len(members) == 1 else Pmap(members)
+    return Jit(members) if len(members) == 1 else (Partitioned if whole_batches else Pmap)(members)
 
 
 class Jit(Devices):
@@ -95,6 +99,46 @@ class Pmap(Devices):
     def gather(self, share: jax.Array, columns: int) -> jax.Array:
         whole: jax.Array = jax.lax.all_gather(share, self.axis_name, axis=1, tiled=True)
         return whole[:, :columns]
+
+
+class Partitioned(Devices):
+    """Several devices that run the program of one, which the compiler cuts along a minibatch's columns.
+
+    Any layer's statistics and random numbers are then those of one device, without the layer's knowing of others.
+    """
+
+    def __init__(self, members: Sequence[jax.Device]) -> None:
+        super().__init__(members)
+        self.shares = 1
+        self._mesh = jax.sharding.Mesh(np.array(self.members), ("devices",))
+
+    def compile(self, objective: Objective, target_rule: TargetRule | None) -> Train:
+        train: Train = jax.jit(
+            functools.partial(_on_one_device, Update(objective, target_rule, self, self.in_place)),
+            static_argnums=4,
+            donate_argnums=(0,) if self.in_place else (),
+            out_shardings=self.sharding(split=False),
+        )
+        return train
+
+    def sharding(self, *, split: bool) -> jax.sharding.Sharding:
+        return jax.NamedSharding(self._mesh, jax.P())
+
+    def arrange(self, batch: Batch) -> Fields:
+        return batch.fields
+
+    def fields(self, batch: Batch) -> Fields:
+        return batch.fields  # Copies that were transferred ahead are cut as `Pmap` takes them.
+
+    def spread(self, batch: Batch) -> Batch:
+        by_columns = jax.NamedSharding(self._mesh, jax.P(None, "devices"))
+        return Batch.unchecked(jax.lax.with_sharding_constraint(dict(batch.fields), by_columns))
+
+    def total(self, value: jax.Array) -> jax.Array:
+        return value
+
+    def gather(self, share: jax.Array, columns: int) -> jax.Array:
+        return share
 
 
 def _on_one_device(

@@ -1,14 +1,16 @@
-"""Finds the arrays that a network keeps outside of `nnx.Variable`s.
+"""Names a network's arrays, and finds those that it keeps outside of `nnx.Variable`s.
 
 A network is built under tracing, where Flax takes a `jnp` array for a static attribute, and would keep the tracer.
 """
 
 from __future__ import annotations
 
+import collections
 import functools
 import gc
+import itertools
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import jax
 from flax import nnx
@@ -35,6 +37,13 @@ def hidden_arrays(module: nnx.Module) -> list[str]:
         for name, value in vars(node).items()
         if any(map(_hides_tracer, _leaves(value)))
     ]
+
+
+def leaf_paths(leaves: Sequence[tuple[Sequence[object], object]]) -> list[str]:
+    """Each leaf's attributes and keys. The leaves of a variable that holds a list or a tuple are also numbered."""
+    names = ["/".join(str(key.key) for key in keys if isinstance(key, jax.tree_util.DictKey)) for keys, _ in leaves]
+    numbers = {name: itertools.count() for name, count in collections.Counter(names).items() if count > 1}
+    return [f"{name}/{next(numbers[name])}" if name in numbers else name for name in names]
 
 
 def _nodes(module: nnx.Module) -> list[tuple[tuple[object, ...], nnx.Pytree]]:

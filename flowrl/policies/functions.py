@@ -68,20 +68,32 @@ class PolicyFunctions:
             mask: [N, choices] or None, the allowed actions. A mask in the observations applies too.
             noise: None for the greedy actions.
         """
-        outputs, fields = self.forward(weights, obs, state, mask)
+        keys = None
+        if noise is not None and self.model.randomness.noise:
+            keys, noise = noise.draws[0], noise._replace(draws=noise.draws[1])
+        outputs, fields = self.forward(weights, obs, state, mask, keys)
         after = outputs.state
         if state is not None and state.ready is not None:
             after = where_rows(state.ready, after, state.arrays)
-        return fields | self.choose(outputs, noise), after
+        fields |= self.choose(outputs, noise)
+        if keys is not None and "log_prob" in fields:  # A ratio to that probability needs the same noise.
+            fields[network.NOISE_KEY] = keys
+        return fields, after
 
     def forward(
-        self, weights: WeightArrays, obs: Tree, state: RecurrentState | None, mask: Tree
+        self, weights: WeightArrays, obs: Tree, state: RecurrentState | None, mask: Tree, keys: Tree = None
     ) -> tuple[network.Outputs, Fields]:
-        """The first half of `act`: the network's outputs, and the field `state` that a recurrent one began from."""
+        """The first half of `act`: the network's outputs, and the field `state` that a recurrent one began from.
+
+        `keys`, [N, 2] uint32, give each row's noise. Without them the network has none.
+        """
         module = self.model.module(weights.params)
         before = None if state is None else network.reset_state(module, state.arrays, state.is_first)
-        observed = self.model.observe(obs, weights.scales)
-        outputs = network.step(module, observed, state=before, mask=self.model.mask(obs, mask))
+        observed, mask = self.model.observe(obs, weights.scales), self.model.mask(obs, mask)
+        if keys is None:
+            outputs = network.step(module, observed, state=before, mask=mask)
+        else:
+            outputs = network.step_with_keys(module, observed, before, mask, keys)
         return outputs, {} if state is None else {"state": before}
 
     def choose(self, outputs: network.Outputs, noise: Noise | None) -> Fields:
@@ -94,4 +106,8 @@ class PolicyFunctions:
     def draw(self, key: jax.Array, rows: int) -> Tree:
         """One step's random numbers. They depend on no weights, so `jax.vmap` can draw many steps' ahead."""
         blank = jax.tree.map(jnp.zeros_like, self.model.shapes)
-        return self.exploration.noise(self.model.blank_outputs(blank, rows), key)
+        outputs = self.model.blank_outputs(blank, rows)
+        if not self.model.randomness.noise:
+            return self.exploration.noise(outputs, key)
+        for_network, key = jax.random.split(key)
+        return jax.random.bits(for_network, (rows, 2), jnp.uint32), self.exploration.noise(outputs, key)

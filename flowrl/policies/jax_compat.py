@@ -71,6 +71,21 @@ def convolves(function: Callable[..., object], *arguments: Tree) -> bool:
     return "conv_general_dilated" in str(jax.make_jaxpr(function)(*arguments))
 
 
+def count_draws(function: Callable[..., object], *arguments: Tree) -> int:
+    """How many times the function draws random numbers."""
+
+    def count(jaxpr: Tree) -> int:
+        own = sum(equation.primitive.name in ("random_bits", "random_gamma") for equation in jaxpr.eqns)
+        return own + sum(map(count, jax.extend.core.subjaxprs(jaxpr)))
+
+    return count(jax.make_jaxpr(function)(*arguments).jaxpr)
+
+
+def current_trace() -> object:
+    """Equal between two calls only if no transformation, such as `jax.grad`, was entered in between."""
+    return jax.extend.core.get_opaque_trace_state(convention="nnx")
+
+
 def uses_leaked_tracer(function: Callable[..., object], *arguments: Tree) -> bool:
     """Whether the function computes with an array that was made under an earlier trace."""
     try:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import collections
+import contextlib
 import functools
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import NamedTuple
 
 import gymnasium as gym
 import jax
@@ -23,9 +23,28 @@ from flowrl.policies.compile_cache import use_compile_cache
 from flowrl.policies.encoding.actions import ActionDecoder
 from flowrl.policies.encoding.narrowing import Narrowing, fits_32_bits
 from flowrl.policies.encoding.observations import NORMALIZED_LIMIT, ObservationEncoder
+from flowrl.policies.modes import flax_layers
+from flowrl.policies.modes.mode import GREEDY, Mode
+from flowrl.policies.modes.scope import LossScope
 from flowrl.policies.network import Module, Network, Outputs, is_recurrent, step
 from flowrl.policies.weights import Params, WeightArrays, Weights
 from flowrl.trees import Array, Tree
+
+
+class Randomness(NamedTuple):
+    """When a network draws random numbers.
+
+    Attributes:
+        keyed: Whether it keeps rngs, or reads `Inputs.key`.
+        dropout: Whether it draws some in training alone.
+        noise: Whether it draws while it explores.
+        greedy_noise: Whether a layer draws even for greedy actions.
+    """
+
+    keyed: bool = False
+    dropout: bool = False
+    noise: bool = False
+    greedy_noise: bool = False
 
 
 class Model:
@@ -33,7 +52,8 @@ class Model:
 
     Attributes:
         shapes: Each array's shape and dtype, by path.
-        trainable: The paths of the arrays that are `nnx.Param`. The others are constants.
+        trainable: The paths of the arrays that are `nnx.Param`.
+        statistics: The paths of those that are `nnx.BatchStat`. The others are constants.
         plain_constants: The paths of the `jnp` arrays that are in no `nnx.Variable`. Saved weights may lack them.
     """
 
@@ -59,10 +79,42 @@ class Model:
         return params
 
     def module(self, params: Params) -> Module:
-        """The NNX module with these values."""
+        """The NNX module with these values, in the mode of greedy acting."""
         if not self.plain_constants <= params.keys():
             params = {**self._first_constants(), **params}
-        return nnx.merge(self._graph, *jax.tree.unflatten(self._layout, [params[path] for path in self._paths]))
+        states = jax.tree.unflatten(self._layout, [params[path] for path in self._paths])
+        return nnx.merge(self._graph, *states, jax.tree.map(jnp.zeros_like, self._rngs))
+
+    @property
+    def stateful(self) -> bool:
+        """Whether it has statistics or random numbers, so that the rows of a batch are not independent."""
+        return bool(self.statistics) or self.randomness.keyed
+
+    @functools.cached_property
+    def randomness(self) -> Randomness:
+        """Found by tracing the network in each mode."""
+        key = jax.eval_shape(jax.random.key, 0)
+
+        def both(key: jax.Array, params: Params) -> list[Outputs]:
+            return [self.blank_outputs(params, 2, Mode(training, key)) for training in (False, True)]
+
+        def draws(training: bool, keyed: bool) -> int:
+            return jax_compat.count_draws(
+                lambda key, params: self.blank_outputs(params, 2, Mode(training, key if keyed else None)),
+                key,
+                self.shapes,
+            )
+
+        keeps_rngs, counts = bool(jax.tree.leaves(self._rngs)), (0, 0, 0)
+        keyed = keeps_rngs
+        # A network that only a loss uses need not take Inputs. Any other fails again where it is called.
+        with contextlib.suppress(Exception):
+            if keyed := keeps_rngs or jax_compat.read_inputs(both, key, self.shapes)[0]:
+                counts = draws(False, False), draws(False, True), draws(True, True)
+        greedy, exploring, training = counts
+        greedy_noise = keeps_rngs and greedy > 0
+        dropout = self._has_dropout or training > exploring
+        return Randomness(keyed, dropout, exploring > greedy or greedy_noise, greedy_noise)
 
     def observe(self, obs: Tree, scales: Params) -> Tree:
         """Encodes and normalizes observations."""
@@ -96,10 +148,12 @@ class Model:
         one = self.module(params).initial_state()
         return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (rows, *jnp.shape(leaf))), one)
 
-    def blank_outputs(self, params: Params, rows: int) -> Outputs:
+    def blank_outputs(self, params: Params, rows: int, mode: Mode = GREEDY) -> Outputs:
         """The outputs for all-zero inputs, of which only the shapes mean anything."""
         state = self.initial_state(params, rows)
-        return step(self.module(params), self.encoder.blank(rows), state=state, is_first=jnp.ones(rows, bool))
+        obs, is_first = self.encoder.blank(rows), jnp.ones(rows, bool)
+        mode = mode._replace(valid=is_first) if mode.training else mode
+        return step(self.module(params), obs, state=state, is_first=is_first, mode=mode)
 
     def has_convolutions(self) -> bool:
         if all(shape.ndim < 3 for shape in self.shapes.values()):  # No kernel, so no need to trace it.
@@ -112,7 +166,8 @@ class Model:
         @jax.jit
         def compiled(weights: WeightArrays, fields: dict[str, Tree]) -> Tree:
             batch = self.with_rewards(Batch.unchecked(fields), weights.scales)
-            return function(self.module(weights.params), self.with_observations(batch, weights.scales))
+            with LossScope(None).opened(batch.valid) if self.stateful else contextlib.nullcontext():
+                return function(self.module(weights.params), self.with_observations(batch, weights.scales))
 
         on_cpu = functools.lru_cache(maxsize=1)(lambda weights: backend.to_cpu(weights.arrays()))
         return lambda weights, batch: jax.tree.map(
@@ -135,23 +190,23 @@ class Model:
         module = self._network(self.encoder.encoded_space, self._spaces.action_space, nnx.Rngs(jax.random.key(seed)))
         if not isinstance(module, nnx.Module):
             raise ConfigError(f"a network must be a flax.nnx.Module, not {type(module).__name__}")
-        if jax.tree.leaves(nnx.state(module, (nnx.BatchStat, nnx.RngState))):
-            raise ConfigError(
-                f"{type(module).__name__} has BatchNorm, Dropout or stored rngs, whose state would differ between "
-                "acting and learning; use LayerNorm, and keep no rngs in the module"
-            )
+        flax_layers.adapt(module)
+        self._has_dropout = flax_layers.has_dropout(module)
         self.recurrent = is_recurrent(module)
-        in_variables = _paths(jax.tree.leaves_with_path([nnx.state(module)]))
+        in_variables = constants.leaf_paths(jax.tree.leaves_with_path([nnx.state(module)]))
         constants.adopt_arrays(module)
         self._hidden = constants.hidden_arrays(module)
-        self._graph, *states = nnx.split(module, nnx.Param, ...)
+        self._graph, rngs, *states = nnx.split(module, nnx.RngState, nnx.Param, nnx.BatchStat, ...)
+        # Random numbers come of the key of each call, so they are no part of the weights.
+        self._rngs = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), rngs)
         leaves, self._layout = jax.tree.flatten_with_path(states)
-        self._paths = _paths(leaves)
+        self._paths = constants.leaf_paths(leaves)
         self.plain_constants = frozenset(self._paths).difference(in_variables)
         for path, (_, leaf) in zip(self._paths, leaves, strict=True):
             if isinstance(leaf, np.ndarray) and not fits_32_bits(leaf):
                 raise ConfigError(f"the network's {path!r} has {leaf.dtype} values that do not fit JAX's 32 bits")
-        self.trainable = tuple(self._paths[: len(jax.tree.leaves(states[0]))])
+        trained, moved = (len(jax.tree.leaves(state)) for state in states[:2])
+        self.trainable, self.statistics = tuple(self._paths[:trained]), tuple(self._paths[trained : trained + moved])
         return {path: leaf for path, (_, leaf) in zip(self._paths, leaves, strict=True)}
 
 
@@ -168,13 +223,6 @@ def _observes_mask(spaces: Spaces, size: int) -> bool:
             f"a vector of {size} entries: one for each value of each choice"
         )
     return True
-
-
-def _paths(leaves: Sequence[tuple[Sequence[object], object]]) -> list[str]:
-    """Each leaf's attributes and keys. The leaves of a variable that holds a list or a tuple are also numbered."""
-    names = ["/".join(str(key.key) for key in keys if isinstance(key, jax.tree_util.DictKey)) for keys, _ in leaves]
-    numbers = {name: itertools.count() for name, count in collections.Counter(names).items() if count > 1}
-    return [f"{name}/{next(numbers[name])}" if name in numbers else name for name in names]
 
 
 def _without_filler_values(batch: Batch) -> Batch:

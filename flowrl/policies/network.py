@@ -3,7 +3,7 @@
 A network is a Flax NNX module, made by `network(observation_space, action_space, rngs)`. It is called with
 `Inputs` for one step of N rows, and returns `Outputs`. A recurrent one also has `initial_state()`, which
 returns one row's state. flowrl resets that state between episodes and applies action masks, so that no
-network has to.
+network has to. It also sets the mode of layers such as BatchNorm and Dropout, and seeds their random numbers.
 """
 
 from __future__ import annotations
@@ -20,6 +20,8 @@ from flowrl.envs.masks import MASK_KEY
 from flowrl.envs.spaces import Space
 from flowrl.errors import ConfigError
 from flowrl.policies.distributions import MASKED_LOGIT
+from flowrl.policies.modes.mode import GREEDY, Mode, current_mode
+from flowrl.policies.modes.scope import current_scope, run_in
 from flowrl.policies.timeline import Timeline, where_rows
 from flowrl.trees import Tree
 
@@ -29,6 +31,9 @@ Network: TypeAlias = Callable[[Space, Space, nnx.Rngs], nnx.Module]
 Module: TypeAlias = Any
 """A user's `nnx.Module`, with its weights. The user decides its methods and attributes, and a loss may use any."""
 
+NOISE_KEY = "noise_key"
+"""The field in which a noisy network's worker records each row's key, so that a loss can repeat its noise."""
+
 
 class Inputs(NamedTuple):
     """What a network gets for one step.
@@ -37,10 +42,16 @@ class Inputs(NamedTuple):
         obs: [N, ...] float32, encoded and normalized, in the observation space that the network was made with.
             For a Dict or a Tuple, a dict or a tuple of those.
         state: The recurrent state, [N, ...] in each array, or None for a network without memory.
+        key: A random key, new for each call while exploring or learning. None for greedy actions.
+        training: Whether a loss asks for dropout and for the statistics of these rows. A Python bool.
+        valid: [N], the rows that count in a layer's statistics, or None if all do.
     """
 
     obs: Tree
     state: Tree = None
+    key: Tree = None
+    training: bool = False
+    valid: Tree = None
 
 
 class Outputs(NamedTuple):
@@ -67,11 +78,24 @@ def is_recurrent(model: Module) -> bool:
     return hasattr(model, "initial_state") and model.initial_state() is not None
 
 
-def step(model: Module, obs: Tree, *, state: Tree = None, is_first: Tree = None, mask: Tree = None) -> Outputs:
+def step(
+    model: Module, obs: Tree, *, state: Tree = None, is_first: Tree = None, mask: Tree = None, mode: Mode = GREEDY
+) -> Outputs:
     """Calls the network for one step: resets the state in the rows `is_first`, if given, and applies the mask."""
     if state is not None and is_first is not None:
         state = reset_state(model, state, is_first)
-    return _call(model, obs, state, mask)
+    return _call(model, obs, state, mask, mode)
+
+
+def step_with_keys(model: Module, obs: Tree, state: Tree, mask: Tree, keys: jax.Array) -> Outputs:
+    """A step in which each row's noise comes of its own key, [N, 2] uint32, whatever rows are beside it."""
+
+    def one_row(key: jax.Array, row: Tree) -> Tree:
+        obs, state, mask = jax.tree.map(lambda leaf: leaf[None], row)
+        outputs = _call(model, obs, state, mask, Mode(key=jax.random.wrap_key_data(key, impl="threefry2x32")))
+        return jax.tree.map(lambda leaf: leaf[0], outputs)
+
+    return Outputs(*jax.vmap(one_row)(keys, (obs, state, mask)))
 
 
 def reset_state(model: Module, state: Tree, is_first: Tree) -> Tree:
@@ -79,7 +103,14 @@ def reset_state(model: Module, state: Tree, is_first: Tree) -> Tree:
     return where_rows(is_first, model.initial_state(), state)
 
 
-def unroll(model: Module, batch: Batch, rows: slice = slice(None, -1)) -> Outputs:
+def unroll(
+    model: Module,
+    batch: Batch,
+    rows: slice = slice(None, -1),
+    *,
+    training: bool | None = None,
+    valid: jax.Array | None = None,
+) -> Outputs:
     """Runs the network over a batch's observations. Each output then has the shape [time, B, ...].
 
     A recurrent network starts from the state that the worker had, as `Timeline` describes.
@@ -89,59 +120,129 @@ def unroll(model: Module, batch: Batch, rows: slice = slice(None, -1)) -> Output
         batch: As a loss gets it.
         rows: Which of the T + 1 observations to return outputs for. By default, the T that were acted on;
             `slice(1, None)` gives their successors and `slice(None)` gives all.
+        training: True turns dropout on, and uses and moves the statistics of the valid rows. False uses the running
+            statistics, and no dropout. None gives the outputs that a worker would, as on-policy losses need, while
+            the running statistics still follow the rows that were acted on. A target's statistics never move.
+        valid: [time, B], the rows that count in statistics. By default the batch's valid rows, or if `rows` leaves
+            out the first, their successors.
+
+    Raises:
+        ConfigError: The network breaks its contract, or `valid` has the wrong shape.
     """
-    inputs = (batch.obs, batch.fields.get(MASK_KEY))
+    if (scope := current_scope()) is None:
+        return _unroll(model, batch, rows, Mode(bool(training)), None)
+    acted_on = 0 in range(batch.length + 1)[rows]
+    counted = jnp.pad(batch.valid, ((0, 1) if acted_on else (1, 0), (0, 0)))[rows]
+    keys = batch.fields.get(NOISE_KEY) if training is None else None
+    first, *further = scope.modes(
+        model, training if acted_on else bool(training), lambda: _valid_rows(valid, counted, counted.shape)
+    )
+    for mode in further:
+        _unroll(model, batch, rows, mode, None)
+    # Nobody acted on the last observation, so any key will do for it.
+    return _unroll(model, batch, rows, first, None if keys is None else jnp.concatenate([keys, keys[-1:]]))
+
+
+def _unroll(model: Module, batch: Batch, rows: slice, mode: Mode, keys: Tree) -> Outputs:
+    def chosen(tree: Tree) -> Tree:
+        return jax.tree.map(lambda leaf: leaf[rows], tree)
+
+    inputs = (batch.obs, batch.fields.get(MASK_KEY), keys)
     if not is_recurrent(model):
-        return _all_at_once(model, jax.tree.map(lambda leaf: leaf[rows], inputs), None, batch.columns)
+        return _all_at_once(model, chosen(inputs), None, batch.columns, mode)
     timeline = Timeline.of(batch)
-    if getattr(model, "takes_timelines", False):
-        outputs = _all_at_once(model, inputs, timeline, batch.columns)
-    else:
+    if getattr(model, "takes_timelines", False) and keys is None:
+        if mode.valid is not None:
+            every = jnp.zeros_like(timeline.valid).at[rows].set(mode.valid.reshape(-1, batch.columns))
+            mode = mode._replace(valid=every.reshape(-1))
+        return Outputs(*chosen(_all_at_once(model, inputs, timeline, batch.columns, mode)))
+    # One time step has too few rows for statistics. So the loop only finds the states, and all steps then train as one.
+    again = mode.valid is not None
 
-        def advance(state: Tree, row: Tree) -> tuple[Tree, Outputs]:
-            stepped = _call(model, row[0], state, row[1])
-            return stepped.state, stepped
+    def advance(state: Tree, row: Tree) -> tuple[Tree, Tree]:
+        stepped = _rows(model, row, state, Mode(key=mode.key) if again else mode)
+        return stepped.state, state if again else stepped
 
-        outputs = timeline.scan(advance, model.initial_state(), inputs)
-    return Outputs(*jax.tree.map(lambda leaf: leaf[rows], outputs))
+    found = chosen(timeline.scan(advance, model.initial_state(), inputs))
+    if again:
+        return _all_at_once(model, chosen(inputs), jax.tree.map(_as_rows, found), batch.columns, mode)
+    return Outputs(*found)
 
 
-def unroll_both(model: Module, batch: Batch) -> tuple[Outputs, Outputs]:
-    """The outputs for the T observations that were acted on, and for their successors."""
-    if batch.length == 1 and not is_recurrent(model):  # Apart, so that no gradient is computed for the successors.
-        return unroll(model, batch), unroll(model, batch, slice(1, None))
-    outputs = unroll(model, batch, slice(None))
+def unroll_both(model: Module, batch: Batch, *, training: bool | None = None) -> tuple[Outputs, Outputs]:
+    """The outputs for the T observations that were acted on, and for their successors, which move no statistics."""
+    # Apart, no gradient is computed for the successors, and they have a mode and noise of their own.
+    if (batch.length == 1 and not is_recurrent(model)) or current_scope() is not None:
+        return unroll(model, batch, training=training), unroll(model, batch, slice(1, None), training=False)
+    outputs = unroll(model, batch, slice(None), training=training)
     return jax.tree.map(lambda leaf: leaf[:-1], outputs), jax.tree.map(lambda leaf: leaf[1:], outputs)
 
 
-def action_values(model: Module, outputs: Outputs, action: jax.Array | None = None) -> jax.Array:
-    """Each critic's value of `action`, as [T, B, critics]. For Discrete actions, of all: [T, B, critics, actions]."""
+def action_values(
+    model: Module,
+    outputs: Outputs,
+    action: jax.Array | None = None,
+    *,
+    training: bool | None = None,
+    valid: jax.Array | None = None,
+) -> jax.Array:
+    """Each critic's value of `action`, as [T, B, critics]. For Discrete actions, of all: [T, B, critics, actions].
+
+    Args:
+        model: The network.
+        outputs: From `unroll`. Only their `features` are read.
+        action: [T, B, length], or None for Discrete actions.
+        training: As for `unroll`.
+        valid: [T, B], the rows that count in statistics. By default the batch's, which needs as many rows here.
+
+    Raises:
+        ConfigError: The network has no critics or returns the wrong shape, or `valid` has the wrong shape.
+    """
     if outputs.features is None or not hasattr(model, "action_values"):
         raise ConfigError(
             "this loss needs a network that returns Outputs(features=...), "
             "and has a method action_values(features, action)"
         )
-    length = len(jax.tree.leaves(outputs.features)[0])
-    values: jax.Array = model.action_values(*jax.tree.map(_as_rows, (outputs.features, action)))
+    shape = jax.tree.leaves(outputs.features)[0].shape[:2]
+    modes = [Mode(bool(training))]
+    if (scope := current_scope()) is not None:
+        modes = scope.modes(model, training, lambda: _valid_rows(valid, current_mode().valid, shape))
+    arguments = jax.tree.map(_as_rows, (outputs.features, action))
+    passes: list[jax.Array] = [run_in(mode, model, lambda module: module.action_values(*arguments)) for mode in modes]
+    values = passes[0]
     if values.ndim != (3 if action is None else 2):
         wanted = "[N, critics, actions]" if action is None else "[N, critics]"
         raise ConfigError(f"action_values must return the shape {wanted}, not {list(values.shape)}")
-    return values.reshape(length, -1, *values.shape[1:])
+    return values.reshape(shape[0], -1, *values.shape[1:])
 
 
-def _all_at_once(model: Module, inputs: Tree, timeline: Timeline | None, columns: int) -> Outputs:
-    obs, mask = jax.tree.map(_as_rows, inputs)
-    outputs = _call(model, obs, timeline, mask)
+def _valid_rows(given: Tree, default: Tree, shape: tuple[int, ...]) -> jax.Array:
+    if (valid := jnp.asarray(default if given is None else given, bool)).shape != shape:
+        raise ConfigError(
+            f"the network is run on {list(shape)} rows, but those that count in its statistics are marked for "
+            f"{list(valid.shape)}; pass valid= in the first shape, or training=False"
+        )
+    return valid
+
+
+def _all_at_once(model: Module, inputs: Tree, state: Tree, columns: int, mode: Mode) -> Outputs:
+    outputs = _rows(model, jax.tree.map(_as_rows, inputs), state, mode)
     return Outputs(*jax.tree.map(lambda leaf: leaf.reshape(-1, columns, *leaf.shape[1:]), outputs))
+
+
+def _rows(model: Module, inputs: Tree, state: Tree, mode: Mode) -> Outputs:
+    obs, mask, keys = inputs
+    return _call(model, obs, state, mask, mode) if keys is None else step_with_keys(model, obs, state, mask, keys)
 
 
 def _as_rows(leaf: jax.Array) -> jax.Array:
     return leaf.reshape(-1, *leaf.shape[2:])
 
 
-def _call(model: Module, obs: Tree, state: Tree, mask: Tree) -> Outputs:
+def _call(model: Module, obs: Tree, state: Tree, mask: Tree, mode: Mode) -> Outputs:
     """The only place where a network is called, whether to act or to learn."""
-    outputs = model(Inputs(obs, state))
+    inputs = Inputs(obs, state, mode.key, bool(mode.training), mode.valid)
+    outputs = run_in(mode, model, lambda module: module(inputs))
     if not isinstance(outputs, Outputs):
         raise ConfigError(f"a network must return flowrl.Outputs(...), not {type(outputs).__name__}")
     if outputs.value is not None and jnp.ndim(outputs.value) != 1:

@@ -117,7 +117,6 @@ class Forgetful(returning(lambda x: Outputs(Categorical(x)))):
     ("network", "message"),
     [
         (lambda *_: object(), "must be a flax.nnx.Module"),
-        (lambda _, __, rngs: nnx.BatchNorm(2, rngs=rngs), "use LayerNorm"),
         (returning(lambda x: x), r"must return flowrl.Outputs"),
         (returning(lambda x: Outputs(q=x)), r"Outputs\(distribution=...\)"),
         (returning(lambda x: Outputs(Categorical(x[:, :2]))), "scores 2 actions"),

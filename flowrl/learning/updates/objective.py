@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import logging
@@ -15,12 +16,16 @@ import optax
 from flowrl.batch import Batch
 from flowrl.errors import ConfigError, check_count, suggest
 from flowrl.learning.transitions import as_transitions
+from flowrl.learning.updates.idle_layers import idle_metrics
 from flowrl.learning.updates.masked_gradient import masked_gradient
 from flowrl.learning.updates.minibatches import Fields
 from flowrl.learning.updates.precision import in_bfloat16
 from flowrl.losses.context import Loss, LossContext, LossResult, Prepare
 from flowrl.policies.jax_compat import read_inputs
 from flowrl.policies.model import Model
+from flowrl.policies.modes.flax_layers import set_mode
+from flowrl.policies.modes.mode import Mode
+from flowrl.policies.modes.scope import LossScope
 from flowrl.policies.network import Module
 from flowrl.policies.weights import Params
 from flowrl.trees import Array, Tree
@@ -29,6 +34,9 @@ from flowrl.visibility import internal
 logger = logging.getLogger("flowrl")
 
 Metrics: TypeAlias = Mapping[str, jax.Array]
+
+_ONLINE, _TARGET = 2**30, 2**30 + 1
+"""What sets the networks' keys apart from those that a loss derives of `context.key` itself."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,12 +66,20 @@ class LearningStep:
     @internal
     def paths(self, model: Model) -> tuple[str, ...]:
         """The arrays that it trains."""
-        parts = (self.params,) if isinstance(self.params, str) else self.params
-        for part in parts:
+        for part in self._parts:
             if not any(_within(path, part) for path in model.trainable):
                 known = {path.split("/")[0] for path in model.trainable}
                 raise ConfigError(f"the network has no parameters under {part!r}; {suggest(part, known)}")
-        return tuple(p for p in model.trainable if not parts or any(_within(p, part) for part in parts))
+        return tuple(filter(self.covers, model.trainable))
+
+    @internal
+    def covers(self, path: str) -> bool:
+        """Whether an array is in the parts that it trains."""
+        return not self._parts or any(_within(path, part) for part in self._parts)
+
+    @property
+    def _parts(self) -> Sequence[str]:
+        return (self.params,) if isinstance(self.params, str) else self.params
 
 
 class Snapshot(NamedTuple):
@@ -78,11 +94,15 @@ class Snapshot(NamedTuple):
 
 
 class Evaluated(NamedTuple):
-    """One step's gradients and metrics, both means over the valid rows of all devices, and its outputs."""
+    """One step's gradients and metrics, both means over the valid rows of all devices, and its outputs.
+
+    `statistics` are the new values of the running statistics that it moves.
+    """
 
     gradients: Params
     metrics: Metrics
     outputs: Fields
+    statistics: Params
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,8 +120,11 @@ class Objective:
     bfloat16: bool = False
     guards_filler: bool = False
 
-    def module(self, params: Params) -> Module:
+    def module(self, params: Params, key: jax.Array | None = None) -> Module:
+        """With a key, its noisy layers draw even where a loss calls them itself."""
         module = self.model.module(params)
+        if key is not None:
+            set_mode(module, Mode(key=key))
         return in_bfloat16(module) if self.bfloat16 else module
 
     def initial_optimizers(self, params: Params) -> dict[str, optax.OptState]:
@@ -120,12 +143,13 @@ class Objective:
         key = jax.random.fold_in(
             jax.random.wrap_key_data(jnp.asarray(at.key)), at.updates * (len(self.steps) + 1) + use
         )
+        for_target = jax.random.fold_in(key, _TARGET) if self.model.stateful else None
         return LossContext(
             key=key,
             updates=at.updates,
             schedules={name: schedule(at.updates) for name, schedule in self.schedules.items()},
             variables=at.variables,
-            target_model=None if at.target is None else self.module(at.target),
+            target_model=None if at.target is None else self.module(at.target, for_target),
             axis_name=axis_name,
         )
 
@@ -156,7 +180,7 @@ class Objective:
             at = Snapshot(params, params, {}, self.initial_variables(), jnp.zeros(2, jnp.uint32), jnp.int32(0))
             prepared = self._with_added(at, Batch.unchecked({**fields, "discount": discount, "steps": steps}), None)
             observed, context = self.model.with_observations(prepared, {}), self.context(at, 0, None)
-            return [step.loss(self.module(params), observed, context) for step in self.steps.values()]
+            return [self.run_loss(name, params, observed, context)[0] for name in self.steps]
 
         discount, steps, *_ = read_inputs(losses, batch.discount, batch.steps, self.model.shapes, batch.fields)
         return discount and not steps
@@ -169,8 +193,33 @@ class Objective:
         if self.prepare is None:
             return batch
         observed = self.model.with_observations(batch, at.scales)
-        added = self.prepare(self.module(at.params), observed, self.context(at, len(self.steps), axis_name))
+        context = self.context(at, len(self.steps), axis_name)
+        scope = LossScope(jax.random.fold_in(context.key, _ONLINE)) if self.model.stateful else None
+        with contextlib.nullcontext() if scope is None else scope.opened(batch.valid):
+            added = self.prepare(self.module(at.params), observed, context)
         return batch.replace(**jax.lax.stop_gradient(dict(added)))
+
+    def run_loss(self, name: str, params: Params, observed: Batch, context: LossContext) -> tuple[LossResult, Params]:
+        """Calls one step's loss. Also returns the new values of the statistics that the step moves.
+
+        Those are the ones in the parts that it trains. The first step also has those that are in no step's parts.
+        """
+        step = self.steps[name]
+        if not self.model.stateful:
+            return step.loss(self.module(params), observed, context), {}
+        own_key, passes_key = jax.random.split(jax.random.fold_in(context.key, _ONLINE))
+        module = self.module(params, own_key)
+        scope = LossScope(passes_key, module)
+        with scope.opened(observed.valid):
+            per_row, metrics, outputs = _checked(step.loss(module, observed, context), observed.valid.shape)
+        statistics = {
+            path: value
+            for path, value in scope.moved().items()
+            if step.covers(path)
+            or (name == next(iter(self.steps)) and not any(other.covers(path) for other in self.steps.values()))
+        }
+        idle = idle_metrics(self.model, has_trained=scope.has_trained, moves_statistics=bool(statistics))
+        return (per_row, {**metrics, **idle}, outputs), statistics
 
     def evaluate(self, name: str, at: Snapshot, batch: Batch, axis_name: str | None = None) -> Evaluated:
         """Differentiates one step's loss on a prepared batch."""
@@ -180,21 +229,21 @@ class Objective:
         valid = batch.valid
 
         def summed_loss(trained: Params) -> tuple[jax.Array, Tree]:
-            result = step.loss(self.module({**at.params, **trained}), observed, context)
+            result, statistics = self.run_loss(name, {**at.params, **trained}, observed, context)
             per_row, metrics, outputs = _checked(result, valid.shape)
-            return jnp.where(valid, per_row, 0).sum(), ({"loss": per_row, **metrics}, outputs)
+            return jnp.where(valid, per_row, 0).sum(), ({"loss": per_row, **metrics}, outputs, statistics)
 
         trained = {path: at.params[path] for path in step.paths(self.model)}
         if self.guards_filler:
-            gradients, (metrics, outputs) = masked_gradient(summed_loss, trained)
+            gradients, (metrics, outputs, statistics) = masked_gradient(summed_loss, trained)
         else:
-            gradients, (metrics, outputs) = jax.grad(summed_loss, has_aux=True)(trained)
+            gradients, (metrics, outputs, statistics) = jax.grad(summed_loss, has_aux=True)(trained)
         sums = {key: jnp.where(valid, jnp.asarray(value, jnp.float32), 0).sum() for key, value in metrics.items()}
         # Sums over counts, because a mean of the devices' means would overweight those with more filler.
         gradients, sums, count = context.total((gradients, sums, valid.sum()))
         gradients, means = jax.tree.map(lambda total: total / jnp.maximum(count, 1), (gradients, sums))
         means["gradient_norm"] = optax.tree.norm(gradients)
-        return Evaluated(gradients, means, dict(outputs))
+        return Evaluated(gradients, means, dict(outputs), statistics)
 
 
 def _within(path: str, part: str) -> bool:

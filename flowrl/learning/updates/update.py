@@ -13,7 +13,7 @@ import optax
 
 from flowrl.batch import Batch
 from flowrl.learning.updates.minibatches import Fields, Layout
-from flowrl.learning.updates.objective import Metrics, Objective, Snapshot
+from flowrl.learning.updates.objective import Evaluated, Metrics, Objective, Snapshot
 from flowrl.policies.weights import Params
 from flowrl.trees import Tree
 
@@ -30,6 +30,8 @@ class DeviceAxis(Protocol):
     def total(self, value: jax.Array) -> jax.Array: ...
 
     def gather(self, share: jax.Array, columns: int) -> jax.Array: ...
+
+    def spread(self, batch: Batch) -> Batch: ...
 
 
 class TrainState(NamedTuple):
@@ -119,25 +121,31 @@ class Update:
         return after, self._summed(state.updates, after, sums, outputs)
 
     def apply_gradients(
-        self, state: TrainState, gradients: Mapping[str, Params], metrics: Mapping[str, Metrics], any_rows: Flag
+        self,
+        state: TrainState,
+        gradients: Mapping[str, Params],
+        metrics: Mapping[str, Metrics],
+        any_rows: Flag,
+        statistics: Mapping[str, Params],
     ) -> tuple[TrainState, Report]:
-        """Makes one update from each step's gradients."""
+        """Makes one update from each step's gradients, and takes the statistics that came with them."""
         updates = state.updates
         for name in self.objective.steps:
-            state, _ = self._step(state, name, gradients[name], metrics[name], any_rows & self._is_due(state, name))
+            evaluated = Evaluated(gradients[name], metrics[name], {}, statistics.get(name, {}))
+            state, _ = self._step(state, name, evaluated, any_rows & self._is_due(state, name))
         state = self._count_update(state, any_rows)
         return state, self._report(updates, state, metrics, {})
 
-    def _step(
-        self, state: TrainState, name: str, gradients: Params, metrics: Metrics, run: Flag
-    ) -> tuple[TrainState, jax.Array]:
+    def _step(self, state: TrainState, name: str, evaluated: Evaluated, run: Flag) -> tuple[TrainState, jax.Array]:
         """Takes one step's gradients through its optimizer, if `run` is true. Also returns whether it was left out."""
+        gradients, metrics, _, statistics = evaluated
         step = self.objective.steps[name]
         before = {path: state.params[path] for path in gradients}
         changes, optimizer = step.optimizer.update(gradients, state.optimizers[name], before)
         own = {key: state.variables[key] for key in getattr(step.loss, "variables", {})}
         adapted = step.loss.adapt(own, metrics) if own else {}  # type: ignore[attr-defined]
         params, left_out = optax.apply_updates(before, changes), jnp.bool(False)
+        params, before = {**params, **statistics}, before | {path: state.params[path] for path in statistics}
         if self.in_place:
             left_out = run & ~_finite([metrics], params.values())
             run = run & ~left_out
@@ -151,6 +159,11 @@ class Update:
         )
         return changed, left_out
 
+    @property
+    def _moving(self) -> tuple[str, ...]:
+        """The paths of the arrays that updates change."""
+        return self.objective.model.trainable + self.objective.model.statistics
+
     def _is_due(self, state: TrainState, name: str) -> Flag:
         every = self.objective.steps[name].every_updates
         return True if every == 1 else (state.updates + 1) % every == 0
@@ -163,9 +176,10 @@ class Update:
         every, tau = self.target_rule
         due = happened if every == 1 else happened & (state.updates % every == 0)
         target = dict(state.target)
-        for path in self.objective.model.trainable:
+        for path in self._moving:
             new, old = state.params[path], target[path]
-            target[path] = _where(due, new if tau == 1 else old + tau * (new - old), old)
+            copied = tau == 1 or not jnp.issubdtype(old.dtype, jnp.inexact)  # A count cannot be averaged.
+            target[path] = _where(due, new if copied else old + tau * (new - old), old)
         return state._replace(target=target)
 
     def _report(
@@ -177,7 +191,7 @@ class Update:
         left_out: jax.Array | int = 0,
     ) -> Report:
         """Sums up what has happened since the count of updates was `updates`."""
-        finite = _finite(metrics.values(), [after.params[path] for path in self.objective.model.trainable])
+        finite = _finite(metrics.values(), [after.params[path] for path in self._moving])
         named = {(step, name): mean for step in self.objective.steps for name, mean in sorted(metrics[step].items())}
         numbers = [after.updates - updates, finite & jnp.logical_not(left_out), *named.values()]
         return Report(jnp.array(numbers, jnp.float32), outputs, tuple(named))
@@ -194,13 +208,13 @@ class Update:
         return self._report(updates, after, metrics, outputs, sum(left_out.sum() for *_, left_out in sums.values()))
 
     def _prepare(self, state: TrainState, scales: Params, fields: Fields, dense: bool) -> Fields:
-        batch = _batch(fields, dense)
+        batch = self.devices.spread(_batch(fields, dense))
         return self.objective.prepared(state.snapshot(scales), batch, self.devices.axis_name).fields
 
     def _once(
         self, state: TrainState, scales: Params, fields: Fields, chosen: jax.Array | None, layout: Layout
     ) -> tuple[TrainState, Tree]:
-        batch = _batch(fields, layout.dense) if chosen is None else layout.select(fields, chosen)
+        batch = self.devices.spread(_batch(fields, layout.dense) if chosen is None else layout.select(fields, chosen))
         rows = self.devices.total(batch.valid.sum())
         any_rows = layout.dense or rows > 0
         sums, happened = {}, any_rows
@@ -208,7 +222,7 @@ class Update:
         for name in self.objective.steps:
             evaluated = self.objective.evaluate(name, state.snapshot(scales), batch, self.devices.axis_name)
             run = any_rows & self._is_due(state, name)
-            state, left_out = self._step(state, name, evaluated.gradients, evaluated.metrics, run)
+            state, left_out = self._step(state, name, evaluated, run)
             totals = {metric: jnp.where(run, mean * rows, 0) for metric, mean in evaluated.metrics.items()}
             sums[name] = totals, run * rows, left_out
             outputs.update(evaluated.outputs)

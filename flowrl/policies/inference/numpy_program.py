@@ -44,6 +44,7 @@ _ELEMENT_WISE: dict[str, _Operation] = {
     "ne": np.not_equal,
     "neg": np.negative,
     "or": np.bitwise_or,
+    "rsqrt": lambda x: np.reciprocal(np.sqrt(x)),
     "sqrt": np.sqrt,
     "square": np.square,
     "sub": np.subtract,

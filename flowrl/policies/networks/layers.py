@@ -28,6 +28,10 @@ class MLP(nnx.Module):
         activation: Applied after every layer but the last.
         gain: For the hidden layers.
         output_gain: For the last layer.
+        layer: Makes each linear layer, as `nnx.Linear` and `NoisyLinear` do.
+        norm: Makes a normalization for between each hidden layer and its activation, such as `nnx.LayerNorm`. It is
+            called as `norm(size, rngs=rngs)`.
+        input_norm: Likewise, for the input of every layer, the first included, such as `BatchRenorm`.
     """
 
     def __init__(
@@ -38,19 +42,28 @@ class MLP(nnx.Module):
         activation: Callable[[jax.Array], jax.Array] = jax.nn.relu,
         gain: float = 1.0,
         output_gain: float = 1.0,
+        layer: Callable[..., nnx.Module] = nnx.Linear,
+        norm: Callable[..., nnx.Module] | None = None,
+        input_norm: Callable[..., nnx.Module] | None = None,
     ) -> None:
         _check_sizes(sizes)
         gains = [gain] * (len(sizes) - 2) + [output_gain]
-        self.layers = nnx.List(
-            nnx.Linear(inputs, outputs, kernel_init=_scaled_uniform(scale), rngs=rngs)
+        self.layers: Tree = nnx.List(
+            layer(inputs, outputs, kernel_init=_scaled_uniform(scale), rngs=rngs)
             for (inputs, outputs), scale in zip(itertools.pairwise(sizes), gains, strict=True)
         )
         self.activation = activation
+        self.norms: Tree = None if norm is None else nnx.List(norm(size, rngs=rngs) for size in sizes[1:-1])
+        self.input_norms: Tree = (
+            None if input_norm is None else nnx.List(input_norm(size, rngs=rngs) for size in sizes[:-1])
+        )
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x = x.reshape(x.shape[0], -1)
         for index, layer in enumerate(self.layers):
-            x = layer(self.activation(x) if index else x)
+            if index:
+                x = self.activation(x if self.norms is None else self.norms[index - 1](x))
+            x = layer(x if self.input_norms is None else self.input_norms[index](x))
         return x
 
 

@@ -67,8 +67,13 @@ def compile_program(policy: Policy, weights: WeightArrays, *, global_state: bool
         obs, state, mask = jax.tree.map(lambda leaf: leaf[None], (obs, state, mask))
         state = RecurrentState(jax.tree.unflatten(state_layout, state), jnp.zeros(1, bool)) if state else None
         outputs, _ = functions.forward(weights, obs, state, mask[0] if mask else None)
-        noise = Noise(policy.exploration.noise(outputs, jax.random.wrap_key_data(key)), level)
-        greedy, explored = (functions.choose(outputs, one)["action"] for one in (None, noise))
+        key, exploring = jax.random.wrap_key_data(key), outputs
+        if model.randomness.noise:
+            for_network, key = jax.random.split(key)
+            keys = jax.random.bits(for_network, (1, 2), jnp.uint32)
+            exploring, _ = functions.forward(weights, obs, state, mask[0] if mask else None, keys)
+        noise = Noise(policy.exploration.noise(outputs, key), level)
+        greedy, explored = functions.choose(outputs, None)["action"], functions.choose(exploring, noise)["action"]
         return jax.tree.map(lambda leaf: leaf[0], (greedy, explored, jax.tree.leaves(outputs.state)))
 
     if left_out:
