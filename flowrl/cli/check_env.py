@@ -21,6 +21,7 @@ class CheckOptions(Config):
     """How much to play."""
 
     env_kwargs: Mapping[str, Value] = option({}, "Arguments for the env, such as '{size: 9}'.")
+    wrappers: tuple[str, ...] = option((), "The env's wrappers as module:name, innermost first.")
     episodes: int = option(5, "Episodes to play.", at_least=1)
     max_episode_steps: int = option(10_000, "Steps after which an episode counts as endless.", at_least=1)
     max_seconds: float = option(20.0, "How long to play at most.", above=0)
@@ -38,7 +39,7 @@ def run(arguments: Sequence[str]) -> None:
     given = vars(parser.parse_args(arguments))
     env = given.pop("env")
     options = CheckOptions(**{name: settings[name].read(as_flag(name), value) for name, value in given.items()})
-    factory = EnvFactory(env, kwargs=options.env_kwargs)
+    factory = EnvFactory(env, kwargs=options.env_kwargs, wrappers=options.wrappers)
     check = MultiAgentCheck(factory) if _has_many_agents(factory) else SingleAgentCheck(factory)
     check.play(episodes=options.episodes, max_episode_steps=options.max_episode_steps, max_s=options.max_seconds)
     lines = [factory.label, *(f"  {name:14}{value}" for name, value in _summary(check))]

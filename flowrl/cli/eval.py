@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from flowrl.cli.arguments import path_argument
-from flowrl.cli.evaluation.env import check_finite, choose_env, episode_seed, info_keys_of
+from flowrl.cli.evaluation.env import check_finite, choose_env, choose_wrappers, episode_seed, info_keys_of
 from flowrl.cli.evaluation.multi_agent import MultiAgentEvaluation, count_outcomes
 from flowrl.cli.evaluation.video import Film, FilmedEnv, filming
 from flowrl.cli.saved_policy import make_parser
@@ -36,10 +36,11 @@ def run(arguments: Sequence[str]) -> None:
     entry = entries[0] if many_agents else policy_entry(checkpoint, given.policy)
     env = choose_env(entry, given.env, given.env_kwargs)
     given.info_keys, flags = info_keys_of(checkpoint)
-    factory = EnvFactory(env.name, kwargs=env.kwargs, native_vector=False)
+    wrappers = choose_wrappers(entry, given.wrappers)
+    factory = EnvFactory(env.name, kwargs=env.kwargs, wrappers=wrappers, native_vector=False)
     camera: contextlib.AbstractContextManager[Film] = contextlib.nullcontext(lambda obs: None)
     if given.video is not None:
-        factory = FilmedEnv(env.name, env.kwargs)
+        factory = FilmedEnv(env.name, env.kwargs, wrappers)
         camera = filming(factory, given.video)
     if many_agents != (factory.agent_spaces is not None):
         raise ConfigError(f"{factory!r} has {'one agent' if many_agents else 'many agents'}, unlike the run's env")
@@ -72,6 +73,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser.add_argument(
         "--env-kwargs", metavar="MAPPING", help="Keyword arguments for the env's constructor, merged over the run's."
     )
+    parser.add_argument("--wrappers", metavar="TEXT", nargs="*", help="Wrappers as module:name, in place of the run's.")
     parser.add_argument("--max-episode-steps", metavar="N", default=100_000, help="Default: 100000.")
     parser.add_argument("--opponent", metavar="NAME", help="With many agents: a policy to play against, or random.")
     parser.add_argument("--video", metavar="FILE", type=path_argument, help="Film the episodes, as MP4, WebM or GIF.")

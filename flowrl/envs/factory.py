@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import gymnasium as gym
@@ -19,14 +19,14 @@ from flowrl.envs.multi_agent import STATE_KEY, ManyAgentsError, MultiAgentEnv, a
 from flowrl.envs.notices import Notices
 from flowrl.envs.previous import ObservePrevious, Previous, as_parts
 from flowrl.envs.restarts import EnvRestarts
-from flowrl.envs.sources import EnvRequest, source_of
+from flowrl.envs.sources import EnvRequest, NamedWrapper, source_of
 from flowrl.envs.spaces import Space
 from flowrl.envs.suites.atari import ServeBall
 from flowrl.envs.suites.lookup import look_up
 from flowrl.envs.validation.wrappers import warn_of_wrappers
 from flowrl.envs.vector import EnvList, VectorEnv
 from flowrl.errors import ConfigError
-from flowrl.visibility import internal
+from flowrl.visibility import internal, internal_attributes
 
 
 class Spaces(NamedTuple):
@@ -42,6 +42,7 @@ class _Agents(NamedTuple):
     turn_based: bool
 
 
+@internal_attributes("wrappers")
 class EnvFactory:
     """An env's description. Making one looks the name up, and makes no env.
 
@@ -51,7 +52,9 @@ class EnvFactory:
             `num_envs` must return a Gymnasium vector env, in any autoreset mode. One that takes
             `worker_index` or `env_index` is told which worker it is on, and which of that worker's envs it is.
         kwargs: Passed to the env. Each copy of the env gets a deep copy of them.
-        native_vector: Whether to use an id's own vector env, where it has one.
+        wrappers: Classes or functions, or their `"module:name"`, that each take an env and return one. The first is
+            the innermost. They wrap each copy, or the whole of an env that comes only as a vector env.
+        native_vector: Whether to use an id's own vector env, where it has one and there are no `wrappers`.
         observe_previous: Whether observations get the keys `previous_action` and `previous_reward`. One that
             is not a Dict then goes under the key `obs`.
         global_state: With many agents, whether observations likewise get the env's `state()`, as `global_state`.
@@ -62,17 +65,21 @@ class EnvFactory:
         env: str | EnvSpec | Callable[..., object],
         *,
         kwargs: EnvKwargs | None = None,
+        wrappers: Sequence[str | Callable[..., object]] = (),
         native_vector: bool = True,
         observe_previous: bool = False,
         global_state: bool = False,
     ) -> None:
         if isinstance(env, gym.Env | gym.vector.VectorEnv):
             raise ConfigError("each worker makes its own envs, so pass an id, a class or a function, not an env")
+        # First, since importing a wrapper's package may register the env.
+        listed = wrappers if isinstance(wrappers, Sequence) and not isinstance(wrappers, str) else [wrappers]
+        self.wrappers = tuple(map(NamedWrapper.of, listed))
         maker = look_up(env) if isinstance(env, str) else env
         if not isinstance(maker, EnvSpec) and not callable(maker):
             raise ConfigError(f"env must be a Gymnasium id, module:factory, a class or a function, not {env!r}")
         self.maker: EnvSpec | Callable[..., object] = maker
-        self._source = source_of(maker)
+        self._source = source_of(maker, self.wrappers)
         self.label = env if isinstance(env, str) else getattr(env, "id", getattr(env, "__name__", "the env"))
         self.kwargs = dict(kwargs or {})
         if "num_envs" in self.kwargs:

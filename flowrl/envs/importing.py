@@ -32,3 +32,11 @@ def import_object(path: str) -> object:
         public = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
         raise ConfigError(f"the module {module_name!r} has no {name!r}; {suggest(name, public)}")
     return getattr(module, name)
+
+
+def import_path(value: object) -> str | None:
+    """The `module:name` by which another process finds a class or a function, or None if there is none."""
+    module, name = getattr(value, "__module__", ""), getattr(value, "__qualname__", "")
+    if module == "__main__":  # In another process, that is another script.
+        return None
+    return f"{module}:{name}" if getattr(sys.modules.get(module), name, None) is value else None

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import dataclasses
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from flowrl.envs.interfaces import EnvKwargs
+from flowrl.dataflow.failure import describe
+from flowrl.envs.importing import import_object, import_path
+from flowrl.envs.interfaces import EnvKwargs, is_multi_agent
 from flowrl.envs.mask_method import METHOD
 from flowrl.envs.notices import Notices
 from flowrl.envs.suites.atari import is_atari, make_atari
 from flowrl.envs.suites.envpool import PoolTask
 from flowrl.envs.validation.sharing import own_kwargs
+from flowrl.errors import ConfigError, quoted
 
 # The vector forms of the JAX envs reset all copies' steps together.
 _UNSAFE_NATIVE_NAMESPACES = ("phys2d", "tabular")
@@ -69,7 +73,32 @@ class EnvSource(abc.ABC):
         return False
 
 
-def source_of(maker: EnvSpec | Callable[..., object]) -> EnvSource:
+class NamedWrapper(NamedTuple):
+    """A class or function that takes an env and returns one, and its `module:name` if it has one."""
+
+    function: Callable[..., object]
+    path: str | None
+
+    @classmethod
+    def of(cls, given: object) -> NamedWrapper:
+        """Raises `ConfigError` unless it is given a callable, or the name of one."""
+        if isinstance(given, str) and ":" not in given:
+            raise ConfigError(f"wrappers: write {given!r} as module:name, as in gymnasium.wrappers:FlattenObservation")
+        try:
+            function = import_object(given) if isinstance(given, str) else given
+        except ConfigError as error:
+            raise ConfigError(f"wrappers: {error}") from None
+        if not callable(function):
+            raise ConfigError(f"wrappers: {quoted(given)} is not a class or a function that takes an env")
+        return cls(function, given if isinstance(given, str) else import_path(given))
+
+    def __str__(self) -> str:
+        return self.path or str(getattr(self.function, "__name__", quoted(self.function)))
+
+
+def source_of(maker: EnvSpec | Callable[..., object], wrappers: Sequence[NamedWrapper] = ()) -> EnvSource:
+    if wrappers:
+        return _Wrapped(source_of(maker), wrappers)
     if isinstance(maker, EnvSpec):
         return _Atari(maker) if is_atari(maker) else _Registered(maker)
     return _Function(maker)
@@ -130,6 +159,55 @@ class _Atari(_Registered):
 
     def is_breakout(self, kwargs: EnvKwargs) -> bool:
         return self.settings(kwargs).get("game") == "breakout"
+
+
+class _Wrapped(EnvSource):
+    """Another source's envs inside wrappers. It has no native vector env, which those could not reach into."""
+
+    may_have_many_agents = True
+
+    def __init__(self, inner: EnvSource, wrappers: Sequence[NamedWrapper]) -> None:
+        self._inner, self._wrappers = inner, wrappers
+        self.only_vector = inner.only_vector
+
+    def single(self, request: EnvRequest) -> object:
+        return self._wrap(self._inner.single(request), request.notices.label)
+
+    def vector(self, count: int, request: EnvRequest) -> object:
+        return self._wrap(self._inner.vector(count, request), request.notices.label)
+
+    def settings(self, kwargs: EnvKwargs) -> EnvKwargs:
+        return self._inner.settings(kwargs)
+
+    def is_breakout(self, kwargs: EnvKwargs) -> bool:
+        return self._inner.is_breakout(kwargs)
+
+    def _wrap(self, env: object, label: str) -> object:
+        try:
+            for wrapper in self._wrappers:
+                env = self._apply(wrapper, env, f"the wrapper {wrapper} cannot wrap {label}")
+        except BaseException:
+            with contextlib.suppress(Exception):
+                getattr(env, "close", lambda: None)()
+            raise
+        return env
+
+    def _apply(self, wrapper: NamedWrapper, env: object, problem: str) -> object:
+        if self.only_vector:
+            problem += ", which comes only as a vector env and so takes those of gymnasium.wrappers.vector"
+        if isinstance(function := wrapper.function, type):  # Not all of them check what they are given.
+            if issubclass(function, gym.Wrapper) and not isinstance(env, gym.Env):
+                raise ConfigError(f"{problem}: it is for one env with one agent")
+            if issubclass(function, gym.vector.VectorWrapper) and not self.only_vector:
+                raise ConfigError(f"{problem}: it is for vector envs; name the wrapper for one env")
+        try:
+            wrapped = function(env)
+        except Exception as error:
+            raise ConfigError(f"{problem}: given the env alone, it raised {describe(error)}") from error
+        is_single = isinstance(wrapped, gym.Env) or is_multi_agent(wrapped)
+        if not (isinstance(wrapped, gym.vector.VectorEnv) if self.only_vector else is_single):
+            raise ConfigError(f"{problem}: it must return the wrapped env, but returned {quoted(wrapped)}")
+        return wrapped
 
 
 def _load(entry_point: object) -> object:

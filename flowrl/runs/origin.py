@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 
 from flowrl.dataflow.stream import AnyStream
+from flowrl.envs.importing import import_path
 from flowrl.errors import ConfigError, quoted
 from flowrl.runs.config.base import config_fields, default_of
 from flowrl.runs.config.file import UNSTORABLE, storable
@@ -41,7 +42,7 @@ def find_settings(plan: AnyStream, options: RunOptions, seed: int | None, execut
 
 def settings_of(function: Callable[..., AnyStream], config: object) -> dict[str, Value]:
     """What `config.json` should hold for `function(config)`."""
-    name = _installed_name(function) or _import_path(function)
+    name = _installed_name(function) or import_path(function)
     return ({} if name is None else {"plan": name}) | _stored(config)
 
 
@@ -77,15 +78,16 @@ def _stored(config: object) -> dict[str, Value]:
         if as_text := storable({field.name: value}):
             stored |= as_text
         elif value is not default_of(field):
-            stored[field.name] = _import_path(value) or UNSTORABLE
+            stored[field.name] = _by_name(value) or UNSTORABLE
     return stored
 
 
-def _import_path(value: object) -> str | None:
-    module, name = getattr(value, "__module__", ""), getattr(value, "__qualname__", "")
-    if module == "__main__":  # In another process, that is another script.
-        return None
-    return f"{module}:{name}" if getattr(sys.modules.get(module), name, None) is value else None
+def _by_name(value: object) -> str | list[str] | None:
+    """A class or a function as `module:name`, or a tuple of those and of names as a list."""
+    if not isinstance(value, tuple):
+        return import_path(value)
+    names = [one if isinstance(one, str) else import_path(one) or "" for one in value]
+    return names if all(names) else None
 
 
 def _installed_name(function: Callable[..., AnyStream] | None) -> str | None:

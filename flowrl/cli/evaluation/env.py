@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from flowrl.cli.merging import merge_settings
 from flowrl.dataflow.context import derive_seed
@@ -56,6 +56,19 @@ def choose_env(entry: State, name: str | None, kwargs: EnvKwargs | None) -> Eval
         advice = "--env-kwargs gives it arguments"
         logger.warning("%s is not the run's env, so it does not get %s; %s", name, ", ".join(dropped), advice)
     return EvalEnv(name, kwargs or {}, {})
+
+
+def choose_wrappers(entry: State, given: Sequence[str] | None) -> tuple[str, ...]:
+    """Those of `--wrappers`, or else the run's. Another `--env` gets them too, since the policy needs what they do."""
+    wrappers = entry.get("env_wrappers", []) if given is None else " ".join(given)
+    if isinstance(wrappers, list) and None in wrappers:
+        known = " ".join(str(name or "module:name") for name in wrappers)
+        raise ConfigError(
+            "this run's env had a wrapper that cannot be imported by name, such as a lambda or a class of the script; "
+            f"put it in a module, and give --wrappers {known}"
+        )
+    names: tuple[str, ...] = coerce("wrappers", wrappers, tuple[str, ...])
+    return names
 
 
 def _takes(name: str, kwargs: EnvKwargs) -> bool:

@@ -7,7 +7,7 @@ import logging
 import os
 import pathlib
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import gymnasium as gym
@@ -40,12 +40,12 @@ DEFAULT_FPS, ATARI_FPS = 30, 15
 class FilmedEnv(EnvFactory):
     """Makes envs that render, and takes pictures of the last one that it made."""
 
-    def __init__(self, env: str, kwargs: EnvKwargs) -> None:
+    def __init__(self, env: str, kwargs: EnvKwargs, wrappers: Sequence[str] = ()) -> None:
         # pygame would greet on stdout, and complain where there is no sound card or screen.
         os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
         os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
-        super().__init__(env, kwargs=kwargs, native_vector=False)
+        super().__init__(env, kwargs=kwargs, wrappers=wrappers, native_vector=False)
         self._atari = isinstance(self.maker, gym.envs.registration.EnvSpec) and is_atari(self.maker)
         self._plain_kwargs = self.kwargs
         if not self._atari:
@@ -53,6 +53,7 @@ class FilmedEnv(EnvFactory):
                 logger.warning("--video makes the env with render_mode='rgb_array', not %r", kwargs["render_mode"])
             self.kwargs = {**kwargs, "render_mode": "rgb_array"}
         self._env: Any = None
+        self._refusal = ""
 
     def make_single(self, worker_index: int, env_index: int) -> object:
         return self._keep(lambda: EnvFactory.make_single(self, worker_index, env_index))
@@ -68,6 +69,8 @@ class FilmedEnv(EnvFactory):
     def picture(self, obs: Tree) -> NDArray[np.uint8]:
         """ale-py's vector env does not render, so an Atari game is shown as the policy sees it."""
         if self._atari:
+            if not isinstance(obs, np.ndarray) or obs.dtype != np.uint8 or obs.ndim not in (3, 4):
+                raise ConfigError(f"--video shows {self!r} as the policy sees it, and its wrappers leave no pictures")
             screen = obs[-1].repeat(4, axis=0).repeat(4, axis=1)
             return np.asarray(screen if screen.ndim == 3 else np.stack([screen] * 3, axis=-1))
         try:
@@ -86,15 +89,16 @@ class FilmedEnv(EnvFactory):
         try:
             self._env = env = make()
         except TypeError as error:
-            if "render_mode" not in str(error):
+            if self.kwargs is self._plain_kwargs:
                 raise
-            self.kwargs = self._plain_kwargs  # It may draw without being asked to.
+            # It may take no render_mode, and draw without being asked to. Any other fault comes up again.
+            self.kwargs, self._refusal = self._plain_kwargs, f" (with a render_mode, it raised {describe(error)})"
             self._env = env = make()
         return env
 
     def _cannot(self, reason: str) -> ConfigError:
         return ConfigError(
-            f"--video: {self!r} cannot be filmed, because {reason}. Made with render_mode='rgb_array', "
+            f"--video: {self!r} cannot be filmed, because {reason}{self._refusal}. Made with render_mode='rgb_array', "
             "it must return a uint8 array of shape (height, width, 3)"
         )
 

@@ -6,12 +6,12 @@ import gymnasium as gym
 import numpy as np
 
 from flowrl.errors import check_count
-from flowrl.trees import Array
+from flowrl.trees import Array, Tree
 
 ID = "flowrl/BitFlip-v1"
 
 
-class BitFlip(gym.Env[dict[str, Array], int]):
+class BitFlip(gym.Env[Tree, Tree]):
     """Each action flips one bit. Every step costs 1, but for the one that makes the bits equal the goal.
 
     That step ends the episode, with `is_success` in its info. Otherwise it is cut off after `bits` steps.

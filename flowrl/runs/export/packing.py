@@ -103,6 +103,8 @@ def _describe_env(workers: RolloutWorkers) -> Json:
     given: dict[str, Mapping[str, object]] = {"env_kwargs": factory.kwargs, "env_params": workers.env_params}
     kept = {group: {key: value for key, value in given[group].items() if _is_plain(value)} for group in given}
     stored = encode(kept, [])  # Plain JSON would hand the env lists for its tuples.
+    if factory.wrappers:
+        stored["env_wrappers"] = [wrapper.path for wrapper in factory.wrappers]
     if unstored := [key for group in given for key in given[group] if key not in kept[group]]:
         return {"env": None, **stored, "env_unstored": unstored}
     return {"env": name, **stored}

@@ -10,11 +10,12 @@ from flowrl.envs.factory import EnvFactory
 from flowrl.runs.config.base import Config, option
 
 
-class EnvSettings(Config):
+class EnvSettings(Config, added=("wrappers",)):
     """The env, how its agents get policies, and the seed. Every other part builds on this one."""
 
     env: str | Callable[..., Any] = option("CartPole-v1", "A Gymnasium id, or module:factory.")
     env_kwargs: Mapping[str, Any] = option({}, "Arguments for the env, such as '{g: 9.8}'.")
+    wrappers: tuple[str | Callable[..., Any], ...] = option((), "The env's wrappers as module:name, innermost first.")
     native_vector: bool = option(True, "Use the env's own vector form, where it has one.")
     observe_previous: bool = option(False, "Add the previous action and reward to each observation.")
     info_keys: tuple[str, ...] = option((), "Keys of each episode's last info to keep and report.")
@@ -29,7 +30,7 @@ class EnvSettings(Config):
         self.make_env()
 
     def make_env(self) -> EnvFactory:
-        """The env's description, with `env_kwargs`. It is the same object on every call."""
+        """The env's description, with `env_kwargs` and `wrappers`. It is the same object on every call."""
         return self._env
 
     @functools.cached_property
@@ -37,6 +38,7 @@ class EnvSettings(Config):
         return EnvFactory(
             self.env,
             kwargs=self.env_kwargs,
+            wrappers=self.built_in.wrappers,
             native_vector=self.native_vector,
             observe_previous=self.observe_previous,
             global_state=getattr(self, "global_state", False),  # Only plans whose critic can use it have the field.
