@@ -36,7 +36,7 @@ class DQNLoss:
         return DISCOUNTED_BEFORE
 
     def __call__(self, model: Module, batch: Batch, context: LossContext) -> LossResult:
-        now, later = unroll_both(model, batch)
+        now, later = unroll_both(model, batch, training=True)
         next_q = unroll(context.target, batch, slice(1, None)).q
         next_values = pick(next_q, jnp.argmax(later.q if self.double else next_q, axis=-1))
         next_values = jnp.where(next_values == MASKED_LOGIT, 0, next_values)  # A final observation may allow nothing.

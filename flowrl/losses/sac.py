@@ -38,13 +38,13 @@ class SACCriticLoss:
         return DISCOUNTED_BEFORE
 
     def __call__(self, model: Module, batch: Batch, context: LossContext) -> LossResult:
-        now, later = unroll_both(model, batch)
+        now, later = unroll_both(model, batch, training=True)
         target = unroll(context.target, batch, slice(1, None))
         value, entropy = _value_and_entropy(later.distribution, context.target, target, context)
         targets = bootstrap(batch, value + context.variables.get("temperature", self.temperature) * entropy, self.gamma)
         if isinstance(now.distribution, Categorical):
-            return critics_loss(batch, pick(action_values(model, now), batch.action[..., None]), targets)
-        return critics_loss(batch, action_values(model, now, batch.action), targets)
+            return critics_loss(batch, pick(action_values(model, now, training=True), batch.action[..., None]), targets)
+        return critics_loss(batch, action_values(model, now, batch.action, training=True), targets)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -80,7 +80,7 @@ class SACActorLoss:
         return {"temperature": jnp.clip(variables["temperature"] * jnp.exp(change), *TEMPERATURE_RANGE)}
 
     def __call__(self, model: Module, batch: Batch, context: LossContext) -> LossResult:
-        outputs = unroll(model, batch)
+        outputs = unroll(model, batch, training=True)
         combine = jnp.mean if self.mean_of_critics else jnp.min
         value, entropy = _value_and_entropy(outputs.distribution, model, outputs, context, combine)
         temperature = jnp.asarray(context.variables.get("temperature", self.temperature))
@@ -108,7 +108,7 @@ def _value_and_entropy(
 ) -> tuple[jax.Array, jax.Array]:
     """The critics' combined value under a policy, and its entropy: exactly for choices, and else from one draw."""
     if isinstance(distribution, Categorical):
-        values = combine(action_values(critics, outputs), -2)
+        values = combine(action_values(critics, outputs, training=False), -2)
         return (jax.nn.softmax(distribution.logits) * values).sum(axis=-1), distribution.entropy()
     action, log_prob = distribution.from_normal(context.normal(distribution.mode().shape))
-    return combine(action_values(critics, outputs, action), -1), -log_prob
+    return combine(action_values(critics, outputs, action, training=False), -1), -log_prob

@@ -38,7 +38,8 @@ class TD3CriticLoss:
             noise = self.target_noise * context.normal(action.shape)
             action = jnp.clip(action + jnp.clip(noise, -self.target_noise_clip, self.target_noise_clip), -1, 1)
         targets = bootstrap(batch, action_values(context.target, later, action).min(axis=-1), self.gamma)
-        return critics_loss(batch, action_values(model, unroll(model, batch), batch.action), targets)
+        now = unroll(model, batch, training=True)
+        return critics_loss(batch, action_values(model, now, batch.action, training=True), targets)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -46,5 +47,5 @@ class TD3ActorLoss:
     """Minus the first critic's value of the actor's action. Train only the actor with it."""
 
     def __call__(self, model: Module, batch: Batch, context: LossContext) -> LossResult:
-        outputs = unroll(model, batch)
-        return -action_values(model, outputs, outputs.distribution.mode())[..., 0], {}, {}
+        outputs = unroll(model, batch, training=True)
+        return -action_values(model, outputs, outputs.distribution.mode(), training=False)[..., 0], {}, {}

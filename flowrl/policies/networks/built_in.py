@@ -19,6 +19,7 @@ from flowrl.policies.encoding.actions import ActionDecoder, require_bounded, req
 from flowrl.policies.network import Inputs, Outputs
 from flowrl.policies.networks.action_head import ActionHead
 from flowrl.policies.networks.layers import MLP, RELU_GAIN
+from flowrl.policies.networks.stateful_layers import BatchRenorm
 from flowrl.policies.networks.torso import Torso, TorsoOptions
 from flowrl.trees import Tree
 from flowrl.visibility import internal_attributes
@@ -74,6 +75,7 @@ class QNetwork(_OnOneTorso):
     """ReLU layers on a `Torso`, with a value for each Discrete action.
 
     With `dueling`, its last layer gives a state value and advantages: Q = V + A - mean(A) (Wang et al., 2016).
+    With `layer_norm`, each hidden layer is normalized before its activation.
     """
 
     def __init__(
@@ -84,11 +86,13 @@ class QNetwork(_OnOneTorso):
         *,
         hidden_sizes: Sequence[int] = (64, 64),
         dueling: bool = True,
+        layer_norm: bool = False,
         **torso: Unpack[TorsoOptions],
     ) -> None:
         require_discrete(action_space)
         self.torso = Torso(observation_space, rngs, **torso)
-        self.mlp = MLP((self.torso.size, *hidden_sizes, gym.spaces.flatdim(action_space) + dueling), rngs)
+        sizes = (self.torso.size, *hidden_sizes, gym.spaces.flatdim(action_space) + dueling)
+        self.mlp = MLP(sizes, rngs, norm=nnx.LayerNorm if layer_norm else None)
         self.dueling = dueling
 
     def __call__(self, inputs: Inputs) -> Outputs:
@@ -114,6 +118,7 @@ class QActorCritic(nnx.Module):
         deterministic: Makes the policy a single action, for Boxes.
         quantiles: How many values each critic gives for an action, for Boxes.
         critic_hidden_sizes: Of each critic, if they differ from the actor's.
+        batch_renorm: Puts `BatchRenorm` before every layer that follows a torso.
     """
 
     takes_timelines = True
@@ -129,6 +134,7 @@ class QActorCritic(nnx.Module):
         deterministic: bool = False,
         quantiles: int = 1,
         critic_hidden_sizes: Sequence[int] | None = None,
+        batch_renorm: bool = False,
         **torso: Unpack[TorsoOptions],
     ) -> None:
         quantiles = check_count("the network", "quantiles", quantiles, maximum=MAX_UNITS)
@@ -140,11 +146,12 @@ class QActorCritic(nnx.Module):
         self.critic: Any = nnx.Dict(torso=Torso(observation_space, rngs, **torso))
         size = self.actor["torso"].size
         outputs = choices or (entries if deterministic else 2 * entries)
-        self.actor["mlp"] = MLP((size, *hidden_sizes, outputs), rngs, output_gain=0.01)
+        norm = BatchRenorm if batch_renorm else None
+        self.actor["mlp"] = MLP((size, *hidden_sizes, outputs), rngs, output_gain=0.01, input_norm=norm)
         hidden_sizes = hidden_sizes if critic_hidden_sizes is None else critic_hidden_sizes
         sizes = (size + entries, *hidden_sizes, choices or quantiles)
         critics = check_count("the network", "critics", critics, maximum=MAX_LAYERS)
-        self.critic["mlps"] = nnx.List(MLP(sizes, rngs) for _ in range(critics))
+        self.critic["mlps"] = nnx.List(MLP(sizes, rngs, input_norm=norm) for _ in range(critics))
 
     def initial_state(self) -> Tree:
         state = self.actor["torso"].initial_state()
