@@ -13,6 +13,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from flowrl.dataflow.failure import describe
 from flowrl.envs.gymnasium_vector import GymnasiumVector
+from flowrl.envs.infos.fields import InfoFields
 from flowrl.envs.interfaces import Agent, EnvKwargs
 from flowrl.envs.mask_method import with_method_masks
 from flowrl.envs.multi_agent import STATE_KEY, ManyAgentsError, MultiAgentEnv, as_multi_agent
@@ -42,7 +43,7 @@ class _Agents(NamedTuple):
     turn_based: bool
 
 
-@internal_attributes("wrappers")
+@internal_attributes("info_fields", "wrappers")
 class EnvFactory:
     """An env's description. Making one looks the name up, and makes no env.
 
@@ -58,6 +59,8 @@ class EnvFactory:
         observe_previous: Whether observations get the keys `previous_action` and `previous_reward`. One that
             is not a Dict then goes under the key `obs`.
         global_state: With many agents, whether observations likewise get the env's `state()`, as `global_state`.
+        info_fields: The keys of each step's `info` that become float32 fields of the batch: `"cost"` for a number,
+            and `"position:3"` or `"grid:2x4"` for an array. `batch.has_info[key]` marks the rows that had the key.
     """
 
     def __init__(
@@ -69,6 +72,7 @@ class EnvFactory:
         native_vector: bool = True,
         observe_previous: bool = False,
         global_state: bool = False,
+        info_fields: Sequence[str] = (),
     ) -> None:
         if isinstance(env, gym.Env | gym.vector.VectorEnv):
             raise ConfigError("each worker makes its own envs, so pass an id, a class or a function, not an env")
@@ -87,6 +91,7 @@ class EnvFactory:
         self.native_vector = native_vector
         self.observe_previous = observe_previous
         self.global_state = global_state
+        self.info_fields = InfoFields(info_fields)
         self._notices = Notices(self.label)
 
     @functools.cached_property
@@ -244,11 +249,13 @@ class EnvFactory:
         notices = self.notices(worker_index, first_env_index)
         if self.only_vector or (self.native_vector and self._source.has_native_vector(self.kwargs)):
             try:
-                return GymnasiumVector(lambda: self.make_vector(count, worker_index), notices)
+                return GymnasiumVector(lambda: self.make_vector(count, worker_index), notices, self.info_fields)
             except TypeError:  # The ordinary env may take arguments that its vector form lacks.
                 if self.only_vector:
                     raise
-        return EnvList(lambda index: self.make_single(worker_index, first_env_index + index), count, notices)
+        return EnvList(
+            lambda index: self.make_single(worker_index, first_env_index + index), count, notices, self.info_fields
+        )
 
     def __repr__(self) -> str:
         return str(self.label)

@@ -5,13 +5,15 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Unpack
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from flowrl.envs.infos.fields import InfoFields
+from flowrl.envs.infos.reading import StepInfos
 from flowrl.envs.interfaces import Info, ResetArguments, ResetResult, StepResult
 from flowrl.envs.layout import take_rows
 from flowrl.envs.mask_method import TransparentWrapper, vector_method, with_method_masks
@@ -30,11 +32,16 @@ from flowrl.trees import Array, Tree
 class GymnasiumVector(VectorEnv):
     """The Gymnasium vector env that `make` returns. It is restarted as a whole."""
 
-    def __init__(self, make: Callable[[], gym.vector.VectorEnv], notices: Notices) -> None:
+    def __init__(
+        self, make: Callable[[], gym.vector.VectorEnv], notices: Notices, info_fields: InfoFields | None = None
+    ) -> None:
         self._make = make
         self._notices = notices
+        self._field_keys = tuple(info_fields.shapes) if info_fields else ()
         env = self._start()
         self.count = env.num_envs
+        self.infos = StepInfos(info_fields, self.count, notices) if info_fields else None
+        self._resetting = np.zeros(self.count, bool)  # Kept only with `infos`: the next step only resets these.
         self.observation_space = env.single_observation_space
         self.action_space = env.single_action_space
         self._mode = autoreset_mode(env)
@@ -72,6 +79,8 @@ class GymnasiumVector(VectorEnv):
             terminal = False if same_step else terminations  # Of the observations that this step returned.
             self.layout.writer(obs)[...] = self._check.check(seen, "step()", terminal)
             self._info = info
+            if self.infos is not None:
+                self._read_infos(self.infos, info, terminations | truncations)
             if self.masks.current is not None or MASK_KEY in info:
                 self._read_masks(info, range(self.count), terminal, False if same_step else truncations)
             if same_step:
@@ -124,11 +133,24 @@ class GymnasiumVector(VectorEnv):
             self._mask_method = vector_method(env, self._notices)
             if isinstance(core := env.unwrapped, gym.vector.SyncVectorEnv):
                 self._leases.extend(Lease(one, label) for one in core.envs)
-                core.envs = [one if isinstance(one, _Checked) else _Checked(one, self._notices) for one in core.envs]
+                core.envs = [
+                    one if isinstance(one, _Checked) else _Checked(one, self._notices, self._field_keys)
+                    for one in core.envs
+                ]
         except BaseException:
             self.close()
             raise
         return env
+
+    def _read_infos(self, infos: StepInfos, info: Info, ended: Array) -> None:
+        infos.clear()
+        if self._mode is AutoresetMode.SAME_STEP:  # For an env that has ended, `info` is that of its reset.
+            infos.read_batch(info, ~ended)
+            infos.read_batch(info.get("final_info", {}), ended)
+            return
+        infos.read_batch(info, ~self._resetting)
+        if self._mode is AutoresetMode.NEXT_STEP:
+            self._resetting = ended > self._resetting
 
     def _keep_final_obs(self, info: Info, terminations: Array, truncations: Array) -> None:
         self._final_obs = final_obs = {}
@@ -142,6 +164,7 @@ class GymnasiumVector(VectorEnv):
         first, info = as_reset_pair(self._env.reset(seed=seed))
         self.layout.writer(obs)[...] = self._check.check(first, "reset()")
         self._read_masks(info, range(self.count))
+        self._resetting[:] = False
 
     def _reset_ended(self, ended: Array, obs: Array) -> None:
         self._final_masks = copy.copy(self.masks.current)
@@ -183,8 +206,8 @@ class GymnasiumVector(VectorEnv):
 class _Checked(TransparentWrapper):
     """An env of a `SyncVectorEnv`, which casts what the env returns before flowrl could check it."""
 
-    def __init__(self, env: gym.Env, notices: Notices) -> None:
-        self._notices = notices
+    def __init__(self, env: gym.Env, notices: Notices, field_keys: Collection[str]) -> None:
+        self._notices, self._field_keys = notices, field_keys
         self._check = ObservationCheck.if_supported(env.observation_space, notices)
         super().__init__(with_method_masks(env, notices))
 
@@ -194,9 +217,20 @@ class _Checked(TransparentWrapper):
         fitting = self._check.fit(obs, source)
         return map_space(lambda space, leaf: leaf.astype(space.dtype, copy=False), self.observation_space, fitting)
 
+    def _with_plain_fields(self, info: dict[str, Tree]) -> dict[str, Tree]:
+        """All envs' values are cast to the type of the first, so that 0.5 would become 0 after another env's 0."""
+        if not self._field_keys:
+            return info
+        plain = {key: value for key, value in info.items() if value is not None or key not in self._field_keys}
+        for key in plain.keys() & self._field_keys:
+            if isinstance(value := plain[key], list | tuple | np.ndarray | np.number) or type(value) is int:
+                with contextlib.suppress(ValueError, TypeError):  # What is no number is refused when it is read.
+                    plain[key] = np.array(value, np.float64)[()]
+        return plain
+
     def reset(self, **arguments: Unpack[ResetArguments]) -> ResetResult:
         obs, info = as_reset_pair(self.env.reset(**arguments))
-        return self._fit(obs, "reset()"), info
+        return self._fit(obs, "reset()"), self._with_plain_fields(info)
 
     def step(self, action: Tree) -> StepResult:
         obs, reward, terminated, truncated, info = self.env.step(action)
@@ -206,7 +240,7 @@ class _Checked(TransparentWrapper):
             obs, info = copy.deepcopy(obs), {k: v.copy() if type(v) is np.ndarray else v for k, v in info.items()}
             if MASK_KEY in info:
                 info[MASK_KEY] = copy.deepcopy(info[MASK_KEY])
-        return obs, reward, terminated, truncated, info
+        return obs, reward, terminated, truncated, self._with_plain_fields(info)
 
 
 def autoreset_mode(env: gym.vector.VectorEnv) -> AutoresetMode:

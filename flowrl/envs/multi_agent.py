@@ -29,7 +29,11 @@ class ManyAgentsError(ConfigError):
 
 
 class AgentStep(NamedTuple):
-    """What one agent sees, and what it was paid since its last step. Unless it has ended, it must now act."""
+    """What one agent sees, and what it was paid since its last step. Unless it has ended, it must now act.
+
+    Attributes:
+        packed_info: The `info_fields` of `info`, once a host has read them.
+    """
 
     agent: Agent
     obs: Tree
@@ -37,6 +41,7 @@ class AgentStep(NamedTuple):
     reward: float = 0.0
     terminated: bool = False
     truncated: bool = False
+    packed_info: Array | None = None
 
     @property
     def mask(self) -> Tree:

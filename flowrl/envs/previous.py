@@ -87,6 +87,7 @@ class ObservePrevious(VectorEnv):
         self._env = env
         self._previous = Previous(env.observation_space, env.action_space)
         self.count, self.resets_at_once, self.masks = env.count, env.resets_at_once, env.masks
+        self.infos = env.infos
         self.observation_space, self.action_space = self._previous.observation_space, env.action_space
         self._obs = env.layout.zeros(env.count)
         self._obs_tree = env.layout.view(self._obs)

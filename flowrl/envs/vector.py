@@ -12,6 +12,8 @@ from typing import TypeAlias
 import gymnasium as gym
 import numpy as np
 
+from flowrl.envs.infos.fields import InfoFields
+from flowrl.envs.infos.reading import StepInfos
 from flowrl.envs.interfaces import Info, is_multi_agent
 from flowrl.envs.layout import Layout, take_rows
 from flowrl.envs.mask_method import warn_if_set_late
@@ -37,6 +39,7 @@ class VectorEnv(abc.ABC):
 
     Attributes:
         masks: The action masks from the infos of the latest observations.
+        infos: If there are `info_fields`, those of the last step. They mean nothing for an env that it only reset.
         resets_at_once: False if the step after an episode's end only resets that env. True if the step that
             ends an episode already writes the next one's first observation; `final_obs` then has the last.
         restarts: If set, an env that raises is closed and made again.
@@ -48,6 +51,7 @@ class VectorEnv(abc.ABC):
     observation_space: Space
     action_space: Space
     masks: InfoMasks
+    infos: StepInfos | None = None
     resets_at_once = False
     restarts: EnvRestarts | None = None
     restarted: tuple[int, ...] = ()
@@ -104,10 +108,14 @@ class EnvList(VectorEnv):
         make: Makes the env of an index.
         count: How many.
         notices: Names the env in errors and warnings.
+        info_fields: What to read from each step's info.
     """
 
-    def __init__(self, make: Callable[[int], object], count: int, notices: Notices) -> None:
+    def __init__(
+        self, make: Callable[[int], object], count: int, notices: Notices, info_fields: InfoFields | None = None
+    ) -> None:
         self.count = count
+        self.infos = StepInfos(info_fields, count, notices) if info_fields else None
         self._make = make
         self._notices = notices
         self._leases: dict[int, Lease] = {}
@@ -145,7 +153,9 @@ class EnvList(VectorEnv):
         self._steps += 1
         self.restarted = ()
         written, masked = self.layout.writer(obs), self.masks.current is not None
-        check, places = self._check, self._places
+        check, places, infos = self._check, self._places, self.infos
+        if infos is not None:
+            infos.clear()
         # A memoryview takes only a vector of its own length and dtype, and is quicker than NumPy, which takes any.
         entries = obs.reshape(-1).data if places and obs.flags.c_contiguous else None
         if type(actions) is not np.ndarray and isinstance(actions, dict | tuple):
@@ -170,6 +180,8 @@ class EnvList(VectorEnv):
                     rewards[index] = reward if type(reward) in NUMBER_TYPES else as_reward(reward)
                     if terminated is not False or truncated is not False:
                         terminated, truncated = as_ends(terminated, truncated, self._notices)
+                    if infos is not None:
+                        infos.read(index, info or {})
                 if masked or (info and MASK_KEY in info):
                     self.masks.read(index, info.get(MASK_KEY), final=terminated or truncated)
             except Exception as error:

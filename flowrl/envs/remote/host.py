@@ -36,6 +36,7 @@ class EnvReply(NamedTuple):
         mask: The observation's action mask, if the env's infos have them.
         is_first: The observation begins an episode, so the call was no transition.
         info: The chosen keys of an episode's last info.
+        packed_info: The step's `info_fields`, if there are any.
     """
 
     obs: Array
@@ -45,6 +46,7 @@ class EnvReply(NamedTuple):
     terminated: bool = False
     truncated: bool = False
     info: Info | None = None
+    packed_info: Array | None = None
 
 
 class EnvFailed(NamedTuple):
@@ -149,7 +151,8 @@ class EnvHost(Host[VectorEnv, EnvReply]):
         if self._ended and env.resets_at_once:
             obs, mask = env.final_obs(0), None if mask is None else env.final_mask(0)
         info = env.final_info(0, self._info_keys) if self._ended else None
-        return EnvReply(obs, mask, False, float(reward), bool(terminated), bool(truncated), info)
+        packed_info = None if env.infos is None else env.infos.current[0].copy()
+        return EnvReply(obs, mask, False, float(reward), bool(terminated), bool(truncated), info, packed_info)
 
     def _current(self, env: VectorEnv) -> tuple[Array, Array | None]:
         masks = env.masks.current

@@ -6,6 +6,7 @@ import copy
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from flowrl.envs.infos.reading import StepInfos
 from flowrl.envs.interfaces import Agent, Info
 from flowrl.envs.layout import Layout, take_rows
 from flowrl.envs.masks import MASK_KEY
@@ -51,7 +52,8 @@ class MultiAgentEnvHost(Host[MultiAgentEnv, Turn]):
     def _make(self) -> MultiAgentEnv:
         made = self._factory.make_multi_agent(self._worker, self._index)
         self._lease = Lease(made.env, self._notices.label)
-        self._state_check = None
+        self._state_check, fields = None, self._factory.info_fields
+        self._infos = StepInfos(fields, 1, self._notices) if fields else None
         if self._factory.global_state:
             self._state_check = ObservationCheck.if_supported(made.env.state_space, self._notices, name=STATE_KEY)
         return made
@@ -72,6 +74,10 @@ class MultiAgentEnvHost(Host[MultiAgentEnv, Turn]):
     def _turn(self, env: MultiAgentEnv, steps: list[AgentStep], agents: tuple[Agent, ...] | None) -> Turn:
         source, info = "step()" if agents is None else "reset()", dict[str, object]()
         for index, step in enumerate(steps):
+            if self._infos is not None and step.agent in self._checks:  # Its first info follows no step of its own.
+                self._infos.clear()
+                self._infos.read(0, step.info)
+                step = step._replace(packed_info=self._infos.current[0].copy())
             steps[index] = step = self._checked(env, step, source)
             if given := step.info:
                 steps[index] = step._replace(info={MASK_KEY: copy.deepcopy(step.mask)} if MASK_KEY in given else {})

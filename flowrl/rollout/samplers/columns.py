@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from flowrl.batch import Batch, Origin
+from flowrl.envs.infos.fields import InfoFields
 from flowrl.envs.layout import Layout
 from flowrl.envs.masks import MASK_KEY
 from flowrl.trees import Array
@@ -35,6 +36,7 @@ class Step(NamedTuple):
     reward: float
     terminated: bool
     truncated: bool
+    packed_info: Array | None
 
 
 class Column:
@@ -62,7 +64,8 @@ class Column:
 class Columns:
     """One policy's columns on one worker. Columns share no clock, so a fragment is any `columns` full ones."""
 
-    def __init__(self, name: str, layout: Layout, worker: int, restart: int) -> None:
+    def __init__(self, name: str, layout: Layout, info_fields: InfoFields, worker: int, restart: int) -> None:
+        self._info_fields = info_fields
         self._name, self._layout, self._source = name, layout, (worker, restart)
         self._all: list[Column] = []
         self._free: deque[Column] = deque()  # The longest idle comes first, so that no rows grow old in one.
@@ -95,10 +98,11 @@ class Columns:
             array = np.array(list(values), dtype)  # NumPy would take a tuple for one record.
             return np.ascontiguousarray(array.reshape(len(parts), -1, *array.shape[1:]).swapaxes(0, 1))
 
-        filler = Step(example._replace(leaves=[np.zeros_like(leaf) for leaf in example.leaves]), 0.0, False, False)
+        blank = example._replace(leaves=[np.zeros_like(leaf) for leaf in example.leaves])
+        filler = Step(blank, 0.0, False, False, np.zeros(self._info_fields.width))
         obs, masks, is_first = zip(*[seen for part in parts for seen in part.seen], strict=True)
         steps = [step for part in parts for step in part.steps]
-        chosen, reward, terminated, truncated = zip(*[step or filler for step in steps], strict=True)
+        chosen, reward, terminated, truncated, infos = zip(*[step or filler for step in steps], strict=True)
         leaves = [as_field([one.leaves[index][one.row] for one in chosen]) for index in range(len(example.leaves))]
         fields = {
             "obs": self._layout.unpack(as_field(obs)),
@@ -110,6 +114,8 @@ class Columns:
             **({} if masks[0] is None else {MASK_KEY: as_field(masks)}),
             **jax.tree.unflatten(example.structure, leaves),
         }
+        if self._info_fields:
+            fields |= self._info_fields.unpack(as_field(infos), beside=fields)
         origins = tuple(self._origin(part, example) for part in parts)
         return Batch.unchecked(fields, self._name, origins, env_steps=int(fields["valid"].sum()))
 

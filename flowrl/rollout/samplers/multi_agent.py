@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from flowrl.envs.interfaces import Agent
 from flowrl.envs.multi_agent import AgentStep, allowed_actions
 from flowrl.envs.remote.multi_agent_host import MultiAgentEnvHost, Turn
@@ -17,7 +19,8 @@ from flowrl.rollout.policy_cache import PolicyCache
 from flowrl.rollout.sampler import Sampler
 from flowrl.rollout.samplers.agents import AgentState, KindActor
 from flowrl.rollout.samplers.columns import Columns, Step
-from flowrl.trees import Tree
+from flowrl.rollout.samplers.finite import non_finite
+from flowrl.trees import Array, Tree
 
 
 @dataclasses.dataclass
@@ -125,6 +128,8 @@ class MultiAgentSampler(Sampler):
             agent = episode.playing[step.agent]
             if not abs(step.reward) <= FLOAT32_MAX:  # A NaN is not, either.
                 raise NonFiniteError(f"{agent} of worker {self._context.index} got {step.reward} in 'reward'")
+            if step.packed_info is not None:
+                self._check_info(agent, step.packed_info)
             agent.total_reward += step.reward
             ended = step.terminated or step.truncated
             if agent.listing.script is None and not (ended and agent.seen is None):
@@ -133,6 +138,13 @@ class MultiAgentSampler(Sampler):
                 self._leave(episode, agent)
             else:
                 episode.to_act.append((agent, step))
+
+    def _check_info(self, agent: AgentState, packed: Array) -> None:
+        if not np.abs(packed).max() <= FLOAT32_MAX:
+            name, _, value = next(
+                non_finite(self._spec.env.info_fields.unpack(packed[None], np.float64), "info", FLOAT32_MAX)
+            )
+            raise NonFiniteError(f"{agent} of worker {self._context.index} got {value} in {name!r}")
 
     def _match(self, index: int, names: Sequence[Agent]) -> None:
         for name, policy in self._policies.match(names).items():
@@ -154,10 +166,12 @@ class MultiAgentSampler(Sampler):
         agent.seen = seen = actor.see(agent, step, env_state)
         if seen.is_first and record and agent.listing.trainable and policy in self._policies.listings:
             if policy not in self._columns:
-                self._columns[policy] = Columns(policy, actor.layout, self._context.index, self._context.restart)
+                source = self._context.index, self._context.restart
+                self._columns[policy] = Columns(policy, actor.layout, self._spec.env.info_fields, *source)
             agent.column = self._columns[policy].take()
         if agent.column is not None:
-            agent.column.add(agent.chosen and Step(agent.chosen, step.reward, step.terminated, step.truncated), seen)
+            outcome = step.reward, step.terminated, step.truncated, step.packed_info
+            agent.column.add(agent.chosen and Step(agent.chosen, *outcome), seen)
             self._grown[policy] = None
 
     def _leave(self, episode: _RunningEpisode, agent: AgentState) -> None:

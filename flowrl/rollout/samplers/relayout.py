@@ -53,6 +53,7 @@ def insert_final_rows(rows: Rows, steps: int, owed: Array, before: Seen, finals:
     if rows.mask is not None and before.mask is not None:
         rows.mask = spread_with_successor(rows.mask, [final.mask for final in finals], before.mask[owed])
     rows.is_first = spread_with_successor(rows.is_first, False, False)
+    rows.info = spread(rows.info)
     rows.reward, rows.terminated, rows.truncated, rows.valid, rows.restarted, rows.chosen = map_leaves(
         spread, (rows.reward, rows.terminated, rows.truncated, ~rows.restarted, rows.restarted, rows.chosen)
     )

@@ -53,7 +53,7 @@ class RemoteSampler(SingleAgentSampler):
             self._envs.release()
 
     def _fill(self, length: int, greedy: bool) -> Rows:
-        rows = Rows(length, self._layout, self._obs, self._mask, self._is_first)
+        rows = Rows(length, self._layout, self._obs, self._mask, self._is_first, self._context.spec.env.info_fields)
         used = np.zeros(self._count, np.int64)
         try:
             # With rows for only a few steps, the first full column may hold nothing but filler.
@@ -110,6 +110,8 @@ class RemoteSampler(SingleAgentSampler):
             rows.reward[t, index], rows.valid[t, index] = reply.reward, True
             rows.terminated[t, index], rows.truncated[t, index] = reply.terminated, reply.truncated
             rows.oldest_version = min(rows.oldest_version, int(self._versions[index]))
+            if reply.packed_info is not None:
+                rows.info[t, index] = reply.packed_info
             if reply.info is not None:
                 self._tracker.infos[index].append(reply.info)
         if stepped:

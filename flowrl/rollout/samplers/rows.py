@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 
+from flowrl.envs.infos.fields import InfoFields
 from flowrl.envs.layout import Layout
 from flowrl.envs.masks import MASK_KEY
 from flowrl.envs.validation.returned import FLOAT32_MAX
@@ -20,13 +21,24 @@ class Rows:
     Attributes:
         obs: One array, in the observations' `Layout`.
         mask: The action masks that go with `obs`, if the env's infos have them.
+        info: The packed `info_fields` of each row's step. Those of filler are ignored.
         restarted: The rows that drop the episode in progress, because their env was made again.
         chosen: The actions, and the other fields that the policy adds.
         oldest_version: Lower this for a row that was chosen by older weights than the request's.
     """
 
-    def __init__(self, length: int, layout: Layout, obs: Array, mask: Array | None, is_first: Array) -> None:
+    def __init__(
+        self,
+        length: int,
+        layout: Layout,
+        obs: Array,
+        mask: Array | None,
+        is_first: Array,
+        info_fields: InfoFields | None = None,
+    ) -> None:
         count = len(is_first)
+        self._info_fields = info_fields or InfoFields()
+        self.info = np.zeros((length, count, self._info_fields.width))
         self._layout = layout
         self.mask = None if mask is None else np.repeat(mask[None], length + 1, axis=0)
         self.obs = np.zeros((length + 1, *obs.shape), obs.dtype)
@@ -39,6 +51,9 @@ class Rows:
 
     def fields(self) -> dict[str, Tree]:
         """The fields of a batch, without `restarted`."""
+        infos = {}
+        if self._info_fields:
+            infos = self._info_fields.unpack(np.where(self.valid[..., None], self.info, 0), beside=self.chosen)
         return {
             "obs": self._layout.unpack(self.obs),
             "reward": self.reward.astype(np.float32),
@@ -48,6 +63,7 @@ class Rows:
             "valid": self.valid,
             **({} if self.mask is None else {MASK_KEY: self.mask}),
             **self.chosen,
+            **infos,
         }
 
     def check_finite(self, worker: int, first_row: int) -> None:
@@ -56,6 +72,7 @@ class Rows:
         faults = [
             *non_finite(self.chosen.get("action", {}), "action"),
             *non_finite(self.reward, "reward", FLOAT32_MAX),
+            *non_finite(self._info_fields.unpack(self.info, np.float64), "info", FLOAT32_MAX),
             *non_finite(self._layout.view(self.obs), "obs"),
         ]
         if faults:

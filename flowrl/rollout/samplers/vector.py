@@ -26,7 +26,7 @@ class VectorSampler(SingleAgentSampler):
         spec = context.spec
         restarts = context.env_restarts if spec.restart_on_error else None
         self._env = spec.env.make(spec.num_envs, worker_index=context.index, restarts=restarts)
-        self._info_keys = spec.info_keys
+        self._info_keys, self._info_fields = spec.info_keys, spec.env.info_fields
 
     def start(self) -> None:
         self._obs = self._env.layout.zeros(self._count)
@@ -51,7 +51,7 @@ class VectorSampler(SingleAgentSampler):
 
     def _fill(self, length: int, greedy: bool, most: int | None = None) -> Rows:
         """Envs that reset at once take no more than `most` steps."""
-        rows = Rows(length, self._env.layout, self._obs, self._env.masks.current, self._is_first)
+        rows = Rows(length, self._env.layout, self._obs, self._env.masks.current, self._is_first, self._info_fields)
         chosen: list[Fields] = []
         try:
             if self._env.resets_at_once:
@@ -114,6 +114,8 @@ class VectorSampler(SingleAgentSampler):
         rows.reward[t], terminated[:], truncated[:] = env.step(policy.runner.decode(row["action"]), rows.obs[t + 1])
         if rows.mask is not None:
             rows.mask[t + 1] = env.masks.current
+        if env.infos is not None:
+            rows.info[t] = env.infos.current
         for index in env.restarted:
             rows.restarted[t, index] = rows.is_first[t + 1, index] = True
         ended: Array = terminated | truncated

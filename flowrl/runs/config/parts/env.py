@@ -10,7 +10,7 @@ from flowrl.envs.factory import EnvFactory
 from flowrl.runs.config.base import Config, option
 
 
-class EnvSettings(Config, added=("wrappers",)):
+class EnvSettings(Config, added=("wrappers", "info_fields")):
     """The env, how its agents get policies, and the seed. Every other part builds on this one."""
 
     env: str | Callable[..., Any] = option("CartPole-v1", "A Gymnasium id, or module:factory.")
@@ -19,6 +19,7 @@ class EnvSettings(Config, added=("wrappers",)):
     native_vector: bool = option(True, "Use the env's own vector form, where it has one.")
     observe_previous: bool = option(False, "Add the previous action and reward to each observation.")
     info_keys: tuple[str, ...] = option((), "Keys of each episode's last info to keep and report.")
+    info_fields: tuple[str, ...] = option((), "Keys of each step's info to put in batches, such as cost or position:3.")
     policies: Literal["shared", "separate"] = option(
         "shared", "With many agents: one policy for all those of equal spaces (shared), or one each (separate)."
     )
@@ -39,6 +40,7 @@ class EnvSettings(Config, added=("wrappers",)):
             self.env,
             kwargs=self.env_kwargs,
             wrappers=self.built_in.wrappers,
+            info_fields=self.built_in.info_fields,
             native_vector=self.native_vector,
             observe_previous=self.observe_previous,
             global_state=getattr(self, "global_state", False),  # Only plans whose critic can use it have the field.

@@ -1,0 +1,1 @@
+"""Keys of each step's info, as fields of the batch."""
