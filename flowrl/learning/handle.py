@@ -76,8 +76,12 @@ def _gradients(objective: Objective, guards_filler: bool, at: Snapshot, fields: 
 
 
 def _evaluate(objective: Objective, at: Snapshot, fields: Fields) -> dict[str, Evaluated]:
-    batch = objective.prepared(at, Batch.unchecked(dict(fields)))
-    return {name: objective.evaluate(name, at, batch) for name in objective.steps}
+    @objective.model.with_fast_convolutions
+    def each_step() -> dict[str, Evaluated]:
+        batch = objective.prepared(at, Batch.unchecked(dict(fields)))
+        return {name: objective.evaluate(name, at, batch) for name in objective.steps}
+
+    return each_step()
 
 
 def _arguments(weights: Weights, batch: Batch, seed: int) -> tuple[Snapshot, Fields]:

@@ -14,7 +14,7 @@ from flowrl.batch import Batch
 from flowrl.learning.devices import Devices, Train, find_devices
 from flowrl.learning.updates.minibatches import Fields, Layout, Order, split
 from flowrl.learning.updates.objective import Objective
-from flowrl.learning.updates.update import Report, TargetRule, TrainState, Update, UpdateByUpdate
+from flowrl.learning.updates.update import Report, TargetRule, TrainState, Update
 from flowrl.policies import backend
 from flowrl.policies.weights import Params
 
@@ -43,16 +43,14 @@ class Jit(Devices):
 
     def compile(self, objective: Objective, target_rule: TargetRule | None) -> Train:
         whole = functools.partial(_on_one_device, Update(objective, target_rule, self, self.in_place))
-        one_update: Train = jax.jit(whole, static_argnums=4, donate_argnums=(0,) if self.in_place else ())
-        many_updates, device = one_update, self.members[0]
-        if not self.in_place and objective.model.has_convolutions():
-            many_updates = functools.partial(_on_one_device, UpdateByUpdate(objective, target_rule, self))
+        compiled: Train = jax.jit(whole, static_argnums=4, donate_argnums=(0,) if self.in_place else ())
+        device = self.members[0]
 
         def train(
             state: TrainState, scales: Params, fields: Fields, order: Order | None, layout: Layout
         ) -> tuple[TrainState, Report]:
             state = state if state.key.device is device else self.place(state)
-            return (many_updates if layout.updates > 1 else one_update)(state, scales, fields, order, layout)
+            return compiled(state, scales, fields, order, layout)
 
         return train
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeAlias, TypeGuard
+from typing import TYPE_CHECKING, TypeAlias, TypeGuard, TypeVar
 
 import jax
 from jax.core import Tracer
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
     from jax.extend import core
 
 __all__ = ["Tracer", "reset_compile_cache"]
+
+Result = TypeVar("Result")
 
 Trace: TypeAlias = "core.ClosedJaxpr"
 Equation: TypeAlias = "core.JaxprEqn"
@@ -92,3 +95,28 @@ def uses_leaked_tracer(function: Callable[..., object], *arguments: Tree) -> boo
         return any(isinstance(constant, Tracer) for constant in jax.make_jaxpr(function)(*arguments).consts)
     except jax.errors.UnexpectedTracerError:
         return True
+
+
+def call_replacing(
+    function: Callable[[], Result], primitive: core.Primitive, replacement: Callable[..., jax.Array]
+) -> Result:
+    """Traces a function and runs the trace, with `replacement(*operands, **params)` for each use of a primitive."""
+    from jax.extend import core
+
+    def replaced_equation(equation: Equation) -> Equation:
+        if equation.primitive is not primitive:
+            return equation.replace(params={name: replaced(value) for name, value in equation.params.items()})
+        call = jax.jit(functools.partial(replacement, **equation.params))
+        (traced,) = jax.make_jaxpr(call)(*(operand.aval for operand in equation.invars)).jaxpr.eqns
+        return equation.replace(primitive=traced.primitive, params=traced.params)
+
+    def replaced(part: Tree) -> Tree:
+        if type(part) is tuple:
+            return tuple(map(replaced, part))
+        if isinstance(part, core.Jaxpr):
+            return part.replace(eqns=[replaced_equation(equation) for equation in part.eqns])
+        return part.replace(jaxpr=replaced(part.jaxpr)) if is_trace(part) else part
+
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)()
+    result: Result = jax.tree.unflatten(jax.tree.structure(shapes), core.jaxpr_as_fun(replaced(traced))())
+    return result

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import gymnasium as gym
 import jax
@@ -20,6 +20,7 @@ from flowrl.envs.spaces import leaf_spaces
 from flowrl.errors import ConfigError
 from flowrl.policies import backend, constants, jax_compat
 from flowrl.policies.compile_cache import use_compile_cache
+from flowrl.policies.convolutions import rewriting
 from flowrl.policies.encoding.actions import ActionDecoder
 from flowrl.policies.encoding.narrowing import Narrowing, fits_32_bits
 from flowrl.policies.encoding.observations import NORMALIZED_LIMIT, ObservationEncoder
@@ -29,6 +30,8 @@ from flowrl.policies.modes.scope import LossScope
 from flowrl.policies.network import Module, Network, Outputs, is_recurrent, step
 from flowrl.policies.weights import Params, WeightArrays, Weights
 from flowrl.trees import Array, Tree
+
+Result = TypeVar("Result")
 
 
 class Randomness(NamedTuple):
@@ -159,6 +162,10 @@ class Model:
         if all(shape.ndim < 3 for shape in self.shapes.values()):  # No kernel, so no need to trace it.
             return False
         return jax_compat.convolves(lambda params: self.blank_outputs(params, 1), self.shapes)
+
+    def with_fast_convolutions(self, function: Callable[..., Result]) -> Callable[..., Result]:
+        """For compiled code that runs the network, or its gradient, on many rows. Apply it after any `grad`."""
+        return rewriting.with_fast_convolutions(function) if self.has_convolutions() else function
 
     def compile(self, function: Callable[[Module, Batch], Tree]) -> Callable[[Weights, Batch], Tree]:
         """Compiles `function(module, batch)` for the CPU. The result takes weights and returns NumPy arrays."""

@@ -13,9 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import flowrl
 from flowrl import Batch, ConfigError, Learner, LearningStep, NonFiniteError, Policy, Spaces
-from flowrl.policies.model import Model
 from flowrl.policies.moments import Moments
-from tests.learning.on_devices import run
 from tests.plans.toys import Linear, compilations, same
 
 SPACES = Spaces(Box(-9, 9, (1,)), Discrete(2))
@@ -226,14 +224,6 @@ def test_a_non_finite_update_anywhere_in_a_block_is_refused_and_the_weights_stay
 def test_a_mistake_in_the_objective_is_named(options, message):
     with pytest.raises((ConfigError, ValueError), match=message), contextlib.ExitStack() as stack:
         stack.enter_context(make(**options)).train(paying([[1] * 4]))
-
-
-def test_updates_that_are_called_one_by_one_give_what_the_scan_gives(monkeypatch):
-    def trained(by_update):
-        monkeypatch.setattr(Model, "has_convolutions", lambda self: by_update)
-        return [run(case, 1)["values"] for case in ("blocks", "row_minibatches")]
-
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), trained(True), trained(False))
 
 
 def test_rows_that_prepare_masks_are_left_out_of_a_sample_without_filler():

@@ -108,7 +108,7 @@ class Update:
             if order is not None:
                 fields = jax.tree.map(lambda leaf: self.devices.gather(leaf, layout.columns), fields)
             updates = layout.epochs * layout.minibatches
-            state, (sums, outputs) = self._scan(
+            state, (sums, outputs) = _scan(
                 lambda state, chosen: self._once(state, scales, fields, chosen, layout), state, order, updates
             )
             if order is None:
@@ -117,7 +117,8 @@ class Update:
                 outputs = jax.tree.map(lambda leaf: self.devices.total(layout.scatter(leaf, order)), outputs)
             return state, (sums, outputs)
 
-        after, (sums, outputs) = self._scan(train_block, state, (fields, order), layout.blocks)
+        train_blocks = self.objective.model.with_fast_convolutions(_scan)
+        after, (sums, outputs) = train_blocks(train_block, state, (fields, order), layout.blocks)
         return after, self._summed(state.updates, after, sums, outputs)
 
     def apply_gradients(
@@ -229,29 +230,6 @@ class Update:
             happened = happened & ~left_out if self.in_place else happened
         return self._count_update(state, happened), (sums, outputs)
 
-    def _scan(self, function: _Round, carry: TrainState, inputs: Tree, length: int) -> tuple[TrainState, Tree]:
-        """`lax.scan`, without the cost of a loop where there is only one round."""
-        return jax.lax.scan(function, carry, inputs, length) if length > 1 else _loop(function, carry, inputs, 1)
-
-
-class UpdateByUpdate(Update):
-    """The same, with the loops in Python around compiled updates. Call its `train` without `jit`.
-
-    On a CPU, XLA gives a convolution's gradient its fast kernel only outside of loops. Inside a scan, an update
-    of the Nature CNN takes ten times as long.
-    """
-
-    def __init__(self, objective: Objective, target_rule: TargetRule | None, devices: DeviceAxis) -> None:
-        super().__init__(objective, target_rule, devices)
-        vars(self).update(
-            _prepare=jax.jit(self._prepare, static_argnums=3),
-            _once=jax.jit(self._once, static_argnums=4),
-            _summed=jax.jit(self._summed),
-        )
-
-    def _scan(self, function: _Round, carry: TrainState, inputs: Tree, length: int) -> tuple[TrainState, Tree]:
-        return _loop(function, carry, inputs, length)
-
 
 def _batch(fields: Fields, dense: bool) -> Batch:
     """A constant `valid` lets XLA drop every mask."""
@@ -268,9 +246,9 @@ def _finite(metrics: Iterable[Metrics], params: Iterable[jax.Array]) -> jax.Arra
     return jnp.isfinite(jnp.stack([*numbers, *(array.sum() for array in params)])).all()
 
 
-def _loop(function: _Round, carry: TrainState, inputs: Tree, length: int) -> tuple[TrainState, Tree]:
-    results = []
-    for index in range(length):
-        carry, result = function(carry, jax.tree.map(operator.itemgetter(index), inputs))
-        results.append(result)
-    return carry, jax.tree.map(lambda *leaves: jnp.stack(leaves), *results)
+def _scan(function: _Round, carry: TrainState, inputs: Tree, length: int) -> tuple[TrainState, Tree]:
+    """`lax.scan`, without the cost of a loop where there is only one round."""
+    if length > 1:
+        return jax.lax.scan(function, carry, inputs, length)
+    carry, result = function(carry, jax.tree.map(operator.itemgetter(0), inputs))
+    return carry, jax.tree.map(lambda leaf: jnp.expand_dims(leaf, 0), result)

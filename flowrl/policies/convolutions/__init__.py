@@ -1,0 +1,1 @@
+"""Convolutions in the forms that a CPU computes fastest."""
