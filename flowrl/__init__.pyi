@@ -115,6 +115,7 @@ from .policies.roster import Script as Script
 from .policies.roster import random_script as random_script
 from .policies.weights import Weights as Weights
 from .replay.buffer import ReplayBuffer as ReplayBuffer
+from .replay.hindsight.settings import Hindsight as Hindsight
 from .rollout.episodes import Episode as Episode
 from .rollout.workers import RolloutWorkers as RolloutWorkers
 from .runs.config.agents import FixedSeats as FixedSeats

@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from flowrl.batch import DEFAULT_POLICY
 from flowrl.dataflow.actors.executor import ActorRef, Executor
@@ -23,6 +23,9 @@ from flowrl.replay.streamed import StreamedArray, map_streamed
 from flowrl.runtime.executor import as_executor
 from flowrl.runtime.locality import on_this_machine
 from flowrl.visibility import internal, internal_attributes
+
+if TYPE_CHECKING:
+    from flowrl.replay.hindsight.settings import Hindsight
 
 ReplayState: TypeAlias = dict[str, list[Dump]]
 """Under `shards`, a dump for each policy on each shard."""
@@ -42,6 +45,7 @@ class ReplayHandle:
 
     Attributes:
         homes: If each policy has a shard of its own, which one.
+        keeps_episodes: Whether all the rows of an episode must reach one shard.
     """
 
     name: str
@@ -49,6 +53,7 @@ class ReplayHandle:
     shard_capacity: int
     timeout_s: float | None
     homes: dict[str, int] | None = None
+    keeps_episodes: bool = False
 
     def handle(self) -> ReplayHandle:
         return self
@@ -67,7 +72,7 @@ class Stored(NamedTuple):
     policy: str = DEFAULT_POLICY
 
 
-@internal_attributes("call_all", "publish", "sequence_rows")
+@internal_attributes("call_all", "hindsight", "publish", "sequence_rows")
 class ReplayBuffer(ActorGroup):
     """Transitions, or whole sequences, in the driver or sharded over actors.
 
@@ -82,6 +87,7 @@ class ReplayBuffer(ActorGroup):
         priority_beta: How fully `importance_weight` makes up for that, from 0 to 1. Each shard scales its
             weights so that the largest possible one is 1.
         priority_eta: A sequence's priority is this share of its rows' largest error, and the rest of their mean.
+        hindsight: Gives sampled transitions of a goal env new goals. Each env's rows then go to one shard.
         num_shards: How many actors hold it. 0 keeps it in the driver.
         seed: For the draws.
         executor: `"ray"`, `"inline"` or an executor.
@@ -103,6 +109,7 @@ class ReplayBuffer(ActorGroup):
         priority_alpha: float = 0.0,
         priority_beta: float = 0.4,
         priority_eta: float = 0.9,
+        hindsight: Hindsight | None = None,
         num_shards: int = 0,
         seed: int = 0,
         executor: str | Executor = "ray",
@@ -125,6 +132,9 @@ class ReplayBuffer(ActorGroup):
             sequence_length = check_count(name, "sequence_length", sequence_length)
         self.sequence_length = sequence_length
         self.sequence_rows: int | None = None
+        self.hindsight = hindsight
+        if hindsight is not None:
+            _check_hindsight(name, hindsight, sequence_length)
         self.capacity = check_count(name, "capacity", capacity, minimum=(sequence_length or 2) * self.count)
         self.warmup_rows = check_count(name, "warmup_rows", warmup_rows, minimum=0)
         self.priority_alpha = check_fraction(name, "priority_alpha", priority_alpha)
@@ -200,6 +210,7 @@ class ReplayBuffer(ActorGroup):
             priority_eta=self.priority_eta,
             shards=self.count,
             name=self.name,
+            hindsight=self.hindsight,
         )
 
     def factory(self) -> Callable[[int, int], object]:
@@ -207,7 +218,9 @@ class ReplayBuffer(ActorGroup):
 
     def handle(self) -> ReplayHandle:
         shards = [ShardRef(member.index, member.restart, member.ref) for member in self.members]
-        return ReplayHandle(self.name, shards, self.shard_capacity, self.timeout_s)
+        return ReplayHandle(
+            self.name, shards, self.shard_capacity, self.timeout_s, keeps_episodes=self.hindsight is not None
+        )
 
     def receive(self, message: Stored) -> None:
         if message.lost is not None:
@@ -295,6 +308,18 @@ class ReplayBuffer(ActorGroup):
         stored, warmup_rows = self._stored[shard].values(), self.shard_warmup_rows
         self._warm[shard] = max(stored, default=0) >= max(1.0, warmup_rows)
         self._past_warmup[shard] = sum(max(0.0, rows - warmup_rows) for rows in stored)
+
+
+def _check_hindsight(name: str, hindsight: object, sequence_length: int | None) -> None:
+    from flowrl.replay.hindsight.settings import Hindsight  # It loads Gymnasium, which other buffers do without.
+
+    if not isinstance(hindsight, Hindsight):
+        raise ConfigError(f"{name}: hindsight must be None or Hindsight(env, ...), not {hindsight!r}")
+    if sequence_length is not None:
+        raise ConfigError(
+            f"{name}: hindsight gives new goals to single transitions, but this buffer holds sequences, whose stored "
+            "memory has seen the old goal; use a plan without memory or burn_in"
+        )
 
 
 def _kind(sequence_length: int | None) -> str:

@@ -87,11 +87,16 @@ class PolicyShards:
 
     def load(self, policy: str, max_priority: float, piece: Rows, first: bool) -> int:
         """Takes one of `pieces()`. The first replaces the policy's rows. Returns how many valid rows it then has."""
-        if first:
-            self._shards.pop(policy, None)
+        if first and policy in self._shards:
+            self._shards.pop(policy).close()
         self._shard(policy).load(policy, max_priority, piece)
         self._stored[policy] = self._restored[policy] = self._shards[policy].rows()
         return self._stored[policy]
+
+    def close(self) -> None:
+        for shard in (*self._shards.values(), self._unused):
+            if shard is not None:
+                shard.close()
 
     def _shard(self, policy: str) -> ReplayShard:
         if policy not in self._shards:

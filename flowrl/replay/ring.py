@@ -57,6 +57,9 @@ class Ring(abc.ABC):
     def nbytes(self) -> int:
         """The memory that it takes."""
 
+    def close(self) -> None:  # noqa: B027
+        """Frees what it holds besides memory."""
+
     def stored_fields(self, batch: Batch) -> Fields:
         """The fields that it keeps of a batch."""
         return {name: tree for name, tree in batch.fields.items() if name not in self.not_stored}

@@ -17,7 +17,8 @@ Rows: TypeAlias = dict[str, Tree]
 
 Transitions also have `frames`, the fields with a successor, and `ahead`: how many slots later a valid row's
 successor lies. Only `stacks` does not go by slot. It holds the planes of each image in `obs`, and the entries
-hold indices into those.
+hold indices into those. With hindsight, `next` is like `ahead` for a single step, and `episode` has one number for
+all the rows of an episode, which no other episode in any shard has.
 """
 
 

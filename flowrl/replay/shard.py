@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +19,9 @@ from flowrl.replay.sequences import SequenceRing
 from flowrl.replay.table import Fields, Ids
 from flowrl.replay.transitions import TransitionRing
 from flowrl.trees import Array
+
+if TYPE_CHECKING:
+    from flowrl.replay.hindsight.settings import Hindsight
 
 MIN_PRIORITY = 1e-6
 """Keeps a row with no error from never being drawn again."""
@@ -48,6 +52,7 @@ class ShardSpec:
     priority_eta: float = 0.9
     shards: int = 1
     name: str = "replay"
+    hindsight: Hindsight | None = None
 
     def __call__(self, index: int, restart: int) -> ReplayShard:
         return ReplayShard(self, index, restart)
@@ -62,10 +67,9 @@ class ReplayShard:
         self._life = (index << RESTART_BITS) | (restart % 2**RESTART_BITS)
         self._check_fits({})  # The ring's own arrays are allocated before the first batch shows the rest.
         self._fits = False
-        length = spec.sequence_length
-        self._ring: Ring = TransitionRing(spec.capacity) if length is None else SequenceRing(spec.capacity, length)
-        self._tree = PriorityTree(self._ring.slots) if spec.alpha > 0 else None
         self._rng = np.random.default_rng(derive_seed(spec.seed, "replay", index, restart))
+        self._ring = self._make_ring()
+        self._tree = PriorityTree(self._ring.slots) if spec.alpha > 0 else None
         self._max_priority = 1.0
         self._policy = DEFAULT_POLICY
 
@@ -145,6 +149,19 @@ class ReplayShard:
         self._policy, self._max_priority = policy, max(max_priority, self._max_priority)
         if self._tree is not None and (drawable := self._ring.drawable[slots]).any():
             self._tree.set(*self._priorities(slots[drawable], _magnitudes(piece["priority"][drawable])))
+
+    def close(self) -> None:
+        self._ring.close()
+
+    def _make_ring(self) -> Ring:
+        spec = self._spec
+        if spec.sequence_length is not None:
+            return SequenceRing(spec.capacity, spec.sequence_length)
+        if spec.hindsight is None:
+            return TransitionRing(spec.capacity)
+        from flowrl.replay.hindsight.ring import HindsightRing  # It loads Gymnasium, which other shards do without.
+
+        return HindsightRing(spec.capacity, spec.hindsight, self._rng, self._life << ROW_BITS)
 
     def _priorities(self, slots: Ids, errors: NDArray[np.float64]) -> tuple[Ids, NDArray[np.float64]]:
         """What the tree is to hold, given each row's slot and error."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias, TypedDict
 
@@ -108,9 +110,15 @@ class Table:
         taken: Fields = map_leaves(lambda kept: kept.take(slots, axis=0), self._arrays)
         if self._sequences:
             taken = map_leaves(lambda leaf: np.ascontiguousarray(leaf.swapaxes(0, 1)), taken)
-        if pools := self._pools:
-            taken = map_named_leaves(lambda path, leaf: pools[path].read(leaf) if path in pools else leaf, taken)
-        return taken
+        return self._with_images(taken) if self._pools else taken
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._arrays
+
+    def read_part(self, slots: Ids, *keys: str) -> Tree:
+        """What `read` would have under these nested keys, for entries that are no sequences."""
+        part = functools.reduce(operator.getitem, keys, self._arrays)
+        return self._with_images(map_leaves(lambda kept: kept.take(slots, axis=0), part), "/".join(keys))
 
     def dump(self, by_age: ByAge) -> tuple[Fields, Stacks]:
         """The entries, with indices in place of images, and by path the planes that those index.
@@ -132,6 +140,10 @@ class Table:
     def nbytes(self) -> int:
         arrays: int = sum(kept.nbytes for kept in self._by_path.values())
         return arrays + sum(pool.nbytes() for pool in self._pools.values())
+
+    def _with_images(self, taken: Tree, at: str = "") -> Tree:
+        pools = self._pools
+        return map_named_leaves(lambda path, leaf: pools[path].read(leaf) if path in pools else leaf, taken, at)
 
     def _gain_mask(self, example: Fields) -> None:
         """Rows that were saved before their env's masks were read allowed every action."""

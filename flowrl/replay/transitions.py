@@ -64,11 +64,7 @@ class TransitionRing(Ring):
         return slots.ravel(), acted[valid]
 
     def read(self, slots: Ids) -> Fields:
-        return {
-            **self._frames.read(np.array([slots, self._successor[slots]])),
-            **self._rows.read(slots[None]),
-            "valid": np.ones((1, len(slots)), bool),
-        }
+        return self._read_pairs(slots, self._successor[slots])
 
     def draw(self, rng: np.random.Generator, count: int) -> Ids:
         used = min(self.next_id, self.slots)
@@ -102,6 +98,13 @@ class TransitionRing(Ring):
     def nbytes(self) -> int:
         return self.drawable.nbytes + self._successor.nbytes + self._frames.nbytes() + self._rows.nbytes()
 
+    def _read_pairs(self, slots: Ids, successors: Ids) -> Fields:
+        return {
+            **self._frames.read(np.array([slots, successors])),
+            **self._rows.read(slots[None]),
+            "valid": np.ones((1, len(slots)), bool),
+        }
+
     def _fitted(self, batch: Batch) -> tuple[Fields, Fields]:
         """Splits the fields into those with T + 1 rows and the rest. The first batch sets the layout."""
         if (needed := (batch.length + 1) * batch.columns) > self.slots:
@@ -134,6 +137,12 @@ class TransitionRing(Ring):
 
     def _overlap(self, batch: Batch, frames: Fields) -> Ids:
         """The ids of the batch's first rows, where an earlier fragment has already stored the same `frames`."""
+        ids = self._repeated(batch)
+        # Not only `obs`: a stage's own field, such as a value, may differ between the two fragments.
+        return ids if self._holds_same(ids, frames) and not self.drawable[ids % self.slots].any() else ids[:0]
+
+    def _repeated(self, batch: Batch) -> Ids:
+        """The ids of the rows that ended a worker's last fragment and, by their origins, begin this one."""
         none = np.zeros((0, batch.columns), np.int64)
         origin = batch.origins[0] if len(batch.origins) == 1 else None
         tail = None if origin is None else self._tails.get(origin.worker)
@@ -142,13 +151,16 @@ class TransitionRing(Ring):
         offset = origin.first_row - tail.origin.first_row
         ids = tail.ids[offset:]
         oldest_kept = self.next_id + (batch.length + 1) * batch.columns - self.slots
-        if offset <= 0 or not 0 < len(ids) <= batch.length or ids[0, 0] < oldest_kept:
-            return none
-        slots = ids % self.slots
-        # Not only `obs`: a stage's own field, such as a value, may differ between the two fragments.
-        stored = self._frames.read(slots)
-        same = map_leaves(lambda kept, new: (kept == new[: len(ids)]).all(), stored, frames)
-        return ids if all(equal for _, equal in named_leaves(same)) and not self.drawable[slots].any() else none
+        return none if offset <= 0 or not 0 < len(ids) <= batch.length or ids[0, 0] < oldest_kept else ids
+
+    def _holds_same(self, ids: Ids, frames: Fields) -> bool:
+        """Whether there are such rows, and they are the first of these fields."""
+        if not len(ids):
+            return False
+        stored = self._frames.read(ids % self.slots)
+        kept = {name: stored[name] for name in frames}
+        same = map_leaves(lambda old, new: np.array_equal(old, new[: len(ids)]), kept, frames)
+        return all(equal for _, equal in named_leaves(same))
 
 
 def _check_steps(batch: Batch) -> None:

@@ -32,6 +32,11 @@ def check_storing(site: Site, replay: ReplayBuffer) -> None:
             f"it gets sequences, but {replay.name} holds single transitions; "
             f"give the buffer {setting}, or remove Sequences"
         )
+    if replay.hindsight is not None:
+        from flowrl.ops.checks.hindsight import check_hindsight  # It loads Gymnasium and JAX.
+
+        with naming(site):
+            check_hindsight(replay, rollouts and rollouts.actors, _nearest(site, NStepReturns))
     if rollouts is None:
         return  # Another source may yield sequences that were made elsewhere.
     rows = 1

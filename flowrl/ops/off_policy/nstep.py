@@ -24,7 +24,7 @@ class NStepReturns(Joining):
     """Replaces each row's reward by the discounted sum of up to `n`, stopping at an episode's end.
 
     It adds `steps`, so that `obs[t + steps]` is the observation to bootstrap from, and `discount`, the factor
-    for that observation's value: `gamma ** steps`, or 0 if the episode terminated. The workers' `info_fields` are
+    for that observation's value: `gamma ** steps`, or 0 if the episode terminated. The env's `info_fields` are
     summed as the reward is, and `one_step` keeps those of the row's own step.
 
     A fragment's last n - 1 rows need rewards from the next, so it keeps them, for each worker. It yields

@@ -20,10 +20,12 @@ from flowrl.learning.single_trainer import as_trainer
 from flowrl.learning.trainer import Trainer
 from flowrl.learning.transitions import as_transitions, outputs_for
 from flowrl.ops.checks.replay import check_storing
+from flowrl.ops.fragments import FragmentSource
 from flowrl.ops.results import TrainResult, expect
 from flowrl.replay.buffer import ReplayBuffer, ShardRef, Stored
 from flowrl.replay.by_policy import PolicyShards
 from flowrl.replay.frames import has_frames
+from flowrl.replay.hindsight.routing import split_by_env
 from flowrl.replay.shard import shard_of
 from flowrl.trees import Array, Tree
 
@@ -73,6 +75,7 @@ class StoreToReplay(Operator[Batch, Never]):
     way to a shard that is lost are counted as `replay_rows_lost`. A replacement shard gets none until it has
     started, unless there is no other. A worker reports a shard as hung after half the buffer's `timeout_s`,
     so that it is not itself taken for hung. Shards take turns by the batch, or for images by runs of batches.
+    With hindsight, each env's rows go to one shard, which needs whole episodes.
 
     >>> replay = ReplayBuffer(100)
     >>> with replay:
@@ -86,6 +89,7 @@ class StoreToReplay(Operator[Batch, Never]):
 
     def __init__(self, replay: ReplayBuffer) -> None:
         self.replay = _buffer(self, replay)
+        self._workers: int | None = None
 
     def check(self, site: Site) -> None:
         if site.actors is not None and not site.actors.executor.inline and self.replay.executor.inline:
@@ -94,30 +98,41 @@ class StoreToReplay(Operator[Batch, Never]):
                 "give the buffer num_shards, or move this stage after the gather"
             )
         check_storing(site, self.replay)
+        sources = [earlier.step for earlier in site.upstream() if isinstance(earlier.step, FragmentSource)]
+        self._workers = sources[0].actors.count if len(sources) == 1 else None
 
     def setup(self, context: Context) -> None:
         self._sent: Counter[tuple[str, int | None]] = Counter()  # By policy, or each might keep to one shard.
-        self._open: tuple[ShardRef, bool, Stored, Call] | None = None
+        self._open: deque[tuple[ShardRef, bool, Stored, Call]] = deque()
 
     def process(self, item: Batch) -> tuple[()]:
         expect(item, Batch, "put it in the branch that collects")
         self._settle()
-        handle = self.replay.handle()
-        if handle.homes is None:
-            shards = [shard for shard in handle.shards if not shard.actor.starting()] or handle.shards
-            shard = shards[self._next_turn(item, handle.shard_capacity) % len(shards)]
-        elif (shard := handle.shards[handle.homes[item.policy]]).actor.starting():
-            self.context.count("replay_rows_lost", item.valid_rows)  # Waiting would hold the other policies up.
-            return ()
-        stored = Stored(shard.shard, shard.restart, item.valid_rows, policy=item.policy)
-        self._open = shard, shard.actor.starting(), stored, shard.actor.call("invoke", "add", (item,), {})
-        if self.context.shard is None or self._open[-1].done():
+        for shard, part in self._route(item):
+            stored = Stored(shard.shard, shard.restart, part.valid_rows, policy=part.policy)
+            self._open.append((shard, shard.actor.starting(), stored, shard.actor.call("invoke", "add", (part,), {})))
+        if self.context.shard is None or all(call.done() for *_, call in self._open):
             self._settle()  # On the driver it waits, so that a synchronous plan repeats exactly.
         return ()
 
     def flush(self) -> tuple[()]:
         self._settle()
         return ()
+
+    def _route(self, item: Batch) -> Iterator[tuple[ShardRef, Batch]]:
+        handle = self.replay.handle()
+        if handle.homes is not None:
+            if (shard := handle.shards[handle.homes[item.policy]]).actor.starting():
+                self.context.count("replay_rows_lost", item.valid_rows)  # Waiting would hold the other policies up.
+            else:
+                yield shard, item
+            return
+        shards = [shard for shard in handle.shards if not shard.actor.starting()] or handle.shards
+        if handle.keeps_episodes and item.origins:
+            for index, part in split_by_env(item, len(handle.shards), self._workers):
+                yield handle.shards[index] if handle.shards[index] in shards else shards[index % len(shards)], part
+        else:
+            yield shards[self._next_turn(item, handle.shard_capacity) % len(shards)], item
 
     def _next_turn(self, item: Batch, shard_capacity: int) -> int:
         if item.origins and has_frames(item.obs):
@@ -129,9 +144,10 @@ class StoreToReplay(Operator[Batch, Never]):
         return (self.context.shard or 0) + self._sent[item.policy, None] - 1
 
     def _settle(self) -> None:
-        if self._open is None:
-            return
-        (shard, starting, stored, call), self._open = self._open, None
+        while self._open:
+            self._wait_for(*self._open.popleft())
+
+    def _wait_for(self, shard: ShardRef, starting: bool, stored: Stored, call: Call) -> None:
         on_driver, limit_s = self.context.shard is None, self.replay.timeout_s
         if limit_s is not None:
             limit_s = (START_TIMEOUT_S if starting else limit_s) if on_driver else limit_s / 2

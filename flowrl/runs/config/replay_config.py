@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 from flowrl.batch import Batch
 from flowrl.dataflow.operator import Chain, Operator
 from flowrl.errors import ConfigError
 from flowrl.limits import MAX_ROWS, MAX_UPDATES
 from flowrl.ops.off_policy.sequences import Sequences
 from flowrl.replay.buffer import ReplayBuffer
+from flowrl.replay.hindsight.settings import Hindsight
 from flowrl.runs.config.base import option
 from flowrl.runs.config.plan_config import MemoryConfig, PlanConfig
 
 
-class ReplayConfig(PlanConfig):
+class ReplayConfig(PlanConfig, added=("hindsight", "hindsight_strategy", "hindsight_share")):
     """Settings for a plan that also has a replay buffer and a target network."""
 
     capacity: int = option(100_000, "Slots in the replay buffer, over all its shards.", at_least=2)
@@ -25,6 +28,11 @@ class ReplayConfig(PlanConfig):
     n_step: int = option(3, "Rewards summed before bootstrapping.", at_least=1, at_most=MAX_ROWS)
     priority_alpha: float = option(0.6, "How much priorities count. 0 samples uniformly.", at_least=0, at_most=1)
     priority_beta: float = option(0.4, "How fully importance weights make up for them.", at_least=0, at_most=1)
+    hindsight: bool = option(False, "For goal envs: give sampled rows goals that their episodes achieved.")
+    hindsight_strategy: Literal["future", "final", "episode"] = option(
+        "future", "New goals come from that step or later (future), the last step (final), or any step (episode)."
+    )
+    hindsight_share: float = option(0.8, "The share of sampled rows that get a new goal.", above=0, at_most=1)
     target_every_updates: int = option(250, "Updates between moves of the target network.", at_least=1)
     target_tau: float = option(1.0, "The share of the way that the target moves.", above=0, at_most=1)
 
@@ -34,6 +42,8 @@ class ReplayConfig(PlanConfig):
             raise ConfigError(f"warmup_rows is {self.warmup_rows}, more than the buffer's capacity of {self.capacity}")
         if not self.priority_alpha:
             self.refuse_idle("priority_beta", because="priority_alpha is 0")
+        if not self.built_in.hindsight:
+            self.built_in.refuse_idle("hindsight_strategy", "hindsight_share", because="hindsight is off")
 
     def make_replay(self, *, num_shards: int = 0) -> ReplayBuffer:
         """The buffer: in the driver, or on that many actors. With `num_workers=0` those are inline."""
@@ -45,6 +55,7 @@ class ReplayConfig(PlanConfig):
             warmup_rows=self.warmup_rows,
             priority_alpha=self.priority_alpha,
             priority_beta=self.priority_beta,
+            hindsight=self._make_hindsight(),
             num_shards=num_shards,
             sequence_length=self._sequence_length(),
             seed=self.seed,
@@ -56,6 +67,17 @@ class ReplayConfig(PlanConfig):
 
     def _sequence_length(self) -> int | None:
         return None
+
+    def _make_hindsight(self) -> Hindsight | None:
+        if not (built_in := self.built_in).hindsight:
+            return None
+        return Hindsight(
+            self.make_env(),
+            strategy=built_in.hindsight_strategy,
+            share=built_in.hindsight_share,
+            gamma=self.gamma,
+            clip_rewards=self.clip_rewards,
+        )
 
 
 class SequenceConfig(ReplayConfig, MemoryConfig):

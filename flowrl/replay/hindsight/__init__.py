@@ -1,0 +1,1 @@
+"""Hindsight experience replay: sampled rows get goals that their episodes did achieve."""
