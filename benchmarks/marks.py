@@ -69,6 +69,10 @@ NO_VELOCITY = "flowrl/CartPoleNoVelocity-v1"
 
 MARKS = (
     *(Mark("CartPole-v1", plan, 450, 200_000) for plan in ("ppo", "dqn")),
+    *(
+        Mark("CartPole-v1", "dqn", 450, 200_000, settings=settings)
+        for settings in ("--quantiles 32", "--noisy --epsilon-start 0 --epsilon-end 0")
+    ),
     *(Mark("CartPole-v1", plan, 450, 1_000_000) for plan in ("appo", "impala", "apex", "a2c", "a3c", "pg")),
     *(Mark("Pendulum-v1", plan, -200, 20_000) for plan in ("sac", "td3", "ddpg")),
     *(Mark("Pendulum-v1", plan, -250, 400_000) for plan in ("ppo", "appo", "apex-ddpg")),

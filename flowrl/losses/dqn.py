@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import optax
 
 from flowrl.batch import Batch
+from flowrl.errors import ConfigError
 from flowrl.losses.context import LossContext, LossResult
+from flowrl.losses.quantiles import quantile_loss
 from flowrl.losses.td import DISCOUNTED_BEFORE, bootstrap, squash, unsquash, weighted
 from flowrl.policies.distributions import MASKED_LOGIT, pick
-from flowrl.policies.network import Module, unroll, unroll_both
+from flowrl.policies.network import Module, Outputs, unroll, unroll_both
 from flowrl.visibility import internal
 
 
@@ -23,6 +26,10 @@ class DQNLoss:
     stand for h(Q), roughly the signed square root, so that rewards of any size need no clipping (Pohlen et
     al., 2018). Rows are weighted by the batch's `importance_weight`, if it has one. `gamma` applies only to
     batches without the `discount` of `NStepReturns`. It outputs `td_error`.
+
+    For a network that returns `quantiles` it is the mean `quantile_loss` of the action's quantiles, against
+    reward + discount * those of the best next action, with `huber_delta` as kappa (Dabney et al., 2018).
+    `td_error` is then that of their means.
     """
 
     gamma: float = 0.99
@@ -37,15 +44,31 @@ class DQNLoss:
 
     def __call__(self, model: Module, batch: Batch, context: LossContext) -> LossResult:
         now, later = unroll_both(model, batch, training=True)
-        next_q = unroll(context.target, batch, slice(1, None)).q
-        next_values = pick(next_q, jnp.argmax(later.q if self.double else next_q, axis=-1))
-        next_values = jnp.where(next_values == MASKED_LOGIT, 0, next_values)  # A final observation may allow nothing.
+        target = unroll(context.target, batch, slice(1, None))
+        best = jnp.argmax(later.q if self.double else target.q, axis=-1)
+        next_values = pick(target.q, best)
+        stuck = next_values == MASKED_LOGIT  # A final observation may allow nothing.
+        next_values = jnp.where(stuck, 0, next_values)
         if self.rescale_values:
             targets = squash(bootstrap(batch, unsquash(next_values), self.gamma))
         else:
             targets = bootstrap(batch, next_values, self.gamma)
         q = pick(now.q, batch.action)
         td_error = jnp.where(batch.valid, targets - q, 0)
-        per_row = weighted(batch, optax.huber_loss(td_error, delta=self.huber_delta))
+        if now.quantiles is None:
+            per_row = optax.huber_loss(td_error, delta=self.huber_delta)
+        elif self.rescale_values:
+            raise ConfigError("quantiles cannot be learned with rescale_values, because their mean would not be Q")
+        else:
+            samples = bootstrap(batch, jnp.where(stuck[..., None], 0, _quantiles_of(target, best)), self.gamma)
+            per_row = quantile_loss(_quantiles_of(now, batch.action), samples, kappa=self.huber_delta).mean(axis=-1)
         metrics = {"q": unsquash(q) if self.rescale_values else q, "td_error_abs": jnp.abs(td_error)}
-        return per_row, metrics, {"td_error": td_error}
+        return weighted(batch, per_row), metrics, {"td_error": td_error}
+
+
+def _quantiles_of(outputs: Outputs, action: jax.Array) -> jax.Array:
+    """[T, B, quantiles]."""
+    if outputs.quantiles.shape[:-1] != outputs.q.shape:
+        shape = ", ".join(map(str, outputs.quantiles.shape[2:]))
+        raise ConfigError(f"a network's quantiles must have the shape [N, actions, quantiles], not [N, {shape}]")
+    return pick(outputs.quantiles.swapaxes(-1, -2), action[..., None])

@@ -64,6 +64,7 @@ class Outputs(NamedTuple):
         state: The next recurrent state.
         extra: Any other arrays, [N, ...], for a loss of your own.
         features: What the network's method `action_values(features, action)` takes, for DDPG, TD3 and SAC.
+        quantiles: [N, actions, quantiles], of each action's return. `q` is then their mean.
     """
 
     distribution: Any = None
@@ -72,6 +73,7 @@ class Outputs(NamedTuple):
     state: Tree = None
     extra: Tree = None
     features: Tree = None
+    quantiles: Tree = None
 
 
 def is_recurrent(model: Module) -> bool:

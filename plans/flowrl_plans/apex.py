@@ -18,7 +18,6 @@ from flowrl import (
     NStepReturns,
     ParallelRollouts,
     PolicyStore,
-    QNetwork,
     Replay,
     ReplayConfig,
     ReplayRatio,
@@ -31,6 +30,7 @@ from flowrl import (
     option,
 )
 from flowrl_plans.prefetching import PrefetchConfig, prefetching
+from flowrl_plans.q_learning import QLearningConfig, make_q_network
 
 
 class ShardedConfig(ReplayConfig, PrefetchConfig):
@@ -41,7 +41,7 @@ class ShardedConfig(ReplayConfig, PrefetchConfig):
     broadcast_every_updates: int = option(8, "Updates between the snapshots that workers get.", at_least=1)
 
 
-class ApexConfig(ShardedConfig):
+class ApexConfig(ShardedConfig, QLearningConfig):
     """The settings of `apex`."""
 
     num_workers: int = 2
@@ -55,8 +55,6 @@ class ApexConfig(ShardedConfig):
     target_every_updates: int = 100
     eval_every_updates: int = 250
     priority_alpha: float = option(0.6, "How much priorities count.", above=0, at_most=1)
-    double: bool = option(True, "Let the online network choose the action that the target values.")
-    dueling: bool = option(True, "Give the built-in network separate value and advantage outputs.")
     epsilon_base: float = option(0.4, "The largest epsilon.", at_least=0, at_most=1)
     epsilon_alpha: float = option(7.0, "The smallest epsilon is epsilon_base ** (1 + this).", at_least=0)
 
@@ -74,7 +72,7 @@ def apex(
     """Distributed prioritized replay: many exploring workers and a sharded buffer, for Discrete actions."""
     epsilons = ApexEpsilons(base=config.epsilon_base, alpha=config.epsilon_alpha)
     exploration = config.make_exploration(epsilons, exploration, "epsilon_base", "epsilon_alpha")
-    policy = config.make_policy(config.make_network(QNetwork, network, "dueling"), exploration=exploration)
+    policy = config.make_policy(make_q_network(config, network), exploration=exploration)
     loss = config.make_loss(DQNLoss, loss, "gamma", "double")
     return apex_dataflow(config, config.make_learner(policy, loss, optimizer, loss_schedules=schedules))
 

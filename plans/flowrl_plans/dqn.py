@@ -16,7 +16,6 @@ from flowrl import (
     NStepReturns,
     ParallelRollouts,
     PolicyStore,
-    QNetwork,
     Replay,
     ReplayConfig,
     ReplayRatio,
@@ -29,17 +28,16 @@ from flowrl import (
     UpdateTargetNetwork,
     option,
 )
+from flowrl_plans.q_learning import QLearningConfig, make_q_network
 
 
-class DQNConfig(ReplayConfig):
+class DQNConfig(QLearningConfig):
     """The settings of `dqn`."""
 
     fragment_length: int = 4
     learning_rate: float = 1e-3
     max_gradient_norm: float | None = 10.0
     eval_every_updates: int = 1000
-    double: bool = option(True, "Let the online network choose the action that the target values.")
-    dueling: bool = option(True, "Give the built-in network separate value and advantage outputs.")
     epsilon_start: float = option(1.0, "The first share of random actions.", at_least=0, at_most=1)
     epsilon_end: float = option(0.05, "The last share of random actions.", at_least=0, at_most=1)
     epsilon_env_steps: int = option(10_000, "Env steps from the first to the last.", at_least=1)
@@ -62,8 +60,7 @@ def dqn(
     schedules: Mapping[str, Schedule] | None = None,
 ) -> Stream[TrainResult]:
     """Deep Q-learning (double, dueling, n-step, prioritized): synchronous, for Discrete actions."""
-    network = config.make_network(QNetwork, network, "dueling")
-    policy = config.make_policy(network, exploration=make_epsilon(config, exploration))
+    policy = config.make_policy(make_q_network(config, network), exploration=make_epsilon(config, exploration))
     loss = config.make_loss(DQNLoss, loss, "gamma", "double")
     return dqn_dataflow(config, config.make_learner(policy, loss, optimizer, loss_schedules=schedules))
 

@@ -28,6 +28,7 @@ from flowrl import (
     option,
 )
 from flowrl_plans.dqn import DQNConfig, make_epsilon
+from flowrl_plans.q_learning import make_q_network
 
 
 class PPODQNConfig(DQNConfig):
@@ -59,7 +60,7 @@ def _make_store(
         shuffle="rows",
         loss_schedules={name: one for name, one in schedules.items() if name not in vars(dqn_loss)},
     )
-    q_network = config.make_network(flowrl.QNetwork, None, "dueling")
+    q_network = make_q_network(config, None)
     dqn = config.make_learner(
         config.make_kind(q_network, second, name="dqn", exploration=make_epsilon(config, exploration)),
         dqn_loss,

@@ -7,17 +7,18 @@ from optax import GradientTransformation, Schedule
 
 from flowrl import (
     ApexEpsilons,
+    ConfigError,
     DQNLoss,
     Exploration,
     Loss,
     Network,
-    QNetwork,
     SequenceConfig,
     Stream,
     TrainResult,
     option,
 )
 from flowrl_plans.apex import ApexConfig, apex_dataflow
+from flowrl_plans.q_learning import make_q_network
 
 
 class R2D2Config(ApexConfig, SequenceConfig):
@@ -43,9 +44,11 @@ def r2d2(
     schedules: Mapping[str, Schedule] | None = None,
 ) -> Stream[TrainResult]:
     """Ape-X with memory: sequences with stored state and a burn-in, for Discrete actions."""
+    if config.built_in.quantiles and config.rescale_values and loss is None:
+        raise ConfigError("quantiles needs rescale_values turned off, because the mean of rescaled quantiles is not Q")
     epsilons = ApexEpsilons(base=config.epsilon_base, alpha=config.epsilon_alpha)
     exploration = config.make_exploration(epsilons, exploration, "epsilon_base", "epsilon_alpha")
-    policy = config.make_policy(config.make_network(QNetwork, network, "dueling"), exploration=exploration)
+    policy = config.make_policy(make_q_network(config, network), exploration=exploration)
     loss = config.make_loss(DQNLoss, loss, "gamma", "double", "rescale_values")
     learner = config.make_learner(policy, loss, optimizer, loss_schedules=schedules)
     return apex_dataflow(config, learner).insert_after("NStepReturns", config.make_sequences())

@@ -19,7 +19,7 @@ from flowrl.policies.encoding.actions import ActionDecoder, require_bounded, req
 from flowrl.policies.network import Inputs, Outputs
 from flowrl.policies.networks.action_head import ActionHead
 from flowrl.policies.networks.layers import MLP, RELU_GAIN
-from flowrl.policies.networks.stateful_layers import BatchRenorm
+from flowrl.policies.networks.stateful_layers import BatchRenorm, NoisyLinear
 from flowrl.policies.networks.torso import Torso, TorsoOptions
 from flowrl.trees import Tree
 from flowrl.visibility import internal_attributes
@@ -75,6 +75,8 @@ class QNetwork(_OnOneTorso):
     """ReLU layers on a `Torso`, with a value for each Discrete action.
 
     With `dueling`, its last layer gives a state value and advantages: Q = V + A - mean(A) (Wang et al., 2016).
+    With `quantiles`, it gives that many for each action, and Q is their mean (Dabney et al., 2018). With `noisy`,
+    the layers after the torso are `NoisyLinear` (Fortunato et al., 2018).
     With `layer_norm`, each hidden layer is normalized before its activation.
     """
 
@@ -86,21 +88,30 @@ class QNetwork(_OnOneTorso):
         *,
         hidden_sizes: Sequence[int] = (64, 64),
         dueling: bool = True,
+        quantiles: int | None = None,
+        noisy: bool = False,
         layer_norm: bool = False,
         **torso: Unpack[TorsoOptions],
     ) -> None:
         require_discrete(action_space)
         self.torso = Torso(observation_space, rngs, **torso)
-        sizes = (self.torso.size, *hidden_sizes, gym.spaces.flatdim(action_space) + dueling)
-        self.mlp = MLP(sizes, rngs, norm=nnx.LayerNorm if layer_norm else None)
-        self.dueling = dueling
+        if quantiles is not None:
+            quantiles = check_count("the network", "quantiles", quantiles, maximum=MAX_UNITS)
+        outputs = (gym.spaces.flatdim(action_space) + dueling) * (quantiles or 1)
+        layer, norm = NoisyLinear if noisy else nnx.Linear, nnx.LayerNorm if layer_norm else None
+        self.mlp = MLP((self.torso.size, *hidden_sizes, outputs), rngs, layer=layer, norm=norm)
+        self.dueling, self.quantiles = dueling, quantiles
 
     def __call__(self, inputs: Inputs) -> Outputs:
         features, state = self.torso(inputs.obs, inputs.state)
         q = self.mlp(features)
+        if self.quantiles is not None:
+            q = q.reshape(len(q), -1, self.quantiles)
         if self.dueling:
-            q = q[:, :1] + q[:, 1:] - q[:, 1:].mean(axis=-1, keepdims=True)
-        return Outputs(q=q, state=state)
+            q = q[:, :1] + q[:, 1:] - q[:, 1:].mean(axis=1, keepdims=True)
+        if self.quantiles is None:
+            return Outputs(q=q, state=state)
+        return Outputs(q=q.mean(axis=-1), quantiles=q, state=state)
 
 
 @internal_attributes("takes_timelines")
