@@ -94,6 +94,7 @@ from .policies.exploration import ApexEpsilons as ApexEpsilons
 from .policies.exploration import EpsilonGreedy as EpsilonGreedy
 from .policies.exploration import Exploration as Exploration
 from .policies.exploration import GaussianNoise as GaussianNoise
+from .policies.exploration import OrnsteinUhlenbeckNoise as OrnsteinUhlenbeckNoise
 from .policies.exploration import RandomAtFirst as RandomAtFirst
 from .policies.network import Inputs as Inputs
 from .policies.network import Network as Network

@@ -16,7 +16,7 @@ from flowrl.policies import network
 from flowrl.policies.exploration import Exploration
 from flowrl.policies.model import Model
 from flowrl.policies.timeline import where_rows
-from flowrl.policies.weights import WeightArrays
+from flowrl.policies.weights import Params, WeightArrays
 from flowrl.trees import Tree
 
 Fields: TypeAlias = dict[str, Tree]
@@ -24,10 +24,10 @@ Fields: TypeAlias = dict[str, Tree]
 
 
 class RecurrentState(NamedTuple):
-    """A recurrent network's state for N rows.
+    """What N rows carry from step to step: a recurrent network's state, and that of noise which lingers.
 
     Attributes:
-        arrays: [N, ...] in each array.
+        arrays: [N, ...] in each array, as from `PolicyFunctions.initial_state`.
         is_first: [N], the rows that begin an episode, whose state is reset.
         ready: [N], if given. The other rows' state stays as it is.
     """
@@ -56,6 +56,11 @@ class PolicyFunctions:
     model: Model
     exploration: Exploration
 
+    def initial_state(self, params: Params, rows: int) -> Tree:
+        """The arrays that `act` carries, as an episode begins. None unless the network or the noise has a state."""
+        memory, noise = self.model.initial_state(params, rows), self._first_noise_state(rows)
+        return _joined(memory, noise)
+
     def act(
         self, weights: WeightArrays, obs: Tree, state: RecurrentState | None, mask: Tree, noise: Noise | None
     ) -> tuple[Fields, Tree]:
@@ -64,18 +69,22 @@ class PolicyFunctions:
         Args:
             weights: The network's and the normalizers'.
             obs: [N, ...], as the env gives them.
-            state: None for a network without memory.
+            state: None if there is no `initial_state`.
             mask: [N, choices] or None, the allowed actions. A mask in the observations applies too.
             noise: None for the greedy actions.
         """
         keys = None
         if noise is not None and self.model.randomness.noise:
             keys, noise = noise.draws[0], noise._replace(draws=noise.draws[1])
-        outputs, fields = self.forward(weights, obs, state, mask, keys)
-        after = outputs.state
+        memory, lingering = self._split(state)
+        outputs, fields = self.forward(weights, obs, memory, mask, keys)
+        if noise is not None and lingering is not None:
+            draws, lingering = self.exploration.correlate_noise(noise.draws, lingering)
+            noise = noise._replace(draws=draws)
+        after = _joined(outputs.state, lingering)
         if state is not None and state.ready is not None:
             after = where_rows(state.ready, after, state.arrays)
-        fields |= self.choose(outputs, noise)
+        fields |= self._choose(outputs, noise)
         if keys is not None and "log_prob" in fields:  # A ratio to that probability needs the same noise.
             fields[network.NOISE_KEY] = keys
         return fields, after
@@ -97,7 +106,13 @@ class PolicyFunctions:
         return outputs, {} if state is None else {"state": before}
 
     def choose(self, outputs: network.Outputs, noise: Noise | None) -> Fields:
-        """The second half of `act`: the `action`, and the exploration's own fields."""
+        """The second half of `act`, without a state: noise that lingers is that of an episode's first step."""
+        if noise is not None and (first := self._first_noise_state(len(noise.levels))) is not None:
+            noise = noise._replace(draws=self.exploration.correlate_noise(noise.draws, first)[0])
+        return self._choose(outputs, noise)
+
+    def _choose(self, outputs: network.Outputs, noise: Noise | None) -> Fields:
+        """The `action`, and the exploration's own fields."""
         if noise is None:
             return {"action": self.exploration.greedy(outputs)}
         action, fields = self.exploration.explore(outputs, noise.draws, noise.levels)
@@ -111,3 +126,21 @@ class PolicyFunctions:
             return self.exploration.noise(outputs, key)
         for_network, key = jax.random.split(key)
         return jax.random.bits(for_network, (rows, 2), jnp.uint32), self.exploration.noise(outputs, key)
+
+    def _first_noise_state(self, rows: int) -> Tree:
+        one = self.exploration.first_noise_state(self.model.decoder.shape)
+        return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (rows, *jnp.shape(leaf))), one)
+
+    def _split(self, state: RecurrentState | None) -> tuple[RecurrentState | None, Tree]:
+        """The network's share of the state, and the noise's, which begins anew in the rows `is_first`."""
+        if (first := self.exploration.first_noise_state(self.model.decoder.shape)) is None:
+            return state, None
+        assert state is not None, "act needs the initial_state() of these functions, which has the noise's too"
+        memory, lingering = state.arrays.get("memory"), state.arrays["noise"]
+        return None if memory is None else state._replace(arrays=memory), where_rows(state.is_first, first, lingering)
+
+
+def _joined(memory: Tree, noise: Tree) -> Tree:
+    if noise is None:
+        return memory
+    return {"noise": noise} if memory is None else {"memory": memory, "noise": noise}

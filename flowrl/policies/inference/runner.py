@@ -43,7 +43,7 @@ class PolicyRunner:
         self._policy, self._rows = policy, rows
         self._narrowed = model.narrowing.observations
         self._inference = fastest_inference(functions)
-        self._first_state = _zeros(jax.eval_shape(lambda params: model.initial_state(params, rows), model.shapes))
+        self._first_state = _zeros(jax.eval_shape(lambda params: functions.initial_state(params, rows), model.shapes))
         self.blank_state: Tree = jax.tree.map(lambda leaf: leaf[0, ...], self._first_state)
 
         def draw(seed_and_chunk: jax.Array) -> Tree:
