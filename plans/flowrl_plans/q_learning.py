@@ -15,14 +15,9 @@ class QLearningConfig(ReplayConfig, added=("quantiles", "noisy")):
     )
     noisy: bool = option(False, "Explore with learned noise on the weights. Epsilon still applies, unless it is 0.")
 
-    @property
-    def _head(self) -> dict[str, int | bool]:
-        """The built-in network's options for those of the two that are in use."""
-        options = {"quantiles": self.built_in.quantiles, "noisy": self.built_in.noisy}
-        return {name: value for name, value in options.items() if value}
-
 
 def make_q_network(config: QLearningConfig, own: Network | None) -> Network:
     if own is not None:
         config.built_in.refuse_idle("quantiles", "noisy", because="the plan was given a network of your own")
-    return config.make_network(functools.partial(QNetwork, **config._head), own, "dueling")
+    network = functools.partial(QNetwork, quantiles=config.built_in.quantiles, noisy=config.built_in.noisy)
+    return config.make_network(network, own, "dueling")
