@@ -103,7 +103,7 @@ def call_replacing(
     """Traces a function and runs the trace, with `replacement(*operands, **params)` for each use of a primitive."""
     from jax.extend import core
 
-    def replaced_equation(equation: Equation) -> Equation:
+    def replaced_equation(equation: Equation) -> object:
         if equation.primitive is not primitive:
             return equation.replace(params={name: replaced(value) for name, value in equation.params.items()})
         call = jax.jit(functools.partial(replacement, **equation.params))

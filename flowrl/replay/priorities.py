@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
+from flowrl import blas
 from flowrl.replay.table import Ids
 
 FAN_OUT = 16
@@ -49,7 +50,7 @@ class PriorityTree:
         for level in range(1, len(self._sums)):
             slots = np.sort(slots // FAN_OUT)
             slots = slots[np.flatnonzero(np.diff(slots, prepend=-1))]
-            self._sums[level][slots] = _children(self._sums[level - 1], slots) @ _PREFIX_SUMS[:, -1]
+            self._sums[level][slots] = blas.dot(_children(self._sums[level - 1], slots), _PREFIX_SUMS[:, -1])
             self._minima[level][slots] = _children(self._minima[level - 1], slots).T.copy().min(axis=0)
 
     def find(self, fractions: NDArray[np.float64]) -> Ids:

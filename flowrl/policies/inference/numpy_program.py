@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import numpy as np
 
+from flowrl import blas
 from flowrl.policies import jax_compat
 from flowrl.policies.jax_compat import Atom, Equation, Trace, shape_of
 from flowrl.trees import Array, Tree
@@ -186,7 +187,7 @@ def _in_numpy(equation: Equation, which: int) -> _Operation:
         case _ if name in _REDUCTIONS:
             return lambda x: _REDUCTIONS[name].reduce(x, params["axes"], dtype)
         case "dot_general" if ranks == [2, 2] and params["dimension_numbers"] == (((1,), (0,)), ((), ())):
-            return np.dot
+            return blas.dot
         case "select_n" if operands[0].dtype == bool and len(ranks) == 3:
             return lambda chosen, no, yes: np.where(chosen, yes, no)
         case "integer_pow" if params["y"] == 2:

@@ -1,0 +1,40 @@
+"""Matrix products in NumPy that leave the other cores alone.
+
+After a product that BLAS has shared among threads, those threads spin for a while, and take cores from the next
+compiled update. flowrl's products are too small to gain from them. Users' own NumPy code keeps its threads.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+
+import numpy as np
+import threadpoolctl
+
+from flowrl.trees import Array
+
+_SHARED_FROM = 2**18
+"""OpenBLAS keeps a product of fewer multiplications on one thread."""
+
+_lock = threading.Lock()
+
+
+def dot(left: Array, right: Array) -> Array:
+    """`np.dot` on one thread, for a matrix and a matrix or a vector."""
+    if len(left) * right.size < _SHARED_FROM:
+        return np.asarray(np.dot(left, right))
+    with _lock:  # The number of threads is the whole process's.
+        shared = [(library, threads) for library in _libraries() if (threads := library.get_num_threads()) > 1]
+        try:
+            for library, _ in shared:
+                library.set_num_threads(1)
+            return np.asarray(np.dot(left, right))
+        finally:
+            for library, threads in shared:
+                library.set_num_threads(threads)
+
+
+@functools.cache
+def _libraries() -> list[threadpoolctl.LibController]:
+    return list(threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers)
