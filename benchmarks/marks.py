@@ -66,6 +66,7 @@ class Mark(NamedTuple):
 
 
 NO_VELOCITY = "flowrl/CartPoleNoVelocity-v1"
+BIT_FLIP, POINT_MAZE = "flowrl/BitFlip-v1", "gymnasium_robotics:PointMaze_UMaze-v3"
 
 MARKS = (
     *(Mark("CartPole-v1", plan, 450, 200_000) for plan in ("ppo", "dqn")),
@@ -83,6 +84,18 @@ MARKS = (
     ),
     Mark("flowrl/PendulumNoVelocity-v1", "sac", -300, 100_000, "sac-pendulum-memory"),
     *(Mark("LunarLander-v3", plan, 200, 2_000_000, f"{plan}-box2d") for plan in ("ppo", "appo", "apex")),
+    Mark(BIT_FLIP, "dqn", 0.9, 100_000, settings="--hindsight --eval-episodes 100", success_key="is_success"),
+    Mark(BIT_FLIP, "dqn", 0.1, 100_000, settings="--eval-episodes 100", success_key="is_success", must_fail=True),
+    Mark(
+        POINT_MAZE,
+        "sac",
+        0.9,
+        100_000,
+        settings="--hindsight --eval-episodes 50 --eval-every-updates 5000",
+        success_key="success",
+        seeds=(0,),
+        needs="gymnasium_robotics",
+    ),
     # CleanRL's published results for PPO.
     Mark("Hopper-v4", "ppo", 2383, 1_000_000, "ppo-mujoco", deviation=272),
     Mark("HalfCheetah-v4", "ppo", 1443, 1_000_000, "ppo-mujoco", deviation=46),
