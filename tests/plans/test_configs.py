@@ -17,7 +17,7 @@ from tests.plans.toys import CONFIGS, CONTINUOUS, DETERMINISTIC, PLANS, Q_LEARNI
 
 # The settings that others depend on are all turned on. Building a plan starts nothing.
 ALL_ON = {"executor": "ray", "num_workers": 2, "eval_every_updates": 10, "decay_updates": 100}
-ANY_TYPE = [64, 0.5, "Acrobot-v1", "auto", ("a",), (8,), {"a": 1}, {"a": "b"}]
+ANY_TYPE = [64, 0.5, "Acrobot-v1", "auto", ("a",), (8,), {"a": 1}, {"a": "b"}, ("gymnasium:Wrapper",)]
 
 
 def fingerprint(name, config):
@@ -43,7 +43,7 @@ def idle_fields(name, config_class):
             try:
                 changed = fingerprint(name, config_class(**{**settings, field.name: value}))
             except ConfigError as error:
-                if "no effect" in str(error):
+                if "no effect" in str(error) or (value is True and str(error).startswith(f"{field.name} needs")):
                     break
                 continue
             if changed == unchanged:

@@ -36,7 +36,7 @@ def check_storing(site: Site, replay: ReplayBuffer) -> None:
         from flowrl.ops.checks.hindsight import check_hindsight  # It loads Gymnasium and JAX.
 
         with naming(site):
-            check_hindsight(replay, rollouts and rollouts.actors, _nearest(site, NStepReturns))
+            check_hindsight(replay, None if rollouts is None else rollouts.actors, _nearest(site, NStepReturns))
     if rollouts is None:
         return  # Another source may yield sequences that were made elsewhere.
     rows = 1

@@ -109,7 +109,7 @@ class GoalEnv:
             raise
         except Exception as error:
             raise ConfigError(f"hindsight: {self._label} could not judge its own step: {describe(error)}") from error
-        if not np.isclose(computed, reward, rtol=1e-4, atol=1e-6).any():
+        if not np.isclose(computed, np.ravel(np.asarray(reward)), rtol=1e-4, atol=1e-6).any():
             notices.warn(
                 "hindsight",
                 f"a step paid {reward}, but compute_reward gives {computed[0]} for it, "
@@ -170,8 +170,9 @@ class _ForManyRows:
         return singly
 
     def _at_once(self, achieved: Tree, desired: Tree, infos: Sequence[StepInfo]) -> Array | None:
+        achieved, desired = map_leaves(np.copy, (achieved, desired))
         try:
-            values = self._function(*map_leaves(np.copy, (achieved, desired)), np.array(infos, object))
+            values = self._function(achieved, desired, np.array(infos, object))
             return np.asarray(values, np.float64).reshape(len(infos))
         except Exception:  # If the fault is not in taking many rows, a single call raises it again.
             return None
