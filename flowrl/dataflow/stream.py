@@ -160,7 +160,7 @@ def _extended(stream: Iterable[Item], step: object) -> Stages:
 def _stages_of(items: Iterable[Item]) -> Stages:
     if isinstance(items, _Description):
         return items.stages
-    if isinstance(items, BaseParallelSource):
+    if isinstance(items, BaseParallelSource | Source):
         return name_steps([items])
     if not isinstance(items, Iterable):
         raise WiringError(f"a stream's source must be iterable, not {type(items).__name__}")
