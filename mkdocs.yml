@@ -48,6 +48,7 @@ nav:
       - Watching: watching.md
       - sweeps.md
       - Checkpoints: checkpoints.md
+      - onnx.md
       - failures.md
       - Clusters: cluster.md
   - Figures:

@@ -17,7 +17,7 @@ COMMANDS = {
     "train": "Train a plan: flowrl train ppo --env CartPole-v1 --stop-return 450",
     "eval": "Play episodes with a run's policy: flowrl eval RUN_DIR",
     "plot": "Draw runs' learning curves, with seeds grouped: flowrl plot RUN_DIR...",
-    "export": "Write a run's policy to a file that needs neither Ray nor the env: flowrl export RUN_DIR OUT",
+    "export": "Write a run's policy to one file, as ONNX or for flowrl.load_policy: flowrl export RUN_DIR OUT",
     "check-env": "Say what is wrong with an env, and how to mend it: flowrl check-env my_envs:Maze",
     "graph": "Draw a plan without starting it: flowrl graph apex",
     "league": "Show the ratings and win table of a run's league: flowrl league RUN_DIR",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 from collections.abc import Callable
+from types import ModuleType
 from typing import TYPE_CHECKING, TypeAlias, TypeGuard, TypeVar
 
 import jax
@@ -120,3 +121,12 @@ def call_replacing(
     traced, shapes = jax.make_jaxpr(function, return_shape=True)()
     result: Result = jax.tree.unflatten(jax.tree.structure(shapes), core.jaxpr_as_fun(replaced(traced))())
     return result
+
+
+def mlir_bindings() -> tuple[ModuleType, ModuleType, object]:
+    """What reads an exported program: MLIR's Python bindings, their StableHLO dialect, and a new context."""
+    from jax.extend.mlir import ir
+    from jax.extend.mlir.dialects import stablehlo
+    from jax.interpreters.mlir import make_ir_context
+
+    return ir, stablehlo, make_ir_context()

@@ -59,6 +59,12 @@ class ExportedPolicy:
         self._rng = np.random.default_rng(seed)
         self._state: list[Array] | None = None
 
+    @property
+    @internal
+    def program(self) -> jax.export.Exported:
+        """The compiled program that `act` runs."""
+        return self._act.exported
+
     def act(self, obs: Tree, *, sample: bool = False, mask: Tree = None, reward: ArrayLike | None = None) -> Tree:
         """The action for one observation, or the actions for a batch of them, along the first axis of each leaf.
 

@@ -27,6 +27,9 @@ class StoredProgram:
     Args:
         file: What to run.
         network: If given, the program is compiled from this, and the stored one is not used.
+
+    Attributes:
+        exported: The program that it runs.
     """
 
     def __init__(self, file: PolicyFile, network: Network | None) -> None:
@@ -37,7 +40,8 @@ class StoredProgram:
             self._compile_anew(network, f"the policy {file.name!r} cannot run on that network")
             return
         try:
-            self._act = _load(file.program)
+            self.exported = _load(file.program)
+            self._act = _callable(self.exported)
         except Exception as error:  # JAX has no one error for a program that is too old or too new.
             self._fall_back(error)
 
@@ -85,12 +89,12 @@ class StoredProgram:
         except ConfigError as error:
             raise ConfigError(f"{problem}: {error}") from error
         program = compile_program(policy, file.weights, global_state=file.global_state)
-        self._act, self._trusted = _callable(program.exported), True
+        self.exported, self._act, self._trusted = program.exported, _callable(program.exported), True
 
 
-def _load(program: bytes) -> Callable[..., Tree]:
+def _load(program: bytes) -> jax.export.Exported:
     with jax.enable_x64(True):  # Or the dtypes of a program from JAX's 64-bit mode would be misread.
-        return _callable(jax.export.deserialize(bytearray(program)))
+        return jax.export.deserialize(bytearray(program))
 
 
 def _callable(exported: jax.export.Exported) -> Callable[..., Tree]:

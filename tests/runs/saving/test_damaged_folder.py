@@ -145,7 +145,7 @@ def test_a_name_that_is_too_long_is_refused():
         local_path("run_dir", "a" * 300)
 
 
-@pytest.mark.parametrize("name", ["a.onnx", "a.PT", "a.npz", "a.safetensors", "a.json", "a.tar.gz"])
+@pytest.mark.parametrize("name", ["a.ort", "a.PT", "a.npz", "a.safetensors", "a.json", "a.tar.gz"])
 def test_an_export_under_another_formats_suffix_is_refused(name, capsys):
     assert main(["export", "run", name]) == 2
     assert "flowrl cannot write the format" in capsys.readouterr().err
