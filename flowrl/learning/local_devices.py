@@ -115,6 +115,7 @@ class Partitioned(Devices):
             functools.partial(_on_one_device, Update(objective, target_rule, self, self.in_place)),
             static_argnums=4,
             donate_argnums=(0,) if self.in_place else (),
+            in_shardings=self.sharding(split=False),  # Only inside the call may columns be cut unevenly.
             out_shardings=self.sharding(split=False),
         )
         return train

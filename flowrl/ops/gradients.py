@@ -74,8 +74,9 @@ class ComputeGradients(Operator[Batch, Gradients]):
 class AverageGradients(Operator[Gradients, Gradients]):
     """Takes gradients, and yields the mean of every `count` of one policy, weighted by their valid rows.
 
-    That is the gradient of their batches joined. Its weights version is the oldest of theirs. Keeps each
-    policy's running sums, and yields the mean of an unfinished group at the end.
+    That is the gradient of their batches joined. A network's running statistics are averaged likewise. Its weights
+    version is the oldest of theirs. Keeps each policy's running sums, and yields the mean of an unfinished group at
+    the end.
 
     >>> parts = [Gradients("policy", {"main": {"w": w}}, {}, rows, 0) for w, rows in [(1.0, 3), (5.0, 1)]]
     >>> [(float(mean.values["main"]["w"]), mean.rows) for mean in AverageGradients(2)(parts)]
@@ -88,7 +89,8 @@ class AverageGradients(Operator[Gradients, Gradients]):
 
     def process(self, item: Gradients) -> Iterator[Gradients]:
         expect(item, Gradients, "put it after ComputeGradients")
-        trees = map_leaves(lambda mean: np.asarray(mean, np.float32) * item.rows, [item.values, item.metrics])
+        means = [item.values, item.metrics, *([item.statistics] if item.statistics else [])]
+        trees = map_leaves(lambda mean: np.asarray(mean, np.float32) * item.rows, means)
         group: State = {"trees": trees, "rows": item.rows, "count": 1}
         version = item.weights_version
         if (earlier := self._sums.get(item.policy)) is not None:
@@ -112,10 +114,10 @@ class AverageGradients(Operator[Gradients, Gradients]):
 
     def _take_mean(self, policy: str) -> Gradients:
         group = self._sums.pop(policy)
-        values, metrics = map_leaves(lambda total: np.asarray(total / max(1, group["rows"])), group["trees"])
+        values, metrics, *moved = map_leaves(lambda total: np.asarray(total / max(1, group["rows"])), group["trees"])
         for step, own in metrics.items():  # The norm of a mean is not the mean of the norms.
             own["gradient_norm"] = np.asarray(np.sqrt(sum(np.square(leaf).sum() for leaf in values[step].values())))
-        return Gradients(policy, values, metrics, group["rows"], group["version"])
+        return Gradients(policy, values, metrics, group["rows"], group["version"], *moved)
 
 
 class ApplyGradients(Trains[Gradients]):

@@ -135,7 +135,7 @@ def unroll(
         return _unroll(model, batch, rows, Mode(bool(training)), None)
     acted_on = 0 in range(batch.length + 1)[rows]
     counted = jnp.pad(batch.valid, ((0, 1) if acted_on else (1, 0), (0, 0)))[rows]
-    keys = batch.fields.get(NOISE_KEY) if training is None else None
+    keys = batch.fields.get(NOISE_KEY) if training is None and acted_on else None
     first, *further = scope.modes(
         model, training if acted_on else bool(training), lambda: _valid_rows(valid, counted, counted.shape)
     )

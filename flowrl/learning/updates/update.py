@@ -132,7 +132,8 @@ class Update:
         """Makes one update from each step's gradients, and takes the statistics that came with them."""
         updates = state.updates
         for name in self.objective.steps:
-            evaluated = Evaluated(gradients[name], metrics[name], {}, statistics.get(name, {}))
+            moved = {path: _as_type_of(state.params[path], new) for path, new in statistics.get(name, {}).items()}
+            evaluated = Evaluated(gradients[name], metrics[name], {}, moved)
             state, _ = self._step(state, name, evaluated, any_rows & self._is_due(state, name))
         state = self._count_update(state, any_rows)
         return state, self._report(updates, state, metrics, {})
@@ -252,3 +253,8 @@ def _scan(function: _Round, carry: TrainState, inputs: Tree, length: int) -> tup
         return jax.lax.scan(function, carry, inputs, length)
     carry, result = function(carry, jax.tree.map(operator.itemgetter(0), inputs))
     return carry, jax.tree.map(lambda leaf: jnp.expand_dims(leaf, 0), result)
+
+
+def _as_type_of(old: Tree, new: Tree) -> Tree:
+    """A count among the statistics becomes a float where gradients are averaged."""
+    return (new if jnp.issubdtype(old.dtype, jnp.inexact) else jnp.round(new)).astype(old.dtype)
