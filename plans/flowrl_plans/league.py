@@ -77,8 +77,7 @@ def _make_league(
     if len(spaces) < 2 or any(own != spaces[0] for own in spaces):
         raise flowrl.ConfigError(f"a league needs two or more agents with equal spaces; {config.env} has no such")
     network = config.make_network(flowrl.ActorCritic, network, "initial_std")
-    if exploration is not None:
-        exploration = config.make_exploration(Exploration(), exploration)
+    exploration = config.make_exploration(None, exploration)
     kind = config.make_kind(network, spaces[0], name="main", exploration=exploration)
     terms = ("gamma", "gae_lambda", "clip", "value_weight", "entropy_weight")
     loss = config.make_loss(flowrl.APPOLoss, loss, *terms)

@@ -21,6 +21,5 @@ class OnPolicyConfig(MemoryConfig):
 def make_actor_critic(
     config: OnPolicyConfig, network: Network | None, exploration: Exploration | None = None
 ) -> Policy | PolicyStore:
-    if exploration is not None:
-        exploration = config.make_exploration(Exploration(), exploration)
+    exploration = config.make_exploration(None, exploration)
     return config.make_policy(config.make_network(ActorCritic, network, "initial_std"), exploration=exploration)

@@ -15,9 +15,13 @@ class QLearningConfig(ReplayConfig, added=("quantiles", "noisy")):
     )
     noisy: bool = option(False, "Explore with learned noise on the weights. Epsilon still applies, unless it is 0.")
 
+    @property
+    def _q_network(self) -> functools.partial[QNetwork]:
+        """`make_network` is not asked for these two settings, since a subclass may have taken their names."""
+        return functools.partial(QNetwork, quantiles=self.built_in.quantiles, noisy=self.built_in.noisy)
+
 
 def make_q_network(config: QLearningConfig, own: Network | None) -> Network:
     if own is not None:
         config.built_in.refuse_idle("quantiles", "noisy", because="the plan was given a network of your own")
-    network = functools.partial(QNetwork, quantiles=config.built_in.quantiles, noisy=config.built_in.noisy)
-    return config.make_network(network, own, "dueling")
+    return config.make_network(config._q_network, own, "dueling")

@@ -17,6 +17,7 @@ from tests.plans.toys import CONFIGS, CONTINUOUS, DETERMINISTIC, PLANS, Q_LEARNI
 
 # The settings that others depend on are all turned on. Building a plan starts nothing.
 ALL_ON = {"executor": "ray", "num_workers": 2, "eval_every_updates": 10, "decay_updates": 100}
+ALL_ON["rescale_values"] = False  # It rules out quantiles.
 ANY_TYPE = [64, 0.5, "Acrobot-v1", "auto", ("a",), (8,), {"a": 1}, {"a": "b"}, ("gymnasium:Wrapper",)]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, TypeVar
 
 from flowrl.batch import DEFAULT_POLICY
 from flowrl.envs.factory import EnvFactory, Spaces
@@ -20,6 +20,7 @@ from flowrl.runs.config.base import option
 from flowrl.runs.config.parts.env import EnvSettings
 
 AnyPolicy: TypeAlias = Policy | PolicyStore
+BuiltIn = TypeVar("BuiltIn", bound=Exploration | None)
 
 
 class NetworkSettings(EnvSettings):
@@ -50,8 +51,12 @@ class NetworkSettings(EnvSettings):
         self.refuse_idle(*set(fields) - {"gamma"}, because="the plan was given a loss of your own")
         return own
 
-    def make_exploration(self, built_in: Exploration, own: Exploration | None = None, *fields: str) -> Exploration:
+    def make_exploration(
+        self, built_in: BuiltIn, own: Exploration | None = None, *fields: str
+    ) -> Exploration | BuiltIn:
         """The user's own exploration, or else the built-in one, which was made from the named fields.
+
+        A `built_in` of None stands for a policy's default, which samples from the network's distribution.
 
         Raises:
             ConfigError: The user's is no `Exploration`, or is off-policy where the built-in one is on-policy, or
@@ -61,7 +66,7 @@ class NetworkSettings(EnvSettings):
             return built_in
         if not isinstance(own, Exploration):
             raise ConfigError(f"exploration must be an Exploration, such as GaussianNoise(std=0.2), not {quoted(own)}")
-        if built_in.on_policy and not own.on_policy:
+        if (built_in is None or built_in.on_policy) and not own.on_policy:
             raise ConfigError(
                 f"this plan learns from the probabilities of its actions, which {type(own).__name__} does not record; "
                 "use it in a plan with replay, or subclass Exploration"
