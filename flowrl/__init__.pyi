@@ -26,6 +26,8 @@ from .dataflow.sources import ParallelSource as ParallelSource
 from .dataflow.stream import Concurrently as Concurrently
 from .dataflow.stream import ParallelStream as ParallelStream
 from .dataflow.stream import Stream as Stream
+from .datasets.dataset import Dataset as Dataset
+from .datasets.from_arrays import write_dataset as write_dataset
 from .envs.factory import EnvFactory as EnvFactory
 from .envs.factory import Spaces as Spaces
 from .envs.remote.actors import RemoteEnvs as RemoteEnvs
@@ -52,6 +54,11 @@ from .losses.context import Loss as Loss
 from .losses.context import LossContext as LossContext
 from .losses.context import Prepare as Prepare
 from .losses.dqn import DQNLoss as DQNLoss
+from .losses.offline.cloning import BCLoss as BCLoss
+from .losses.offline.cloning import MARWILLoss as MARWILLoss
+from .losses.offline.cql import CQLLoss as CQLLoss
+from .losses.offline.iql import IQLLoss as IQLLoss
+from .losses.offline.td3_bc import TD3BCActorLoss as TD3BCActorLoss
 from .losses.policy_gradient import IMPALALoss as IMPALALoss
 from .losses.policy_gradient import PolicyGradientLoss as PolicyGradientLoss
 from .losses.ppo import GAE as GAE
@@ -66,6 +73,7 @@ from .losses.td3 import TD3CriticLoss as TD3CriticLoss
 from .ops.batches import MixInReplay as MixInReplay
 from .ops.batches import SelectPolicies as SelectPolicies
 from .ops.batches import StandardizeFields as StandardizeFields
+from .ops.dataset import ReadDataset as ReadDataset
 from .ops.evaluation import Evaluate as Evaluate
 from .ops.fragments import ConcatBatches as ConcatBatches
 from .ops.gradients import ApplyGradients as ApplyGradients
@@ -105,6 +113,7 @@ from .policies.networks.action_head import ActionHead as ActionHead
 from .policies.networks.built_in import ActorCritic as ActorCritic
 from .policies.networks.built_in import QActorCritic as QActorCritic
 from .policies.networks.built_in import QNetwork as QNetwork
+from .policies.networks.iql import IQLNetwork as IQLNetwork
 from .policies.networks.layers import MLP as MLP
 from .policies.networks.stateful_layers import BatchRenorm as BatchRenorm
 from .policies.networks.stateful_layers import NoisyLinear as NoisyLinear
@@ -122,6 +131,7 @@ from .rollout.workers import RolloutWorkers as RolloutWorkers
 from .runs.config.agents import FixedSeats as FixedSeats
 from .runs.config.base import Config as Config
 from .runs.config.base import option as option
+from .runs.config.offline_config import OfflineConfig as OfflineConfig
 from .runs.config.plan_config import MemoryConfig as MemoryConfig
 from .runs.config.plan_config import PlanConfig as PlanConfig
 from .runs.config.presets import load_preset as load_preset

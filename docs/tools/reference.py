@@ -31,6 +31,7 @@ TOPICS = {
     "Policies and networks": ("flowrl.policies",),
     "Losses": ("flowrl.losses",),
     "Learners and replay": ("flowrl.learning", "flowrl.replay"),
+    "Datasets": ("flowrl.datasets", "flowrl.ops.dataset"),
     "Many agents": (
         "flowrl.league",
         "flowrl.learning.store",

@@ -49,7 +49,7 @@ _STYLE = {
 class _Arguments(argparse.Namespace):
     run_dirs: list[pathlib.Path]
     metric: list[str] | None
-    x: str
+    x: str | None
     out: pathlib.Path
 
 
@@ -65,9 +65,11 @@ def run(arguments: Sequence[str]) -> None:
         metavar="NAME",
         action="append",
         help="A key of the reports. Repeat it for more panels. Default: eval_return_mean if every run has it, or "
-        "else episode_return_mean.",
+        "else episode_return_mean, or for runs on a dataset, the loss.",
     )
-    parser.add_argument("--x", metavar="NAME", default="env_steps", help="Such as elapsed_s. Default: env_steps.")
+    parser.add_argument(
+        "--x", metavar="NAME", help="Such as elapsed_s, or updates, which runs on a dataset get. Default: env_steps."
+    )
     parser.add_argument(
         "--out", metavar="FILE", type=path_argument, default="plot.png", help="PNG, SVG or PDF. Default: plot.png."
     )
@@ -78,17 +80,24 @@ def run(arguments: Sequence[str]) -> None:
     if out.suffix.lower() not in FORMATS:
         raise ConfigError(f"--out must end in {', '.join(FORMATS[:-1])} or {FORMATS[-1]}, unlike {out}")
     runs = _read({path.resolve(): path for path in given.run_dirs[::-1]}.values())[::-1]
-    evaluated = all(len(one.curve("elapsed_s", "eval_return_mean")[0]) for one in runs)
-    metrics = list(dict.fromkeys(given.metric or ["eval_return_mean" if evaluated else "episode_return_mean"]))
-    _check_names(runs, given.x, metrics)
+    offline = all("updates_per_s" in one.reports[-1] and not one.reports[-1]["env_steps"] for one in runs)
+    x = given.x or ("updates" if offline else "env_steps")
+    metrics = list(dict.fromkeys(given.metric or [_default_metric(runs, offline)]))
+    _check_names(runs, x, metrics)
     groups = group_runs(runs)
     labels = [
         printable(label) + f" ({len(group)} runs)" * (len(group) > 1)
         for label, group in zip(label_groups(groups), groups, strict=True)
     ]
-    picture = _render(groups, labels, given.x, metrics, out.suffix[1:].lower())
+    picture = _render(groups, labels, x, metrics, out.suffix[1:].lower())
     write_output(out, picture)
     print("\n  ".join([f"Drew {printable(out)}", *labels]))
+
+
+def _default_metric(runs: Sequence[PastRun], offline: bool) -> str:
+    """The first that every run has a value of."""
+    names = ("eval_return_mean", *(("critic_loss", "loss") if offline else ("episode_return_mean",)))
+    return next((name for name in names if all(len(one.curve("elapsed_s", name)[0]) for one in runs)), names[-1])
 
 
 def _read(paths: Iterable[pathlib.Path]) -> list[PastRun]:
@@ -152,7 +161,7 @@ def _draw(groups: Sequence[Sequence[PastRun]], labels: Sequence[str], x: str, me
     panels[-1].set_xlabel(_title(x))
     if panels[-1].get_xlim()[1] >= 10_000:
         panels[-1].xaxis.set_major_formatter(EngFormatter(sep=""))
-    if len(envs := {str(group[0].settings.get("env", "")) for group in groups}) == 1:
+    if len(envs := {str(group[0].settings.get("env") or "") for group in groups}) == 1:
         panels[0].set_title(printable(envs.pop()), loc="left", fontweight="bold")
     if any(len(group) > 1 for group in groups):
         panels[0].set_title("line: mean    band: lowest to highest", loc="right", color="0.45", fontsize="small")

@@ -46,7 +46,7 @@ def run(arguments: Sequence[str]) -> None:
     overrides = Overrides(**take(settings, Overrides))
     options = RunOptions(**take(settings, RunOptions))
     if options.run_dir is None and not options.resume:
-        options = dataclasses.replace(options, run_dir=_new_folder(plan.name, getattr(config, "env", "")))
+        options = dataclasses.replace(options, run_dir=_new_folder(plan.name, _task(config)))
     given = {name: value for name, value in settings_in(overrides).items() if value is not None}
     everything = {"plan": plan.name, **given, **settings_in(config), **settings_in(options)}
     stored = storable({name: value for name, value in everything.items() if name not in NOT_STORED})
@@ -56,6 +56,10 @@ def run(arguments: Sequence[str]) -> None:
     outcome = train_recorded(recorded)
     reason = "The plan ended" if outcome.stopped_by == "end" else f"Reached {as_flag(outcome.stopped_by)}"
     say(f"{reason} after {outcome.report['elapsed_s']:.1f} s. The run is in {printable(outcome.run_dir)}")
+
+
+def _task(config: object) -> object:
+    return getattr(config, "env", "") or pathlib.PurePath(str(getattr(config, "dataset", None) or "")).name
 
 
 def _new_folder(plan: str, env: object) -> str:

@@ -11,6 +11,7 @@ from types import FrameType
 
 from flowrl.dataflow.actors.group import ActorGroup
 from flowrl.dataflow.inspect.profile import Profile, profile_of
+from flowrl.errors import ConfigError
 from flowrl.runs.recorded import RecordedRun
 from flowrl.runs.reporting.progress import announce_start, say, show_progress
 from flowrl.runs.reporting.reports import Report
@@ -56,6 +57,7 @@ class Training:
         self._untold: Report | None = None
 
     def open(self) -> None:
+        _check_reachable(self._recorded)
         if self._recorded.options.progress:
             announce_start()
         self._recorded.open()
@@ -195,6 +197,20 @@ def _try_to_save(recorded: RecordedRun) -> None:
         recorded.save()
     except SaveError as error:
         logger.warning("%s; training goes on, and will try again", error)
+
+
+def _check_reachable(recorded: RecordedRun) -> None:
+    """A dataset never runs out, so a run on one would go on for ever with a condition that it cannot reach."""
+    options, monitor = recorded.options, recorded.monitor
+    if monitor.offline and options.stop_env_steps:
+        raise ConfigError(
+            "stop_env_steps would never be reached, because the plan learns from a dataset; set stop_updates"
+        )
+    if monitor.offline and options.stop_return is not None and not monitor.evaluates:
+        raise ConfigError(
+            "stop_return would never be reached, because the plan learns from a dataset and does not evaluate; "
+            "give it an env to evaluate on, or set stop_updates"
+        )
 
 
 def _stop_reason(recorded: RecordedRun) -> str | None:

@@ -5,16 +5,21 @@ from flowrl_plans.a3c import A3CConfig, a3c
 from flowrl_plans.apex import ApexConfig, apex
 from flowrl_plans.apex_ddpg import ApexDDPGConfig, apex_ddpg
 from flowrl_plans.appo import APPOConfig, appo
+from flowrl_plans.bc import BCConfig, bc
+from flowrl_plans.cql import CQLConfig, cql
 from flowrl_plans.ddpg import DDPGConfig, ddpg
 from flowrl_plans.dqn import DQNConfig, dqn
 from flowrl_plans.impala import IMPALAConfig, impala
+from flowrl_plans.iql import IQLConfig, iql
 from flowrl_plans.league import LeagueConfig, league
+from flowrl_plans.marwil import MARWILConfig, marwil
 from flowrl_plans.pg import PGConfig, pg
 from flowrl_plans.ppo import PPOConfig, ppo
 from flowrl_plans.ppo_dqn import PPODQNConfig, ppo_dqn
 from flowrl_plans.r2d2 import R2D2Config, r2d2
 from flowrl_plans.sac import SACConfig, sac
 from flowrl_plans.td3 import TD3Config, td3
+from flowrl_plans.td3_bc import TD3BCConfig, td3_bc
 
 __all__ = [
     "A2CConfig",
@@ -22,29 +27,39 @@ __all__ = [
     "APPOConfig",
     "ApexConfig",
     "ApexDDPGConfig",
+    "BCConfig",
+    "CQLConfig",
     "DDPGConfig",
     "DQNConfig",
     "IMPALAConfig",
+    "IQLConfig",
     "LeagueConfig",
+    "MARWILConfig",
     "PGConfig",
     "PPOConfig",
     "PPODQNConfig",
     "R2D2Config",
     "SACConfig",
+    "TD3BCConfig",
     "TD3Config",
     "a2c",
     "a3c",
     "apex",
     "apex_ddpg",
     "appo",
+    "bc",
+    "cql",
     "ddpg",
     "dqn",
     "impala",
+    "iql",
     "league",
+    "marwil",
     "pg",
     "ppo",
     "ppo_dqn",
     "r2d2",
     "sac",
     "td3",
+    "td3_bc",
 ]

@@ -22,6 +22,7 @@ from flowrl.cli.main import COMMANDS, EXIT_STATUSES
 from flowrl.runs.config.base import REQUIRED, default_of, field_types
 from flowrl.runs.config.file import read_config_file
 from flowrl.runs.config.values import choices_of
+from tests.datasets.logs import needed_by
 from tests.runs.make_saved import config_class
 
 ROOT = pathlib.Path(__file__).parents[2]
@@ -143,7 +144,7 @@ def _command(command):
 def _plans():
     """Users edit plans by these names, and checkpoints are restored by them."""
     for name in filter(str.islower, flowrl_plans.__all__):
-        plan = getattr(flowrl_plans, name)(config_class(name)(eval_every_updates=1, **_ENVS.get(name, {})))
+        plan = getattr(flowrl_plans, name)(config_class(name)(eval_every_updates=1, **_ENVS.get(name, needed_by(name))))
         yield from (f"stage {name}: {stage}" for stage in plan.stage_names)
         yield from (f"resource {name}: {resource}" for resource in sorted(plan.resources))
 

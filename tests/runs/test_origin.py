@@ -15,6 +15,7 @@ from flowrl.runs.curves import PastRun, group_runs
 from flowrl.runs.origin import UNSTORABLE, find_settings
 from flowrl.runs.reporting.metrics import read_reports
 from flowrl_plans import PPOConfig, ppo
+from tests.datasets.logs import needed_by
 from tests.runs import toys
 from tests.runs.make_saved import config_class
 
@@ -43,7 +44,7 @@ def changed_in_place(change):
 
 @pytest.mark.parametrize("name", list(filter(str.islower, flowrl_plans.__all__)))
 def test_each_built_in_plan_is_recorded_under_its_own_name(name):
-    config = config_class(name)(**({"env": "flowrl/TwoCartPoles-v1"} if name == "league" else {}))
+    config = config_class(name)(**({"env": "flowrl/TwoCartPoles-v1"} if name == "league" else needed_by(name)))
     assert settings(getattr(flowrl_plans, name)(config))["plan"] == name.replace("_", "-")
 
 

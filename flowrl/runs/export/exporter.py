@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from flowrl.dataflow.resource import Resource
+from flowrl.datasets.logged import LoggedData
 from flowrl.learning.trainer import Trainer
 from flowrl.rollout.group import WorkerGroup
 
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class PolicyExporter:
-    """Exports each policy that a run's workers act with. Each kind of policy is compiled only once."""
+    """Exports each policy that acts in a run or learns from a dataset. Each kind of policy is compiled only once."""
 
     def __init__(self, resources: Mapping[str, Resource]) -> None:
         self._resources = list(resources.values())
@@ -24,11 +25,14 @@ class PolicyExporter:
     def export(self) -> tuple[dict[str, Json], dict[str, bytes]]:
         """Each policy's file name and env, by the policy's name, and the files."""
         groups = [one for one in self._resources if isinstance(one, WorkerGroup) and one.has_envs]
+        readers = [one for one in self._resources if isinstance(one, LoggedData)]
         policies, files = {}, {}
         for trainer in (one for one in self._resources if isinstance(one, Trainer)):
-            if (workers := next((one for one in groups if one.policy is trainer.policy), None)) is not None:
+            workers = next((one for one in groups if one.policy is trainer.policy), None)
+            logged = next((one for one in readers if one.policy is trainer.policy), None)
+            if workers is not None or logged is not None:
                 from flowrl.runs.export.packing import pack_policies
 
-                for name, entry, content in pack_policies(trainer, workers, self._programs):
+                for name, entry, content in pack_policies(trainer, workers, logged, self._programs):
                     policies[name], files[entry["file"]] = entry, content
         return policies, files

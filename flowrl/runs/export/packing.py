@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import jax
 
 from flowrl.dataflow.failure import describe as describe_error
+from flowrl.datasets.logged import LoggedData
+from flowrl.envs.spaces import Space
 from flowrl.learning.store.policy_store import PolicyStore
 from flowrl.learning.trainer import Trainer
 from flowrl.policies.policy import Policy
@@ -24,6 +26,8 @@ from flowrl.runs.saving.state import UnstorableError, encode
 
 logger = logging.getLogger("flowrl")
 
+_NO_ENV: Json = {"env": None, **encode({"env_kwargs": {}, "env_params": {}}, []), "no_env": True}
+
 
 class Compiled(NamedTuple):
     """What is the same in the files of all policies of one kind."""
@@ -33,29 +37,51 @@ class Compiled(NamedTuple):
     recipe: Json
 
 
+class _Seen(NamedTuple):
+    """What a policy was given in its run, which the file must ask for or add."""
+
+    observation_space: Space
+    observe_previous: bool
+    masked: bool
+    global_state: bool = False
+    env_steps: int = 0
+
+
 def pack_policies(
-    trainer: Trainer, workers: WorkerGroup, programs: dict[str, Compiled | None]
+    trainer: Trainer, workers: WorkerGroup | None, logged: LoggedData | None, programs: dict[str, Compiled | None]
 ) -> Iterator[tuple[str, Json, bytes]]:
-    """Each policy's name, its entry in a manifest, and its file. `programs` keeps what was compiled, by kind."""
-    assert isinstance(workers, RolloutWorkers)
-    store, env, fixed = workers.policy, _describe_env(workers), None
-    if isinstance(store, PolicyStore):
+    """Each policy's name, its entry in a manifest, and its file. `programs` keeps what was compiled, by kind.
+
+    It needs the workers that act with the policies, the dataset that they learn from, or both.
+    """
+    assert workers is None or isinstance(workers, RolloutWorkers)
+    env, fixed = _NO_ENV if workers is None else _describe_env(workers), None
+    if workers is not None and isinstance(store := workers.policy, PolicyStore):
         fixed = fixed_seats(workers.match or store.match, workers.env.agent_spaces or (), store.roster)
     for name, kind in trainer.named_policies().items():
         assert isinstance(kind, Policy)
-        weights = trainer.weights_for(name)
+        weights, seen = trainer.weights_for(name), _seen_by(kind, workers, logged)
         if kind.name not in programs:
-            programs[kind.name] = _compile(kind, weights, workers)
+            programs[kind.name] = _compile(kind, weights, seen)
         if (compiled := programs[kind.name]) is not None:
             entry = {"file": f"policies/{urllib.parse.quote(name, safe='')}{SUFFIX}", **env}
             if fixed is not None:  # For `flowrl eval`.
                 entry["agents"] = [str(agent) for agent, own in fixed.items() if own == name]
-            yield name, entry, _pack(name, kind, weights, compiled, workers)
+            yield name, entry, _pack(name, kind, weights, compiled, seen)
 
 
-def _compile(kind: Policy, weights: Weights, workers: RolloutWorkers) -> Compiled | None:
+def _seen_by(kind: Policy, workers: RolloutWorkers | None, logged: LoggedData | None) -> _Seen:
+    if workers is None:
+        assert logged is not None
+        return _Seen(logged.own_spaces.observation_space, logged.observe_previous, logged.masked)
+    env, masked = workers.env, _was_masked(kind, workers) or (logged is not None and logged.masked)
+    own = env.own_spaces_behind(kind.spaces).observation_space
+    return _Seen(own, env.observe_previous, masked, env.global_state, workers.env_steps)
+
+
+def _compile(kind: Policy, weights: Weights, seen: _Seen) -> Compiled | None:
     try:
-        exported, takes_mask = compile_program(kind, weights.arrays(), global_state=workers.env.global_state)
+        exported, takes_mask = compile_program(kind, weights.arrays(), global_state=seen.global_state)
         return Compiled(bytes(exported.serialize()), takes_mask, describe(kind))
     except Exception as error:  # A checkpoint without it still resumes, which matters more.
         reason = describe_error(error)
@@ -63,22 +89,22 @@ def _compile(kind: Policy, weights: Weights, workers: RolloutWorkers) -> Compile
         return None
 
 
-def _pack(name: str, policy: Policy, weights: Weights, compiled: Compiled, workers: RolloutWorkers) -> bytes:
-    env, spaces = workers.env, policy.spaces
+def _pack(name: str, policy: Policy, weights: Weights, compiled: Compiled, seen: _Seen) -> bytes:
+    spaces = policy.spaces
     file = PolicyFile(
         name=name,
         updates=weights.version,
-        observation_space=env.own_spaces_behind(spaces).observation_space,
+        observation_space=seen.observation_space,
         action_space=spaces.action_space,
         network_observation_space=spaces.observation_space,
-        observe_previous=env.observe_previous,
-        global_state=env.global_state,
+        observe_previous=seen.observe_previous,
+        global_state=seen.global_state,
         takes_mask=compiled.takes_mask,
-        needs_mask=compiled.takes_mask and _was_masked(policy, workers),
+        needs_mask=compiled.takes_mask and seen.masked,
         recipe=compiled.recipe,
         params=weights.params,
         scales=weights.scales,
-        level=policy.exploration.levels(env_steps=workers.env_steps, worker=0, num_workers=1, num_envs=1),
+        level=policy.exploration.levels(env_steps=seen.env_steps, worker=0, num_workers=1, num_envs=1),
         initial_state=[leaf[0] for leaf in jax.tree.leaves(policy.model.initial_state(weights.params, 1))],
         program=compiled.program,
     )

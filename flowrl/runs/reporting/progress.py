@@ -31,6 +31,14 @@ _HEADLINE = {
     "episode_return_mean": "return",
     "eval_return_mean": "eval return",
 }
+_OFFLINE_HEADLINE = {
+    "updates": "updates",
+    "updates_per_s": "updates/s",
+    "loss": "loss",
+    "critic_loss": "critic loss",
+    "eval_return_mean": "eval return",
+}
+_OF_TRAINING_ENVS = ("env_steps", "episode")
 _NUMBER_WIDTH = 11
 _LEFT_OUT = ("elapsed_s", "episode_return", "eval_return")
 
@@ -92,8 +100,17 @@ def _despite_lost_output() -> Iterator[None]:
 
 def headline(report: Report) -> str:
     """A report's main figures on one line."""
-    figures = (f"{label} {_number(report[name])}" for name, label in _HEADLINE.items() if name in report)
+    figures = (f"{label} {_number(report[name])}" for name, label in _headline_of(report).items())
     return "  ".join([_clock(report["elapsed_s"]), *figures])
+
+
+def _is_offline(report: Report) -> bool:
+    return "updates_per_s" in report and not report["env_steps"]
+
+
+def _headline_of(report: Report) -> dict[str, str]:
+    labels = _OFFLINE_HEADLINE if _is_offline(report) else _HEADLINE
+    return {name: label for name, label in labels.items() if name in report}
 
 
 class _PlainLines:
@@ -115,12 +132,15 @@ class _PlainLines:
 
 def _panel(report: Report, returns: Sequence[float], bars: str, console: Console) -> Panel:
     width = min(console.width, MOST_WIDTH) - 4  # Inside the border and its padding.
-    shown = [name for name in _HEADLINE if name in report]
-    tiles = [Text.assemble((_HEADLINE[name], "dim"), "\n", (_number(report[name]), "bold")) for name in shown]
+    shown, offline = _headline_of(report), _is_offline(report)
+    tiles = [Text.assemble((shown[name], "dim"), "\n", (_number(report[name]), "bold")) for name in shown]
     top = Columns(tiles, padding=(0, 3))
     awaited = "evaluation" if "eval_return_mean" in report else "episode"
     curve = _curve(returns, bars, width) if returns else Text(f"no {awaited} has ended yet", style="dim")
-    others = {name: value for name, value in report.items() if name not in shown and not name.startswith(_LEFT_OUT)}
+    if offline and "eval_return_mean" not in report:
+        curve = Text("the run does not evaluate on an env, so it has no returns", style="dim")
+    left_out = (*_LEFT_OUT, *_OF_TRAINING_ENVS) if offline else _LEFT_OUT
+    others = {name: value for name, value in report.items() if name not in shown and not name.startswith(left_out)}
     # A panel that is taller than the screen cannot be redrawn in place.
     spare_rows = console.height - len(console.render_lines(top, console.options.update_width(width))) - 7
     rest = _figures(others, width, max(1, min(MOST_ROWS, spare_rows)), unicode=bars is _BARS)

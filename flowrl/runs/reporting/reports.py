@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 from flowrl.dataflow.actors.group import ActorGroup
 from flowrl.dataflow.plan.step import walk
 from flowrl.dataflow.runner.run import Run
+from flowrl.datasets.logged import LoggedData
 from flowrl.ops.evaluation import Evaluate
 from flowrl.ops.results import EPISODES, Evaluation, evaluations_of
 from flowrl.rollout.episodes import Episode
@@ -41,11 +42,14 @@ class Monitor:
         evaluating = {id(stage.workers) for stage in self._stages.values()}
         training = [one for one in run.resources.values() if id(one) not in evaluating]
         self._info_keys = sorted({key for one in training if isinstance(one, WorkerGroup) for key in one.info_keys})
+        has_data = any(isinstance(one, LoggedData) for one in training)
+        self.offline = has_data and not any(isinstance(one, WorkerGroup) for one in training)
         self._summarizer = Summarizer()
         self._window: deque[Episode] = deque(maxlen=WINDOW_EPISODES)
         self._evaluations: dict[str, Evaluation] = {}
         self._score: float | None = None
         self._previous = (0.0, 0)
+        self._updates_before = 0
         self._shadowed: set[str] = set()
         self._earlier = {"elapsed_s": 0.0, "restarts": 0}
         if len(self._stages) > 1:
@@ -59,6 +63,10 @@ class Monitor:
     @property
     def elapsed_s(self) -> float:
         return self._earlier["elapsed_s"] + self._run.elapsed_s
+
+    @property
+    def evaluates(self) -> bool:
+        return bool(self._stages)
 
     def count(self, name: str) -> int:
         return self._run.telemetry.counters.get(name, 0)
@@ -86,6 +94,9 @@ class Monitor:
         report |= self._summarizer.summarize("episode", self._window, self._info_keys)
         report |= self._evaluation_figures()
         report["env_steps_per_s"] = round((env_steps - steps_before) / max(elapsed_s - before_s, 1e-9), 1)
+        if self.offline:
+            updates, self._updates_before = report["updates"] - self._updates_before, report["updates"]
+            report["updates_per_s"] = round(updates / max(elapsed_s - before_s, 1e-9), 1)
         report["restarts"] = self._restarts()
         metrics = self._run.telemetry.take_metrics()
         for name in sorted((metrics.keys() & report.keys()) - self._shadowed):
@@ -106,6 +117,7 @@ class Monitor:
             "info_flags": sorted(self._summarizer.flags),
             "elapsed_s": self.elapsed_s,
             "env_steps": self.count("env_steps"),
+            "updates": self.count("updates"),
             "restarts": self._restarts(),
         }
 
@@ -119,6 +131,7 @@ class Monitor:
         self._evaluations = {name: saved[name] for name in self._stages if saved.get(name) is not None}
         self._earlier = {"elapsed_s": state["elapsed_s"], "restarts": state["restarts"]}
         self._previous = state["elapsed_s"], state["env_steps"]
+        self._updates_before = state.get("updates", 0)
         self._rescore()
 
     def _evaluation_figures(self) -> Figures:

@@ -1,0 +1,97 @@
+"""A Minari dataset on disk."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+from flowrl.datasets.episodes import StoredEpisode, checked
+from flowrl.datasets.places import METADATA, DatasetName, find_data, require_minari
+from flowrl.envs.factory import Spaces
+from flowrl.envs.masks import MASK_KEY
+from flowrl.envs.spaces import SUPPORTED, is_supported
+from flowrl.errors import ConfigError, printable, quoted
+from flowrl.visibility import internal
+
+_FIELDS = ("observations", "actions", "rewards", "terminations", "truncations")
+
+
+class Dataset:
+    """Logged episodes in Minari's format. Making one reads only the metadata.
+
+    It downloads nothing, and never imports or makes the env that the dataset names.
+
+    Args:
+        name: A Minari id, such as `"cartpole/expert-v0"`, or the path of a dataset's folder.
+
+    Attributes:
+        name: As it was given.
+        spaces: Those of its observations and actions, which `Policy` takes in place of an env.
+        episodes: How many it holds.
+        steps: The transitions in all its episodes.
+
+    Raises:
+        ConfigError: It is missing, damaged or empty.
+    """
+
+    def __init__(self, name: DatasetName) -> None:
+        require_minari()
+        from minari.dataset.minari_storage import MinariStorage
+
+        path = find_data(name)
+        self.name: str = os.fspath(name)
+        with self._reading(METADATA):
+            metadata = dict(MinariStorage.read_raw_metadata(path))
+        for key in ("observation_space", "action_space"):
+            if not isinstance(metadata.get(key), str):  # Minari would then make the env that the metadata names.
+                raise ConfigError(
+                    f"{self!r}: {METADATA} has no {key}, and flowrl does not run a dataset's env to find it out; "
+                    "add it there, as minari.serialization.serialize_space(space) gives it"
+                )
+        for key in ("total_episodes", "total_steps"):
+            if type(count := metadata.get(key)) is not int or count < 0:
+                raise ConfigError(f"{self!r}: {METADATA} has {quoted(count)} for {key}, which is not a count")
+        self.episodes: int = metadata["total_episodes"]
+        self.steps: int = metadata["total_steps"]
+        if not self.episodes or not self.steps:
+            raise ConfigError(f"{self!r} is empty: it has {self.episodes} episodes and {self.steps} steps")
+        with self._reading(f"the storage that {METADATA} describes"):
+            self._storage = MinariStorage.read(path)
+        self.spaces: Spaces = Spaces(self._storage.observation_space, self._storage.action_space)
+        for field, space in zip(_FIELDS, self.spaces, strict=False):
+            if not is_supported(space):
+                raise ConfigError(f"{self!r}: {field} must be {SUPPORTED}, but they are {space}")
+
+    @internal
+    def read(self, spaces: Spaces) -> Iterator[StoredEpisode]:
+        """Each episode in turn, checked against these spaces. Only one is in memory at a time."""
+        stored, steps = iter(self._storage.get_episodes(range(self.episodes))), 0
+        for number in range(self.episodes):
+            with self._reading(f"episode {number}"):
+                found = next(stored)
+            episode = StoredEpisode._make([*(found[field] for field in _FIELDS), (found["infos"] or {}).get(MASK_KEY)])
+            episode = checked(episode, spaces, f"{self!r}, episode {number}")
+            if (steps := steps + len(episode.rewards)) > self.steps:
+                raise ConfigError(
+                    f"{self!r}, episode {number}: rewards goes past the {self.steps} steps that {METADATA} counts"
+                )
+            yield episode
+        if steps < self.steps:
+            raise ConfigError(
+                f"{self!r} is cut short: up to its last episode, {self.episodes - 1}, rewards has {steps} steps, "
+                f"but {METADATA} counts {self.steps}"
+            )
+
+    @contextlib.contextmanager
+    def _reading(self, part: str) -> Iterator[None]:
+        try:
+            yield
+        except ImportError as error:
+            raise ConfigError(f"{self!r}: its format needs another package: {error}") from None
+        except Exception as error:  # Minari, HDF5 and Arrow raise errors of every kind for a damaged file.
+            reason = printable(f"{type(error).__name__}: {error}".removesuffix(": "))
+            raise ConfigError(f"{self!r} is damaged or cut short: cannot read {part} ({reason})") from None
+
+    def __repr__(self) -> str:
+        return f"dataset {self.name}"

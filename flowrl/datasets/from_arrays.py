@@ -1,0 +1,129 @@
+"""Makes a dataset of logs that are NumPy arrays, with one row for each step."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Mapping
+
+import gymnasium as gym
+import numpy as np
+from numpy.typing import ArrayLike
+
+from flowrl.datasets.dataset import Dataset
+from flowrl.datasets.episodes import StoredEpisode
+from flowrl.datasets.places import DatasetName
+from flowrl.datasets.writer import DatasetWriter
+from flowrl.envs.factory import Spaces
+from flowrl.envs.spaces import Space, map_space, misfits
+from flowrl.errors import ConfigError
+from flowrl.trees import Array, Tree, map_leaves, named_leaves
+
+
+def write_dataset(
+    name: DatasetName,
+    *,
+    obs: Tree,
+    action: Tree,
+    reward: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike | None = None,
+    next_obs: Tree = None,
+    action_mask: ArrayLike | None = None,
+    action_space: Space,
+    observation_space: Space | None = None,
+) -> Dataset:
+    """Writes N logged steps as a new Minari dataset, and returns it. Episodes follow one another in the rows.
+
+    An episode ends at a row with either flag, and at the last row. With `next_obs` it also ends wherever that is
+    not the next row's `obs`. Without `next_obs`, the last row of an episode that did not terminate has no
+    successor, so it gives only that episode's final observation.
+
+    Args:
+        name: A Minari id, such as `"plant/logs-v0"`, or the path of a new folder.
+        obs: [N, ...], what each action was chosen from. For a Dict or a Tuple, a dict or a tuple of arrays.
+        action: [N, ...], in the env's own units.
+        reward: [N].
+        terminated: [N], whether the step reached a state after which nothing is paid.
+        truncated: [N], whether a time limit ended the episode after the step.
+        next_obs: Like `obs`: what each step led to.
+        action_mask: [N, options], the actions that were allowed at each `obs`.
+        action_space: A Gymnasium space. A policy keeps to its bounds.
+        observation_space: By default, unbounded Boxes of the arrays' shapes. Give it for discrete observations.
+
+    Raises:
+        ConfigError: The name is taken, or an array does not fit or holds a NaN. Nothing is then written.
+    """
+    spaces = Spaces(_space_of(obs) if observation_space is None else observation_space, action_space)
+    for argument, space in spaces._asdict().items():
+        if not isinstance(space, gym.Space):
+            raise ConfigError(f"write_dataset: {argument} must be a Gymnasium space, not {type(space).__name__}")
+    rows = np.size(reward)
+    if not rows:
+        raise ConfigError("write_dataset: reward is empty, so there is no step to write")
+    rewards, terminations = _column("reward", reward, rows), _column("terminated", terminated, rows) != 0
+    truncations = np.zeros(rows, bool) if truncated is None else _column("truncated", truncated, rows) != 0
+    obs, action = _rows("obs", spaces[0], obs, rows), _rows("action", spaces[1], action, rows)
+    masks = None if action_mask is None else np.asarray(action_mask)
+    if masks is not None and (masks.ndim != 2 or len(masks) != rows):
+        raise ConfigError(f"write_dataset: action_mask has the shape {masks.shape}, but needs ({rows}, options)")
+    ends = terminations | truncations
+    ends[-1] = True
+    if next_obs is not None:
+        next_obs = _rows("next_obs", spaces[0], next_obs, rows)
+        for (_, now), (_, after) in zip(named_leaves(obs), named_leaves(next_obs), strict=True):
+            ends[:-1] |= (now[1:] != after[:-1]).any(axis=tuple(range(1, now.ndim)))
+
+    def episode(start: int, stop: int) -> StoredEpisode:
+        last, dropped = stop - 1, next_obs is None and not terminations[stop - 1]
+        own = slice(start, stop - dropped)
+        final = obs if next_obs is None else next_obs  # No value is taken of a terminal observation, so any will do.
+        observations = map_leaves(lambda now, after: np.concatenate([now[own], after[last:stop]]), obs, final)
+        cut = truncations[own].copy()
+        cut[-1:] = truncations[last]
+        allowed = None
+        if masks is not None:
+            allowed = np.concatenate([masks[own], masks[last:stop] if dropped else np.ones_like(masks[:1])])
+        actions = map_leaves(operator.itemgetter(own), action)
+        return StoredEpisode(observations, actions, rewards[own], terminations[own], cut, allowed)
+
+    with DatasetWriter(name, spaces, keep_partial=False) as writer:
+        for start, stop in itertools.pairwise([0, *(np.flatnonzero(ends) + 1).tolist()]):
+            if len((one := episode(start, stop)).rewards):
+                try:
+                    writer.add(one)
+                except ConfigError as error:
+                    raise ConfigError(f"{error} (the episode begins at row {start})") from None
+        if not writer.episodes:
+            raise ConfigError("write_dataset: no row has a successor; give next_obs, or episodes of two rows or more")
+    return Dataset(name)
+
+
+def _space_of(obs: Tree) -> Space:
+    if isinstance(obs, Mapping):
+        return gym.spaces.Dict({key: _space_of(part) for key, part in obs.items()})
+    if isinstance(obs, tuple):
+        return gym.spaces.Tuple(map(_space_of, obs))
+    try:
+        array = np.asarray(obs)
+    except ValueError:
+        raise ConfigError("write_dataset: obs is ragged; each row needs the same shape") from None
+    if array.dtype == np.uint8:
+        return gym.spaces.Box(0, 255, array.shape[1:], np.uint8)
+    return gym.spaces.Box(-np.inf, np.inf, array.shape[1:], np.float32)
+
+
+def _column(name: str, values: ArrayLike, rows: int) -> Array:
+    array = np.asarray(values)
+    if array.shape not in ((rows,), (rows, 1)):
+        raise ConfigError(f"write_dataset: {name} has the shape {array.shape}, but needs the shape ({rows},)")
+    if name != "reward" and not (binary := np.isin(array, (0, 1))).all():
+        row = int(binary.argmin())
+        raise ConfigError(f"write_dataset: {name} holds {array.flat[row]} at row {row}, but must be true or false")
+    return array.reshape(rows)
+
+
+def _rows(name: str, space: Space, tree: Tree, rows: int) -> Tree:
+    for _, misfit in misfits(space, tree, name, (rows,)):
+        raise ConfigError(f"write_dataset: {misfit}, since reward has {rows} rows")
+    return map_space(lambda _, leaf: np.asarray(leaf), space, tree)

@@ -1,0 +1,24 @@
+"""The settings of the built-in network's memory."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from flowrl.limits import MAX_UNITS
+from flowrl.runs.config.base import option
+from flowrl.runs.config.parts.network import NetworkSettings
+
+
+class MemorySettings(NetworkSettings):
+    """Whether the built-in network is recurrent."""
+
+    memory: Literal["none", "lstm", "gru"] = option("none", "The built-in network's memory: none, lstm or gru.")
+    memory_size: int = option(64, "The memory's units.", at_least=1, at_most=MAX_UNITS)
+
+    def check(self) -> None:
+        super().check()
+        if self.memory == "none":
+            self.refuse_idle("memory_size", because="memory is none")
+
+    def _torso_fields(self) -> tuple[str, ...]:
+        return (*super()._torso_fields(), *(() if self.memory == "none" else ("memory", "memory_size")))

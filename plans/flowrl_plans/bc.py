@@ -1,0 +1,78 @@
+"""Behaviour cloning, into the network of the plan that is to go on from it."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Literal, NamedTuple
+
+from flax import nnx
+from optax import GradientTransformation, Schedule
+
+from flowrl import (
+    ActorCritic,
+    BCLoss,
+    EpsilonGreedy,
+    Exploration,
+    Loss,
+    Network,
+    OfflineConfig,
+    PlanConfig,
+    QActorCritic,
+    QNetwork,
+    Stream,
+    TrainOneStep,
+    TrainResult,
+    option,
+)
+from flowrl_plans.dqn import DQNConfig
+from flowrl_plans.ppo import PPOConfig
+from flowrl_plans.sac import SACConfig
+from flowrl_plans.td3 import TD3Config
+
+
+class _Head(NamedTuple):
+    network: Callable[..., nnx.Module]
+    defaults: type[PlanConfig]
+    exploration: Exploration | None = None
+
+
+_HEADS = {
+    "ppo": _Head(ActorCritic, PPOConfig),
+    "sac": _Head(QActorCritic, SACConfig),
+    "td3": _Head(functools.partial(QActorCritic, deterministic=True), TD3Config),
+    "dqn": _Head(QNetwork, DQNConfig, EpsilonGreedy(start=0.05, end=0.05, decay_env_steps=1)),
+}
+_OF_THE_HEAD = ("hidden_sizes", "normalize_obs", "normalize_rewards")
+
+
+class BCConfig(OfflineConfig):
+    """The settings of `bc`."""
+
+    head: Literal["ppo", "sac", "td3", "dqn"] = option(
+        "ppo", "The plan whose network is cloned into, so that it can go on with init_from: ppo, sac, td3 or dqn."
+    )
+    hidden_sizes: tuple[int, ...] | None = option(None, "The hidden layers. By default, the head's.", at_least=1)  # type: ignore[assignment]
+    normalize_obs: bool | None = option(None, "Standardize observations. By default, if the head's plan does.")  # type: ignore[assignment]
+    normalize_rewards: bool | None = option(
+        None, "Keep a reward normalizer for the head's plan. By default, if it has one."
+    )  # type: ignore[assignment]
+
+
+@BCConfig.plan_function
+def bc(
+    config: BCConfig,
+    *,
+    network: Network | None = None,
+    loss: Loss | None = None,
+    optimizer: GradientTransformation | None = None,
+    schedules: Mapping[str, Schedule] | None = None,
+) -> Stream[TrainResult]:
+    """Behaviour cloning: learns to take a dataset's actions, whatever they earned. For any action space."""
+    head = _HEADS[config.head]
+    unset = [name for name in _OF_THE_HEAD if getattr(config, name) is None]
+    if network is not None:
+        network = config.make_network(head.network, network)
+    full = dataclasses.replace(config, **{name: getattr(head.defaults, name) for name in unset})
+    policy = full.make_policy(network or full.make_network(head.network), exploration=head.exploration)
+    learner = config.make_learner(policy, config.make_loss(BCLoss, loss), optimizer, loss_schedules=schedules)
+    return config.make_source(learner) | TrainOneStep(learner) | config.make_evaluation(learner)
