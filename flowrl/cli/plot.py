@@ -64,8 +64,8 @@ def run(arguments: Sequence[str]) -> None:
         "--metric",
         metavar="NAME",
         action="append",
-        help="A key of the reports. Repeat it for more panels. Default: eval_return_mean if every run has it, or "
-        "else episode_return_mean, or for runs on a dataset, the loss.",
+        help="A key of the reports. Repeat it for more panels. Runs on a dataset that do not evaluate get their loss. "
+        "Default: eval_return_mean if every run has it, or else episode_return_mean.",
     )
     parser.add_argument(
         "--x", metavar="NAME", help="Such as elapsed_s, or updates, which runs on a dataset get. Default: env_steps."
