@@ -1,5 +1,7 @@
 """Schedules for the settings of a plan's losses."""
 
+import contextlib
+import dataclasses
 import functools
 import inspect
 import typing
@@ -51,6 +53,21 @@ def test_a_constant_schedule_trains_as_that_setting_does(name, values):
     scheduled = make(name, {key: optax.constant_schedule(value) for key, value in values.items()})
     for one, other in zip(list(fixed | Take(4)), list(scheduled | Take(4)), strict=True):
         assert {key: other.metrics[key] for key in one.metrics} == pytest.approx(one.metrics, rel=1e-4, abs=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ppo", "appo", "impala", "a2c", "dqn", "td3", "sac"])
+def test_every_numeric_setting_of_a_built_in_loss_follows_a_schedule_or_is_refused(name):
+    steps = make(name, None).resources["learner"].steps.values()
+    fields = {field.name for step in steps for field in dataclasses.fields(step.loss) if "float" in field.type}
+    accepted = {}
+    for field in fields:
+        with contextlib.suppress(ConfigError):
+            make(name, {field: FALLING})
+            accepted[field] = FALLING
+    assert fields - accepted.keys() <= {"gamma", "kl_weight", "temperature"}
+    (result,) = make(name, accepted) | Take(1)
+    assert {key.partition("scheduled_")[2] for key in result.metrics} - {""} == accepted.keys()
 
 
 def test_a_scheduled_temperature_is_that_of_the_same_update_and_compiles_nothing_anew():
