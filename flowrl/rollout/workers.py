@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Collection, Sequence
@@ -28,9 +29,10 @@ from flowrl.limits import (
 )
 from flowrl.policies.backend import WORKER_ENV_VARS
 from flowrl.policies.policy import Policy
-from flowrl.policies.roster import Match, Policies
+from flowrl.policies.roster import LISTING_PREFIX, Listing, Match, Policies
+from flowrl.policies.weights import Weights
 from flowrl.rollout.context import WorkerSpec
-from flowrl.rollout.group import ENV_PARAMS_KEY, ENV_STEPS_KEY, RESUMES_KEY, WorkerGroup
+from flowrl.rollout.group import ENV_STEPS_KEY, RESUMES_KEY, WorkerGroup, snapshot_of
 from flowrl.rollout.samplers.built_in import built_in_sampler
 from flowrl.rollout.worker import SamplerFactory, Worker
 from flowrl.runtime.executor import as_executor
@@ -168,9 +170,19 @@ class RolloutWorkers(WorkerGroup):
         params = copy.deepcopy(params)
         self.env_params = {**self.env_params, **params}
         if self.running:
-            self.publish(ENV_PARAMS_KEY, self.env_params)
+            self._publish_env_params(params)
         else:
             self._first_env_params.update(params)
+
+    def _publish_own_weights(self, worker: int, policy: str, weights: Weights) -> None:
+        if isinstance(self.policy, Policy):
+            super()._publish_own_weights(worker, policy, _fitted(weights, self.policy))
+            return
+        listing: Listing = self.publications.common(LISTING_PREFIX + policy)
+        if listing.kind is None:
+            raise ConfigError(f"{self.name}: {policy!r} is scripted, so it has no weights")
+        stashed = self.executor.stash(_fitted(weights, self.policy.kinds[listing.kind]))
+        self.publish(LISTING_PREFIX + policy, dataclasses.replace(listing, weights_ref=stashed), index=worker)
 
     def check(self) -> None:
         self._check_memory()
@@ -258,14 +270,32 @@ class RolloutWorkers(WorkerGroup):
 
     def get_state(self) -> State:
         state = {"env_steps": self.env_steps, "env_params": self.env_params, "resumes": self._resumes}
-        return state | {"masked": sorted(self.masked_policies)}
+        return state | {"masked": sorted(self.masked_policies)} | self._own_env_params_state()
 
     def set_state(self, state: State) -> None:
         self.env_steps, self.masked_policies = 0, set(state.get("masked", ()))
         self.receive(state["env_steps"])
         self.set_env_params(**state["env_params"])
+        self._restore_own_env_params(state)
         self._resumes = int(state.get("resumes", 0)) + 1  # It goes into every seed, so that none is used again.
         self.publish(RESUMES_KEY, self._resumes)
+
+
+def _fitted(weights: Weights, policy: Policy) -> Weights:
+    """The weights in the network's dtypes. Raises `ConfigError` unless they have its arrays and its normalizers."""
+    shapes = policy.model.shapes
+    for given, wanted in ((weights.params, shapes), (weights.scales, policy.scales())):
+        if unmatched := (given.keys() ^ wanted.keys()) - policy.model.plain_constants:
+            path = min(unmatched)
+            raise ConfigError(f"a worker's own weights {'lack' if path in wanted else 'have an unknown'} {path!r}")
+        for path, array in given.items():
+            if array.shape != wanted[path].shape:
+                raise ConfigError(
+                    f"a worker's own {path!r} has the shape {array.shape}, but {policy!r} needs {wanted[path].shape}"
+                )
+    with np.errstate(over="ignore"):  # The snapshot refuses what becomes infinite.
+        params = {path: array.astype(shapes[path].dtype) for path, array in weights.params.items()}
+    return dataclasses.replace(weights, params=snapshot_of(params))
 
 
 def row_bytes(workers: RolloutWorkers) -> int:

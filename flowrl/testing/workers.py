@@ -72,7 +72,7 @@ class FakeWorkers(WorkerGroup):
     def set_env_params(self, **params: object) -> None:
         """Sends values to the workers, whose episodes then carry them in their `info`."""
         self.env_params = {**self.env_params, **params}
-        self.publish(ENV_PARAMS_KEY, self.env_params)
+        self._publish_env_params(params)
 
     def start(self) -> None:
         self.env_steps, self.env_params = 0, {}
@@ -85,11 +85,12 @@ class FakeWorkers(WorkerGroup):
         self.env_steps += message
 
     def get_state(self) -> State:
-        return {"env_steps": self.env_steps, "env_params": self.env_params}
+        return {"env_steps": self.env_steps, "env_params": self.env_params} | self._own_env_params_state()
 
     def set_state(self, state: State) -> None:
         self.env_steps = state["env_steps"]
         self.set_env_params(**state["env_params"])
+        self._restore_own_env_params(state)
 
 
 class _FakeWorker:

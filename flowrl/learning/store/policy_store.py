@@ -20,7 +20,7 @@ from flowrl.learning.store.learner_cache import Entry
 from flowrl.learning.trainer import Trainer
 from flowrl.policies.moments import to_start_from
 from flowrl.policies.policy import Policy
-from flowrl.policies.roster import Listing, Match, Roster, Script, match_by_name
+from flowrl.policies.roster import LISTING_PREFIX, Listing, Match, Roster, Script, match_by_name
 from flowrl.policies.weights import Weights
 from flowrl.trees import State
 from flowrl.visibility import internal
@@ -186,6 +186,7 @@ class PolicyStore(PolicyIndex, Trainer):
 
     def send_weights(self, workers: ActorGroup) -> None:
         self.publish(workers)
+        workers.end_own_values(LISTING_PREFIX)  # Also of the policies that have not changed.
 
     def keep_target(self, *, every_updates: int, tau: float) -> None:
         """Gives each trainable policy a target network, which moves with that policy's own updates."""
