@@ -74,6 +74,7 @@ from .ops.batches import MixInReplay as MixInReplay
 from .ops.batches import SelectPolicies as SelectPolicies
 from .ops.batches import StandardizeFields as StandardizeFields
 from .ops.dataset import ReadDataset as ReadDataset
+from .ops.episodes import WholeEpisodes as WholeEpisodes
 from .ops.evaluation import Evaluate as Evaluate
 from .ops.fragments import ConcatBatches as ConcatBatches
 from .ops.gradients import ApplyGradients as ApplyGradients

@@ -53,6 +53,7 @@ CASES = [
     (ComputeGradients(LEARNER) | AverageGradients(2), BATCHES, 3),
     (ComputeGradients(LEARNER) | ApplyGradients(LEARNER), BATCHES, 5),
     (flowrl.UpdateLeague(flowrl.League(make_store())), range(3), 3),
+    (flowrl.WholeEpisodes(5), TWO_POLICIES, 6),
     (SelectPolicies("other"), TWO_POLICIES, 5),
     (StandardizeFields("reward"), BATCHES, 5),
     (MixInReplay(3, replays_per_fragment=1.5), TWO_POLICIES, 24),
