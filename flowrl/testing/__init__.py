@@ -1,6 +1,6 @@
 """Fakes and checks for testing operators and plans, with no Ray, JAX or env.
 
-Only `PROBES` and `check_probe` need Gymnasium and JAX, and they load when they are first used.
+Only `check_loss`, `PROBES` and `check_probe` need Gymnasium and JAX, and they load when they are first used.
 """
 
 import lazy_loader
