@@ -18,6 +18,7 @@ from flowrl.cli import registry
 from flowrl.testing import FakeLearner, check_loss
 from flowrl.testing.batches import check_batch
 from flowrl.testing.losses.made_up import made_up_batch
+from tests.datasets.logs import logs_of, needed_by
 from tests.envs.multi_agent_fakes import make_store
 
 SPACES = flowrl.Spaces(gym.spaces.Box(-5, 5, (2,)), gym.spaces.Discrete(2))
@@ -161,13 +162,16 @@ def test_it_takes_any_spaces_and_a_store():
         check_loss(make_store())
 
 
+DISCRETE, CONTINUOUS = {"env": "CartPole-v1"}, {"env": "Pendulum-v1"}
 PLANS = [(name, {}) for name in registry.registered()]
-PLANS += [("ppo", {"env": "Pendulum-v1", "memory": "gru"}), ("sac", {"env": "CartPole-v1"})]
-PLANS += [("dqn", {"quantiles": 11, "noisy": True})]
+PLANS += [("ppo", CONTINUOUS | {"memory": "gru"}), ("sac", DISCRETE)]
+PLANS += [("dqn", {"quantiles": 11, "noisy": True}), ("cql", DISCRETE), ("iql", CONTINUOUS)]
 
 
 def learners_in(name, settings):
     function = registry.find_plan(name)
+    settings = needed_by(name.replace("-", "_")) | settings
+    settings |= {"dataset": logs_of(settings["env"])} if "dataset" in settings else {}
     plan = function.build(function.make_config(settings))
     trainers = [one for one in plan.resources.values() if isinstance(one, flowrl.Trainer)]
     return list(dict.fromkeys(learner for trainer in trainers for learner in trainer.update_settings()))
@@ -179,7 +183,7 @@ def test_the_losses_of_each_built_in_plan_pass(name, settings):
     learners = learners_in(name, settings)
     assert learners
     for learner in learners:
-        check_loss(learner)
+        check_loss(learner, untrained=["critic"] * (name == "bc"))  # A clone has the network of the plan after it.
 
 
 @pytest.mark.slow

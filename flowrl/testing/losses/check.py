@@ -43,7 +43,7 @@ def check_loss(
     are not finite, and results that depend on filler. Nothing is started, and the learner does not change.
 
     The batch fits the policy's spaces, and has both kinds of episode end. Besides the fields of every batch it has
-    `discount` and `importance_weight`, and `log_prob` and `state` where the network gives them.
+    `discount`, `importance_weight` and `return_to_go`, and `log_prob` and `state` where the network gives them.
 
     Args:
         learner: A `Learner`, such as `plan.resources["learner"]`, or a `PolicyStore`. Its `prepare` is checked too.

@@ -22,7 +22,7 @@ LAYOUT = ("valid", "stepped", "steps", "is_first", "terminated", "truncated")
 
 
 def made_up_batch(policy: Policy, params: Params, length: int, columns: int) -> Batch:
-    """Random rows, with the fields of both a fragment and a sample from replay, but for `log_prob`.
+    """Random rows, with the fields of a fragment and of samples from replay and datasets, but for `log_prob`.
 
     Of every four columns, one runs on, one terminates, one is truncated, and one is padded. The last is all filler.
     """
@@ -47,6 +47,7 @@ def made_up_batch(policy: Policy, params: Params, length: int, columns: int) -> 
         is_first=((row == middle + 2) & ends) | ((row == 0) & (kind == 0)),
         discount=np.where(terminated[:-1], 0, 0.9).astype(np.float32),
         importance_weight=rng.uniform(0.5, 1, shape).astype(np.float32),
+        return_to_go=rng.standard_normal(shape, np.float32),
         policy=policy.name,
     )
     if (state := model.initial_state(params, batch.rows)) is None:
