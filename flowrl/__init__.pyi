@@ -28,6 +28,7 @@ from .dataflow.stream import ParallelStream as ParallelStream
 from .dataflow.stream import Stream as Stream
 from .datasets.dataset import Dataset as Dataset
 from .datasets.from_arrays import write_dataset as write_dataset
+from .envs.compiled.protocol import JaxEnv as JaxEnv
 from .envs.factory import EnvFactory as EnvFactory
 from .envs.factory import Spaces as Spaces
 from .envs.remote.actors import RemoteEnvs as RemoteEnvs

@@ -118,11 +118,10 @@ class Batch:
         for other in batches:
             if (other.policy, other.length, other._fields.keys()) != (first.policy, first.length, first._fields.keys()):
                 raise ValueError(f"batches must agree in policy, length and fields to be joined: {first!r}, {other!r}")
-        fields = map_leaves(lambda *parts: _side_by_side(parts, first.length), *[batch._fields for batch in batches])
         known = all(batch.origins for batch in batches)
         origins = tuple(origin for batch in batches for origin in batch.origins) if known else ()
         blocks = first.blocks if all(batch.blocks == first.blocks for batch in batches) else 1
-        return cls.unchecked(fields, first.policy, origins, blocks, sum(batch.env_steps for batch in batches))
+        return first._joined(batches, origins, blocks, sum(batch.env_steps for batch in batches))
 
     def replace(self, **fields: Tree) -> Batch:
         """A batch with these fields changed or added, and without those that are given as None."""
@@ -193,6 +192,11 @@ class Batch:
 
     def __repr__(self) -> str:
         return f"Batch({self.policy!r}, T={self.length}, B={self.columns}, fields: {', '.join(self._fields)})"
+
+    def _joined(self, batches: Sequence[Batch], origins: tuple[Origin, ...], blocks: int, steps: int) -> Batch:
+        """The arrays' part of `concatenate`. It is called on the first batch."""
+        fields = map_leaves(lambda *parts: _side_by_side(parts, self.length), *[batch.fields for batch in batches])
+        return Batch.unchecked(fields, self.policy, origins, blocks, steps)
 
     def _set(
         self, fields: dict[str, Tree], policy: str, origins: tuple[Origin, ...], blocks: int, env_steps: int

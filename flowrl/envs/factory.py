@@ -12,6 +12,8 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 from flowrl.dataflow.failure import describe
+from flowrl.envs.compiled.gymnasium_view import GymnasiumView
+from flowrl.envs.compiled.protocol import JaxEnv
 from flowrl.envs.gymnasium_vector import GymnasiumVector
 from flowrl.envs.infos.fields import InfoFields
 from flowrl.envs.interfaces import Agent, EnvKwargs
@@ -49,7 +51,7 @@ class EnvFactory:
 
     Args:
         env: A Gymnasium id, `"module:factory"`, or a class or function that returns an env, of
-            Gymnasium's or PettingZoo's. One that takes
+            Gymnasium's or PettingZoo's, or a `JaxEnv`. One that takes
             `num_envs` must return a Gymnasium vector env, in any autoreset mode. One that takes
             `worker_index` or `env_index` is told which worker it is on, and which of that worker's envs it is.
         kwargs: Passed to the env. Each copy of the env gets a deep copy of them.
@@ -74,7 +76,7 @@ class EnvFactory:
         global_state: bool = False,
         info_fields: Sequence[str] = (),
     ) -> None:
-        if isinstance(env, gym.Env | gym.vector.VectorEnv):
+        if isinstance(env, gym.Env | gym.vector.VectorEnv | JaxEnv):
             raise ConfigError("each worker makes its own envs, so pass an id, a class or a function, not an env")
         # First, since importing a wrapper's package may register the env.
         listed = wrappers if isinstance(wrappers, Sequence) and not isinstance(wrappers, str) else [wrappers]
@@ -93,6 +95,7 @@ class EnvFactory:
         self.global_state = global_state
         self.info_fields = InfoFields(info_fields)
         self._notices = Notices(self.label)
+        self._made_jax_env = False
 
     @functools.cached_property
     @internal
@@ -119,6 +122,12 @@ class EnvFactory:
     def agent_spaces(self) -> dict[Agent, Spaces] | None:
         """The spaces that each possible agent's policy sees, or None if the env has a single agent."""
         return self._agents and {agent: self._seen(own) for agent, own in self._agents.spaces.items()}
+
+    @property
+    @internal
+    def compiled(self) -> bool:
+        """Whether it is a `JaxEnv` whose copies can step in compiled code. Else they step as a `GymnasiumView` each."""
+        return self.native_vector and self.agent_spaces is None and bool(self.own_spaces) and self._made_jax_env
 
     @property
     @internal
@@ -220,6 +229,12 @@ class EnvFactory:
         warn_of_wrappers(env, self._source.settings(self.kwargs), notices)
         if not isinstance(env, gym.Env):
             return env
+        self._made_jax_env = isinstance(env, GymnasiumView)
+        if self.wrappers and self.native_vector and isinstance(env.unwrapped, GymnasiumView):
+            problem = (
+                "wrappers are Python code, so this JaxEnv takes one call for each step of each copy, which is slow"
+            )
+            notices.warn("compiled", problem, "To keep it compiled, do their work in a JaxEnv of your own.")
         self._warn_of_other_spaces(env)
         return with_method_masks(env, notices)
 

@@ -13,6 +13,8 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from flowrl.dataflow.failure import describe
+from flowrl.envs.compiled.gymnasium_view import GymnasiumView
+from flowrl.envs.compiled.protocol import JaxEnv
 from flowrl.envs.importing import import_object, import_path
 from flowrl.envs.interfaces import EnvKwargs, is_multi_agent
 from flowrl.envs.mask_method import METHOD
@@ -112,7 +114,15 @@ class _Function(EnvSource):
         self.only_vector = _takes(function, "num_envs")
 
     def single(self, request: EnvRequest) -> object:
-        return self._function(**request.arguments_for(self._function))
+        env = self._function(**request.arguments_for(self._function))
+        if not isinstance(env, JaxEnv):
+            return env
+        if _takes(self._function, "env_index"):
+            raise ConfigError(
+                f"{request.notices.label} takes env_index, but all of a worker's copies of a JaxEnv are one object; "
+                "let reset() draw what sets them apart from its key"
+            )
+        return GymnasiumView(env, request.notices.label)
 
     def vector(self, count: int, request: EnvRequest) -> object:
         return self._function(num_envs=count, **request.arguments_for(self._function))

@@ -9,8 +9,9 @@ import jax
 import numpy as np
 
 from flowrl.batch import Batch
+from flowrl.device_batch import DeviceBatch
 from flowrl.learning.devices import Devices, Train
-from flowrl.learning.updates.minibatches import Layout, Order
+from flowrl.learning.updates.minibatches import Fields, Layout, Order
 from flowrl.learning.updates.objective import Objective
 from flowrl.learning.updates.update import Report, TargetRule, TrainState, Update
 from flowrl.policies.weights import Params
@@ -43,7 +44,7 @@ class CompiledUpdate:
         if self._train is None:
             self.devices = self.devices.suited_to(self._objective, layout)
             self._train = self.devices.compile(self._objective, self.target_rule)
-        fields = self.devices.fields(batch)
+        fields = self._fields(batch)
         after, report = self._train(state, scales, fields, order, layout)
         if layout.dense or self._guards_filler or _is_finite(report):
             return after, report
@@ -59,6 +60,14 @@ class CompiledUpdate:
         if self.devices.in_place:
             second.numbers = second.numbers.at[0].add(made)
         return again, second
+
+    def _fields(self, batch: Batch) -> Fields:
+        """Arrays that were made on these devices stay there."""
+        devices = self.devices
+        if not isinstance(batch, DeviceBatch) or batch.device_set != set(devices.members):
+            return devices.fields(batch)
+        arranged = devices.arrange(Batch.unchecked(batch.device_arrays))
+        return arranged if len(devices.members) == 1 else jax.device_put(arranged, devices.sharding(split=True))
 
     @functools.cached_property
     def _guarding(self) -> Train:

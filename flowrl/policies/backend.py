@@ -14,6 +14,9 @@ from flowrl.trees import Tree
 WORKER_ENV_VARS = {"JAX_PLATFORMS": "cpu", "PJRT_NPROC": "1", "OMP_NUM_THREADS": "1"}
 """Keeps a worker's process off the GPUs, and on one thread. They must be set before JAX loads."""
 
+RUN_ONCE = {"xla_backend_optimization_level": 0}
+"""Compiler options for code that seldom runs. Optimizing its random numbers would take longer than all its calls."""
+
 # Every call here is followed by a read of its result, so handing it to another thread only adds delay.
 # JAX reads this when it first uses the CPU; a process that has done so keeps its own setting.
 jax.config.update("jax_cpu_enable_async_dispatch", False)

@@ -68,8 +68,7 @@ class Model:
         self._observes_mask = _observes_mask(spaces, self.decoder.mask_size)
         self._network = network
         self._spaces = spaces
-        # It runs once, and optimizing its random numbers takes seconds.
-        self._compiled_build = jax.jit(self._build, compiler_options={"xla_backend_optimization_level": 0})
+        self._compiled_build = jax.jit(self._build, compiler_options=backend.RUN_ONCE)
         self.shapes: dict[str, jax.ShapeDtypeStruct] = jax.eval_shape(self._build, 0)
         self._refuse_hidden_arrays()
 

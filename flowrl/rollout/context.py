@@ -37,6 +37,7 @@ class WorkerSpec:
     env_executor: Executor
     restart_on_error: bool
     max_restarts: int
+    num_devices: int | None = None
 
 
 class WorkerContext:

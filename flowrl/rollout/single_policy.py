@@ -16,10 +16,12 @@ class SinglePolicy:
     """What a sampler acts with. `PolicyCache` has the same methods, for many agents.
 
     Attributes:
-        loaded: This request's weights, for `runner`.
+        weights: This request's weights.
+        loaded: The same, ready for `runner`.
         levels: This request's exploration levels, one for each env.
     """
 
+    weights: Weights
     loaded: LoadedWeights
     levels: Array
 
@@ -33,7 +35,8 @@ class SinglePolicy:
     def receive(self, key: str, value: Payload) -> None:
         """Takes a published value, if it is meant for the policy."""
         if key == self._policy.weights_key:  # A user's own learner may give any object with these attributes.
-            self.loaded, self._has_weights = self.runner.load(Weights(value.version, value.params, value.scales)), True
+            self.weights = Weights(value.version, value.params, value.scales)
+            self.loaded, self._has_weights = self.runner.load(self.weights), True
 
     def begin_request(self) -> Array:
         """Settles the weights and the exploration levels. Returns the levels to report."""

@@ -12,6 +12,7 @@ import flowrl
 from flowrl import ParallelRollouts, Policy, PolicyStore, RemoteEnvs, RolloutWorkers, SyncGather, Take
 from flowrl.testing import FakeWorkers
 from flowrl.testing.batches import check_batch
+from tests.envs.compiled.toys import Counter as JaxCounter
 from tests.envs.multi_agent_fakes import SPACES, Staggered
 from tests.plans.toys import Linear, same
 from tests.rollout.corridor_sampler import Corridor, CorridorWorkers
@@ -28,6 +29,10 @@ class Walk(Corridor):
     def step(self, action):
         self.obs[0] += 1
         return self.obs, float(self.obs[0]), bool(self.obs[0] == self.obs[1]), False, {}
+
+
+class CompiledWalk(JaxCounter):
+    observation_space = Corridor.observation_space
 
 
 class Alone(Staggered):
@@ -52,6 +57,8 @@ SAMPLERS = {
     "remote, asynchronous": (RolloutWorkers, Walk, RemoteEnvs(asynchronous=True)),
     "many agents": (RolloutWorkers, Alone, None),
     "many agents, remote": (RolloutWorkers, Alone, RemoteEnvs(asynchronous=True)),
+    "compiled": (RolloutWorkers, CompiledWalk, None),
+    "compiled, and stepped from Python": (RolloutWorkers, CompiledWalk, RemoteEnvs()),
     "a user's": (CorridorWorkers, Corridor, None),
 }
 real_samplers = pytest.mark.parametrize("name", SAMPLERS)

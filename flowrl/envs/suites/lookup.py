@@ -9,7 +9,7 @@ import re
 import gymnasium as gym
 
 from flowrl.envs.importing import import_module, import_object
-from flowrl.envs.suites import bit_flip, no_velocity, two_cartpoles
+from flowrl.envs.suites import bit_flip, brax, gymnax, no_velocity, two_cartpoles
 from flowrl.envs.suites import pettingzoo as zoo
 from flowrl.envs.suites.atari import is_atari
 from flowrl.envs.suites.envpool import PREFIX, PoolTask
@@ -29,6 +29,12 @@ def look_up(name: str) -> object:
     if env_id.startswith(PREFIX):
         _require(env_id, "envpool", "envpool")
         return PoolTask(env_id)
+    if env_id.startswith(gymnax.PREFIX):
+        _require(env_id, "gymnax", "gymnax")
+        return gymnax.GymnaxTask(env_id)
+    if env_id.startswith(brax.PREFIX):
+        _require(env_id, "brax", "brax")
+        return brax.BraxTask(env_id)
     if env_id.startswith(zoo.PREFIX):
         _require(env_id, "pettingzoo", "pettingzoo")
         return zoo.ZooEnv(env_id)

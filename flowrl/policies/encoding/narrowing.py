@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flowrl.batch import Batch
+from flowrl.device_batch import DeviceBatch
 from flowrl.envs.spaces import Space, leaf_spaces
 from flowrl.trees import Array, Tree, Withheld, map_named_leaves
 
@@ -61,6 +62,8 @@ class Narrowing:
 
     def batch(self, batch: Batch) -> Batch:
         """The same batch if all its values fit. Any other array than an observation that does not is `Withheld`."""
+        if isinstance(batch, DeviceBatch):  # JAX made its values.
+            return batch
         changed = False
 
         def narrow(is_obs: bool, path: str, leaf: Array) -> Array | Withheld:

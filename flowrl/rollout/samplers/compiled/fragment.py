@@ -1,0 +1,161 @@
+"""A whole fragment as one pure function: a loop of the policy's `act` and the envs' `step`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from flowrl.envs.compiled.parameters import LIMIT, Parameters
+from flowrl.envs.compiled.traced import TracedEnv, as_key
+from flowrl.envs.factory import EnvFactory
+from flowrl.envs.previous import Previous
+from flowrl.errors import ConfigError
+from flowrl.policies.functions import Fields, Noise, PolicyFunctions, RecurrentState
+from flowrl.policies.weights import WeightArrays
+from flowrl.rollout.samplers.compiled.actions import as_previous, decode
+from flowrl.rollout.samplers.compiled.faults import is_sound
+from flowrl.trees import Tree
+
+
+class Carry(NamedTuple):
+    """All that N envs and their policy keep from one row to the next. Each array is [N, ...].
+
+    Attributes:
+        obs: As the policy sees it.
+        steps: Of the episode so far.
+        ended: `obs` is an episode's last, so the next row is filler, which only resets the env.
+        memory: The policy's state, if it has any.
+    """
+
+    state: Tree
+    obs: Tree
+    steps: jax.Array
+    is_first: jax.Array
+    ended: jax.Array
+    memory: Tree
+
+
+class Fragment(NamedTuple):
+    """What one call makes.
+
+    Attributes:
+        fields: Those of a batch.
+        infos: [T, N, ...] for each of the keys that episodes keep.
+        sound: False if a value is not finite, or an observation is outside its space or allows no action.
+    """
+
+    fields: Fields
+    infos: dict[str, Tree]
+    sound: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Rollout:
+    """`count` copies of an env, and the policy that acts in them.
+
+    Attributes:
+        skips_resets: Whether a row in which no episode has ended leaves out `reset`. That pays on one CPU. An
+            accelerator would have to wait for the host to decide, and several devices for each other.
+    """
+
+    env: TracedEnv
+    factory: EnvFactory
+    functions: PolicyFunctions
+    count: int
+    info_keys: tuple[str, ...]
+    skips_resets: bool
+
+    def fragment(
+        self,
+        weights: WeightArrays,
+        parameters: Parameters,
+        carry: Carry,
+        key: jax.Array,
+        levels: jax.Array,
+        length: int,
+        greedy: bool,
+    ) -> tuple[Carry, Fragment]:
+        """Makes `length` rows. `key` is two uint32, from which every random number of the call is drawn."""
+        # Drawn ahead, since a generator inside the loop would cost more than a small env and network together.
+        bits = jax.random.bits(as_key(key), (length, 2 * self.count + 1, 2), jnp.uint32)
+        resets, steps = bits[:, : self.count], bits[:, self.count : -1]
+        draw = jax.vmap(functools.partial(self.functions.draw, rows=self.count))
+        draws = None if greedy else draw(as_key(bits[:, -1]))
+        carry = carry._replace(state=self.env.as_state(carry.state))
+
+        def row(before: Carry, inputs: Tree) -> tuple[Carry, Tree]:
+            noise = None if greedy else Noise(inputs[2], levels)
+            after, fields, info = self._row(weights, parameters, before, inputs[0], inputs[1], noise)
+            return after, (before.obs, fields, info)
+
+        last, (obs, fields, infos) = jax.lax.scan(row, carry, (resets, steps, draws))
+        valid = fields["valid"]
+        fields["obs"] = jax.tree.map(lambda rows, final: jnp.concatenate([rows, final[None]]), obs, last.obs)
+        fields["is_first"] = jnp.concatenate([carry.is_first[None], ~valid])
+        if both := self.factory.info_fields.shapes.keys() & fields.keys():
+            raise ConfigError(f"info_fields: the policy's exploration adds a field {min(both)!r} too; rename one")
+        fields |= self.factory.info_fields.fields(infos, valid)
+        kept = {key: infos[key] for key in self.info_keys if key in infos}
+        return last, Fragment(fields, kept, is_sound(fields, self.factory.spaces))
+
+    def first(self, parameters: Parameters, key: jax.Array) -> Carry:
+        """A new episode in every env. `act` then gives the policy its initial state."""
+        state, obs = self._reset(parameters, jax.random.bits(as_key(key), (self.count, 2), jnp.uint32))
+        shapes = jax.eval_shape(
+            lambda params: self.functions.initial_state(params, self.count), self.functions.model.shapes
+        )
+        memory, nobody = jax.tree.map(jnp.zeros_like, shapes), jnp.zeros(self.count, bool)
+        return Carry(state, obs, jnp.zeros(self.count, jnp.int32), ~nobody, nobody, memory)
+
+    def _row(
+        self,
+        weights: WeightArrays,
+        parameters: Parameters,
+        before: Carry,
+        reset_bits: jax.Array,
+        step_bits: jax.Array,
+        noise: Noise | None,
+    ) -> tuple[Carry, Fields, dict[str, Tree]]:
+        memory = None if before.memory is None else RecurrentState(before.memory, before.is_first)
+        fields, memory = self.functions.act(weights, before.obs, memory, None, noise)
+        space, valid = self.factory.own_spaces.action_space, ~before.ended
+        action = decode(space, fields["action"])
+        step = jax.vmap(self.env.step, (None, 0, 0, 0))(parameters, as_key(step_bits), before.state, action)
+        obs = step.obs
+        if self.factory.observe_previous:
+            obs = self._with_previous(obs, as_previous(space, action), step.reward)
+
+        def with_resets(stepped: Tree) -> Tree:
+            return jax.tree.map(functools.partial(_where, valid), stepped, self._reset(parameters, reset_bits))
+
+        if self.skips_resets:
+            state, obs = jax.lax.cond(valid.all(), lambda stepped: stepped, with_resets, (step.state, obs))
+        else:
+            state, obs = with_resets((step.state, obs))
+        steps = jnp.where(valid, before.steps + 1, 0)
+        terminated, truncated = valid & step.terminated, steps >= parameters[LIMIT]
+        outcome = {"reward": jnp.where(valid, step.reward, 0), "terminated": terminated, "truncated": truncated}
+        after = Carry(state, obs, steps, before.ended, terminated | truncated, memory)
+        return after, {**fields, **outcome, "valid": valid}, step.info
+
+    def _reset(self, parameters: Parameters, bits: jax.Array) -> tuple[Tree, Tree]:
+        state, obs = jax.vmap(self.env.reset, (None, 0))(parameters, as_key(bits))
+        if self.factory.observe_previous:
+            nothing = jnp.zeros((self.count, self._previous.size), jnp.float32)
+            obs = self._with_previous(obs, nothing, nothing[:, 0])
+        return state, obs
+
+    def _with_previous(self, obs: Tree, action: Tree, reward: Tree) -> Tree:
+        return self._previous.add(obs, action, reward[:, None])
+
+    @functools.cached_property
+    def _previous(self) -> Previous:
+        return Previous(*self.factory.own_spaces)
+
+
+def _where(rows: jax.Array, one: jax.Array, other: jax.Array) -> jax.Array:
+    return jnp.where(jnp.expand_dims(rows, range(1, one.ndim)), one, other)
