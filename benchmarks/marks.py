@@ -75,7 +75,8 @@ MARKS = (
         for settings in ("--quantiles 32", "--noisy --epsilon-start 0 --epsilon-end 0")
     ),
     *(Mark("CartPole-v1", plan, 450, 1_000_000) for plan in ("appo", "impala", "apex", "a2c", "a3c", "pg")),
-    *(Mark("Pendulum-v1", plan, -200, 20_000) for plan in ("sac", "td3", "ddpg")),
+    Mark("CartPole-v1", "pqn", 450, 500_000),
+    *(Mark("Pendulum-v1", plan, -200, 20_000) for plan in ("sac", "td3", "ddpg", "tqc", "crossq")),
     *(Mark("Pendulum-v1", plan, -250, 400_000) for plan in ("ppo", "appo", "apex-ddpg")),
     *(
         Mark(NO_VELOCITY, plan, 350, 1_000_000, f"{plan}-cartpole-memory", settings, must_fail=bool(settings))

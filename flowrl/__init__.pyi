@@ -64,11 +64,15 @@ from .losses.policy_gradient import IMPALALoss as IMPALALoss
 from .losses.policy_gradient import PolicyGradientLoss as PolicyGradientLoss
 from .losses.ppo import GAE as GAE
 from .losses.ppo import PPOLoss as PPOLoss
+from .losses.pqn import PQNLoss as PQNLoss
+from .losses.pqn import QLambda as QLambda
 from .losses.quantiles import quantile_loss as quantile_loss
 from .losses.returns import gae as gae
 from .losses.returns import vtrace as vtrace
 from .losses.sac import SACActorLoss as SACActorLoss
 from .losses.sac import SACCriticLoss as SACCriticLoss
+from .losses.sac_variants import CrossQCriticLoss as CrossQCriticLoss
+from .losses.sac_variants import TQCCriticLoss as TQCCriticLoss
 from .losses.td3 import TD3ActorLoss as TD3ActorLoss
 from .losses.td3 import TD3CriticLoss as TD3CriticLoss
 from .ops.batches import MixInReplay as MixInReplay

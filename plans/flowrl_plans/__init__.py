@@ -7,6 +7,7 @@ from flowrl_plans.apex_ddpg import ApexDDPGConfig, apex_ddpg
 from flowrl_plans.appo import APPOConfig, appo
 from flowrl_plans.bc import BCConfig, bc
 from flowrl_plans.cql import CQLConfig, cql
+from flowrl_plans.crossq import CrossQConfig, crossq
 from flowrl_plans.ddpg import DDPGConfig, ddpg
 from flowrl_plans.dqn import DQNConfig, dqn
 from flowrl_plans.impala import IMPALAConfig, impala
@@ -16,10 +17,12 @@ from flowrl_plans.marwil import MARWILConfig, marwil
 from flowrl_plans.pg import PGConfig, pg
 from flowrl_plans.ppo import PPOConfig, ppo
 from flowrl_plans.ppo_dqn import PPODQNConfig, ppo_dqn
+from flowrl_plans.pqn import PQNConfig, pqn
 from flowrl_plans.r2d2 import R2D2Config, r2d2
 from flowrl_plans.sac import SACConfig, sac
 from flowrl_plans.td3 import TD3Config, td3
 from flowrl_plans.td3_bc import TD3BCConfig, td3_bc
+from flowrl_plans.tqc import TQCConfig, tqc
 
 __all__ = [
     "A2CConfig",
@@ -29,6 +32,7 @@ __all__ = [
     "ApexDDPGConfig",
     "BCConfig",
     "CQLConfig",
+    "CrossQConfig",
     "DDPGConfig",
     "DQNConfig",
     "IMPALAConfig",
@@ -38,10 +42,12 @@ __all__ = [
     "PGConfig",
     "PPOConfig",
     "PPODQNConfig",
+    "PQNConfig",
     "R2D2Config",
     "SACConfig",
     "TD3BCConfig",
     "TD3Config",
+    "TQCConfig",
     "a2c",
     "a3c",
     "apex",
@@ -49,6 +55,7 @@ __all__ = [
     "appo",
     "bc",
     "cql",
+    "crossq",
     "ddpg",
     "dqn",
     "impala",
@@ -58,8 +65,10 @@ __all__ = [
     "pg",
     "ppo",
     "ppo_dqn",
+    "pqn",
     "r2d2",
     "sac",
     "td3",
     "td3_bc",
+    "tqc",
 ]

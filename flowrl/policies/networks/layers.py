@@ -73,7 +73,7 @@ class NatureCNN(nnx.Module):
     MIN_SIDE = 36
     size = 512
 
-    def __init__(self, shape: Sequence[int], rngs: nnx.Rngs) -> None:
+    def __init__(self, shape: Sequence[int], rngs: nnx.Rngs, *, layer_norm: bool = False) -> None:
         height, width, channels = shape
         if min(height, width) < self.MIN_SIDE:
             raise ConfigError(
@@ -85,11 +85,12 @@ class NatureCNN(nnx.Module):
             self.convolutions.append(_convolution(channels, outputs, side, rngs, strides=stride, padding="VALID"))
             height, width, channels = (height - side) // stride + 1, (width - side) // stride + 1, outputs
         self.dense = MLP((height * width * channels, self.size), rngs, output_gain=RELU_GAIN)
+        self.norms = _layer_norms((32, 64, 64, self.size), rngs, layer_norm)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        for convolution in self.convolutions:
-            x = jax.nn.relu(convolution(x))
-        return jax.nn.relu(self.dense(x))
+        for layer, norm in zip((*self.convolutions, self.dense), self.norms, strict=True):
+            x = jax.nn.relu(norm(layer(x)))
+        return x
 
 
 class ImpalaCNN(nnx.Module):
@@ -97,7 +98,7 @@ class ImpalaCNN(nnx.Module):
 
     size = 256
 
-    def __init__(self, shape: Sequence[int], rngs: nnx.Rngs) -> None:
+    def __init__(self, shape: Sequence[int], rngs: nnx.Rngs, *, layer_norm: bool = False) -> None:
         height, width, channels = shape
         self.stages = nnx.List[nnx.List[nnx.Conv]]()
         for outputs in (16, 32, 32):
@@ -105,13 +106,14 @@ class ImpalaCNN(nnx.Module):
             self.stages.append(nnx.List(_convolution(size, outputs, 3, rngs, gain=1.0) for size in inputs))
             height, width, channels = -(-height // 2), -(-width // 2), outputs
         self.dense = MLP((height * width * channels, self.size), rngs)
+        self.norms = _layer_norms((16, 32, 32, self.size), rngs, layer_norm)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        for entry, *blocks in self.stages:
-            x = nnx.max_pool(entry(x), (3, 3), (2, 2), "SAME")
+        for (entry, *blocks), norm in zip(self.stages, self.norms, strict=False):
+            x = norm(nnx.max_pool(entry(x), (3, 3), (2, 2), "SAME"))
             for first, second in zip(blocks[::2], blocks[1::2], strict=True):
                 x = x + second(jax.nn.relu(first(jax.nn.relu(x))))
-        return jax.nn.relu(self.dense(jax.nn.relu(x)))
+        return jax.nn.relu(self.norms[-1](self.dense(jax.nn.relu(x))))
 
 
 class Memory(nnx.Module):
@@ -165,6 +167,10 @@ def _check_sizes(sizes: Sequence[int]) -> None:
     check_memory(
         f"the {weights:,} weights of layers of the sizes {quoted(tuple(sizes))}", 4 * weights, "lower hidden_sizes"
     )
+
+
+def _layer_norms(sizes: Sequence[int], rngs: nnx.Rngs, wanted: bool) -> nnx.List[Callable[[jax.Array], jax.Array]]:
+    return nnx.List(nnx.LayerNorm(size, rngs=rngs) if wanted else jax.nn.identity for size in sizes)
 
 
 def _convolution(

@@ -38,6 +38,7 @@ class Torso(nnx.Module):
         cnn: `"auto"` is the Nature CNN for images that are large enough, and else the IMPALA CNN.
         memory: The recurrent cell, if any.
         memory_size: Its units.
+        layer_norm: Whether a CNN normalizes each of its layers, or for the IMPALA CNN, each stage and the last layer.
 
     Attributes:
         size: The length of the vector.
@@ -51,6 +52,7 @@ class Torso(nnx.Module):
         cnn: Literal["auto", "nature", "impala"] = "auto",
         memory: Literal["none", "lstm", "gru"] = "none",
         memory_size: int = 64,
+        layer_norm: bool = False,
     ) -> None:
         if cnn != "auto" and cnn not in CNNS:
             raise ConfigError(f"cnn cannot be {cnn!r}; {suggest(cnn, ['auto', *CNNS])}")
@@ -59,7 +61,7 @@ class Torso(nnx.Module):
         for index, (_, leaf) in enumerate(leaf_spaces(observation_space)):
             if len(leaf.shape) == 3 and (side := min(leaf.shape[:2])) >= MIN_IMAGE_SIDE:
                 kind = CNNS.get(cnn, NatureCNN if side >= NatureCNN.MIN_SIDE else ImpalaCNN)
-                self.cnns[str(index)] = kind(leaf.shape, rngs)
+                self.cnns[str(index)] = kind(leaf.shape, rngs, layer_norm=layer_norm)
                 self.size += kind.size
             else:
                 self.size += math.prod(leaf.shape)
