@@ -19,6 +19,7 @@ from tests.plans.toys import CONFIGS, CONTINUOUS, DETERMINISTIC, PLANS, Q_LEARNI
 ALL_ON = {"executor": "ray", "num_workers": 2, "eval_every_updates": 10, "decay_updates": 100}
 ALL_ON["rescale_values"] = False  # It rules out quantiles.
 ANY_TYPE = [64, 0.5, "Acrobot-v1", "auto", ("a",), (8,), {"a": 1}, {"a": "b"}, ("gymnasium:Wrapper",)]
+ANY_TYPE += ["MountainCarContinuous-v0"]
 
 
 def fingerprint(name, config):
@@ -55,7 +56,7 @@ def idle_fields(name, config_class):
     return idle
 
 
-@pytest.mark.parametrize("name", PLANS)
+@pytest.mark.parametrize("name", CONFIGS)
 def test_every_setting_changes_the_plan_or_is_refused(name):
     class WithSpare(CONFIGS[name]):
         spare: int = flowrl.option(1, "Nothing reads this, which shows that the check can tell.")

@@ -6,7 +6,6 @@ import pathlib
 import pickle
 import subprocess
 import sys
-import typing
 
 import gymnasium as gym
 import jax
@@ -20,9 +19,8 @@ import flowrl_plans
 from flowrl.cli.main import main
 from flowrl.testing import PROBES, check_probe
 from tests.envs.multi_agent_fakes import PaysForOne, with_box_actions
-from tests.plans.toys import counters, same
+from tests.plans.toys import CONFIGS, VARIANTS, counters, same
 
-NAMES = ("pqn", "tqc", "crossq")
 SMALL = {"envs_per_worker": 3, "fragment_length": 4, "hidden_sizes": (8,), "eval_every_updates": 0, "num_devices": 1}
 REPLAY = {"warmup_rows": 12, "batch_size": 18, "updates_per_sample": 3, "rows_per_env_step": 4.5, "capacity": 600}
 OWN = {"pqn": {"epochs": 1, "minibatches": 3}, "tqc": REPLAY, "crossq": REPLAY}
@@ -31,9 +29,7 @@ OWN = {"pqn": {"epochs": 1, "minibatches": 3}, "tqc": REPLAY, "crossq": REPLAY}
 def make(name, optimizer=None, **settings):
     plan = getattr(flowrl_plans, name)
     env = counters(plan=None if name == "pqn" else "sac")[0]
-    return plan(
-        typing.get_type_hints(plan)["config"](**SMALL | OWN[name] | {"env": env} | settings), optimizer=optimizer
-    )
+    return plan(CONFIGS[name](**SMALL | OWN[name] | {"env": env} | settings), optimizer=optimizer)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +88,7 @@ def test_the_value_of_an_endless_reward_is_not_cut_short_by_a_time_limit(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("memory", ["none", "gru"])
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", VARIANTS)
 def test_it_saves_resumes_evaluates_and_exports(name, memory, tmp_path, capsys):
     settings = {"env": "CartPole-v1" if name == "pqn" else "Pendulum-v1", "memory": memory}
     settings |= {"batch_size": 16} if name != "pqn" else {}
@@ -111,7 +107,7 @@ def test_it_saves_resumes_evaluates_and_exports(name, memory, tmp_path, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", VARIANTS)
 def test_it_trains_separate_policies(name, tmp_path):
     env = PaysForOne if name == "pqn" else with_box_actions(PaysForOne)
     settings = {"epsilon_env_steps": 100} if name == "pqn" else {"temperature": 0.01}
@@ -140,5 +136,5 @@ def test_they_train_the_same_on_four_devices_as_on_one(tmp_path, pytestconfig):
 
 
 if __name__ == "__main__":
-    results = [{name: train_on(name, devices) for name in NAMES} for devices in (1, 4)]
+    results = [{name: train_on(name, devices) for name in VARIANTS} for devices in (1, 4)]
     pathlib.Path(sys.argv[1]).write_bytes(pickle.dumps(results))

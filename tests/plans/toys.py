@@ -21,7 +21,8 @@ DETERMINISTIC = ("ddpg", "td3", "apex_ddpg")
 CONTINUOUS = (*DETERMINISTIC, "sac")
 PLANS = (*ON_POLICY, *Q_LEARNING, *CONTINUOUS)
 SYNCHRONOUS = ("ppo", "pg", "a2c", "dqn", "ddpg", "td3", "sac")
-CONFIGS = {name: typing.get_type_hints(getattr(flowrl_plans, name))["config"] for name in PLANS}
+VARIANTS = ("pqn", "tqc", "crossq")  # They share the wiring of ppo and sac, and have a test file of their own.
+CONFIGS = {name: typing.get_type_hints(getattr(flowrl_plans, name))["config"] for name in (*PLANS, *VARIANTS)}
 MODES = ("plain", "NextStep", "SameStep", "Disabled")
 
 # Each plan takes those of these that it has, so that no test depends on a tuned default.
@@ -53,6 +54,8 @@ SMALL = {
 
 def settings_for(name, **settings):
     known = {field.name for field in dataclasses.fields(CONFIGS[name])}
+    if name == "crossq":
+        known -= {"target_every_updates", "target_tau"}
     anywhere = {field.name for config in CONFIGS.values() for field in dataclasses.fields(config)}
     assert settings.keys() <= anywhere, f"no plan has {settings.keys() - anywhere}"
     return {key: value for key, value in {**SMALL, **settings}.items() if key in known}

@@ -77,7 +77,7 @@ class QNetwork(_OnOneTorso):
     With `dueling`, its last layer gives a state value and advantages: Q = V + A - mean(A) (Wang et al., 2016).
     With `quantiles`, it gives that many for each action, and Q is their mean (Dabney et al., 2018). With `noisy`,
     the layers after the torso are `NoisyLinear` (Fortunato et al., 2018).
-    With `layer_norm`, each hidden layer is normalized before its activation.
+    With `layer_norm`, each hidden layer is normalized before its activation, and so are a CNN's.
     """
 
     def __init__(
@@ -94,7 +94,7 @@ class QNetwork(_OnOneTorso):
         **torso: Unpack[TorsoOptions],
     ) -> None:
         require_discrete(action_space)
-        self.torso = Torso(observation_space, rngs, **torso)
+        self.torso = Torso(observation_space, rngs, layer_norm=layer_norm, **torso)
         if quantiles is not None:
             quantiles = check_count("the network", "quantiles", quantiles, maximum=MAX_UNITS)
         outputs = (gym.spaces.flatdim(action_space) + dueling) * (quantiles or 1)
