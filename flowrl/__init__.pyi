@@ -46,6 +46,7 @@ from .league.matchmaking import match_league as match_league
 from .league.matchmaking import prioritized_opponent as prioritized_opponent
 from .league.matchmaking import seat_against as seat_against
 from .learning.gradients import Gradients as Gradients
+from .learning.group.learner_group import LearnerGroup as LearnerGroup
 from .learning.learner import Learner as Learner
 from .learning.store.policy_store import PolicyStore as PolicyStore
 from .learning.trainer import Trainer as Trainer

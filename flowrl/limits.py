@@ -23,6 +23,9 @@ MAX_ENVS = 2**20
 MAX_ROWS = 2**32
 """For a setting that counts the rows of a fragment or a batch."""
 
+MAX_LEARNERS = 2**10
+"""In one group."""
+
 MAX_UPDATES = 2**20
 """In one call of a learner."""
 

@@ -169,7 +169,7 @@ class Take(Operator[T, T]):
     [0, 1, 2]
     """
 
-    keeps_policy = True
+    keeps_policy = passes_references = True
 
     def __init__(self, count: int) -> None:
         self.count = check_count("Take", "count", count, minimum=0)

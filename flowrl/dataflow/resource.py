@@ -13,7 +13,7 @@ Payload: TypeAlias = Any
 """What crosses between the driver and an actor: a handle, a message, a record or a result. Users decide its form."""
 
 
-@internal_attributes("handle_version", "holds_weights", "source_config")
+@internal_attributes("handle_version", "holds_weights", "source_config", "stored_kind")
 class Resource:
     """Something with a name and a state that stages share: workers, a learner, a buffer, or your own.
 
@@ -40,6 +40,9 @@ class Resource:
 
     source_config: object = None
     """The config that made it, which a run records."""
+
+    stored_kind: str | None = None
+    """The name of the class whose checkpoints it shares, if that is not its own."""
 
     _users: int = 0
 
@@ -75,6 +78,11 @@ class Resource:
     def starting_fresh(self) -> str | None:
         """What a resume says of it if the checkpoint lacks its state, or None if it has none."""
         return None if type(self).get_state is Resource.get_state else "is not in the checkpoint, and starts fresh"
+
+    @internal
+    def own_actors(self) -> Resource:
+        """What an actor that is placed beside this resource goes beside."""
+        return self
 
     def handle(self) -> Payload:
         """Returns what stages on actors get in this resource's place. It must not hold the state.

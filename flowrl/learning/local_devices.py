@@ -80,16 +80,20 @@ class Pmap(Devices):
             out_axes=None,
             static_broadcasted_argnums=4,
             donate_argnums=(0,) if self.in_place else (),
-            devices=self.members,
+            devices=self.everyone(),
         )
         return train
+
+    def everyone(self) -> Sequence[jax.Device]:
+        """All the devices that share an update."""
+        return self.members
 
     def sharding(self, *, split: bool) -> jax.sharding.Sharding:
         mesh = jax.sharding.Mesh(np.array(self.members), (self.axis_name,))
         return jax.NamedSharding(mesh, jax.P(self.axis_name) if split else jax.P())
 
     def arrange(self, batch: Batch) -> Fields:
-        return split(batch.fields, batch.blocks, len(self.members))
+        return split(batch.fields, batch.blocks, self.shares)
 
     def total(self, value: jax.Array) -> jax.Array:
         return jnp.astype(jax.lax.psum(value, self.axis_name), value.dtype)

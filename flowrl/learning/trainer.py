@@ -9,6 +9,7 @@ from typing import Protocol
 from flowrl.batch import Batch
 from flowrl.dataflow.actors.group import ActorGroup
 from flowrl.dataflow.context import Context
+from flowrl.dataflow.plan.step import Packer
 from flowrl.dataflow.resource import Resource
 from flowrl.errors import ConfigError
 from flowrl.learning.gradients import Gradients
@@ -128,6 +129,16 @@ class Trainer:
 
     def check_batch_shape(self, length: int, columns: int) -> None:
         """Raises `ConfigError` if it cannot train on batches of this shape. A plan asks before anything starts."""
+
+    @internal
+    def packer(self) -> Packer | None:
+        """If it trains on other actors, what turns a batch into a reference before it would pass the driver."""
+        return None
+
+    @internal
+    def why_no_gradients(self) -> str | None:
+        """Why `ApplyGradients` cannot use it, if that is known before a run."""
+        return None
 
     @internal
     def count_target_moves(self, every_updates: int) -> int:

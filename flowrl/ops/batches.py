@@ -27,6 +27,8 @@ class SelectPolicies(Operator[Item, Item]):
     ['mouse', 'mouse']
     """
 
+    passes_references = True
+
     def __init__(self, *policies: str) -> None:
         self.policies = _names(self, policies, '"policy"')
 

@@ -11,6 +11,7 @@ from flowrl.dataflow.plan.gathers import SyncGather
 from flowrl.dataflow.plan.step import Site
 from flowrl.dataflow.sources import ParallelSource
 from flowrl.errors import ConfigError, check_count
+from flowrl.learning.group.rows import at_hand, join
 from flowrl.ops.results import expect
 from flowrl.rollout.group import WorkerGroup
 from flowrl.trees import State
@@ -55,6 +56,7 @@ class ConcatBatches(Operator[Batch, Batch]):
 
     keeps_policy = True
     keeps_length = True
+    passes_references = True
 
     def __init__(self, rows: int) -> None:
         self.rows = check_count("ConcatBatches", "rows", rows)
@@ -83,17 +85,17 @@ class ConcatBatches(Operator[Batch, Batch]):
         if rows > self.rows:
             raise ConfigError(f"fragments of {[batch.rows for batch in waiting]} rows do not add up to {self.rows}")
         if rows == self.rows:
-            yield Batch.concatenate(self._waiting.pop(item.policy))
+            yield join(self._waiting.pop(item.policy))
 
     def flush(self) -> Iterator[Batch]:
         while self._waiting:
-            yield Batch.concatenate(self._waiting.pop(next(iter(self._waiting))))
+            yield join(self._waiting.pop(next(iter(self._waiting))))
 
     def held(self) -> int:
         return sum(map(len, self._waiting.values()))
 
     def get_state(self) -> State:
-        return {"waiting": [batch for batches in self._waiting.values() for batch in batches]}
+        return {"waiting": [batch for batches in self._waiting.values() for batch in at_hand(batches)]}
 
     def set_state(self, state: State) -> None:
         self._waiting = {}

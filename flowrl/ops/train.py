@@ -2,27 +2,38 @@
 
 from __future__ import annotations
 
+import logging
 from collections import deque
 from collections.abc import Iterator, Mapping
 
 from flowrl.batch import DEFAULT_POLICY, Batch
 from flowrl.dataflow.context import Context
 from flowrl.dataflow.operator import In, Operator
-from flowrl.dataflow.plan.step import Site
+from flowrl.dataflow.plan.step import Packer, Site
 from flowrl.errors import check_count, check_fraction, check_positive
+from flowrl.learning.group.rows import RowsLostError
 from flowrl.learning.single_trainer import as_trainer, check_trainer
 from flowrl.learning.trainer import PolicyLearner, Trainer
 from flowrl.ops.fragments import known_shape
 from flowrl.ops.results import EPISODES, TrainResult, expect, naming
+from flowrl.ops.transfer import TransferToDevice
 from flowrl.rollout.episodes import Episode
 from flowrl.trees import Tree
 from flowrl.visibility import internal
+
+logger = logging.getLogger("flowrl")
 
 
 class Trains(Operator[In, TrainResult]):
     """What the stages that update a learner share: how they report."""
 
     driver_only = True
+
+    def check(self, site: Site) -> None:
+        """For a stage that trains on gradients. `TrainOneStep` has checks of its own."""
+        for resource in self.uses():
+            if isinstance(resource, Trainer) and (reason := resource.why_no_gradients()) is not None:
+                raise site.error(reason)
 
     def setup(self, context: Context) -> None:
         self._episodes = context.subscribe(EPISODES) if context.shard is None else deque[Episode]()
@@ -70,7 +81,8 @@ class TrainOneStep(Trains[Batch]):
     the run before any weights go out. Keeps nothing: the state is the learner's.
 
     With a `PolicyStore` it trains each batch's own policy, and counts the rows of one that has been removed as
-    `rows_dropped`. With `LearnerActors` it stands before the gather, and its results have no batch.
+    `rows_dropped`. With `LearnerActors` it stands before the gather, and its results have no batch. With a
+    `LearnerGroup`, a batch whose rows were lost with their worker or shard also counts as `rows_dropped`.
     """
 
     advice = "train less for each env step (epochs, rows_per_env_step), or use larger batches or a GPU"
@@ -82,9 +94,19 @@ class TrainOneStep(Trains[Batch]):
     def check(self, site: Site) -> None:
         if not self.driver_only and site.actors is not self.learner:
             raise site.error(f"it runs on {self.learner!r}; put it after Replay({self.learner!r}), before the gather")
+        if self.packer() is not None:
+            for earlier in site.upstream():
+                if isinstance(earlier.step, TransferToDevice):
+                    raise earlier.error(
+                        f"{self.learner!r} trains on its members' devices, not the driver's; "
+                        "remove this stage, or set prefetch_batches to 0"
+                    )
         if (shape := known_shape(site)) is not None:
             with naming(site):
                 as_trainer(self.learner).check_batch_shape(*shape)
+
+    def packer(self) -> Packer | None:
+        return as_trainer(self.learner).packer()
 
     def process(self, item: Batch) -> Iterator[TrainResult]:
         expect(item, Batch, "to train again on a result's batch, put Map(lambda result: result.batch) before it")
@@ -93,7 +115,12 @@ class TrainOneStep(Trains[Batch]):
                 self.context.count("rows_dropped", item.valid_rows)
                 return
             before = learner.updates
-            metrics, outputs = learner.train(item)
+            try:
+                metrics, outputs = learner.train(item)
+            except RowsLostError as error:
+                logger.warning("%s: %s, so the batch is dropped", self.context.stage, error)
+                self.context.count("rows_dropped", item.valid_rows)
+                return
         version = item.weights_version if item.policy == learner.policy.name else None
         batch, outputs = (item, outputs) if self.driver_only else (None, {})
         yield self.report(

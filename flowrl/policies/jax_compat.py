@@ -130,3 +130,14 @@ def mlir_bindings() -> tuple[ModuleType, ModuleType, object]:
     from jax.interpreters.mlir import make_ir_context
 
     return ir, stablehlo, make_ir_context()
+
+
+def bind_cpu_collectives(host: str) -> None:
+    """Makes collectives between CPU processes listen on this address only. JAX must not have started."""
+    from jax._src import distributed, xla_bridge
+
+    def make_client() -> object:
+        gloo = importlib.import_module("jaxlib._jax").make_gloo_tcp_collectives
+        return xla_bridge.make_cpu_client(gloo(distributed.global_state.client, hostname=host))
+
+    xla_bridge.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)

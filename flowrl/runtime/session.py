@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import os
 import secrets
@@ -11,13 +12,14 @@ import warnings
 import weakref
 from typing import Protocol
 
-from flowrl.errors import ConfigError, FlowrlError
+from flowrl.errors import ActorLostError, ConfigError, FlowrlError
 from flowrl.limits import usable_cpus
 from flowrl.runtime import ray_compat
-from flowrl.runtime.address import check_answers, is_loopback, job_address, same_address
+from flowrl.runtime.address import check_answers, is_loopback, job_address, same_address, split_address
 from flowrl.runtime.embedded.reaper import MARK, reaping
 from flowrl.runtime.embedded.shielding import shield_children
 from flowrl.runtime.health import RECONNECT_VARIABLE, Health, RayLostError, Server, patience_s
+from flowrl.runtime.silence import CUT_OFF_S, SILENCE, NodeWatch, raylet_address
 
 logger = logging.getLogger("flowrl")
 
@@ -28,7 +30,11 @@ _LOST_SHUTDOWN_S = 3.0
 
 
 class Dependent(Protocol):
-    """Something whose calls would wait for ever once Ray is lost."""
+    """Something whose calls would wait for ever once Ray is lost, or its node is cut off."""
+
+    node: str | None
+    gone: bool
+    label: str
 
     def give_up(self, error: BaseException) -> None: ...
 
@@ -87,10 +93,21 @@ class Session:
 
     def _lose(self, reason: str) -> None:
         self.lost = f"Ray is lost: {reason}, so the run cannot go on"
-        with self._dependents_lock:
-            dependents = list(self._dependents)
-        for dependent in dependents:
+        for dependent in self._listed_dependents():
             dependent.give_up(RayLostError(self.lost))
+
+    def _cut_off(self, node: str, address: str) -> None:
+        cause = f"its node, {split_address(address)[0]}, has not answered for {CUT_OFF_S:g} s"
+        for dependent in self._listed_dependents():
+            if dependent.node == node:
+                dependent.give_up(ActorLostError(f"{dependent.label} was lost ({cause})"))
+
+    def _nodes_in_use(self) -> set[str]:
+        return {one.node for one in self._listed_dependents() if one.node is not None and not one.gone}
+
+    def _listed_dependents(self) -> list[Dependent]:
+        with self._dependents_lock:
+            return list(self._dependents)
 
     def _disconnect(self) -> None:
         try:
@@ -114,7 +131,11 @@ class Session:
             if address is not None and address != "auto" and not same_address(address, connected):
                 raise ConfigError(f"cannot attach to {address}: ray.init() has connected to {connected}")
             self.embedded = False
-        self._health = self._cleanup.enter_context(Health(self._servers(), patience, self._lose))
+        servers = self._servers()
+        self._health = self._cleanup.enter_context(Health(servers, patience, self._lose))
+        if not self.embedded:
+            head_answers = functools.partial(SILENCE.ask, servers[0].address)
+            self._cleanup.enter_context(NodeWatch(self._nodes_in_use, head_answers, self._cut_off))
 
     def _servers(self) -> list[Server]:
         import ray
@@ -124,7 +145,7 @@ class Session:
         head = "its GCS server" if self.embedded else "the cluster's head"
         return [
             Server(head, context.gcs_address, may_return=not self.embedded),
-            Server("the raylet of the driver's node", f"{own['NodeManagerAddress']}:{own['NodeManagerPort']}"),
+            Server("the raylet of the driver's node", raylet_address(own)),
         ]
 
     def _start(self, address: str | None) -> None:

@@ -17,12 +17,16 @@ TRAINERS = {
     "PolicyStore": lambda: flowrl.PolicyStore(make()),
     "LearnerActors": lambda: flowrl.LearnerActors(flowrl.PolicyStore(make()), 16, executor="inline"),
     "FakeLearner": FakeLearner,
+    "LearnerGroup inline": lambda: flowrl.LearnerGroup(make(), num_learners=2, executor="inline"),
 }
+ON_RAY = {"LearnerGroup": lambda: flowrl.LearnerGroup(make(), num_learners=2)}
 
 
-@pytest.fixture(params=TRAINERS.values(), ids=list(TRAINERS))
+@pytest.fixture(params=[*TRAINERS, *(pytest.param(name, marks=pytest.mark.slow) for name in ON_RAY)])
 def make_trainer(request):
-    return request.param
+    if request.param in ON_RAY:
+        request.getfixturevalue("ray")
+    return (TRAINERS | ON_RAY)[request.param]
 
 
 @pytest.fixture

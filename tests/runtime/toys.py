@@ -92,3 +92,16 @@ class Closing(Probe):
     def close(self):
         with open(self.path, "a") as file:
             print(os.getpid(), file=file)
+
+
+class Fragments:
+    """Gives these batches in turn, and ends its process in place of the one at `stop_before`."""
+
+    def __init__(self, batches, stop_before=None):
+        self.batches, self.stop_before, self.given = batches, stop_before, 0
+
+    def next(self):
+        if self.given == self.stop_before:
+            os._exit(1)
+        self.given += 1
+        return self.batches[(self.given - 1) % len(self.batches)]

@@ -196,10 +196,14 @@ class ActorGroup(Resource):
                     "reply, so the fault is unlikely to pass"
                 )
             self.restarts += 1
-            message = "%s; replacing it (restart %d of %d)"
-            logger.warning(message, reason, self.restarts, self.max_restarts, extra={"restart": True})
+            message = "%s; replacing %s (restart %d of %d)"
+            logger.warning(message, reason, self._replaced(), self.restarts, self.max_restarts, extra={"restart": True})
             self.members[index] = self._spawn(index, restart + 1, lost.fruitless + 1)
             self.on_replaced(index)
+
+    def _replaced(self) -> str:
+        """What a warning says is replaced when one actor is lost."""
+        return "it"
 
     def _spawn(self, index: int, restart: int, fruitless: int) -> Member:
         spec = self._spec(index)

@@ -65,6 +65,8 @@ class Placement:
             raise ConfigError(f"Placement: gpus must be a fraction of one or a whole number, not {self.gpus}")
         if not (self.beside is None or isinstance(self.beside, Resource) or self.beside == DRIVER):
             raise ConfigError(f"Placement: beside takes 'driver' or a resource itself, not {self.beside!r}")
+        if isinstance(self.beside, Resource):
+            object.__setattr__(self, "beside", self.beside.own_actors())
         if self.together and self.beside is not None:
             raise ConfigError("Placement: give beside or together, not both; beside already chooses the node")
 

@@ -67,7 +67,7 @@ class Prefetch(Step):
     [0, 1, 2]
     """
 
-    keeps_policy = keeps_length = True
+    keeps_policy = keeps_length = passes_references = True
 
     def __init__(self, depth: int = 2) -> None:
         self.depth = check_count("Prefetch", "depth", depth)

@@ -5,16 +5,20 @@ from __future__ import annotations
 import copy
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Self, TypeAlias
 
 from flowrl.dataflow.actors.group import ActorGroup
+from flowrl.dataflow.context import Item
 from flowrl.dataflow.resource import Resource, held_resources
 from flowrl.errors import WiringError
 from flowrl.visibility import internal, internal_attributes
 
+Packer: TypeAlias = Callable[[Item], Item]
+"""Runs on an actor, and gives what is sent to the driver in an item's place."""
 
-@internal_attributes("reads_only", "keeps_policy", "keeps_length")
+
+@internal_attributes("reads_only", "keeps_policy", "keeps_length", "passes_references")
 class Step:
     """Anything that can stand in a plan: a source, an operator, a gather or a merge."""
 
@@ -29,6 +33,9 @@ class Step:
 
     keeps_length: bool = False
     """Whether it is known to yield the rows of every batch that it takes, at the same length T."""
+
+    passes_references: bool = False
+    """Whether it is known to hand its items on without reading their arrays."""
 
     _arguments: str = ""
     _name: str | None = None
@@ -55,6 +62,11 @@ class Step:
     @internal
     def check(self, site: Site) -> None:
         """Raises `WiringError` if the step cannot work at this place. Called before anything starts."""
+
+    @internal
+    def packer(self) -> Packer | None:
+        """For a step that only sends its items on to other actors: what makes them cheap to pass through the driver."""
+        return None
 
     def _group_after(self, upstream: ActorGroup | None) -> ActorGroup | None:
         """The group that it runs on, given that of the stage before it. None is the driver."""
@@ -84,7 +96,7 @@ class Composite(Step):
 class Branching(Step):
     """A step that holds named branches of stages. They feed it if it merges, and otherwise it feeds them."""
 
-    keeps_policy = True
+    keeps_policy = passes_references = True
 
     _branches: Mapping[str, Stages]
     _merges = False
@@ -155,6 +167,13 @@ class Site:
         for site in found:
             found += [earlier for earlier in site.inputs if earlier not in found]
         return found
+
+    def packer(self) -> Packer | None:
+        """The packer of the one stage that this stage's items go to, if none in between reads them."""
+        later = [site for site in self.plan if self in site.inputs]
+        if len(later) != 1:
+            return None
+        return later[0].packer() if later[0].step.passes_references else later[0].step.packer()
 
     def error(self, problem: str) -> WiringError:
         """An error that names this stage."""

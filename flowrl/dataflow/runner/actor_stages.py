@@ -10,7 +10,7 @@ from flowrl.dataflow.actors.member import Sent, tell_all
 from flowrl.dataflow.actors.messages import Incarnation, Request
 from flowrl.dataflow.context import Item
 from flowrl.dataflow.plan.bases import BaseParallelSource
-from flowrl.dataflow.plan.step import Stages, walk
+from flowrl.dataflow.plan.step import Packer, Stages, walk
 from flowrl.dataflow.runner.pipeline import fresh_copy
 from flowrl.dataflow.runner.shard import ShardProgram
 from flowrl.dataflow.timing import StageStats, Totals
@@ -26,7 +26,7 @@ class ActorStages:
         totals: The stages' latest numbers, from each incarnation of each actor.
     """
 
-    def __init__(self, stages: Stages, prefix: str, seed: int, *, trace: bool) -> None:
+    def __init__(self, stages: Stages, prefix: str, seed: int, *, trace: bool, packer: Packer | None = None) -> None:
         source = stages[0].step
         assert isinstance(source, BaseParallelSource)
         self.source: BaseParallelSource[Item] = source
@@ -36,7 +36,10 @@ class ActorStages:
         self._steps = dict(walk(stages, prefix))
         self._resources = {used.name: used for step in self._steps.values() for used in step.uses()}
         uses = {name: tuple(used.name for used in step.uses()) for name, step in self._steps.items()}
-        self._program = ShardProgram(stages=stages, prefix=prefix, handles={}, uses=uses, seed=seed, trace=trace)
+        packer = None if self.actors.executor.inline else packer  # Inline actors' items are in the driver already.
+        self._program = ShardProgram(
+            stages=stages, prefix=prefix, handles={}, uses=uses, seed=seed, trace=trace, packer=packer
+        )
         self._packed: dict[bool, tuple[int, Shared]] = {}
 
     def request(self, index: int, sent: Sent) -> Request:

@@ -13,7 +13,7 @@ from flowrl.dataflow.plan.aggregate import Aggregate
 from flowrl.dataflow.plan.bases import Source
 from flowrl.dataflow.plan.gathers import Gather, Prefetch, SyncGather
 from flowrl.dataflow.plan.schedules import Merge, Schedule
-from flowrl.dataflow.plan.step import Branch, Site, Stage, Stages, Step, locate
+from flowrl.dataflow.plan.step import Branch, Packer, Site, Stage, Stages, Step, locate
 from flowrl.dataflow.plan.wiring import prefetch_threads
 from flowrl.dataflow.resource import Resource
 from flowrl.dataflow.runner.actor_stages import ActorStages
@@ -81,8 +81,8 @@ class Assembly:
         return Attachment(node, loop.pipeline, loop.events, gates[::-1], self._telemetry, self.dispatcher.trace)
 
     def _source(self, step: Source | Gather, site: Site, attachment: Attachment) -> RunningSource:
-        def pack(part: Stages) -> ActorStages:
-            return ActorStages(part, site.branch.prefix, self._seed, trace=attachment.trace is not None)
+        def pack(part: Stages, packer: Packer | None = None) -> ActorStages:
+            return ActorStages(part, site.branch.prefix, self._seed, trace=attachment.trace is not None, packer=packer)
 
         if isinstance(step, Source):
             return RunningIterable(step, attachment)
@@ -90,9 +90,10 @@ class Assembly:
         for cut, earlier in enumerate(site.branch.sites[: site.index]):
             if isinstance(earlier.step, Aggregate) and earlier.actors is not None:
                 on_aggregators = Stage(stages[cut].name, AggregatorSource(earlier.actors)), *stages[cut + 1 :]
-                return RunningAggregatedGather(step, pack(stages[:cut]), pack(on_aggregators), attachment)
+                packed = pack(stages[:cut]), pack(on_aggregators, site.packer())
+                return RunningAggregatedGather(step, *packed, attachment)
         kind = RunningSyncGather if isinstance(step, SyncGather) else RunningAsyncGather
-        return kind(step, pack(stages), attachment)
+        return kind(step, pack(stages, site.packer()), attachment)
 
     def _set_up_schedule(self, merge: Site) -> None:
         schedule, running = self.schedules[merge.name], self.dispatcher.sources

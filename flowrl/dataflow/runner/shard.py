@@ -9,7 +9,7 @@ from flowrl.dataflow.actors.host import ActorHost
 from flowrl.dataflow.actors.messages import Reply
 from flowrl.dataflow.context import Context, Item, derive_seed
 from flowrl.dataflow.plan.bases import BaseParallelSource
-from flowrl.dataflow.plan.step import Stages, Step
+from flowrl.dataflow.plan.step import Packer, Stages, Step
 from flowrl.dataflow.resource import Payload
 from flowrl.dataflow.runner.pipeline import NOTHING, Pipeline, yielded
 from flowrl.dataflow.telemetry import TelemetryBuffer
@@ -25,6 +25,7 @@ class ShardProgram:
     uses: Mapping[str, tuple[str, ...]]
     seed: int
     trace: bool
+    packer: Packer | None = None
 
     def start(self, host: ActorHost) -> RunningShard:
         return RunningShard(self, host)
@@ -36,6 +37,7 @@ class RunningShard:
     def __init__(self, program: ShardProgram, host: ActorHost) -> None:
         self._target = host.target
         self._handles = program.handles
+        self._packer = program.packer
         self._telemetry: TelemetryBuffer = []
 
         def make_context(name: str, step: Step) -> Context:
@@ -76,6 +78,8 @@ class RunningShard:
                 pipeline.push(entry, (), then_end=True)
                 items += self._drain()
         self._ended = self._source.finished or entry.cancelled
+        if self._packer is not None:
+            items = list(map(self._packer, items))
         spans = pipeline.take_spans() if pipeline.spans else []
         telemetry = self._telemetry.copy()
         self._telemetry.clear()

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from flowrl.dataflow.actors.executor import Shared
 from flowrl.dataflow.context import Context
 from flowrl.errors import ConfigError, suggest
+from flowrl.learning.group.learner_group import LearnerGroup
 from flowrl.learning.handle import LearnerHandle
 from flowrl.learning.learner import Learner
 from flowrl.learning.trainer import Trainer
@@ -32,6 +33,11 @@ class Kinds:
         self._compiled: dict[str, Learner] = {}
 
     def add(self, kind: Policy | Learner) -> str:
+        if isinstance(kind, LearnerGroup):
+            raise ConfigError(
+                "a group of learners trains one policy, and this plan keeps its policies in a PolicyStore; "
+                "use one learner (num_learners=1)"
+            )
         policy = kind.policy if isinstance(kind, Learner) else kind
         if not isinstance(policy, Policy):
             raise ConfigError(f"a PolicyStore is made of Learners or Policies, not {type(kind).__name__}")

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from flowrl.runs.config.parts.evaluation import EvaluationSettings
+from flowrl.runs.config.parts.learners import LearnerSettings
 from flowrl.runs.config.parts.memory import MemorySettings
-from flowrl.runs.config.parts.optimizer import OptimizerSettings
 from flowrl.runs.config.parts.workers import WorkerSettings
 
 
 # Fields, and so flags, come in the reverse order of the bases.
-class PlanConfig(EvaluationSettings, OptimizerSettings, WorkerSettings):
+class PlanConfig(EvaluationSettings, LearnerSettings, WorkerSettings):
     """Settings for a plan with an env, workers and a learner. Its `make_` methods build those."""
 
     def check(self) -> None:
         super().check()
-        if not self.num_workers and not self.eval_workers and self.remote_envs == "off":
+        on_actors = self.num_workers or self.eval_workers or self.built_in.num_learners > 1
+        if not on_actors and self.remote_envs == "off":
             self.refuse_idle("address", because="num_workers is 0, so nothing runs on Ray")
 
 

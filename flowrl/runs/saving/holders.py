@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Protocol, TypedDict
 
-from flowrl.dataflow.resource import held_resources
+from flowrl.dataflow.resource import Resource, held_resources
 from flowrl.dataflow.runner.pipeline import PassOn
 from flowrl.dataflow.runner.run import Run
 from flowrl.learning.trainer import Trainer
@@ -65,7 +65,10 @@ def kind_of(holder: object) -> str:
     That one is public, so its name is kept for good, whichever private base its `get_state` moves to.
     """
     kinds = type(holder).__mro__
-    return next(kind for kind in kinds if "get_state" in vars(kind) or kind.__module__.startswith("flowrl.")).__name__
+    kind = next(kind for kind in kinds if "get_state" in vars(kind) or kind.__module__.startswith("flowrl."))
+    if kind.__module__.startswith("flowrl.") and issubclass(kind, Resource) and kind.stored_kind is not None:
+        return kind.stored_kind
+    return kind.__name__
 
 
 def is_users_object(holder: object) -> bool:

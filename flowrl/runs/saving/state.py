@@ -12,6 +12,7 @@ import numpy as np
 from flowrl.batch import Batch, Origin
 from flowrl.errors import FlowrlError
 from flowrl.learning.gradients import Gradients
+from flowrl.learning.group.rows import ReferencedBatch
 from flowrl.ops.results import Evaluation, TrainResult
 from flowrl.replay.streamed import StreamedArray
 from flowrl.rollout.episodes import Episode
@@ -60,7 +61,7 @@ def encode(value: State, arrays: list[Stored], path: str = "state") -> State:
         if all(type(key) is str for key in value) and TAG not in value:
             return {key: encode(part, arrays, f"{path}[{key!r}]") for key, part in value.items()}
         return {TAG: "dict", "value": encode([list(pair) for pair in value.items()], arrays, path)}
-    if kind is Batch:
+    if kind is Batch or kind is ReferencedBatch:
         parts = [value.fields, value.policy, value.origins, value.blocks, value.env_steps]
         return {TAG: "Batch", "value": encode(parts, arrays, path)}
     if kind in _RECORD_NAMES:

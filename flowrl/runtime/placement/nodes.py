@@ -10,6 +10,7 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from flowrl.runtime.ray_compat import free_resources
+from flowrl.runtime.silence import SILENCE, raylet_address, raylets
 
 Amounts = Mapping[str, float]
 MAX_LISTED = 8
@@ -22,8 +23,16 @@ class Node(NamedTuple):
 
 
 def live_nodes() -> dict[str, Node]:
-    listed = [node for node in ray.nodes() if node["Alive"]]
+    """Those that Ray has not found dead, and this process has not found cut off."""
+    listed = [node for node in ray.nodes() if node["Alive"] and not SILENCE.is_cut_off(raylet_address(node))]
     return {node["NodeID"]: Node(node["NodeID"], node["NodeManagerAddress"], node["Resources"]) for node in listed}
+
+
+def cut_off_nodes() -> list[str]:
+    """The ids of those that Ray may still try to put actors on."""
+    if not SILENCE.any_cut_off():
+        return []
+    return [node for node, address in raylets().items() if SILENCE.is_cut_off(address)]
 
 
 def own_node() -> str:

@@ -15,7 +15,7 @@ import ray
 from ray.util import placement_group, placement_group_table, remove_placement_group
 from ray.util.placement_group import PlacementGroup
 
-from flowrl.runtime.placement.nodes import Amounts
+from flowrl.runtime.placement.nodes import Amounts, cut_off_nodes
 from flowrl.runtime.session import SESSION
 
 SETTLE_S = 2.0
@@ -35,7 +35,8 @@ class Reservation:
         self.needs = needs
         self.node: str | None = None
         self._released = False
-        selector = None if on is None and off is None else [{_NODE_LABEL: on or f"!{off}"}]
+        avoided = ",".join([*cut_off_nodes(), *([] if off is None else [off])])
+        selector = [{_NODE_LABEL: on or f"!in({avoided})"}] if on or avoided else None
         name = f"{_prefix(ray.get_runtime_context().get_actor_id())}{uuid.uuid4().hex}"
         self.group = placement_group([dict(needs)], name=name, bundle_label_selector=selector)
 

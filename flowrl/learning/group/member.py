@@ -1,0 +1,157 @@
+"""What lives on each actor of a `LearnerGroup`."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import socket
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import jax
+
+from flowrl.batch import Batch
+from flowrl.dataflow.actors.executor import Shared
+from flowrl.errors import NonFiniteError
+from flowrl.learning.group.devices import GroupDevices
+from flowrl.learning.group.rows import Rows, RowsLostError
+from flowrl.learning.learner import Learner
+from flowrl.learning.updates.update import TargetRule
+from flowrl.policies.jax_compat import bind_cpu_collectives
+from flowrl.policies.weights import Params, Weights
+from flowrl.runtime.locality import LOOPBACK, own_host
+from flowrl.trees import State, Tree
+
+logger = logging.getLogger("flowrl")
+
+JOIN_TIMEOUT_S = 30
+"""How long members that have all started may take to reach one another."""
+
+HEARTBEAT_TIMEOUT_S = 30
+"""After one member has been silent for this long, JAX ends the others' processes."""
+
+
+class Trained(NamedTuple):
+    """The first member's answer to a batch.
+
+    Attributes:
+        weights: None if the batch made no update.
+        state: Now and then, all that a new group needs to go on from here.
+        error: Why there are no metrics and outputs.
+    """
+
+    metrics: dict[str, float]
+    outputs: dict[str, Tree]
+    weights: Weights | None = None
+    state: State = None
+    error: NonFiniteError | RowsLostError | None = None
+
+
+class _Replica(Learner):
+    """One process's copy of the learner. The normalizers are the driver's, and come with each batch."""
+
+    def start_on(self, group: GroupDevices) -> None:
+        self._devices = group.for_updates(whole_batches=self.policy.model.stateful)
+        self.start()
+        self._initialize(0)
+
+    def use_scales(self, scales: Params) -> None:
+        self._scales = dict(scales)
+
+
+class GroupMember:
+    """Joins the other members, and then makes every update together with them."""
+
+    def __init__(self, index: int, restart: int) -> None:
+        self._index = index
+
+    def address(self) -> str:
+        """Where this member could run the coordinator."""
+        host = own_host()
+        with socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+            return f"[{host}]:{probe.getsockname()[1]}" if ":" in host else f"{host}:{probe.getsockname()[1]}"
+
+    def join(self, coordinator: str, count: int, settings: Shared) -> None:
+        """`settings` are the arguments of a `Learner`. Unpacking them may start JAX, so that waits until now."""
+        _keep_traffic_to(own_host(), coordinator)
+        jax.distributed.initialize(
+            coordinator,
+            count,
+            self._index,
+            cluster_detection_method="deactivate",
+            initialization_timeout=JOIN_TIMEOUT_S,
+            heartbeat_timeout_seconds=HEARTBEAT_TIMEOUT_S,
+            coordinator_bind_address=coordinator,
+        )
+        jax.devices()  # It waits for the others, so that they all begin to connect at once.
+        arguments: Mapping[str, Tree] = settings.get()
+        self._group = GroupDevices(arguments["num_devices"])
+        # The first collective connects the members, within a time limit that a long compilation could miss.
+        with _without_output():
+            self._group.all_agree(True)
+        level = logger.level
+        logger.setLevel(logging.ERROR)  # The driver has given the warnings of a start, and one member gives the rest.
+        self._learner = _Replica(**arguments)
+        self._learner.start_on(self._group)
+        if self._index == 0:
+            logger.setLevel(level)
+
+    def restore(self, state: Shared, target_rule: TargetRule | None) -> None:
+        self._learner.set_state(state.get())
+        if target_rule is not None:
+            self._learner.keep_target(every_updates=target_rule.every_updates, tau=target_rule.tau)
+
+    def train(self, rows: Rows | Batch, scales: Params, save_at: int, fetch_timeout_s: float | None) -> Trained | None:
+        """Makes all of a batch's updates. The answer has the state once the count of updates reaches `save_at`."""
+        learner, before = self._learner, self._learner.updates
+        learner.use_scales(scales)
+        try:
+            trained = Trained(*learner.train(rows if isinstance(rows, Batch) else self._fetch(rows, fetch_timeout_s)))
+        except (NonFiniteError, RowsLostError) as error:  # Every member raises these, or none does.
+            trained = Trained({}, {}, error=error.with_traceback(None))
+        if self._index > 0:
+            return None
+        weights = learner.weights() if learner.updates > before else None
+        return trained._replace(weights=weights, state=learner.get_state() if learner.updates >= save_at else None)
+
+    def get_state(self) -> State:
+        return self._learner.get_state()
+
+    def close(self) -> None:
+        jax.distributed.shutdown()  # Or a member that outlives the coordinator would abort, with a stack dump.
+
+    def _fetch(self, rows: Rows, timeout_s: float | None) -> Batch:
+        whole = self._learner.policy.model.stateful
+        try:
+            batch = rows.fetch(None if whole else self._group.own_columns(rows.columns, rows.blocks), timeout_s)
+        except RowsLostError:
+            self._group.all_agree(False)
+            raise
+        if not self._group.all_agree(True):
+            raise RowsLostError("another member could not fetch the batch's rows")
+        return batch
+
+
+def _keep_traffic_to(host: str, coordinator: str) -> None:
+    """Makes the collectives listen on this address only, and keeps gRPC from reaching the coordinator by a proxy."""
+    bind_cpu_collectives(host)
+    if host == LOOPBACK:
+        os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    if any(name in os.environ for name in ("grpc_proxy", "https_proxy", "http_proxy")):
+        others = os.environ.get("no_grpc_proxy", os.environ.get("no_proxy"))  # noqa: SIM112 - gRPC reads these.
+        direct = coordinator.rpartition(":")[0].strip("[]")
+        os.environ["no_grpc_proxy"] = f"{others},{direct}" if others else direct  # noqa: SIM112
+
+
+@contextlib.contextmanager
+def _without_output() -> Iterator[None]:
+    """Gloo prints a line when it has connected, from C++, and Ray would show that among the run's progress."""
+    kept = os.dup(1)
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+    try:
+        yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
