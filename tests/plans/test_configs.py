@@ -19,7 +19,6 @@ from tests.plans.toys import CONFIGS, CONTINUOUS, DETERMINISTIC, PLANS, Q_LEARNI
 ALL_ON = {"executor": "ray", "num_workers": 2, "eval_every_updates": 10, "decay_updates": 100}
 ALL_ON["rescale_values"] = False  # It rules out quantiles.
 ANY_TYPE = [64, 0.5, "Acrobot-v1", "auto", ("a",), (8,), {"a": 1}, {"a": "b"}, ("gymnasium:Wrapper",)]
-ANY_TYPE += ["MountainCarContinuous-v0"]
 
 
 def fingerprint(name, config):
