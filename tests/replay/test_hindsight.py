@@ -339,6 +339,7 @@ def test_rewards_that_a_wrapper_changes_and_a_normalized_fixed_goal_are_warned_o
     assert "its desired goal never varies" in caplog.text
 
 
+@pytest.mark.slow
 def test_apex_trains_and_resumes_with_saved_shards(tmp_path):
     sizes = {"envs_per_worker": 3, "fragment_length": 4, "warmup_rows": 16, "batch_size": 8, "hidden_sizes": (4,)}
     config = ApexConfig(
