@@ -17,17 +17,20 @@ RUNS = {  # Each example's flags, and a figure in the reports that only its own 
     "own_network": (f"{SMALL} --width 4 --epochs 1 --minibatches 1", "drift"),
     "curriculum": (f"{SMALL} --epochs 1 --minibatches 1 --hidden-sizes 4 --threshold 0.1", "episode_info/length"),
     "evolution": ("", "episode_return_mean"),
+    "maml": ("--num-workers 2 --envs-per-worker 4 --hidden-sizes 4", "return_after"),
+    "mbpo": (f"{SMALL} --warmup-rows 500 --batch-size 8 --hidden-sizes 4 --rows-per-env-step 8", "model/updates"),
 }
+ENVS = {"maml": "reach"}  # The examples that have their env in a second file.
 SCRIPTS = ("with_optuna", "with_wandb")  # test_reporter_examples.py runs these.
 
 
 def test_every_example_is_run_and_listed():
-    assert {path.stem for path in EXAMPLES.glob("*.py")} == {*RUNS, *SCRIPTS}
+    assert {path.stem for path in EXAMPLES.glob("*.py")} == {*RUNS, *SCRIPTS, *ENVS.values()}
     page = (EXAMPLES.parent / "examples.md").read_text(encoding="utf-8")
     assert [name for name in RUNS if f"flowrl train {name}:plan" not in page] == []
 
 
-@pytest.mark.parametrize("name", [*RUNS, *SCRIPTS])
+@pytest.mark.parametrize("name", [*RUNS, *SCRIPTS, *ENVS.values()])
 def test_it_is_under_sixty_lines_of_the_public_api(name):
     source = (EXAMPLES / f"{name}.py").read_text(encoding="utf-8")
     assert len(source.splitlines()) < 60
@@ -41,7 +44,8 @@ def test_it_is_under_sixty_lines_of_the_public_api(name):
 @pytest.mark.parametrize("executor", ["inline", pytest.param("ray", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", RUNS)
 def test_it_trains_from_a_folder_of_its_own(name, executor, tmp_path):
-    shutil.copy(EXAMPLES / f"{name}.py", tmp_path)
+    for module in {name, ENVS.get(name, name)}:
+        shutil.copy(EXAMPLES / f"{module}.py", tmp_path)
     flags, figure = RUNS[name]
     command = [pathlib.Path(sys.executable).with_name("flowrl"), "train", f"{name}:plan", *flags.split()]
     command += ["--executor", executor, "--stop-env-steps", "600", "--run-dir", "run"]
@@ -53,4 +57,4 @@ def test_it_trains_from_a_folder_of_its_own(name, executor, tmp_path):
     assert reports[-1]["env_steps"] >= 600
     assert reports[-1]["updates"] > 0
     assert reports[-1]["restarts"] == 0
-    assert max(report.get(figure) or 0 for report in reports) > (1 if name == "curriculum" else 0)
+    assert max(abs(report.get(figure) or 0) for report in reports) > (1 if name == "curriculum" else 0)
