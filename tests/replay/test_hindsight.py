@@ -3,6 +3,7 @@ import functools
 import pickle
 
 import gymnasium as gym
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal
@@ -13,9 +14,11 @@ from flowrl import (
     ConfigError,
     EnvFactory,
     Hindsight,
+    JaxEnv,
     NStepReturns,
     ParallelRollouts,
     Policy,
+    RemoteEnvs,
     ReplayBuffer,
     RolloutWorkers,
     StoreToReplay,
@@ -274,6 +277,37 @@ def test_compute_reward_gets_each_steps_own_info():
     with replay:
         train(plan, stop_env_steps=12, progress=False)
         assert row(sample(replay), 0, 1)[0] == -(1 + 2 / 2 + 3 / 4)
+
+
+class Compiled(JaxEnv):
+    observation_space, action_space, max_episode_steps = Counter.observation_space, Counter.action_space, 4
+
+    def reset(self, key):
+        return jnp.zeros(1), {"achieved_goal": jnp.zeros(1), "desired_goal": jnp.full(1, OLD_GOAL)}
+
+    def step(self, key, count, action):
+        return count + 1, {"achieved_goal": count + 1, "desired_goal": jnp.full(1, OLD_GOAL)}, -1.0, False, {}
+
+    def compute_reward(self, achieved, desired, info):
+        return self.compute_terminated(achieved, desired, info) - 1.0
+
+    def compute_terminated(self, achieved, desired, info):
+        return jnp.all(achieved == desired, axis=-1)
+
+
+@pytest.mark.parametrize(
+    ("env", "remote_envs"), [(Ending, RemoteEnvs()), pytest.param(Compiled, None, marks=pytest.mark.slow)]
+)
+def test_the_rows_of_remote_and_compiled_envs_get_the_same_returns(env, remote_envs):
+    workers = {"envs_per_worker": 2, "remote_envs": remote_envs, "executor": "inline"}
+    replay, plan = collecting(env, gamma=0.5, workers=workers, num_shards=2)
+    with replay:
+        train(plan, stop_env_steps=40, progress=False)
+        for shard in (0, 0, 1):  # Row by row, and then all at once where the env can.
+            batch = sample(replay, shard)
+            assert pairs(batch) == future(range(5))
+            assert row(batch, 0, 2) == (-1, 0, 2, False, False)
+            assert row(batch, 0, 4) == (-1.75, 0.125, 3, False, False)
 
 
 def test_a_cost_is_summed_over_the_same_steps_as_the_new_reward():

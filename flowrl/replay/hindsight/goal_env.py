@@ -157,6 +157,7 @@ class _ForManyRows:
     def __init__(self, function: GoalFunction) -> None:
         self._function = function
         self._may_be_vectorized, self._agreed_rows = True, 0
+        self._compiles = False  # JAX does so for each new number of rows, so it gets only powers of two.
 
     def __call__(self, achieved: Tree, desired: Tree, infos: Sequence[StepInfo]) -> Array:
         at_once = self._at_once(achieved, desired, infos) if self._may_be_vectorized else None
@@ -170,10 +171,13 @@ class _ForManyRows:
         return singly
 
     def _at_once(self, achieved: Tree, desired: Tree, infos: Sequence[StepInfo]) -> Array | None:
-        achieved, desired = map_leaves(np.copy, (achieved, desired))
+        count = len(infos)
+        rows = np.arange(1 << (count - 1).bit_length() if self._compiles else count) % count
+        achieved, desired = map_leaves(lambda leaf: leaf[rows], (achieved, desired))
         try:
-            values = self._function(achieved, desired, np.array(infos, object))
-            return np.asarray(values, np.float64).reshape(len(infos))
+            values = self._function(achieved, desired, np.array(infos, object)[rows])
+            self._compiles = not isinstance(values, np.ndarray | list)
+            return np.asarray(values, np.float64).reshape(len(rows))[:count]
         except Exception:  # If the fault is not in taking many rows, a single call raises it again.
             return None
 
