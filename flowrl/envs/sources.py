@@ -92,7 +92,13 @@ class NamedWrapper(NamedTuple):
             raise ConfigError(f"wrappers: {error}") from None
         if not callable(function):
             raise ConfigError(f"wrappers: {quoted(given)} is not a class or a function that takes an env")
-        return cls(function, given if isinstance(given, str) else import_path(given))
+        wrapper = cls(function, given if isinstance(given, str) else import_path(given))
+        if needed := _required(function)[1:]:
+            raise ConfigError(
+                f"wrappers: {wrapper} is given only the env, but also needs {', '.join(needed)}; "
+                "name a function of your own that takes the env and passes the rest"
+            )
+        return wrapper
 
     def __str__(self) -> str:
         return self.path or str(getattr(self.function, "__name__", quoted(self.function)))
@@ -213,11 +219,21 @@ class _Wrapped(EnvSource):
         try:
             wrapped = function(env)
         except Exception as error:
-            raise ConfigError(f"{problem}: given the env alone, it raised {describe(error)}") from error
+            raise ConfigError(f"{problem}: it raised {describe(error)}") from error
         is_single = isinstance(wrapped, gym.Env) or is_multi_agent(wrapped)
         if not (isinstance(wrapped, gym.vector.VectorEnv) if self.only_vector else is_single):
             raise ConfigError(f"{problem}: it must return the wrapped env, but returned {quoted(wrapped)}")
         return wrapped
+
+
+def _required(function: Callable[..., object]) -> list[str]:
+    """The parameters that have no default."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):  # Some compiled callables have no signature.
+        return []
+    named = [one for one in parameters if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
+    return [one.name for one in named if one.default is one.empty]
 
 
 def _load(entry_point: object) -> object:

@@ -74,7 +74,8 @@ def test_an_env_with_many_agents_takes_wrappers_of_its_own_kind():
     [
         (Counter, "FlattenObservation", "write 'FlattenObservation' as module:name"),
         (Counter, "gymnasium.wrappers:FlattenObservations", "did you mean 'FlattenObservation'"),
-        (Counter, "gymnasium.wrappers:TimeLimit", "given the env alone, it raised TypeError.*max_episode_steps"),
+        (Counter, "gymnasium.wrappers:TimeLimit", "given only the env, but also needs max_episode_steps; name a"),
+        (Staggered, doubled, "doubled cannot wrap Staggered: it raised"),
         (Counter, "gymnasium.wrappers.vector:FlattenObservation", "it is for vector envs"),
         (Counter, f"{HERE}:HERE", "is not a class or a function"),
         (Counter, forgetful, "must return the wrapped env, but returned None"),
