@@ -11,6 +11,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import json
+import os
 import pathlib
 import re
 import subprocess
@@ -30,9 +31,14 @@ RESULTS = ROOT / "benchmarks" / "results" / "learning"
 
 def train(mark: Mark, seed: int) -> Run:
     """Runs `flowrl train` until the mark or its limit."""
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as datasets:
+        environment = {**os.environ, "MINARI_DATASETS_PATH": datasets}
+        if mark.logs is not None:
+            subprocess.run(
+                [sys.executable, ROOT / "benchmarks/offline/logs.py", mark.logs], env=environment, check=True
+            )
         command = [sys.executable, "-m", "flowrl", "train", *mark.flags(), "--seed", str(seed), "--run-dir", folder]
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL, env=environment) as process:
             try:
                 reports = _follow(mark, process, pathlib.Path(folder, "metrics.jsonl"))
             finally:

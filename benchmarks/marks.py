@@ -21,6 +21,7 @@ class Mark(NamedTuple):
         success_key: The key in an episode's last info that says whether it succeeded.
         seeds: Those that are run.
         needs: A module that the env needs, and that the tests' environment may lack.
+        logs: A dataset of benchmarks/offline/logs.py, which is written for the run.
         deviation: For a published figure. Runs then use all their steps, and the mean of their last returns may
             be this far below it.
     """
@@ -36,6 +37,7 @@ class Mark(NamedTuple):
     seeds: tuple[int, ...] = (0, 1, 2)
     needs: str | None = None
     deviation: float | None = None
+    logs: str | None = None
 
     @property
     def key(self) -> str:
@@ -67,6 +69,7 @@ class Mark(NamedTuple):
 
 NO_VELOCITY = "flowrl/CartPoleNoVelocity-v1"
 BIT_FLIP, POINT_MAZE = "flowrl/BitFlip-v1", "gymnasium_robotics:PointMaze_UMaze-v3"
+MOUNTAIN_CAR = "MountainCarContinuous-v0"
 
 MARKS = (
     *(Mark("CartPole-v1", plan, 450, 200_000) for plan in ("ppo", "dqn")),
@@ -97,6 +100,8 @@ MARKS = (
         seeds=(0,),
         needs="gymnasium_robotics",
     ),
+    Mark(MOUNTAIN_CAR, "sac", 90, 50_000, settings="--dataset mountaincar-expert-v0", logs="mountaincar-expert"),
+    Mark(MOUNTAIN_CAR, "sac", 90, 50_000, must_fail=True),
     # CleanRL's published results for PPO.
     Mark("Hopper-v4", "ppo", 2383, 1_000_000, "ppo-mujoco", deviation=272),
     Mark("HalfCheetah-v4", "ppo", 1443, 1_000_000, "ppo-mujoco", deviation=46),

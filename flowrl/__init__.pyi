@@ -86,6 +86,7 @@ from .ops.fragments import ConcatBatches as ConcatBatches
 from .ops.gradients import ApplyGradients as ApplyGradients
 from .ops.gradients import AverageGradients as AverageGradients
 from .ops.gradients import ComputeGradients as ComputeGradients
+from .ops.off_policy.mixing import MixDataset as MixDataset
 from .ops.off_policy.nstep import NStepReturns as NStepReturns
 from .ops.off_policy.replay import InitialPriorities as InitialPriorities
 from .ops.off_policy.replay import Replay as Replay

@@ -44,6 +44,11 @@ def flail(obs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return rng.uniform(-2, 2, 1).astype(np.float32)
 
 
+def rock(obs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Pushes the mountain car the way that it is going."""
+    return np.float32([1 if obs[1] > 0 else -1])
+
+
 class Part(NamedTuple):
     """Episodes of one script, until there are enough of them and enough steps."""
 
@@ -56,6 +61,7 @@ LOGS = {
     "cartpole-expert": ("CartPole-v1", [Part(balance, episodes=50)]),
     "cartpole-mixed": ("CartPole-v1", [Part(balance, episodes=10), Part(topple, steps=15_000)]),
     "pendulum-mixed": ("Pendulum-v1", [Part(swing_up, episodes=50), Part(flail, episodes=150)]),
+    "mountaincar-expert": ("MountainCarContinuous-v0", [Part(rock, episodes=20)]),
 }
 
 

@@ -6,7 +6,7 @@ import pathlib
 from collections.abc import Sequence
 
 from flowrl.cli.arguments import path_argument, write_output
-from flowrl.cli.saved_policy import PolicyArguments, make_parser
+from flowrl.cli.evaluation.saved_policy import PolicyArguments, make_parser
 from flowrl.errors import ConfigError, printable
 from flowrl.runs.export.exported import policy_entry
 from flowrl.runs.export.policy_file import PolicyFile

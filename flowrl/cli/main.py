@@ -16,6 +16,7 @@ from flowrl.errors import ConfigError, FlowrlError, printable, suggest
 COMMANDS = {
     "train": "Train a plan: flowrl train ppo --env CartPole-v1 --stop-return 450",
     "eval": "Play episodes with a run's policy: flowrl eval RUN_DIR",
+    "record": "Write episodes of a run's policy as a Minari dataset: flowrl record RUN_DIR cartpole/expert-v0",
     "plot": "Draw runs' learning curves, with seeds grouped: flowrl plot RUN_DIR...",
     "export": "Write a run's policy to one file, as ONNX or for flowrl.load_policy: flowrl export RUN_DIR OUT",
     "check-env": "Say what is wrong with an env, and how to mend it: flowrl check-env my_envs:Maze",

@@ -20,7 +20,6 @@ from flowrl import (
     PolicyStore,
     Replay,
     ReplayConfig,
-    ReplayRatio,
     StoreToReplay,
     Stream,
     TrainOneStep,
@@ -90,11 +89,11 @@ def apex_dataflow(config: ShardedConfig, learner: Learner | PolicyStore) -> Stre
     train = (
         Replay(replay, batch_size=config.batch_size, updates_per_sample=config.updates_per_sample)
         | AsyncGather(max_in_flight=config.max_in_flight)
+        | config.make_mixing(learner)
         | TrainOneStep(learner)
         | UpdatePriorities(replay)
         | UpdateTargetNetwork(learner, every_updates=config.target_every_updates, tau=config.target_tau)
         | BroadcastWeights(learner, workers, every_updates=config.broadcast_every_updates)
         | config.make_evaluation(learner)
     )
-    ratio = ReplayRatio(replay, rows_per_env_step=config.rows_per_env_step)
-    return Concurrently(collect=collect, train=prefetching(config, train), schedule=ratio)
+    return Concurrently(collect=collect, train=prefetching(config, train), schedule=config.make_ratio(replay))

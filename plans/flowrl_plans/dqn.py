@@ -18,7 +18,6 @@ from flowrl import (
     PolicyStore,
     Replay,
     ReplayConfig,
-    ReplayRatio,
     StoreToReplay,
     Stream,
     SyncGather,
@@ -77,11 +76,11 @@ def dqn_dataflow(config: ReplayConfig, learner: Learner | PolicyStore) -> Stream
     train = (
         Replay(replay, batch_size=config.batch_size, updates_per_sample=config.updates_per_sample)
         | SyncGather()
+        | config.make_mixing(learner)
         | TrainOneStep(learner)
         | UpdatePriorities(replay)
         | UpdateTargetNetwork(learner, every_updates=config.target_every_updates, tau=config.target_tau)
         | BroadcastWeights(learner, workers)
         | config.make_evaluation(learner)
     )
-    ratio = ReplayRatio(replay, rows_per_env_step=config.rows_per_env_step)
-    return Concurrently(collect=collect, train=train, schedule=ratio)
+    return Concurrently(collect=collect, train=train, schedule=config.make_ratio(replay))

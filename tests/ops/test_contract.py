@@ -17,12 +17,14 @@ from flowrl.ops.off_policy.joining import Joining
 from flowrl.ops.off_policy.sequences import Sequences
 from flowrl.ops.train import Trains
 from flowrl.testing import FakeLearner, FakeWorkers, check_operator, fake_batches
+from tests.datasets import logs
 from tests.envs.multi_agent_fakes import make_store
 
 BATCHES = fake_batches(5)
 TWO_POLICIES = [b for pair in zip(BATCHES, fake_batches(5, worker=1, policy="other"), strict=True) for b in pair]
 RECURRENT = [batch.replace(state={"h": batch.obs[:-1]}) for batch in TWO_POLICIES]
 SAMPLES = [Batch(obs=np.zeros((2, 2)), reward=[[1.0, n]], replay_id=np.array([[0, n]])) for n in range(3)]
+TRANSITIONS = [Batch(obs=np.zeros((2, 4, 4)), reward=np.full((1, 4), n)) for n in range(3)]
 LEARNER = FakeLearner()
 WORKERS = FakeWorkers(LEARNER.policy)
 TRAIN = TrainOneStep(LEARNER)
@@ -44,6 +46,7 @@ CASES = [
     (flowrl.InitialPriorities(LEARNER), BATCHES, 5),
     (flowrl.StoreToReplay(ReplayBuffer(100)), BATCHES, 0),
     (TRAIN | flowrl.UpdatePriorities(ReplayBuffer(100, priority_alpha=0.5)), SAMPLES, 3),
+    (flowrl.MixDataset(logs.source(logs.logs_of("CartPole-v1"), batch_size=1)), TRANSITIONS, 3),
     (flowrl.TransferToDevice(), BATCHES, 5),
     (TRAIN, BATCHES, 5),
     (TRAIN | flowrl.UpdateTargetNetwork(LEARNER, every_updates=2), BATCHES, 5),

@@ -44,7 +44,9 @@ def idle_fields(name, config_class):
             try:
                 changed = fingerprint(name, config_class(**{**settings, field.name: value}))
             except ConfigError as error:
-                if "no effect" in str(error) or (value is True and str(error).startswith(f"{field.name} needs")):
+                if "no effect" in str(error) or (field.name == "dataset" and isinstance(value, str)):
+                    break  # The plan has looked for that dataset.
+                if value is True and str(error).startswith(f"{field.name} needs"):
                     break
                 continue
             if changed == unchanged:

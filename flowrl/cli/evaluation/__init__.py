@@ -1,1 +1,1 @@
-"""The parts of `flowrl eval`."""
+"""The parts of `flowrl eval`. `flowrl record` and `flowrl export` share some."""

@@ -39,6 +39,8 @@ class EvalEnv:
 def choose_env(entry: State, name: str | None, kwargs: EnvKwargs | None) -> EvalEnv:
     """The env of a policy's `entry` in a checkpoint, with `--env` and `--env-kwargs` laid over it."""
     own_name, own_kwargs, params = (decode(entry[key], []) for key in ("env", "env_kwargs", "env_params"))
+    if name is None and entry.get("no_env"):
+        raise ConfigError("this run learned from a dataset and has no env; give one to play in with --env")
     if (name := name or own_name) is None:
         raise ConfigError("this run's env cannot be made again from its name; give it as --env module:factory")
     overrides = [] if kwargs is None else [{"env_kwargs": kwargs}]

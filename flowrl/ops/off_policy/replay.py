@@ -222,7 +222,7 @@ class UpdatePriorities(Operator[TrainResult, TrainResult]):
         if self.replay.priority_alpha > 0:
             if item.batch is None or "replay_id" not in item.batch:
                 raise ValueError(f"the result's batch was not sampled from {self.replay.name}")
-            valid = item.batch.valid
+            valid = item.batch.valid & (item.batch.replay_id >= 0)  # Rows from a dataset have no place in the buffer.
             ids, errors = item.batch.replay_id[valid], _td_errors(item.outputs)[valid]
             shards = shard_of(ids)
             for shard in np.flatnonzero(np.bincount(shards)).tolist():

@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Literal, cast
 
 from flowrl.batch import Batch
 from flowrl.dataflow.operator import Chain, Operator
 from flowrl.errors import ConfigError
 from flowrl.limits import MAX_ROWS, MAX_UPDATES
+from flowrl.ops.dataset import ReadDataset
+from flowrl.ops.off_policy.mixing import MixDataset
+from flowrl.ops.off_policy.replay_ratio import ReplayRatio
 from flowrl.ops.off_policy.sequences import Sequences
+from flowrl.policies.policy import Policy
 from flowrl.replay.buffer import ReplayBuffer
 from flowrl.replay.hindsight.settings import Hindsight
 from flowrl.runs.config.base import option
+from flowrl.runs.config.parts.optimizer import AnyLearner
 from flowrl.runs.config.plan_config import MemoryConfig, PlanConfig
 
 
-class ReplayConfig(PlanConfig, added=("hindsight", "hindsight_strategy", "hindsight_share")):
+class ReplayConfig(
+    PlanConfig, added=("hindsight", "hindsight_strategy", "hindsight_share", "dataset", "dataset_share")
+):
     """Settings for a plan that also has a replay buffer and a target network."""
 
     capacity: int = option(100_000, "Slots in the replay buffer, over all its shards.", at_least=2)
@@ -33,6 +40,8 @@ class ReplayConfig(PlanConfig, added=("hindsight", "hindsight_strategy", "hindsi
         "future", "New goals come from that step or later (future), the last step (final), or any step (episode)."
     )
     hindsight_share: float = option(0.8, "The share of sampled rows that get a new goal.", above=0, at_most=1)
+    dataset: str | None = option(None, "Demonstrations to mix into each batch: a Minari id, or a dataset's folder.")
+    dataset_share: float = option(0.25, "The share of each batch's rows that come from it.", above=0, at_most=1)
     target_every_updates: int = option(250, "Updates between moves of the target network.", at_least=1)
     target_tau: float = option(1.0, "The share of the way that the target moves.", above=0, at_most=1)
 
@@ -44,12 +53,17 @@ class ReplayConfig(PlanConfig, added=("hindsight", "hindsight_strategy", "hindsi
             self.refuse_idle("priority_beta", because="priority_alpha is 0")
         if not self.built_in.hindsight:
             self.built_in.refuse_idle("hindsight_strategy", "hindsight_share", because="hindsight is off")
+        if self.built_in.dataset is None:
+            self.built_in.refuse_idle("dataset_share", because="there is no dataset")
 
     def make_replay(self, *, num_shards: int = 0) -> ReplayBuffer:
         """The buffer: in the driver, or on that many actors. With `num_workers=0` those are inline."""
+        if self.built_in.dataset is not None and self.make_env().agent_spaces is not None:
+            raise ConfigError(f"dataset holds the episodes of one agent, and {self.make_env()!r} has many agents")
         needed = (self.fragment_length + self.n_step) * self.columns * max(1, num_shards)
         if self.capacity < needed:
             raise ConfigError(f"capacity is {self.capacity}, but one fragment in each shard takes {needed} slots")
+        beside = "driver" if self.built_in.num_learners == 1 else None  # Shards stand near whatever samples them.
         return ReplayBuffer(
             self.capacity,
             warmup_rows=self.warmup_rows,
@@ -60,13 +74,43 @@ class ReplayConfig(PlanConfig, added=("hindsight", "hindsight_strategy", "hindsi
             sequence_length=self._sequence_length(),
             seed=self.seed,
             executor=self.make_executor() if self.num_workers else "inline",
-            placement=self.make_placement(beside="driver") if num_shards else None,
+            placement=self.make_placement(beside=beside) if num_shards else None,
             timeout_s=self.timeout_s,
             max_restarts=self.max_restarts,
         )
 
+    def make_ratio(self, replay: ReplayBuffer) -> ReplayRatio:
+        """The schedule that trains on `rows_per_env_step` rows from the buffer for each row that is stored."""
+        return ReplayRatio(replay, rows_per_env_step=self.rows_per_env_step)
+
+    def make_mixing(self, learner: AnyLearner) -> Operator[Batch, Batch]:
+        """A `MixDataset` stage for the learner's policy, or no stage at all if there is no `dataset`."""
+        if (dataset := self.built_in.dataset) is None:
+            return Chain()
+        share, length = self.built_in.dataset_share, self._sequence_length()
+        if not (columns := round(share * self.batch_size / (length or 1))):
+            unit = "row" if length is None else f"sequence of {length} rows"
+            raise ConfigError(
+                f"dataset_share={share} of batch_size={self.batch_size} is less than one {unit}; raise it"
+            )
+        source = ReadDataset(
+            dataset,
+            cast(Policy, learner.policy),  # It refuses any other.
+            batch_size=columns * (length or 1),
+            n_step=self.n_step,
+            gamma=self.gamma,
+            sequence_length=length,
+            burn_in=self._burn_in(),
+            clip_rewards=self.clip_rewards,
+            seed=self.seed,
+        )
+        return MixDataset(source)
+
     def _sequence_length(self) -> int | None:
         return None
+
+    def _burn_in(self) -> int:
+        return 0
 
     def _make_hindsight(self) -> Hindsight | None:
         if not (built_in := self.built_in).hindsight:
@@ -95,7 +139,10 @@ class SequenceConfig(ReplayConfig, MemoryConfig):
         """A `Sequences` stage, or no stage at all where single transitions are replayed."""
         if self._sequence_length() is None:
             return Chain()
-        return Sequences(burn_in=self.fragment_length if self.burn_in is None else self.burn_in)
+        return Sequences(burn_in=self._burn_in())
 
     def _sequence_length(self) -> int | None:
         return None if self.memory == "none" and self.burn_in is None else self.fragment_length
+
+    def _burn_in(self) -> int:
+        return (self._sequence_length() or 0) if self.burn_in is None else self.burn_in

@@ -13,6 +13,7 @@ from flowrl.learning.saved_policies import SavedPolicies, naming_misfit
 from flowrl.learning.trainer import Trainer
 from flowrl.runs.saving.checkpoint import MANIFEST, Checkpoint
 from flowrl.runs.saving.checkpoints import Checkpoints
+from flowrl.runs.saving.from_offline import go_online, how_to_clone, trained_offline
 from flowrl.runs.saving.holders import Entry, Holder, kind_of, stages_of
 from flowrl.trees import State
 
@@ -101,19 +102,30 @@ class Initializing:
     def __init__(self, state: State) -> None:
         self._saved = SavedPolicies(state["resources"])
         self._takers: list[Trainer] = []
+        self._offline = trained_offline(state)
 
     def check(self, run: Run) -> None:
         trainers = [one for one in run.resources.values() if isinstance(one, Trainer)]
-        self._takers = [trainer for trainer in trainers if trainer.check_init_from(self._saved)]
+        self._takers = [trainer for trainer in trainers if self._takes(trainer)]
         if not self._takers:
             raise self._saved.refusal(plan_has_store=any(trainer.policy is trainer for trainer in trainers))
 
     def resources(self, run: Run) -> None:
         for trainer in self._takers:
             trainer.init_from_saved(self._saved)
+            if self._offline:
+                go_online(trainer, run.resources.values())
 
     def stages(self, run: Run) -> None:
         pass
+
+    def _takes(self, trainer: Trainer) -> bool:
+        try:
+            return trainer.check_init_from(self._saved)
+        except ConfigError as error:
+            if not self._offline:
+                raise
+            raise ConfigError(f"{error}; the saved policy was trained offline, and {how_to_clone(trainer)}") from error
 
 
 def _same_kind(saved: Entry | None, holder: object) -> bool:

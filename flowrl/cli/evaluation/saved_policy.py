@@ -1,4 +1,4 @@
-"""The arguments by which `eval` and `export` choose a saved policy."""
+"""The arguments by which `eval`, `record` and `export` choose a saved policy."""
 
 from __future__ import annotations
 
