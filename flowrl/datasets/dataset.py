@@ -70,7 +70,8 @@ class Dataset:
         for number in range(self.episodes):
             with self._reading(f"episode {number}"):
                 found = next(stored)
-            episode = StoredEpisode._make([*(found[field] for field in _FIELDS), (found["infos"] or {}).get(MASK_KEY)])
+            masks = (found["infos"] or {}).get(MASK_KEY)
+            episode = StoredEpisode(**{field: found[field] for field in _FIELDS}, masks=masks)
             episode = checked(episode, spaces, f"{self!r}, episode {number}")
             if (steps := steps + len(episode.rewards)) > self.steps:
                 raise ConfigError(

@@ -76,6 +76,7 @@ class EpisodeTable:
 
     def moments(self, name: str, gamma: float | None) -> Moments:
         """The statistics that workers would have taken for a normalizer: `return`, or an observation's leaf."""
+        parts: Iterator[Array]
         if name == "return":
             assert gamma is not None
             parts = (_discounted_sums(self.reward[rows], gamma) for rows in self._episode_rows())

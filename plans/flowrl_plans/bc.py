@@ -13,6 +13,7 @@ from flowrl import (
     BCLoss,
     EpsilonGreedy,
     Exploration,
+    GaussianNoise,
     Loss,
     Network,
     OfflineConfig,
@@ -39,7 +40,7 @@ class _Head(NamedTuple):
 _HEADS = {
     "ppo": _Head(ActorCritic, PPOConfig),
     "sac": _Head(QActorCritic, SACConfig),
-    "td3": _Head(functools.partial(QActorCritic, deterministic=True), TD3Config),
+    "td3": _Head(functools.partial(QActorCritic, deterministic=True), TD3Config, GaussianNoise()),
     "dqn": _Head(QNetwork, DQNConfig, EpsilonGreedy(start=0.05, end=0.05, decay_env_steps=1)),
 }
 _OF_THE_HEAD = ("hidden_sizes", "normalize_obs", "normalize_rewards")

@@ -5,7 +5,17 @@ from collections.abc import Mapping
 
 from optax import GradientTransformation, Schedule
 
-from flowrl import Loss, Network, QActorCritic, Stream, TD3BCActorLoss, TD3CriticLoss, TrainResult, option
+from flowrl import (
+    GaussianNoise,
+    Loss,
+    Network,
+    QActorCritic,
+    Stream,
+    TD3BCActorLoss,
+    TD3CriticLoss,
+    TrainResult,
+    option,
+)
 from flowrl_plans.offline import OfflineQConfig, offline_q_dataflow, require_actions
 
 
@@ -41,12 +51,11 @@ def td3_bc(
     """
     require_actions(config, or_discrete=False)
     network = config.make_network(functools.partial(QActorCritic, deterministic=True), network, "critics")
+    policy = config.make_policy(network, exploration=GaussianNoise())  # Only `flowrl eval --sample` explores.
     losses = {
         "critic": config.make_loss(TD3CriticLoss, loss, "gamma", "target_noise", "target_noise_clip"),
         "actor": config.make_loss(TD3BCActorLoss, actor_loss, "q_weight"),
     }
     every = {"actor": config.actor_every_updates}
-    learner = config.make_learner(
-        config.make_policy(network), losses, optimizer, every_updates=every, loss_schedules=schedules
-    )
+    learner = config.make_learner(policy, losses, optimizer, every_updates=every, loss_schedules=schedules)
     return offline_q_dataflow(config, learner)

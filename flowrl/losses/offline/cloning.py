@@ -10,11 +10,14 @@ import jax.numpy as jnp
 from flowrl.batch import Batch
 from flowrl.errors import ConfigError
 from flowrl.losses.context import LossContext, LossResult
-from flowrl.policies.distributions import Categorical, Deterministic, SquashedGaussian
+from flowrl.policies.distributions import Categorical, Deterministic, Gaussian, SquashedGaussian
 from flowrl.policies.network import Module, Outputs, unroll
 
 SQUASHED_LIMIT = 0.999
 """A tanh reaches its bound only at infinity, so an action on a bound is cloned as one this near to it."""
+
+MIN_LOG_STD = -5.0
+"""Logs of a deterministic controller would drive a Gaussian's deviation to 0, and its gradients to infinity."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -59,8 +62,11 @@ def cloning_error(outputs: Outputs, action: jax.Array) -> jax.Array:
         distribution = Categorical(outputs.q)
     if isinstance(distribution, Deterministic):
         return jnp.mean((distribution.mode() - action) ** 2, axis=-1)
-    if isinstance(distribution, SquashedGaussian):
+    if type(distribution) is SquashedGaussian:
         action = jnp.clip(action, -SQUASHED_LIMIT, SQUASHED_LIMIT)
+        distribution = SquashedGaussian(distribution.inner.mean, jnp.maximum(distribution.inner.log_std, MIN_LOG_STD))
+    elif type(distribution) is Gaussian:
+        distribution = Gaussian(distribution.mean, jnp.maximum(distribution.log_std, MIN_LOG_STD))
     return jnp.negative(distribution.log_prob(action))
 
 

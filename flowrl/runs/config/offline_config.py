@@ -22,16 +22,19 @@ from flowrl.policies.policy import Policy
 from flowrl.policies.roster import Match
 from flowrl.runs.config.base import config_fields, option
 from flowrl.runs.config.parts.evaluation import EvaluationSettings
+from flowrl.runs.config.parts.learners import LearnerSettings
 from flowrl.runs.config.parts.memory import MemorySettings
-from flowrl.runs.config.parts.optimizer import AnyLearner, OptimizerSettings
+from flowrl.runs.config.parts.optimizer import AnyLearner
 from flowrl.runs.config.parts.workers import ActorSettings
 from flowrl.runs.config.plan_call import SourceConfig
 
 SEQUENCE_LENGTH = 16
 """For a network with memory, unless the config has another."""
 
+_OF_ANY_ACTOR = {"address", "timeout_s", "max_restarts", "strict_placement", "placement_wait_s"}
 
-class OfflineConfig(EvaluationSettings, OptimizerSettings, MemorySettings):
+
+class OfflineConfig(EvaluationSettings, LearnerSettings, MemorySettings):
     """Settings for a plan with a dataset and a learner. It has no training workers, and an env only to evaluate on."""
 
     env: str | Callable[..., Any] | None = option(None, "An env to evaluate on: a Gymnasium id, or module:factory.")  # type: ignore[assignment]
@@ -58,11 +61,13 @@ class OfflineConfig(EvaluationSettings, OptimizerSettings, MemorySettings):
         super().check()
         self.refuse_idle("policies", "policy_cache", because="a dataset has one agent")
         self.refuse_idle("info_fields", because="only a dataset's action masks are read from its infos")
+        several_learners = self.built_in.num_learners > 1
         if self.env is None:
             of_envs = {field.name for field in config_fields(ActorSettings)} - {"seed", "observe_previous", "executor"}
+            of_envs -= _OF_ANY_ACTOR if several_learners else set()
             evaluation = ["eval_episodes", "eval_workers", *["eval_every_updates"] * bool(self.eval_every_updates)]
             self.refuse_idle(*of_envs, *evaluation, because="there is no env to evaluate on")
-        elif not self.eval_workers and self.remote_envs == "off":
+        elif not self.eval_workers and not several_learners and self.remote_envs == "off":
             self.refuse_idle("address", because="eval_workers is 0, so nothing runs on Ray")
 
     def make_env(self) -> EnvFactory:

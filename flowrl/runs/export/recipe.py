@@ -14,7 +14,14 @@ import numpy as np
 from flowrl.envs.factory import Spaces
 from flowrl.errors import ConfigError
 from flowrl.learning.fitting import check_params
-from flowrl.policies.exploration import ApexEpsilons, EpsilonGreedy, Exploration, GaussianNoise, RandomAtFirst
+from flowrl.policies.exploration import (
+    ApexEpsilons,
+    EpsilonGreedy,
+    Exploration,
+    GaussianNoise,
+    OrnsteinUhlenbeckNoise,
+    RandomAtFirst,
+)
 from flowrl.policies.network import Network
 from flowrl.policies.networks.built_in import ActorCritic, QActorCritic, QNetwork
 from flowrl.policies.networks.iql import IQLNetwork
@@ -22,7 +29,7 @@ from flowrl.policies.policy import Policy
 from flowrl.runs.export.policy_file import Json, PolicyFile
 
 _NETWORKS = (ActorCritic, IQLNetwork, QActorCritic, QNetwork)
-_EXPLORATIONS = (ApexEpsilons, EpsilonGreedy, Exploration, GaussianNoise, RandomAtFirst)
+_EXPLORATIONS = (ApexEpsilons, EpsilonGreedy, Exploration, GaussianNoise, OrnsteinUhlenbeckNoise, RandomAtFirst)
 _BUILT_IN: dict[str, Callable[..., Any]] = {kind.__name__: kind for kind in (*_NETWORKS, *_EXPLORATIONS)}
 """All that a file can name, by public name."""
 
