@@ -33,6 +33,8 @@ docs: $(READY)  ## Build the manual into site/.
 bench: $(READY)  ## Set up the peers, run them and flowrl in turn, and write the table and the chart.
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	$(BIN)/python benchmarks/throughput.py
+	$(BIN)/python benchmarks/offline/speed.py
+	$(BIN)/python benchmarks/offline/opening.py
 
 install: $(READY)
 

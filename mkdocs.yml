@@ -36,6 +36,7 @@ nav:
       - q-learning.md
       - actor-critics.md
       - many-agents.md
+      - From logs: offline.md
   - Building:
       - operators.md
       - envs.md

@@ -10,6 +10,7 @@ import pytest
 import flowrl
 import flowrl_plans
 from flowrl.cli.main import main
+from tests.datasets.logs import OFFLINE
 from tests.docs.test_pages import PAGES, ROOT
 from tests.plans.toys import CONFIGS
 
@@ -35,7 +36,7 @@ def wiring_lines(function):
 
 def test_each_plans_lines_are_listed_and_are_at_most_half_of_rllib_flows():
     listed = re.findall(r"(?m)^\| \[`([\w-]+)`\].* \| (\d+) \|", INDEX)
-    counted = {name: wiring_lines(getattr(flowrl_plans, name)) for name in (*CONFIGS, "ppo_dqn", "league")}
+    counted = {name: wiring_lines(getattr(flowrl_plans, name)) for name in (*CONFIGS, *OFFLINE, "ppo_dqn", "league")}
     assert {name.replace("-", "_"): int(lines) for name, lines in listed} == counted
     assert all(
         counted[name] <= theirs / 2 for name, theirs in {"ppo": 32, "dqn": 52, "apex": 97, "impala": 101}.items()
