@@ -20,6 +20,7 @@ from flowrl.cli.main import main
 from flowrl.testing import PROBES, check_probe
 from tests.envs.multi_agent_fakes import PaysForOne, with_box_actions
 from tests.plans.toys import CONFIGS, VARIANTS, counters, same
+from tests.runs.export.onnx.test_policies import assert_acts_alike
 
 SMALL = {"envs_per_worker": 3, "fragment_length": 4, "hidden_sizes": (8,), "eval_every_updates": 0, "num_devices": 1}
 REPLAY = {"warmup_rows": 12, "batch_size": 18, "updates_per_sample": 3, "rows_per_env_step": 4.5, "capacity": 600}
@@ -89,21 +90,21 @@ def test_the_value_of_an_endless_reward_is_not_cut_short_by_a_time_limit(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("memory", ["none", "gru"])
 @pytest.mark.parametrize("name", VARIANTS)
-def test_it_saves_resumes_evaluates_and_exports(name, memory, tmp_path, capsys):
+def test_it_saves_resumes_evaluates_and_exports(name, memory, tmp_path):
     settings = {"env": "CartPole-v1" if name == "pqn" else "Pendulum-v1", "memory": memory}
     settings |= {"batch_size": 16} if name != "pqn" else {}
-    run, file = tmp_path / "run", tmp_path / "policy.flowrl"
+    run, file, onnx = tmp_path / "run", tmp_path / "policy.flowrl", tmp_path / "policy.onnx"
     flowrl.train(plan := make(name, **settings), run_dir=run, stop_updates=6, progress=False)
     state = plan.resources["learner"].get_state()
     assert (state["target"] is not None) == (name == "tqc")
     flowrl.train(resumed := make(name, **settings), run_dir=run, resume=True, stop_updates=0, progress=False)
     assert same(resumed.resources["learner"].get_state(), state)
-    assert main(["train", "--resume", str(run), "--stop-updates", "12", "--no-progress"]) == 0
+    assert main(["train", name, "--resume", "--run-dir", str(run), "--stop-updates", "12", "--no-progress"]) == 0
     assert json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])["updates"] >= 12
     assert main(["eval", str(run), "--episodes", "1"]) == 0
     assert main(["export", str(run), str(file)]) == 0
-    env = gym.make(settings["env"])
-    assert env.action_space.contains(flowrl.load_policy(file).act(env.reset(seed=0)[0]))
+    assert main(["export", str(run), str(onnx)]) == 0
+    assert_acts_alike(flowrl.load_policy(file), onnx.read_bytes(), tolerance=1e-4)
 
 
 @pytest.mark.slow

@@ -10,6 +10,9 @@ from numpy.testing import assert_array_equal
 
 import flowrl
 import flowrl_plans
+from flowrl.cli.registry import find_plan
+from tests.datasets.logs import OFFLINE, needed_by
+from tests.envs.compiled import toys as compiled
 from tests.envs.multi_agent_fakes import PaysForOne, with_box_actions
 from tests.plans.toys import CONTINUOUS, ON_POLICY, PLANS, counters, make_plan, same
 
@@ -46,7 +49,7 @@ class Layered(nnx.Module):
         return flowrl.Outputs(distribution, value=features[:, 0], q=q, state=state, features=features)
 
     def action_values(self, features, action):
-        return features[:, :1] + features[:, 1:] * action
+        return features[:, None] if action is None else features[:, :1] + features[:, 1:] * action
 
 
 def train(plan, run_dir, updates, **options):
@@ -90,6 +93,19 @@ def test_each_agent_s_policy_has_statistics_of_its_own(name, tmp_path):
     for agent in ("agent_0", "agent_1"):
         assert plan.resources["policies"].weights(agent).params["actor/norm/mean"].any()
         assert name != "ppo" or report[f"{agent}/kl"] == pytest.approx(0, abs=1e-6)
+
+
+@pytest.mark.parametrize("name", OFFLINE)
+def test_plans_that_learn_from_a_dataset_train_with_them(name, caplog):
+    config = find_plan(name.replace("_", "-")).make_config(needed_by(name) | {"eval_every_updates": 0})
+    train(plan := getattr(flowrl_plans, name)(config, network=Layered), None, 2)
+    assert plan.resources["learner"].weights().params["actor/norm/mean"].any()
+    assert "dropout is off" not in caplog.text
+
+
+def test_a_compiled_env_s_sampler_records_the_noise_too():
+    for result in make_plan("ppo", env=compiled.Counter, network=Layered, learning_rate=0.1) | flowrl.Take(2):
+        assert result.metrics["kl"] == pytest.approx(0, abs=1e-6)
 
 
 def test_a_league_s_learners_and_snapshots_have_them(tmp_path):

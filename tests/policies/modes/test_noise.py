@@ -56,6 +56,7 @@ class PaysForOne(Counter):
         return float(self.action)
 
 
+@pytest.mark.slow
 def test_noise_explores_but_evaluation_and_greedy_exports_use_none(tmp_path):
     settings = {"epsilon_start": 0.0, "epsilon_end": 0.0, "learning_rate": 0.0, "eval_every_updates": 2}
     plan = make_plan("dqn", env=counters(kind=PaysForOne, lengths=(4,))[0], network=Noisy, **settings)

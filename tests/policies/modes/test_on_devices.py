@@ -10,6 +10,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from tests.policies.modes.on_devices import COUNTS
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory, pytestconfig):

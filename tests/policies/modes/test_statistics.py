@@ -123,7 +123,8 @@ class ZeroAndTen(gym.Env):
         )
 
 
-@pytest.mark.parametrize("network", [Normalized, pytest.param(nets.LinenNormalized, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("network", [Normalized, nets.LinenNormalized])
 def test_acting_evaluation_and_export_use_them_and_do_not_move_them(network, tmp_path):
     settings = {"env": ZeroAndTen, "fragment_length": 6, "learning_rate": 0.0, "eval_every_updates": 1}
     plan = make_plan("ppo", network=network, **settings)
