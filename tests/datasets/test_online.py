@@ -51,7 +51,7 @@ def slow(*values):
         slow("dqn", {"noisy": True}),
         slow("apex", {"num_workers": 2, "executor": "ray", "prefetch_batches": 1}),
         slow("r2d2", {"memory_size": 4, "burn_in": 2, "n_step": 2}),
-        *(slow(name, {}) for name in ("sac", "td3", "ddpg", "apex_ddpg")),
+        *(slow(name, {}) for name in ("sac", "td3", "ddpg", "apex_ddpg", "tqc")),
         slow("sac", {"memory": "gru", "memory_size": 4}),
     ],
 )

@@ -1,6 +1,7 @@
 """Whole policies as ONNX, against `load_policy`."""
 
 import functools
+import json
 import sys
 
 import gymnasium as gym
@@ -13,6 +14,8 @@ from flax import nnx
 from gymnasium import spaces
 
 import flowrl
+from benchmarks.offline import logs
+from flowrl.cli.evaluation.env import episode_seed
 from flowrl.cli.main import main
 from flowrl.envs.previous import Previous
 from flowrl.envs.spaces import bounds, leaf_arrays, leaf_spaces, mask_size
@@ -154,6 +157,7 @@ UNUSUAL = spaces.Tuple([spaces.Box(-np.inf, np.inf, (2,), np.float64), spaces.Bo
         slow(FAR, DIAL, small(ACTOR), {}, id="mlp"),
         slow(FAR, DIAL, small(flowrl.QActorCritic, batch_renorm=True, quantiles=3), {}, id="renormalized"),
         slow(FAR, FOUR, small(flowrl.QNetwork, layer_norm=True), {**GREEDY, "masked": True}, id="masked values"),
+        slow(FAR, FOUR, small(flowrl.QNetwork, quantiles=8, noisy=True), GREEDY, id="noisy quantiles"),
         slow(IMAGE, DIAL, small(ACTOR, cnn="nature"), {}, id="nature"),
         slow(IMAGE, DIAL, small(ACTOR, cnn="impala", memory="gru", memory_size=8), {}, id="impala, gru"),
         slow(EVERY_KIND, Nested.action_space, small(ACTOR), {"previous": True}, id="nested, previous"),
@@ -242,6 +246,34 @@ def test_the_manuals_loop_passes_masks_and_rewards_to_a_trained_policy(tmp_path)
     env = gym.wrappers.TransformAction(make(), lambda action: taken.append(action) or action, None)
     manuals_play()(tmp_path / "policy.onnx", env)
     assert taken == [0, 1, 2, 0]
+
+
+@pytest.mark.slow
+def test_a_clone_of_plain_minaris_dataset_plays_in_onnx_as_well_as_eval_says(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    dataset, run_dir = logs.write("mountaincar-expert"), str(tmp_path / "run")
+    assert main(["train", "bc", "--dataset", dataset, "--stop-updates", "500", "--run-dir", run_dir]) == 0
+    assert main(["export", run_dir, str(tmp_path / "policy.onnx")]) == 0
+    assert main(["eval", run_dir, "--env", "MountainCarContinuous-v0", "--json"]) == 0
+    evaluated = json.loads(capsys.readouterr().out.splitlines()[-1])["episode_return_mean"]
+    play = functools.partial(manuals_play(), tmp_path / "policy.onnx", gym.make("MountainCarContinuous-v0"))
+    assert np.mean([play(episode_seed(0, number)) for number in range(10)]) == pytest.approx(evaluated, abs=0.01)
+    assert evaluated > 85
+
+
+class Coarse(nnx.Module):
+    def __init__(self, observation_space, action_space, rngs):
+        self.layers = nnx.List(nnx.Linear(*sizes, dtype=jnp.bfloat16, rngs=rngs) for sizes in ((3, 64), (64, 2)))
+
+    def __call__(self, inputs):
+        mean = self.layers[1](nnx.gelu(self.layers[0](inputs.obs))).astype(jnp.float32)
+        return flowrl.Outputs(flowrl.Gaussian(mean, jnp.zeros_like(mean)))
+
+
+@pytest.mark.slow
+def test_a_network_in_16_bits_is_as_close_as_their_rounding_allows():
+    file = policy_file(FAR, DIAL, Coarse)
+    assert_acts_alike(ExportedPolicy(file), to_onnx(file).content, tolerance=2e-2)
 
 
 class Spectral(Adding):
