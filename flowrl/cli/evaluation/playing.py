@@ -111,8 +111,9 @@ def _play(
         action = policy.act(step.obs, sample=given.sample, mask=step.mask, reward=step.reward)
         # The env gets a copy, since some write to their action.
         rewards, terminated, truncated = env.step(map_leaves(np.array, take_rows(action, np.newaxis)), written)
-        outcome, ended = (float(rewards[0]), bool(terminated[0]), bool(truncated[0])), terminated[0] or truncated[0]
-        watch(step := Step(*_seen(env, written, ended=ended), action, *outcome))
+        ended = terminated[0] or truncated[0]
+        obs, mask = _seen(env, written, ended=ended)
+        watch(step := Step(obs, mask, action, float(rewards[0]), bool(terminated[0]), bool(truncated[0])))
         check_finite(label, "reward", step.reward)
         total += step.reward
         if ended:
