@@ -79,6 +79,8 @@ MARKS = (
     ),
     *(Mark("CartPole-v1", plan, 450, 1_000_000) for plan in ("appo", "impala", "apex", "a2c", "a3c", "pg")),
     Mark("CartPole-v1", "pqn", 450, 500_000),
+    Mark("CartPole-v1", "ppo", 450, 200_000, settings="--num-learners 2"),
+    *(Mark("CartPole-v1", plan, 450, 1_000_000, settings="--num-learners 2") for plan in ("appo", "apex")),
     *(Mark("Pendulum-v1", plan, -200, 20_000) for plan in ("sac", "td3", "ddpg", "tqc", "crossq")),
     *(Mark("Pendulum-v1", plan, -250, 400_000) for plan in ("ppo", "appo", "apex-ddpg")),
     *(

@@ -5,7 +5,6 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import Self
 
 from flowrl.errors import ConfigError
@@ -18,7 +17,7 @@ REMEMBER_S = 120.0
 """How long a finding holds without another question. By then Ray has found such a node dead itself."""
 
 CHECK_EVERY_S = 2.0
-MAX_QUESTIONS = 32
+MAX_THREADS = 32
 
 
 class Silence:
@@ -37,8 +36,15 @@ class Silence:
             unbroken = asked_at - latest < (REMEMBER_S if latest - first >= CUT_OFF_S else CUT_OFF_S)
             self._spells[address] = first if unbroken else asked_at, time.monotonic()
             return False
-        self._spells.pop(address, None)
+        self.forget(address)
         return True
+
+    def forget(self, address: str) -> None:
+        self._spells.pop(address, None)
+
+    def silent_s(self, address: str) -> float | None:
+        """For how long it had not answered when it was last asked. None if it did answer."""
+        return None if (spell := self._spells.get(address)) is None else spell[1] - spell[0]
 
     def is_cut_off(self, address: str) -> bool:
         """What the questions so far have shown."""
@@ -92,20 +98,35 @@ class NodeWatch:
 
     def check(self) -> None:
         """Asks each node once. One that has never answered may be behind a firewall, and is left to Ray."""
-        nodes = self._in_use()
-        if not nodes <= self._addresses.keys() and self._head_answers():
-            self._addresses |= dict.fromkeys(nodes) | raylets()
-        asked = {node: address for node in nodes if (address := self._addresses.get(node)) is not None}
-        with ThreadPoolExecutor(MAX_QUESTIONS, "flowrl node watch") as pool:
-            answers = dict(zip(asked, pool.map(SILENCE.ask, asked.values()), strict=True))
+        if not (in_use := self._in_use()) <= self._addresses.keys() and self._head_answers():
+            self._addresses = dict.fromkeys(in_use) | raylets() | self._addresses
+        # A node that has just lost its last actor must not get the replacement, so those stay in view.
+        asked = {node: address for node in in_use | self._reached if (address := self._addresses.get(node))}
+        _ask_all(list(asked.values()))
         for node, address in asked.items():
-            if answers[node]:
+            if (silent_s := SILENCE.silent_s(address)) is None:
                 self._reached.add(node)
-            elif node not in self._reached:
+            elif node not in self._reached or silent_s > REMEMBER_S:
                 self._addresses[node] = None
-            elif SILENCE.is_cut_off(address) and self._head_answers():
+                SILENCE.forget(address)
+            elif node in in_use and SILENCE.is_cut_off(address) and self._head_answers():
                 self._on_cut_off(node, address)
 
     def _watch(self) -> None:
         while not self._stop.wait(CHECK_EVERY_S):
             self.check()
+
+
+def _ask_all(addresses: list[str]) -> None:
+    """On daemon threads, which unlike those of a pool do not hold up the end of the process."""
+
+    def ask(own: list[str]) -> None:
+        for address in own:
+            SILENCE.ask(address)
+
+    shares = [addresses[first::MAX_THREADS] for first in range(min(len(addresses), MAX_THREADS))]
+    threads = [threading.Thread(target=ask, args=(own,), name="flowrl node watch", daemon=True) for own in shares]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()

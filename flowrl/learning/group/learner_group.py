@@ -212,7 +212,8 @@ class LearnerGroup(Learner):
                     self._go_back_to_saved()
                     self._join()
                 if not self._members_are_current:
-                    members.ask("restore", members.executor.share(super().get_state()), self._compiled.target_rule)
+                    state = members.executor.share(super().get_state())
+                    members.ask("restore", state, self._compiled.target_rule, together=False)
                     self._members_are_current = True
                 save_at = self._saved_updates + self.save_every_updates
                 trained: Trained = members.ask("train", rows, self._scales, save_at, fetch_timeout_s)[0]
@@ -223,7 +224,10 @@ class LearnerGroup(Learner):
 
     def _join(self) -> None:
         self._members_are_current = False
-        self.members.join({**_arguments(self), "policy": self.policy.handle()})
+        members = self.members
+        on_accelerators = members.join({**_arguments(self), "policy": self.policy.handle()}, self.num_devices)
+        if members.placement.gpus and not on_accelerators and not members.restarts:
+            logger.warning("%s: JAX finds no GPU there, so they train on CPUs; install JAX's GPU build", members.name)
 
     def _keep(self, state: State) -> None:
         """Makes this state of the members the driver's copy."""

@@ -6,7 +6,7 @@ import contextlib
 import logging
 import os
 import socket
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
@@ -14,6 +14,7 @@ import jax
 from flowrl.batch import Batch
 from flowrl.dataflow.actors.executor import Shared
 from flowrl.errors import NonFiniteError
+from flowrl.learning.devices import is_accelerator
 from flowrl.learning.group.devices import GroupDevices
 from flowrl.learning.group.rows import Rows, RowsLostError
 from flowrl.learning.learner import Learner
@@ -65,6 +66,7 @@ class GroupMember:
 
     def __init__(self, index: int, restart: int) -> None:
         self._index = index
+        self._has_joined = False
 
     def address(self) -> str:
         """Where this member could run the coordinator."""
@@ -72,8 +74,11 @@ class GroupMember:
         with socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
             return f"[{host}]:{probe.getsockname()[1]}" if ":" in host else f"{host}:{probe.getsockname()[1]}"
 
-    def join(self, coordinator: str, count: int, settings: Shared) -> None:
-        """`settings` are the arguments of a `Learner`. Unpacking them may start JAX, so that waits until now."""
+    def join(self, coordinator: str, count: int, num_devices: int | None, settings: Shared) -> bool:
+        """Returns whether it trains on accelerators.
+
+        `settings` are the arguments of a `Learner`. Unpacking them may start JAX, so that waits until now.
+        """
         _keep_traffic_to(own_host(), coordinator)
         jax.distributed.initialize(
             coordinator,
@@ -84,18 +89,22 @@ class GroupMember:
             heartbeat_timeout_seconds=HEARTBEAT_TIMEOUT_S,
             coordinator_bind_address=coordinator,
         )
-        jax.devices()  # It waits for the others, so that they all begin to connect at once.
-        arguments: Mapping[str, Tree] = settings.get()
-        self._group = GroupDevices(arguments["num_devices"])
+        self._has_joined = True
+        self._group = GroupDevices(num_devices)
         # The first collective connects the members, within a time limit that a long compilation could miss.
         with _without_output():
-            self._group.all_agree(True)
+            self.is_linked()
         level = logger.level
         logger.setLevel(logging.ERROR)  # The driver has given the warnings of a start, and one member gives the rest.
-        self._learner = _Replica(**arguments)
+        self._learner = _Replica(**settings.get())
         self._learner.start_on(self._group)
         if self._index == 0:
             logger.setLevel(level)
+        return is_accelerator(self._group.own[0])
+
+    def is_linked(self) -> bool:
+        """Returns True once all members have called it, and raises if it cannot reach one."""
+        return self._group.all_agree(True)
 
     def restore(self, state: Shared, target_rule: TargetRule | None) -> None:
         self._learner.set_state(state.get())
@@ -119,7 +128,8 @@ class GroupMember:
         return self._learner.get_state()
 
     def close(self) -> None:
-        jax.distributed.shutdown()  # Or a member that outlives the coordinator would abort, with a stack dump.
+        if self._has_joined:  # Or a member that outlives the coordinator would abort, with a stack dump.
+            jax.distributed.shutdown()
 
     def _fetch(self, rows: Rows, timeout_s: float | None) -> Batch:
         whole = self._learner.policy.model.stateful

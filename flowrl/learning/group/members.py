@@ -8,8 +8,6 @@ import queue
 import time
 from collections.abc import Callable, Mapping
 
-import jax
-
 from flowrl.dataflow.actors.executor import Executor
 from flowrl.dataflow.actors.group import ActorGroup, Member, ReplacedError, unwrap
 from flowrl.dataflow.actors.placement import Placement
@@ -22,7 +20,7 @@ from flowrl.runtime.locality import on_this_machine
 
 POLL_S = 1.0
 
-GRACE_S = 2.0
+GRACE_S = 10.0
 """After one member has raised, how long the others get to answer. They may be waiting for it, for ever."""
 
 
@@ -69,14 +67,23 @@ class Members(ActorGroup):
         self.joined = False
         super().close()
 
-    def join(self, settings: Mapping[str, object]) -> None:
-        """Makes the actors form their group, each with a `Learner` of these settings. See `ask` for its errors."""
-        shared = self._share(settings, "its network, loss or optimizer")
-        self.ask("join", self.ask("address")[0], self.count, shared)
-        self.joined = True
+    def join(self, settings: Mapping[str, object], num_devices: int | None) -> bool:
+        """Makes the actors form their group, each with a `Learner` of these settings. See `ask` for its errors.
 
-    def ask(self, method: str, *args: object) -> list[Payload]:
+        Returns:
+            Whether they train on accelerators.
+        """
+        shared = self._share(settings, "its network, loss or optimizer")
+        coordinator = self.ask("address", together=False)[0]
+        on_accelerators: bool = self.ask("join", coordinator, self.count, num_devices, shared)[0]
+        self.joined = True
+        return on_accelerators
+
+    def ask(self, method: str, *args: object, together: bool = True) -> list[Payload]:
         """Calls a method of every member, and returns their answers in order.
+
+        `together` says that the method needs the other members. JAX raises errors of any type when one is gone, so an
+        error then counts as a loss, unless all members have raised and can still reach one another.
 
         Raises:
             ReplacedError: One was lost, hung or could not reach the others. New ones have yet to `join`.
@@ -84,10 +91,20 @@ class Members(ActorGroup):
             StageError: The method raised.
         """
         try:
-            return self._answers(method, args)
+            answers = self._answers(method, args, self.timeout_s)
+            failures = [answer for answer in answers if isinstance(answer, Failure)]
+            if not failures:
+                return answers
+            for failure in failures:
+                if isinstance(failure.error, ConfigError):
+                    self._kill()
+                    raise failure.error
+            if together and not (len(failures) == self.count and self._are_linked()):
+                raise ActorLostError(f"{failures[0].actor} failed ({failures[0].summary.splitlines()[0]})")
         except ActorLostError as error:
             self.replace(0, self.members[0].restart, str(error))
             raise ReplacedError(str(error)) from error
+        raise failures[0].to_error()
 
     def ask_first(self, method: str, timeout_s: float) -> Payload:
         """Calls a method of the first member. It raises `ActorLostError` or `TimeoutError`, and replaces nobody."""
@@ -115,40 +132,31 @@ class Members(ActorGroup):
         for member in reversed(self.members):  # The coordinator goes last, or the others would dump their stacks.
             member.ref.kill()
 
-    def _answers(self, method: str, args: tuple[object, ...]) -> list[Payload]:
+    def _are_linked(self) -> bool:
+        return self._answers("is_linked", (), GRACE_S) == [True] * self.count
+
+    def _answers(self, method: str, args: tuple[object, ...], timeout_s: float | None) -> list[Payload]:
+        """In order. After a `Failure`, some may be missing. Raises `ActorLostError` if a member is lost or late."""
         calls = [self.invoke(member, method, args) for member in self.members]
-        asked_at, finished = time.monotonic(), queue.SimpleQueue[Member]()
-        for member, call in zip(self.members, calls, strict=True):
-            call.on_done(functools.partial(finished.put, member))
+        asked_at, finished = time.monotonic(), queue.SimpleQueue[int]()
+        for index, call in enumerate(calls):
+            call.on_done(functools.partial(finished.put, index))
         answers: dict[int, Payload] = {}
-        failures: list[Failure] = []
         while len(answers) < self.count:
+            failed = any(isinstance(answer, Failure) for answer in answers.values())
             try:
-                member = finished.get(timeout=GRACE_S if failures else POLL_S)
+                index = finished.get(timeout=GRACE_S if failed else POLL_S)
             except queue.Empty:
-                if failures:
-                    self._kill()
+                if failed:
                     break
-                self._check_in_time([one for one in self.members if one.index not in answers], asked_at)
-                continue
-            answers[member.index] = answer = calls[member.index].result()
-            failures += [answer] if isinstance(answer, Failure) else []
-        if failures:
-            raise _error_of(failures)
-        return [answers[index] for index in range(self.count)]
-
-    def _check_in_time(self, awaited: list[Member], asked_at: float) -> None:
-        if late := [member for member in awaited if member.overdue(asked_at, self.timeout_s)]:
-            names = ", ".join(member.label for member in late)
-            problem = f"sent no reply for {self.timeout_s:g} s" if late[0].built.done() else "did not start"
-            raise ActorLostError(f"{names} {problem}")
+                _check_in_time([one for one in self.members if one.index not in answers], asked_at, timeout_s)
+            else:
+                answers[index] = calls[index].result()
+        return [answers[index] for index in sorted(answers)]
 
 
-def _error_of(failures: list[Failure]) -> Exception:
-    """XLA raises when a peer is gone or out of reach, or a device is at fault. New members may fare better."""
-    for failure in failures:
-        if isinstance(failure.error, ConfigError):
-            return failure.error
-        if not isinstance(failure.error, jax.errors.JaxRuntimeError):
-            return failure.to_error()
-    return ActorLostError(f"{failures[0].actor} failed in XLA ({failures[0].summary.splitlines()[0]})")
+def _check_in_time(awaited: list[Member], asked_at: float, timeout_s: float | None) -> None:
+    if late := [member for member in awaited if member.overdue(asked_at, timeout_s)]:
+        names = ", ".join(member.label for member in late)
+        problem = f"sent no reply for {timeout_s:g} s" if late[0].built.done() else "did not start"
+        raise ActorLostError(f"{names} {problem}")

@@ -18,6 +18,9 @@ from flowrl.trees import Array, Tree, map_leaves, named_leaves
 MIN_PIECE_BYTES = 100_000
 """A smaller piece of observations would cost more to refer to than to send to every member."""
 
+SAVE_TIMEOUT_S = 10.0
+"""How long a checkpoint waits for the rows of a fragment that is waiting for its batch."""
+
 
 class RowsLostError(ActorLostError):
     """A batch's rows were lost with the actor that made them, before anyone had fetched them."""
@@ -200,7 +203,9 @@ def at_hand(batches: Sequence[Batch]) -> list[Batch]:
     found = []
     for batch in batches:
         with contextlib.suppress(RowsLostError):
-            found.append(batch.replace() if isinstance(batch, ReferencedBatch) else batch)
+            found.append(
+                batch._outline.rows.fetch(timeout_s=SAVE_TIMEOUT_S) if isinstance(batch, ReferencedBatch) else batch
+            )
     return found
 
 

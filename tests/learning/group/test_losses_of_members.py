@@ -28,6 +28,7 @@ with_adam = functools.partial(make_learner, optax.adam(0.1))
 FAULTS = {
     "coordinator killed": (0, lambda: os.kill(os.getpid(), signal.SIGKILL), None),
     "other killed": (1, lambda: os.kill(os.getpid(), signal.SIGKILL), None),
+    "raising alone": (1, lambda: 1 / 0, None),
     "hung": (1, lambda: threading.Event().wait(), 5.0),
     "silent": (1, lambda: os.kill(os.getpid(), signal.SIGSTOP), None),  # To its peers, this is a cut link.
 }
@@ -81,13 +82,13 @@ def test_past_max_restarts_the_run_saves_the_newest_state_that_the_driver_has_an
         assert_close(alone.get_state()["optimizers"], trained_alone([0, 1])["optimizers"])
 
 
-def test_an_error_on_one_member_ends_the_run_at_once_and_names_the_member():
-    group = LearnerGroup(with_adam(), num_learners=2)
-    with flowrl.start(flowrl.Stream([make_batch()] * 2) | TrainOneStep(group)) as run:
-        next(run)
-        before_next_update(group, 1, lambda: 1 / 0)
-        with pytest.raises(StageError, match=r"on learners\[1\] failed: ZeroDivisionError"):
-            next(run)
+def test_an_error_in_the_loss_ends_the_run_with_no_restart_and_shows_the_users_line():
+    def faulty(model, batch, context):
+        return batch.reward * (1 / 0), {}, {}
+
+    group = LearnerGroup(flowrl.Learner(make_learner().policy, faulty, optax.sgd(1.0)), num_learners=2)
+    with pytest.raises(StageError, match=r"(?s)on learners\[0\] failed: ZeroDivisionError.*\(1 / 0\)"):
+        list(flowrl.Stream([make_batch()]) | TrainOneStep(group))
     assert group.members.restarts == 0
 
 

@@ -3,19 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import overload
 
 from flowrl.errors import ConfigError
 from flowrl.learning.group.learner_group import LearnerGroup
 from flowrl.learning.learner import Learner
 from flowrl.limits import MAX_LEARNERS
-from flowrl.losses.scheduled import Schedules
-from flowrl.policies.policy import Policy
 from flowrl.runs.config.base import option
-from flowrl.runs.config.parts.network import AnyPolicy
-from flowrl.runs.config.parts.optimizer import AnyLearner, Losses, Optimizer, OptimizerSettings
+from flowrl.runs.config.parts.optimizer import AnyLearner, OptimizerSettings
 from flowrl.runs.config.parts.workers import ActorSettings
-from flowrl.runs.config.scalars import Value
 
 _FOR_EACH = ("cpus_per_learner", "gpus_per_learner", "resources_per_learner")
 
@@ -39,36 +34,7 @@ class LearnerSettings(OptimizerSettings, ActorSettings, added=("num_learners", *
         elif self.executor == "inline":
             own.refuse_idle("num_learners", because="the executor is inline, and each learner needs a process")
 
-    @overload
-    def make_learner(self, policy: Policy, loss: Losses, optimizer: Optimizer = None, **options: Value) -> Learner: ...
-    @overload
-    def make_learner(
-        self, policy: AnyPolicy, loss: Losses, optimizer: Optimizer = None, **options: Value
-    ) -> AnyLearner: ...
-    def make_learner(
-        self,
-        policy: AnyPolicy,
-        loss: Losses,
-        optimizer: Optimizer = None,
-        *,
-        every_updates: Mapping[str, int] | None = None,
-        loss_schedules: Schedules | None = None,
-        **options: Value,
-    ) -> AnyLearner:
-        """A `Learner` with these options, and the user's own optimizer or else `make_optimizer()`.
-
-        Several losses are steps, in order, and each trains the part of the network that its key names.
-        `every_updates` then says which of them run less often. A store gets a learner for each of its kinds,
-        and is returned itself. With `num_learners` above 1, the result is a `LearnerGroup`.
-
-        `loss_schedules` are functions of the count of updates. Each drives the numeric setting of its name in
-        every loss, or in `prepare`, that has one: an attribute, or a function's keyword parameter.
-
-        Raises:
-            ConfigError: A schedule names no numeric setting, or a schedule or a setting would have no effect.
-        """
-        options = {"every_updates": every_updates, "loss_schedules": loss_schedules, **options}
-        learner = super().make_learner(policy, loss, optimizer, **options)
+    def _placed(self, learner: AnyLearner) -> AnyLearner:
         if (own := self.built_in).num_learners == 1:
             return learner
         if not isinstance(learner, Learner):

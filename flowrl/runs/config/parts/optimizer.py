@@ -70,7 +70,7 @@ class OptimizerSettings(EnvSettings):
 
         Several losses are steps, in order, and each trains the part of the network that its key names.
         `every_updates` then says which of them run less often. A store gets a learner for each of its kinds,
-        and is returned itself.
+        and is returned itself. With `num_learners` above 1, the result is a `LearnerGroup`.
 
         `loss_schedules` are functions of the count of updates. Each drives the numeric setting of its name in
         every loss, or in `prepare`, that has one: an attribute, or a function's keyword parameter.
@@ -96,10 +96,14 @@ class OptimizerSettings(EnvSettings):
             return Learner(kind, loss, optimizer or self.make_optimizer(), **options)
 
         if not isinstance(policy, PolicyStore):
-            return learner(policy)
+            return self._placed(learner(policy))
         for kind in policy.kinds.values():
             policy.add_learner(learner(kind))
-        return policy
+        return self._placed(policy)
+
+    def _placed(self, learner: AnyLearner) -> AnyLearner:
+        """The learner where it is to run, which without further settings is in the driver."""
+        return learner
 
     def _scheduled(self, loss: Losses, prepare: Prepare | None, schedules: Schedules) -> tuple[Losses, Prepare | None]:
         losses = list(loss.values()) if isinstance(loss, Mapping) else [loss]

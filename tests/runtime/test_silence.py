@@ -1,0 +1,74 @@
+"""When a node counts as cut off, on a clock and a network that the test controls."""
+
+import types
+
+import pytest
+
+from flowrl import ConfigError
+from flowrl.runtime import silence
+from flowrl.runtime.silence import NodeWatch, Silence
+
+NODES = {"a": "host-a:1", "b": "host-b:1"}
+
+
+@pytest.fixture
+def world(monkeypatch):
+    world = types.SimpleNamespace(now=1000.0, down=set(), in_use={"a", "b"}, head_answers=True, reported=[])
+
+    def check_answers(address):
+        if address in world.down:
+            raise ConfigError("no answer")
+
+    def wait(seconds):
+        for _ in range(seconds // 2):
+            watch.check()
+            world.now += 2
+
+    monkeypatch.setattr(silence, "check_answers", check_answers)
+    monkeypatch.setattr(silence, "raylets", lambda: NODES)
+    monkeypatch.setattr(silence, "time", types.SimpleNamespace(monotonic=lambda: world.now))
+    monkeypatch.setattr(silence, "SILENCE", Silence())
+    watch = NodeWatch(lambda: world.in_use, lambda: world.head_answers, lambda node, _: world.reported.append(node))
+    world.wait = wait
+    return world
+
+
+def test_a_node_is_reported_after_twenty_silent_seconds_and_can_be_used_again_once_it_answers(world):
+    world.wait(2)
+    world.down.add(NODES["b"])
+    world.wait(20)
+    assert (world.reported, silence.SILENCE.any_cut_off()) == ([], False)
+    world.wait(2)
+    assert (world.reported, silence.SILENCE.is_cut_off(NODES["b"])) == (["b"], True)
+    world.in_use, world.down = {"a"}, set()
+    world.wait(2)
+    assert not silence.SILENCE.any_cut_off()
+
+
+def test_short_silences_do_not_add_up(world):
+    for down in [set(), {NODES["b"]}] * 4:
+        world.down = down
+        world.wait(16)
+    assert world.reported == []
+
+
+def test_a_node_that_lost_its_last_actor_is_still_found_cut_off_and_in_the_end_forgotten(world):
+    world.wait(2)
+    world.in_use, world.down = {"a"}, {NODES["b"]}
+    world.wait(30)
+    assert (world.reported, silence.SILENCE.is_cut_off(NODES["b"])) == ([], True)
+    world.wait(100)
+    assert not silence.SILENCE.any_cut_off()
+
+
+def test_a_node_that_never_answered_is_left_to_ray(world):
+    world.down.add(NODES["b"])
+    world.wait(60)
+    assert (world.reported, silence.SILENCE.any_cut_off()) == ([], False)
+
+
+def test_no_node_is_blamed_while_the_head_is_silent_too(world):
+    world.wait(2)
+    world.down, world.head_answers = set(NODES.values()), False
+    world.wait(60)
+    assert world.reported == []
