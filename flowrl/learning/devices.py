@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from flowrl.batch import Batch
+from flowrl.device_batch import DeviceBatch
 from flowrl.errors import ConfigError
 from flowrl.learning.updates.minibatches import Fields, Layout, Order
 from flowrl.learning.updates.objective import Objective
@@ -87,6 +88,8 @@ class Devices(abc.ABC):
 
     def transfer(self, batch: Batch) -> Batch:
         """The batch, with complete copies of its fields on these devices."""
+        if isinstance(batch, DeviceBatch) and batch.device_set == set(self.members):
+            return batch
         copies = jax.block_until_ready(jax.device_put(self.fields(batch), self.sharding(split=True)))
         return _Transferred.of(batch, self.members, copies)
 

@@ -145,6 +145,10 @@ class ApplyGradients(Trains[Gradients]):
     def __init__(self, learner: Trainer) -> None:
         self.learner = _one_update_per_batch(self, learner)
 
+    def check(self, site: Site) -> None:
+        if (reason := as_trainer(self.learner).why_no_gradients()) is not None:
+            raise site.error(reason)
+
     def process(self, item: Gradients) -> Iterator[TrainResult]:
         expect(item, Gradients, "put ComputeGradients before it")
         with as_trainer(self.learner).learner_for(item.policy, self.context) as learner:

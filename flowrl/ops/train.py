@@ -29,12 +29,6 @@ class Trains(Operator[In, TrainResult]):
 
     driver_only = True
 
-    def check(self, site: Site) -> None:
-        """For a stage that trains on gradients. `TrainOneStep` has checks of its own."""
-        for resource in self.uses():
-            if isinstance(resource, Trainer) and (reason := resource.why_no_gradients()) is not None:
-                raise site.error(reason)
-
     def setup(self, context: Context) -> None:
         self._episodes = context.subscribe(EPISODES) if context.shard is None else deque[Episode]()
 
