@@ -10,6 +10,7 @@ import gymnasium as gym
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from numpy.testing import assert_allclose
 
 import flowrl
@@ -81,6 +82,15 @@ def test_each_worker_env_and_step_has_its_own_noise_and_so_has_the_target():
     assert all(len(set(column)) > 1 for column in columns)
     # Both networks have the same weights, and all rows the same observation.
     assert 0 < first.metrics["apart"] != second.metrics["apart"] > 0
+
+
+def test_an_actions_quantiles_share_their_noise_so_that_it_does_not_cancel_in_q():
+    spaces = Lottery.observation_space, Lottery.action_space
+    network = flowrl.QNetwork(*spaces, nnx.Rngs(0), hidden_sizes=(), quantiles=8, noisy=True)
+    first, second = (network(flowrl.Inputs(np.ones((1, 1), np.float32))) for _ in range(2))
+    (change,) = np.asarray(second.q - first.q)
+    assert len(set(change)) == 3
+    assert_allclose((second.quantiles - first.quantiles)[0].T, [change] * 8, atol=1e-5)
 
 
 IMAGES = {"env_kwargs": {"shape": [36, 36, 1], "dtype": "uint8"}, "bfloat16": True}

@@ -100,6 +100,8 @@ class QNetwork(_OnOneTorso):
         outputs = (gym.spaces.flatdim(action_space) + dueling) * (quantiles or 1)
         layer, norm = NoisyLinear if noisy else nnx.Linear, nnx.LayerNorm if layer_norm else None
         self.mlp = MLP((self.torso.size, *hidden_sizes, outputs), rngs, layer=layer, norm=norm)
+        if noisy and quantiles:  # Separate draws would cancel in Q, and leave too little noise to explore by.
+            self.mlp.layers[-1].share_noise(quantiles)
         self.dueling, self.quantiles = dueling, quantiles
 
     def __call__(self, inputs: Inputs) -> Outputs:

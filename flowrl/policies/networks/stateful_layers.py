@@ -11,6 +11,7 @@ from flax import nnx
 from flowrl.errors import check_count, check_fraction, check_positive
 from flowrl.policies.modes.mode import statistics_mask
 from flowrl.trees import Tree
+from flowrl.visibility import internal
 
 MAX_RATIO, MAX_SHIFT = 3.0, 5.0
 """The limits of batch renormalization's r and d, as in its paper and in CrossQ."""
@@ -51,6 +52,12 @@ class NoisyLinear(nnx.Linear):
         self.bias_sigma = nnx.Param(jnp.full(out_features, first, jnp.float32))
         self.rngs = rngs["noise"].fork()
         self.deterministic = False
+        self._outputs_per_draw = 1
+
+    @internal
+    def share_noise(self, outputs: int) -> None:
+        """Gives each run of that many outputs one draw, so that their mean is as noisy as a single output."""
+        self._outputs_per_draw = outputs
 
     def __call__(self, inputs: jax.Array, out_sharding: Tree = None) -> jax.Array:
         mean = super().__call__(inputs, out_sharding)
@@ -58,6 +65,8 @@ class NoisyLinear(nnx.Linear):
             return mean
         normal = jax.random.normal(self.rngs(), (self.in_features + self.out_features,), jnp.float32)
         of_inputs, of_outputs = jnp.split(jnp.sign(normal) * jnp.sqrt(jnp.abs(normal)), [self.in_features])
+        if (run := self._outputs_per_draw) > 1:
+            of_outputs = jnp.repeat(of_outputs[: self.out_features // run], run)
         # Never forms the noisy matrix, which a worker would need anew for each of its envs.
         return mean + ((inputs * of_inputs) @ self.kernel_sigma[...] + self.bias_sigma[...]) * of_outputs
 
