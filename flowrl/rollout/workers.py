@@ -41,9 +41,9 @@ from flowrl.trees import State
 from flowrl.visibility import internal, internal_attributes
 
 
-@internal_attributes("masked_policies")
+@internal_attributes("masked_policies", "num_devices")
 class RolloutWorkers(WorkerGroup):
-    """Workers that each step some envs with a policy, on the CPU.
+    """Workers that each step some envs with a policy, on the CPU. In the driver, a `JaxEnv` uses the GPUs.
 
     Args:
         env: A Gymnasium id, `"module:factory"`, a class or function that returns an env, or an `EnvFactory`.
@@ -72,6 +72,9 @@ class RolloutWorkers(WorkerGroup):
     policy: Policy | Policies
     has_envs = True
     _on_driver = False  # A handle has none of the instance's attributes.
+
+    num_devices: int | None = None
+    """How many of a worker's devices its compiled envs are spread over. By default, all."""
 
     masked_policies: set[str]
     """The policies that got masks from infos. Their exported files need one."""
@@ -257,6 +260,7 @@ class RolloutWorkers(WorkerGroup):
             env_executor=self._env_executor,
             restart_on_error=self.on_env_error == "restart",
             max_restarts=self.max_restarts,
+            num_devices=self.num_devices,
         )
         return functools.partial(Worker, spec, self.sampler_factory())
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -63,6 +64,8 @@ class GymnaxEnv(JaxEnv):
                 fields[key] = _like(key, fields[key], value)
         self._env, self._params = env, params.replace(**fields)
         self.observation_space = _as_gymnasium(env.observation_space(self._params))
+        if name.endswith("-MinAtar"):  # Its floats are all 0 or 1, and as bytes take a quarter of the memory.
+            self.observation_space = gym.spaces.Box(0, 1, self.observation_space.shape, np.uint8)
         self.action_space = _as_gymnasium(env.action_space(self._params))
         self.max_episode_steps = kwargs.get("max_episode_steps", int(fields.pop(_OWN_LIMIT)))
         if name not in _FINITE_HORIZON:
@@ -71,11 +74,13 @@ class GymnaxEnv(JaxEnv):
         vars(self).update(fields)
 
     def reset(self, key: jax.Array) -> tuple[Tree, Tree]:
-        obs, state = self._env.reset_env(key, self._current_params())
+        with _quietly():
+            obs, state = self._env.reset_env(key, self._current_params())
         return state, self._shaped(obs)
 
     def step(self, key: jax.Array, state: Tree, action: Tree) -> tuple[Tree, Tree, Tree, Tree, Mapping[str, Tree]]:
-        obs, state, reward, terminated, info = self._env.step_env(key, state, action, self._current_params())
+        with _quietly():
+            obs, state, reward, terminated, info = self._env.step_env(key, state, action, self._current_params())
         return state, self._shaped(obs), reward, terminated, info
 
     def _current_params(self) -> object:
@@ -83,7 +88,12 @@ class GymnaxEnv(JaxEnv):
 
     def _shaped(self, obs: jax.Array) -> jax.Array:
         """Some of them leave out an axis of length 1 that their space has."""
-        return obs.reshape(self.observation_space.shape)
+        return obs.reshape(self.observation_space.shape).astype(self.observation_space.dtype)
+
+
+def _quietly() -> warnings.catch_warnings[None]:
+    """JAX warns of casts in gymnax's own code, which the user can do nothing about."""
+    return warnings.catch_warnings(action="ignore", category=FutureWarning)
 
 
 def _like(name: str, default: Tree, value: Tree) -> Tree:

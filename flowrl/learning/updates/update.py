@@ -14,6 +14,7 @@ import optax
 from flowrl.batch import Batch
 from flowrl.learning.updates.minibatches import Fields, Layout
 from flowrl.learning.updates.objective import Evaluated, Metrics, Objective, Snapshot
+from flowrl.learning.updates.products import with_fast_products
 from flowrl.policies.weights import Params
 from flowrl.trees import Tree
 
@@ -117,7 +118,9 @@ class Update:
                 outputs = jax.tree.map(lambda leaf: self.devices.total(layout.scatter(leaf, order)), outputs)
             return state, (sums, outputs)
 
-        train_blocks = self.objective.model.with_fast_convolutions(_scan)
+        train_blocks = self.objective.model.with_fast_convolutions(
+            _scan if self.in_place else with_fast_products(_scan)
+        )
         after, (sums, outputs) = train_blocks(train_block, state, (fields, order), layout.blocks)
         return after, self._summed(state.updates, after, sums, outputs)
 

@@ -19,10 +19,15 @@ from flowrl.trees import Tree, named_leaves
 
 
 def is_sound(fields: Fields, spaces: Spaces) -> jax.Array:
-    return ~jnp.array([False, *(wrong.any() for _, _, _, wrong in _faults(fields, spaces))]).any()
+    """True only if there is no fault. A sum is much quicker than a test of each number, but may overflow."""
+    found = [
+        ~jnp.isfinite(values.reshape(len(values), -1).sum(axis=1, dtype=jnp.float32)) if kind == "finite" else wrong
+        for kind, _, values, wrong in _faults(fields, spaces)
+    ]
+    return ~jnp.array([wrong.any() for wrong in found]).any()
 
 
-def first_fault(fields: Fields, spaces: Spaces, label: str, worker: int, first_row: int) -> FlowrlError:
+def first_fault(fields: Fields, spaces: Spaces, label: str, worker: int, first_row: int) -> FlowrlError | None:
     """The error for the earliest fault, which is the likely cause of the later ones."""
     found: list[tuple[int, int, str, str, int, object]] = []
     for kind, path, values, wrong in _faults(fields, spaces):
@@ -30,6 +35,8 @@ def first_fault(fields: Fields, spaces: Spaces, label: str, worker: int, first_r
             at = tuple(places[0])
             step = int(at[0]) + (not path.startswith("obs"))
             found.append((step, len(found), kind, path, int(at[1]), np.asarray(values)[at]))
+    if not found:
+        return None
     step, _, kind, path, env, value = min(found)
     when = f"at step {first_row + step} of worker {worker}"
     if kind == "stuck":

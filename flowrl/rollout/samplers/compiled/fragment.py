@@ -18,6 +18,7 @@ from flowrl.policies.functions import Fields, Noise, PolicyFunctions, RecurrentS
 from flowrl.policies.weights import WeightArrays
 from flowrl.rollout.samplers.compiled.actions import as_previous, decode
 from flowrl.rollout.samplers.compiled.faults import is_sound
+from flowrl.rollout.samplers.compiled.resets import Resets, Spares
 from flowrl.trees import Tree
 
 
@@ -45,7 +46,7 @@ class Fragment(NamedTuple):
     Attributes:
         fields: Those of a batch.
         infos: [T, N, ...] for each of the keys that episodes keep.
-        sound: False if a value is not finite, or an observation is outside its space or allows no action.
+        sound: If false, `first_fault` has to look at the fields.
     """
 
     fields: Fields
@@ -58,8 +59,7 @@ class Rollout:
     """`count` copies of an env, and the policy that acts in them.
 
     Attributes:
-        skips_resets: Whether a row in which no episode has ended leaves out `reset`. That pays on one CPU. An
-            accelerator would have to wait for the host to decide, and several devices for each other.
+        resets_ahead: As `Resets.ahead`.
     """
 
     env: TracedEnv
@@ -67,7 +67,7 @@ class Rollout:
     functions: PolicyFunctions
     count: int
     info_keys: tuple[str, ...]
-    skips_resets: bool
+    resets_ahead: bool
 
     def fragment(
         self,
@@ -82,19 +82,24 @@ class Rollout:
         """Makes `length` rows. `key` is two uint32, from which every random number of the call is drawn."""
         # Drawn ahead, since a generator inside the loop would cost more than a small env and network together.
         bits = jax.random.bits(as_key(key), (length, 2 * self.count + 1, 2), jnp.uint32)
-        resets, steps = bits[:, : self.count], bits[:, self.count : -1]
+        resets = Resets(functools.partial(self._reset, parameters), bits[:, : self.count], self.resets_ahead)
         draw = jax.vmap(functools.partial(self.functions.draw, rows=self.count))
         draws = None if greedy else draw(as_key(bits[:, -1]))
         carry = carry._replace(state=self.env.as_state(carry.state))
 
-        def row(before: Carry, inputs: Tree) -> tuple[Carry, Tree]:
-            noise = None if greedy else Noise(inputs[2], levels)
-            after, fields, info = self._row(weights, parameters, before, inputs[0], inputs[1], noise)
-            return after, (before.obs, fields, info)
+        def row(so_far: tuple[Carry, Spares, Tree], inputs: Tree) -> tuple[tuple[Carry, Spares, Tree], Tree]:
+            (before, spares, obs), (t, step_bits, drawn) = so_far, inputs
+            spares, first = resets.take(spares, before.ended)
+            noise = None if greedy else Noise(drawn, levels)
+            after, fields, info = self._row(weights, parameters, before, first, step_bits, noise)
+            obs = jax.tree.map(lambda rows, new: jax.lax.dynamic_update_index_in_dim(rows, new, t, 0), obs, after.obs)
+            return (after, spares, obs), (fields, info)
 
-        last, (obs, fields, infos) = jax.lax.scan(row, carry, (resets, steps, draws))
-        valid = fields["valid"]
-        fields["obs"] = jax.tree.map(lambda rows, final: jnp.concatenate([rows, final[None]]), obs, last.obs)
+        # The observations have one row more than the loop, and joining it on afterwards would copy them all.
+        obs = jax.tree.map(lambda first: jnp.broadcast_to(first, (length + 1, *first.shape)), carry.obs)
+        inputs = jnp.arange(1, length + 1, dtype=jnp.uint32), bits[:, self.count : -1], draws
+        (last, _, obs), (fields, infos) = jax.lax.scan(row, (carry, resets.begin(), obs), inputs)
+        fields["obs"], valid = obs, fields["valid"]
         fields["is_first"] = jnp.concatenate([carry.is_first[None], ~valid])
         if both := self.factory.info_fields.shapes.keys() & fields.keys():
             raise ConfigError(f"info_fields: the policy's exploration adds a field {min(both)!r} too; rename one")
@@ -116,7 +121,7 @@ class Rollout:
         weights: WeightArrays,
         parameters: Parameters,
         before: Carry,
-        reset_bits: jax.Array,
+        first: Tree,
         step_bits: jax.Array,
         noise: Noise | None,
     ) -> tuple[Carry, Fields, dict[str, Tree]]:
@@ -128,14 +133,7 @@ class Rollout:
         obs = step.obs
         if self.factory.observe_previous:
             obs = self._with_previous(obs, as_previous(space, action), step.reward)
-
-        def with_resets(stepped: Tree) -> Tree:
-            return jax.tree.map(functools.partial(_where, valid), stepped, self._reset(parameters, reset_bits))
-
-        if self.skips_resets:
-            state, obs = jax.lax.cond(valid.all(), lambda stepped: stepped, with_resets, (step.state, obs))
-        else:
-            state, obs = with_resets((step.state, obs))
+        state, obs = jax.tree.map(functools.partial(_where, valid), (step.state, obs), first)
         steps = jnp.where(valid, before.steps + 1, 0)
         terminated, truncated = valid & step.terminated, steps >= parameters[LIMIT]
         outcome = {"reward": jnp.where(valid, step.reward, 0), "terminated": terminated, "truncated": truncated}

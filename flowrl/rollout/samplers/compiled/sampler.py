@@ -109,9 +109,9 @@ class CompiledSampler(Sampler):
             (fragment.sound, fragment.infos, {name: fragment.fields[name] for name in _OUTCOMES})
         )
         if not sound:
-            raise first_fault(
-                jax.device_get(fragment.fields), env.spaces, env.label, self._context.index, self._rows_made
-            )
+            fields, worker = jax.device_get(fragment.fields), self._context.index
+            if fault := first_fault(fields, env.spaces, env.label, worker, self._rows_made):
+                raise fault
         self._rows_made += length
         ended = outcomes["terminated"] | outcomes["truncated"]
         for at in zip(*np.nonzero(ended), strict=True) if infos else ():

@@ -15,6 +15,7 @@ from flowrl.runs.config.agents import group_agents
 from flowrl.runs.config.base import option
 from flowrl.runs.config.parts.env import EnvSettings
 from flowrl.runs.config.parts.network import AnyPolicy, NetworkSettings
+from flowrl.runs.config.parts.optimizer import OptimizerSettings
 from flowrl.runs.config.plan_call import SourceConfig
 from flowrl.runs.config.scalars import Value
 from flowrl.runtime.executor import RayExecutor
@@ -96,7 +97,7 @@ class ActorSettings(EnvSettings):
     def _workers(
         self, policy: AnyPolicy, *, cpus: float | None, remote_min_batch: int, **options: Value
     ) -> RolloutWorkers:
-        return RolloutWorkers(
+        workers = RolloutWorkers(
             self.make_env(),
             policy,
             seed=self.seed,
@@ -109,6 +110,9 @@ class ActorSettings(EnvSettings):
             max_restarts=self.max_restarts,
             **options,
         )
+        if isinstance(self, OptimizerSettings):  # Compiled envs in the driver go where the learner is.
+            workers.num_devices = self.num_devices
+        return workers
 
     def _remote_envs(self, min_batch: int) -> RemoteEnvs:
         return RemoteEnvs(

@@ -1,0 +1,10 @@
+# MinAtar's games as compiled envs, flattened. The step size falls to 0 over 10 million env steps.
+plan: ppo
+env: gymnax/Breakout-MinAtar
+envs_per_worker: 64
+epochs: 3
+minibatches: 8
+learning_rate: 3e-3
+decay_updates: 30000
+entropy_weight: 0.01
+normalize_obs: false
