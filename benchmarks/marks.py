@@ -70,6 +70,7 @@ class Mark(NamedTuple):
 NO_VELOCITY = "flowrl/CartPoleNoVelocity-v1"
 BIT_FLIP, POINT_MAZE = "flowrl/BitFlip-v1", "gymnasium_robotics:PointMaze_UMaze-v3"
 MOUNTAIN_CAR = "MountainCarContinuous-v0"
+COMPILED_CARTPOLE = {"ppo": 200_000, "appo": 1_000_000, "pqn": 500_000, "dqn": 200_000}
 
 MARKS = (
     *(Mark("CartPole-v1", plan, 450, 200_000) for plan in ("ppo", "dqn")),
@@ -104,6 +105,12 @@ MARKS = (
     ),
     Mark(MOUNTAIN_CAR, "sac", 90, 50_000, settings="--dataset mountaincar-expert-v0", logs="mountaincar-expert"),
     Mark(MOUNTAIN_CAR, "sac", 90, 50_000, must_fail=True),
+    *(Mark("gymnax/CartPole-v1", plan, 450, steps, needs="gymnax") for plan, steps in COMPILED_CARTPOLE.items()),
+    Mark("gymnax/Pendulum-v1", "sac", -200, 20_000, needs="gymnax"),
+    # gymnax's published results for PPO.
+    Mark("gymnax/Breakout-MinAtar", "ppo", 28, 10_000_000, "ppo-minatar", needs="gymnax"),
+    Mark("gymnax/SpaceInvaders-MinAtar", "ppo", 131, 10_000_000, "ppo-minatar", needs="gymnax"),
+    Mark("brax/inverted_pendulum", "ppo", 900, 1_000_000, "ppo-brax", seeds=(0,), needs="brax"),
     # CleanRL's published results for PPO.
     Mark("Hopper-v4", "ppo", 2383, 1_000_000, "ppo-mujoco", deviation=272),
     Mark("HalfCheetah-v4", "ppo", 1443, 1_000_000, "ppo-mujoco", deviation=46),

@@ -18,7 +18,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 RESULTS = pathlib.Path(__file__).parent / "results" / "overhead.json"
-SLICES_S = {"ppo": 0.05, "appo": 0.4, "dqn": 0.05}
+SLICES_S = {"ppo": 0.05, "appo": 0.4, "dqn": 0.05, "ppo-jax": 0.05}
 MEASURES = (*SLICES_S, "stage", "gather", "gather-ray", "priorities", "costs")
 
 LEAST_SPEED = 0.95

@@ -90,7 +90,12 @@ def appo_loop(config: Any, resources: Mapping[str, Any]) -> Iterator[object]:
             ray.kill(worker)
 
 
-LOOPS: dict[str, Callable[[Any, Mapping[str, Any]], Any]] = {"ppo": ppo_loop, "appo": appo_loop, "dqn": dqn_loop}
+LOOPS: dict[str, Callable[[Any, Mapping[str, Any]], Any]] = {
+    "ppo": ppo_loop,
+    "ppo-jax": ppo_loop,
+    "appo": appo_loop,
+    "dqn": dqn_loop,
+}
 
 
 def compare(workload: str, seconds: float, slice_s: float) -> dict[str, float]:

@@ -21,7 +21,7 @@ class Job:
     Attributes:
         work: Every field of flowrl's config for the workload, defaults included.
         settings: The process and thread settings to run with.
-        start_up: Whether to race to a return on the contestant's own tuned settings, instead of doing `work`.
+        start_up: Whether start-up is timed. In a race to a return, the contestant then takes its own tuned settings.
     """
 
     def __init__(self) -> None:

@@ -16,7 +16,7 @@ import psutil
 from .field import BENCHMARKS
 
 _NOTED = {"flowrl", "ray", "stable-baselines3", "sbx-rl", "sample-factory", "torch", "jax", "numpy", "gymnasium"}
-_NOTED |= {"mujoco", "ale-py"}
+_NOTED |= {"mujoco", "ale-py", "gymnax", "rejax"}
 
 
 class CannotRunError(Exception):

@@ -46,6 +46,7 @@ CONTESTANTS = {
     "bare-appo": Contestant("Bare loop", "reference", ("bare_appo.py",)),
     "sb3": Contestant("SB3", "peer", ("peer_sb3.py", "stable_baselines3"), environment="sb3"),
     "sbx": Contestant("SBX", "peer", ("peer_sb3.py", "sbx"), environment="sb3"),
+    "rejax": Contestant("Rejax", "peer", ("peer_rejax.py",), environment="rejax"),
     "rllib": Contestant("RLlib", "peer", ("peer_rllib.py",), environment="rllib", stock_ray=True),
     "rllib-2.7": Contestant("RLlib 2.7.2", "peer", ("peer_rllib_apex.py",), environment="rllib-2.7", stock_ray=True),
     "sample-factory": Contestant("Sample Factory", "peer", ("peer_sample_factory.py",), environment="sample-factory"),
@@ -63,7 +64,8 @@ class Workload:
         config: A file in workloads/. With none, flowrl has the defaults of `ppo`.
         candidates: For each contestant, the settings to probe. The first is used without a probe.
         target: The least that flowrl should be of the fastest peer.
-        kind: Whether it times training, sampling alone, or process start to `START_UP_RETURN`.
+        kind: Whether it times training, sampling alone, or process start: to the first update of its `config`, or
+            without one to `START_UP_RETURN`.
         stretch: Lengthens the warm-up and the window, where iterations are long.
     """
 
@@ -108,6 +110,7 @@ _SBX = _each({}, _ALL, _ALL | {"async_dispatch": True}, threads=1, async_dispatc
 _RLLIB_PPO = _each({"runners": 2}, {"runners": 0}, threads=1)
 _RLLIB_REPLAY = [{"threads": 1, "runners": 0}]
 _RLLIB_APPO = _each({}, {"learners": 1}, threads=1, runners=2, learners=0, wait_s=0.05)
+_REJAX = _each({}, _ALL, threads=1)
 _BARE = [{"threads": 1}]
 _SERIAL, _PARALLEL = {"serial": True, "splits": 1}, {"serial": False, "splits": 1}
 
@@ -139,6 +142,8 @@ _WORKLOADS = (
         },
         target=1.8,
     ),
+    Workload("ppo-jax", "PPO, compiled CartPole", "ppo-jax", {"flowrl": _AS_IT_IS, "rejax": _REJAX}, target=1.2),
+    Workload("ppo-minatar", "PPO, MinAtar", "ppo-minatar", {"flowrl": _AS_IT_IS, "rejax": _REJAX}, target=1.2),
     Workload(
         "appo",
         "APPO, CartPole",
@@ -201,6 +206,14 @@ _WORKLOADS = (
         None,
         {"flowrl": _AS_IT_IS, "sbx": _SBX[:1], "sb3": _SB3[:1], "rllib": _RLLIB_PPO[:1]},
         target=1,
+        kind="start-up",
+    ),
+    Workload(
+        "first-update",
+        "Process start to the first update",
+        "ppo-jax",
+        {"flowrl": _AS_IT_IS, "rejax": _REJAX[1:]},
+        target=2,
         kind="start-up",
     ),
 )

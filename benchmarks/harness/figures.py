@@ -44,3 +44,7 @@ def throughput(reports: Sequence[Report], rows_per_env_step: float, warm_up_s: f
 
 def first_reaching(reports: Sequence[Report], mean_return: float) -> Report | None:
     return next((report for report in reports if (report["episode_return_mean"] or 0) >= mean_return), None)
+
+
+def first_trained(reports: Sequence[Report]) -> Report | None:
+    return next((report for report in reports if report["updates"]), None)

@@ -20,7 +20,7 @@ def sections(everything: Sequence[Results]) -> dict[str, str]:
     tables = {
         "throughput": _summary([results for results in timed if results.workload.kind == "training"]),
         "baselines": _baselines(timed),
-        "start-up": "\n".join(map(_start_up, racing)),
+        **{results.workload.name: _start_up(results) for results in racing},
         "runs": _runs(timed),
         "versions": _versions(tried),
     }
@@ -100,7 +100,9 @@ def _start_up(results: Results) -> str:
         bound = "over " if ratio and entry.median == math.inf else ""
         rows.append([CONTESTANTS[name].label, figure(results, name), seeds, bound + ratio])
     table = _table(["", "Median", "Seeds", "To flowrl's time"], rows)
-    return f"{table}\n\nThe target, to be sooner than every peer, is {results.verdict()}."
+    target = results.workload.target or 1
+    aim = "sooner than" if target == 1 else f"{target:g} times as quick as"
+    return f"{table}\n\nThe target, to be {aim} every peer, is {results.verdict()}."
 
 
 def _runs(everything: Sequence[Results]) -> str:

@@ -18,7 +18,7 @@ import psutil
 from . import isolation
 from .environments import CannotRunError, Environments, cause
 from .field import BENCHMARKS, CONTESTANTS, START_UP_RETURN, Contestant, Settings, Workload
-from .figures import Report, Run, first_reaching, read_reports, throughput
+from .figures import Report, Run, first_reaching, first_trained, read_reports, throughput
 
 PATIENCE_S = 180.0
 _SCRIPTS = BENCHMARKS / "contestants"
@@ -69,7 +69,7 @@ def run_once(
             reports = [report | {"trained_rows": report["trained_rows"] * epochs} for report in reports]
         if not racing:
             return throughput(reports, workload.rows_per_env_step, warm_up_s, window_s)
-        reached = first_reaching(reports, START_UP_RETURN)
+        reached = first_trained(reports) if workload.config else first_reaching(reports, START_UP_RETURN)
         return reached and {"seconds": round(since_start_s, 2), "env_steps": reached["env_steps"]}
 
     # Ray's sockets go in this folder, and a socket's path must be short.

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import flowrl
+import flowrl_plans
 from flowrl import Take, Tap
 from flowrl.cli.main import main
 from tests.envs.compiled.toys import ThreeOrFive, ThreeOrFiveWithBox
@@ -71,3 +72,15 @@ def test_the_commands_work_on_a_run_of_a_compiled_env(tmp_path, capsys):
     assert main(["eval", run_dir, "--episodes", "3", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["return_mean"] > 400
     assert flowrl.load_policy(policy).act(np.float32([0, 0, 0.1, 1])) == 1
+
+
+def test_actors_stay_in_the_driver_unless_a_setting_asks_for_other_processes():
+    def inline(env=ThreeOrFive, **settings):
+        resources = flowrl_plans.apex(flowrl_plans.ApexConfig(env=env, **settings)).resources
+        return {resources[name].executor.inline for name in ("workers", "replay")}
+
+    assert inline() == {True}
+    assert inline(num_workers=3) == inline(compiled_in_driver=False) == {False}
+    assert inline(native_vector=False) == inline("CartPole-v1") == {False}
+    with pytest.raises(flowrl.ConfigError, match="on_env_error would have no effect, because ThreeOrFive is compiled"):
+        inline(on_env_error="restart")

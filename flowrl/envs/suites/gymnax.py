@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import importlib
 import inspect
+import sys
 import warnings
 from collections.abc import Mapping
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
@@ -30,8 +33,7 @@ class GymnaxTask:
     """Makes the env that `gymnax/<its id>` names."""
 
     def __init__(self, env_id: str) -> None:
-        import gymnax
-
+        gymnax = _import_gymnax()
         self.id = env_id
         if env_id.removeprefix(PREFIX) not in gymnax.registered_envs:
             known = [PREFIX + name for name in gymnax.registered_envs]
@@ -49,8 +51,7 @@ class GymnaxEnv(JaxEnv):
     """
 
     def __init__(self, name: str, kwargs: Mapping[str, Tree]) -> None:
-        import gymnax
-
+        gymnax = _import_gymnax()
         env, params = gymnax.make(name)
         arguments = [name for name in inspect.signature(type(env)).parameters if name not in ("args", "kwargs")]
         if for_constructor := {key: kwargs[key] for key in arguments if key in kwargs}:
@@ -89,6 +90,24 @@ class GymnaxEnv(JaxEnv):
     def _shaped(self, obs: jax.Array) -> jax.Array:
         """Some of them leave out an axis of length 1 that their space has."""
         return obs.reshape(self.observation_space.shape).astype(self.observation_space.dtype)
+
+
+def _import_gymnax() -> ModuleType:
+    """It imports seaborn to draw one env, which takes longer than loading JAX. So that waits until it is used."""
+    if "gymnax" in sys.modules or "seaborn" in sys.modules:
+        return importlib.import_module("gymnax")
+    sys.modules["seaborn"] = _ImportedOnUse("seaborn")
+    try:
+        return importlib.import_module("gymnax")
+    finally:
+        del sys.modules["seaborn"]
+
+
+class _ImportedOnUse(ModuleType):
+    def __getattr__(self, name: str) -> object:
+        if sys.modules.get(self.__name__) is self:
+            raise AttributeError(name)
+        return getattr(importlib.import_module(self.__name__), name)
 
 
 def _quietly() -> warnings.catch_warnings[None]:

@@ -89,9 +89,10 @@ class Rollout:
 
         def row(so_far: tuple[Carry, Spares, Tree], inputs: Tree) -> tuple[tuple[Carry, Spares, Tree], Tree]:
             (before, spares, obs), (t, step_bits, drawn) = so_far, inputs
-            spares, first = resets.take(spares, before.ended)
             noise = None if greedy else Noise(drawn, levels)
-            after, fields, info = self._row(weights, parameters, before, first, step_bits, noise)
+            after, fields, info = self._row(weights, parameters, before, step_bits, noise)
+            spares, (state, seen) = resets.apply(spares, before.ended, (after.state, after.obs))
+            after = after._replace(state=state, obs=seen)
             obs = jax.tree.map(lambda rows, new: jax.lax.dynamic_update_index_in_dim(rows, new, t, 0), obs, after.obs)
             return (after, spares, obs), (fields, info)
 
@@ -121,10 +122,10 @@ class Rollout:
         weights: WeightArrays,
         parameters: Parameters,
         before: Carry,
-        first: Tree,
         step_bits: jax.Array,
         noise: Noise | None,
     ) -> tuple[Carry, Fields, dict[str, Tree]]:
+        """Acts and steps. An env whose episode has ended steps too, and `Resets` then replaces what that gave."""
         memory = None if before.memory is None else RecurrentState(before.memory, before.is_first)
         fields, memory = self.functions.act(weights, before.obs, memory, None, noise)
         space, valid = self.factory.own_spaces.action_space, ~before.ended
@@ -133,11 +134,10 @@ class Rollout:
         obs = step.obs
         if self.factory.observe_previous:
             obs = self._with_previous(obs, as_previous(space, action), step.reward)
-        state, obs = jax.tree.map(functools.partial(_where, valid), (step.state, obs), first)
         steps = jnp.where(valid, before.steps + 1, 0)
         terminated, truncated = valid & step.terminated, steps >= parameters[LIMIT]
         outcome = {"reward": jnp.where(valid, step.reward, 0), "terminated": terminated, "truncated": truncated}
-        after = Carry(state, obs, steps, before.ended, terminated | truncated, memory)
+        after = Carry(step.state, obs, steps, before.ended, terminated | truncated, memory)
         return after, {**fields, **outcome, "valid": valid}, step.info
 
     def _reset(self, parameters: Parameters, bits: jax.Array) -> tuple[Tree, Tree]:
@@ -153,7 +153,3 @@ class Rollout:
     @functools.cached_property
     def _previous(self) -> Previous:
         return Previous(*self.factory.own_spaces)
-
-
-def _where(rows: jax.Array, one: jax.Array, other: jax.Array) -> jax.Array:
-    return jnp.where(jnp.expand_dims(rows, range(1, one.ndim)), one, other)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from flowrl.policies.timeline import where_rows
 from flowrl.trees import Tree
 
 MAX_SPARES = 8
@@ -49,19 +50,25 @@ class Resets:
         shapes = jax.eval_shape(self._make, taken) if self.ahead else None
         return Spares(taken, jax.tree.map(jnp.zeros_like, shapes), taken - self._count)
 
-    def take(self, spares: Spares, wanted: jax.Array) -> tuple[Spares, Tree]:
-        """A first state and observation for each env. Only those that are `wanted` are used up."""
+    def apply(self, spares: Spares, wanted: jax.Array, stepped: Tree) -> tuple[Spares, Tree]:
+        """The `stepped` states and observations, with first ones in place of those that are `wanted`."""
         taken = spares.taken
         if not self.ahead:
-            return spares._replace(taken=taken + wanted), self.reset(_of_each_env(self.bits, taken))
-        # A loop of no round or one, since a `cond` would copy the spares when it keeps them.
+            first = self.reset(_of_each_env(self.bits, taken))
+            return spares._replace(taken=taken + wanted), where_rows(wanted, first, stepped)
+        # A loop of no round or one, since a `cond` would copy the spares when it keeps them. The maximum is `taken`,
+        # but XLA would move the work out of the loop if it did not depend on `old`.
         spares = jax.lax.while_loop(
             lambda old: (wanted & (taken - old.made_at >= self._count)).any(),
-            lambda _: Spares(taken, self._make(taken), taken),
+            lambda old: Spares(taken, self._make(jnp.maximum(taken, old.made_at)), taken),
             spares,
         )
-        first = jax.tree.map(lambda made: _of_each_env(made, taken - spares.made_at), spares.made)
-        return spares._replace(taken=taken + wanted), first
+
+        def with_first() -> Tree:
+            first = jax.tree.map(lambda made: _of_each_env(made, taken - spares.made_at), spares.made)
+            return where_rows(wanted, first, stepped)
+
+        return spares._replace(taken=taken + wanted), jax.lax.cond(wanted.any(), with_first, lambda: stepped)
 
     @property
     def _count(self) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Mapping
 
 import jax
@@ -27,6 +28,10 @@ from flowrl.trees import Array, Tree, map_leaves
 
 PLAYED_STEPS = 16
 """`play` takes this many steps, or else one, so that it is compiled for two lengths only."""
+
+_LEVEL = "xla_backend_optimization_level"
+_SMALL_KERNELS = {_LEVEL: 1}
+"""A step is many small kernels. On a CPU, optimizing them further doubles the compile time and gains nothing."""
 
 _OUTCOMES = ("reward", "terminated", "truncated", "valid", "is_first")
 """The small fields, which the host needs for episodes and counts."""
@@ -55,7 +60,14 @@ class CompiledSampler(Sampler):
         rollout = Rollout(self._env, spec.env, self._functions, spec.num_envs, spec.info_keys, place.is_host)
         made = Fragment(place.by_column, place.by_column, place.whole)  # type: ignore[arg-type]
         self._first = jax.jit(rollout.first, out_shardings=place.by_env, compiler_options=backend.RUN_ONCE)
-        self._fragment = jax.jit(rollout.fragment, static_argnums=(5, 6), out_shardings=(place.by_env, made))
+        self._fragment = jax.jit(
+            rollout.fragment,
+            static_argnums=(5, 6),
+            out_shardings=(place.by_env, made),
+            compiler_options=_SMALL_KERNELS
+            if place.is_host and _LEVEL not in os.environ.get("XLA_FLAGS", "")
+            else None,
+        )
         self._parameters = jax.device_put(self._env.parameters, place.whole)
 
     def reset(self, seed: int) -> None:

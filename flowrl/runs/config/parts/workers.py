@@ -12,13 +12,18 @@ from flowrl.envs.remote.actors import RemoteEnvs
 from flowrl.limits import MAX_ACTORS, MAX_ENVS, MAX_ROWS
 from flowrl.rollout.workers import RolloutWorkers
 from flowrl.runs.config.agents import group_agents
-from flowrl.runs.config.base import option
+from flowrl.runs.config.base import config_fields, default_of, option
 from flowrl.runs.config.parts.env import EnvSettings
 from flowrl.runs.config.parts.network import AnyPolicy, NetworkSettings
 from flowrl.runs.config.parts.optimizer import OptimizerSettings
 from flowrl.runs.config.plan_call import SourceConfig
 from flowrl.runs.config.scalars import Value
 from flowrl.runtime.executor import RayExecutor
+
+_ABOUT_PROCESSES = (
+    *("num_workers", "eval_workers", "num_learners", "address", "remote_envs"),
+    *("worker_cpus", "worker_gpus", "worker_resources"),
+)
 
 
 class RoundSettings(EnvSettings):
@@ -97,6 +102,10 @@ class ActorSettings(EnvSettings):
     def _workers(
         self, policy: AnyPolicy, *, cpus: float | None, remote_min_batch: int, **options: Value
     ) -> RolloutWorkers:
+        if self.on_env_error == "restart" and self.remote_envs == "off" and self.make_env().compiled:
+            self.refuse_idle(
+                "on_env_error", because=f"{self.make_env()!r} is compiled, and so raises no error in a step"
+            )
         workers = RolloutWorkers(
             self.make_env(),
             policy,
@@ -124,8 +133,29 @@ class ActorSettings(EnvSettings):
         )
 
 
-class WorkerSettings(NetworkSettings, ActorSettings, RoundSettings):
+class WorkerSettings(NetworkSettings, ActorSettings, RoundSettings, added=("compiled_in_driver",)):
     """The workers that collect a plan's experience."""
+
+    compiled_in_driver: bool = option(
+        True, "With a compiled env, keep the actors in this process unless num_workers or address is changed."
+    )
+
+    def check(self) -> None:
+        super().check()
+        if not self.built_in.compiled_in_driver and not self.make_env().compiled:
+            raise ConfigError(f"compiled_in_driver would have no effect, because {self.make_env()!r} is not compiled")
+
+    def make_executor(self) -> Executor:
+        """Where the actors run, as `executor` and `address` say.
+
+        With a compiled env they stay in this process, unless a setting that is about other processes has been changed.
+        A fragment then takes about as long as sending it would, and on a GPU it is made where the learner is.
+        """
+        fields = [field for field in config_fields(type(self)) if field.name in _ABOUT_PROCESSES]
+        unchanged = all(getattr(self, field.name) == default_of(field) for field in fields)
+        if unchanged and self.built_in.compiled_in_driver and self.make_env().compiled:
+            return InlineExecutor()
+        return super().make_executor()
 
     def make_workers(self, policy: AnyPolicy) -> RolloutWorkers:
         """The training workers, which act with this policy or store."""
