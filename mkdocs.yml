@@ -40,6 +40,7 @@ nav:
   - Building:
       - operators.md
       - envs.md
+      - compiled-envs.md
       - remote-envs.md
       - networks.md
       - replay.md

@@ -11,19 +11,19 @@ from flowrl import Take, Tap
 from flowrl.cli.main import main
 from tests.envs.compiled.toys import ThreeOrFive, ThreeOrFiveWithBox
 from tests.plans import test_known_answers as known
-from tests.plans.toys import CONTINUOUS, PLANS, compilations, make_plan
+from tests.plans.toys import CONFIGS, CONTINUOUS, compilations, make_plan
 
-QUICK = ("ppo", "dqn")
+QUICK = ("ppo",)
 
 
 @pytest.fixture(
-    scope="module", params=[name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in PLANS]
+    scope="module", params=[name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in CONFIGS]
 )
 def run(request):
     name = request.param
     plan = make_plan(
         name,
-        env=ThreeOrFiveWithBox if name in CONTINUOUS else ThreeOrFive,
+        env=ThreeOrFiveWithBox if name in (*CONTINUOUS, "tqc", "crossq") else ThreeOrFive,
         num_workers=2,
         hidden_sizes=(),
         **({"memory_size": 4} if name == "r2d2" else {}),
