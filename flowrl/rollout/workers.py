@@ -66,7 +66,8 @@ class RolloutWorkers(WorkerGroup):
             may also restart its envs this often after errors, and replace this many remote ones.
 
     Attributes:
-        env_steps: The steps that all of them have made, which exploration schedules follow.
+        env_steps: The steps that all of them have made, which exploration schedules follow. After `init_from` an
+            offline run, it begins at the end of the random warm-up.
     """
 
     policy: Policy | Policies

@@ -9,6 +9,7 @@ from flowrl.dataflow.actors.executor import Executor
 from flowrl.dataflow.actors.inline import InlineExecutor
 from flowrl.dataflow.actors.placement import Placement
 from flowrl.envs.remote.actors import RemoteEnvs
+from flowrl.errors import ConfigError
 from flowrl.limits import MAX_ACTORS, MAX_ENVS, MAX_ROWS
 from flowrl.rollout.workers import RolloutWorkers
 from flowrl.runs.config.agents import group_agents
