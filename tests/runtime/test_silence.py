@@ -7,6 +7,7 @@ import pytest
 from flowrl import ConfigError
 from flowrl.runtime import silence
 from flowrl.runtime.silence import NodeWatch, Silence
+from tests.runtime.apart import observe
 
 NODES = {"a": "host-a:1", "b": "host-b:1"}
 
@@ -72,3 +73,11 @@ def test_no_node_is_blamed_while_the_head_is_silent_too(world):
     world.down, world.head_answers = set(NODES.values()), False
     world.wait(60)
     assert world.reported == []
+
+
+@pytest.mark.slow
+def test_an_actor_on_a_silent_node_is_replaced_on_another_before_ray_finds_the_node_dead(tmp_path):
+    notes = observe("silent_node_scenario", tmp_path)
+    assert "has not answered for 20 s" in notes["reason"]
+    assert (notes["moved"], notes["alive_to_ray"]) == (True, True)
+    assert notes["took_s"] < 60

@@ -136,7 +136,7 @@ def test_members_normalize_by_the_observations_of_all_workers(ray, tmp_path):
     with flowrl.start(plan) as run:
         next(run)
         moments = plan.resources["policy"].moments["obs"]
-        assert (moments.count, moments.mean.item(), moments.variance.item()) == (4, 6, 26)
+        assert (moments.samples, moments.mean.item(), moments.variance.item()) == (4, 6, 26)
         assert_close(np.sort(next(run).outputs["obs"], axis=None), (np.array([0, 2, 10, 12]) - 6) / 26**0.5)
 
 
