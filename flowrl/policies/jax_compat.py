@@ -133,11 +133,11 @@ def mlir_bindings() -> tuple[ModuleType, ModuleType, object]:
 
 
 def bind_cpu_collectives(host: str) -> None:
-    """Makes collectives between CPU processes listen on this address only. JAX must not have started."""
+    """Makes collectives between CPU processes listen on this address only, on a thread that it starts.
+
+    Call it after `jax.distributed.initialize`, and before JAX is used.
+    """
     from jax._src import distributed, xla_bridge
 
-    def make_client() -> object:
-        gloo = importlib.import_module("jaxlib._jax").make_gloo_tcp_collectives
-        return xla_bridge.make_cpu_client(gloo(distributed.global_state.client, hostname=host))
-
-    xla_bridge.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
+    gloo = importlib.import_module("jaxlib._jax").make_gloo_tcp_collectives(distributed.global_state.client, host)
+    xla_bridge.register_backend_factory("cpu", lambda: xla_bridge.make_cpu_client(gloo), priority=0, fail_quietly=False)

@@ -6,6 +6,7 @@ import contextlib
 import logging
 import os
 import socket
+import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -79,7 +80,7 @@ class GroupMember:
 
         `settings` are the arguments of a `Learner`. Unpacking them may start JAX, so that waits until now.
         """
-        _keep_traffic_to(own_host(), coordinator)
+        _set_routes(host := own_host(), coordinator)
         jax.distributed.initialize(
             coordinator,
             count,
@@ -90,6 +91,8 @@ class GroupMember:
             coordinator_bind_address=coordinator,
         )
         self._has_joined = True
+        with _starting_patient_threads():
+            bind_cpu_collectives(host)
         self._group = GroupDevices(num_devices)
         # The first collective connects the members, within a time limit that a long compilation could miss.
         with _without_output():
@@ -143,9 +146,8 @@ class GroupMember:
         return batch
 
 
-def _keep_traffic_to(host: str, coordinator: str) -> None:
-    """Makes the collectives listen on this address only, and keeps gRPC from reaching the coordinator by a proxy."""
-    bind_cpu_collectives(host)
+def _set_routes(host: str, coordinator: str) -> None:
+    """Keeps NCCL on loopback if the members are, and gRPC from reaching the coordinator by a proxy."""
     if host == LOOPBACK:
         os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     if any(name in os.environ for name in ("grpc_proxy", "https_proxy", "http_proxy")):
@@ -165,3 +167,17 @@ def _without_output() -> Iterator[None]:
     finally:
         os.dup2(kept, 1)
         os.close(kept)
+
+
+@contextlib.contextmanager
+def _starting_patient_threads() -> Iterator[None]:
+    """A thread that is started inside does not take the core from another when it wakes, on Linux.
+
+    Gloo's thread spins until the computing thread has released a lock. On that thread's core, it would spin in vain.
+    """
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
