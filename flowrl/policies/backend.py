@@ -1,4 +1,4 @@
-"""JAX's settings on the CPU."""
+"""JAX's settings in the processes that act, and the devices that they act on."""
 
 from __future__ import annotations
 
@@ -14,12 +14,33 @@ from flowrl.trees import Tree
 WORKER_ENV_VARS = {"JAX_PLATFORMS": "cpu", "PJRT_NPROC": "1", "OMP_NUM_THREADS": "1"}
 """Keeps a worker's process off the GPUs, and on one thread. They must be set before JAX loads."""
 
+_PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+
 RUN_ONCE = {"xla_backend_optimization_level": 0}
 """Compiler options for code that seldom runs. Optimizing its random numbers would take longer than all its calls."""
 
 # Every call here is followed by a read of its result, so handing it to another thread only adds delay.
 # JAX reads this when it first uses the CPU; a process that has done so keeps its own setting.
 jax.config.update("jax_cpu_enable_async_dispatch", False)
+
+
+def gpu_worker_env_vars(gpus: float) -> dict[str, str]:
+    """As `WORKER_ENV_VARS`, for a worker that acts on its GPU, or on this share of one.
+
+    By itself JAX takes three quarters of a GPU's memory when it starts. With a share, it takes memory as it needs it,
+    and no more than that share.
+    """
+    env_vars = {name: value for name, value in WORKER_ENV_VARS.items() if name != "JAX_PLATFORMS"}
+    if gpus >= 1:
+        return env_vars
+    # The limit has an older name too, and JAX refuses to start if both are set.
+    limit = {"XLA_CLIENT_MEM_FRACTION": str(float(gpus)), "XLA_PYTHON_CLIENT_MEM_FRACTION": ""}
+    return {**env_vars, _PREALLOCATE: "false", **limit}
+
+
+def leave_gpu_memory_to_actors() -> None:
+    """Makes JAX in this process take a GPU's memory as it needs it, unless it has started or the user has chosen."""
+    os.environ.setdefault(_PREALLOCATE, "false")
 
 
 def with_cpu(platforms: str | None) -> str | None:
@@ -34,12 +55,12 @@ def with_cpu(platforms: str | None) -> str | None:
 GIVEN_PLATFORMS: str | None = jax.config.values["jax_platforms"]
 """`JAX_PLATFORMS` as the user set it."""
 
-# Policies act on the CPU wherever they train, and JAX starts only the platforms that are listed.
+# By default policies act on the CPU wherever they train, and JAX starts only the platforms that are listed.
 jax.config.update("jax_platforms", with_cpu(GIVEN_PLATFORMS))
 
 
 def cpu_device() -> jax.Device:
-    """Where policies act."""
+    """Where policies act by default."""
     try:
         return jax.devices("cpu")[0]
     except RuntimeError:  # JAX had started its platforms, without the CPU, before this module was loaded.

@@ -38,6 +38,7 @@ class WorkerSpec:
     restart_on_error: bool
     max_restarts: int
     num_devices: int | None = None
+    act_on_gpu: bool = False
 
 
 class WorkerContext:

@@ -47,7 +47,8 @@ class PolicyCache:
         # In a turn-based env, only one agent acts at a time.
         self.rows = max(spec.num_envs, spec.columns) if spec.env.steps_per_round == 1 else spec.num_envs
         self.runners = {
-            name: PolicyRunner(kind, self.rows, context.seed("actions", name)) for name, kind in self.kinds.items()
+            name: PolicyRunner(kind, self.rows, context.seed("actions", name), on_gpu=spec.act_on_gpu)
+            for name, kind in self.kinds.items()
         }
         self.rng = np.random.default_rng(context.seed("matches"))
         self.listings: dict[str, Listing] = {}

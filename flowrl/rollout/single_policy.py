@@ -28,7 +28,7 @@ class SinglePolicy:
     def __init__(self, context: WorkerContext, policy: Policy) -> None:
         self.name, self.spaces = policy.name, policy.spaces
         self._context, self._policy, self._seed = context, policy, context.seed("actions")
-        self.runner = PolicyRunner(policy, context.spec.num_envs, self._seed)
+        self.runner = PolicyRunner(policy, context.spec.num_envs, self._seed, on_gpu=context.spec.act_on_gpu)
         self._statistics = Statistics(policy)
         self._has_weights = False
 

@@ -27,7 +27,8 @@ from flowrl.limits import (
     check_memory,
     check_processes,
 )
-from flowrl.policies.backend import WORKER_ENV_VARS
+from flowrl.policies.backend import WORKER_ENV_VARS, gpu_worker_env_vars, leave_gpu_memory_to_actors
+from flowrl.policies.inference.accelerator import find_accelerator
 from flowrl.policies.policy import Policy
 from flowrl.policies.roster import LISTING_PREFIX, Listing, Match, Policies
 from flowrl.policies.weights import Weights
@@ -43,7 +44,7 @@ from flowrl.visibility import internal, internal_attributes
 
 @internal_attributes("masked_policies", "num_devices")
 class RolloutWorkers(WorkerGroup):
-    """Workers that each step some envs with a policy, on the CPU. In the driver, a `JaxEnv` uses the GPUs.
+    """Workers that each step some envs with a policy, by default on the CPU. In the driver, a `JaxEnv` uses the GPUs.
 
     Args:
         env: A Gymnasium id, `"module:factory"`, a class or function that returns an env, or an `EnvFactory`.
@@ -57,13 +58,15 @@ class RolloutWorkers(WorkerGroup):
         executor: `"ray"`, `"inline"` or an executor.
         info_keys: The keys of an episode's last `info` to keep in its `Episode`.
         clip_rewards: Whether batches hold rewards clipped to -1..1. Episodes report the env's own.
-        remote_envs: Puts each env on an actor of its own.
+        remote_envs: Puts the envs on actors of their own.
         on_env_error: Whether an exception in an env fails the run, or restarts that env.
         name: The resource's name.
         placement: What each reserves on a cluster, and where it goes. By default one core, anywhere.
         timeout_s: A worker that is silent for longer over one request counts as hung.
         max_restarts: How many lost or hung workers are replaced, in all, before the run fails. Each worker
-            may also restart its envs this often after errors, and replace this many remote ones.
+            may also restart its envs this often after errors, and replace this many actors of remote ones.
+        act_on_gpu: Whether the policy acts on a GPU: the one that `placement` reserves for the worker, or a share
+            of it, and for a worker in this process, the first. A run fails at its start if there is none.
 
     Attributes:
         env_steps: The steps that all of them have made, which exploration schedules follow. After `init_from` an
@@ -99,6 +102,7 @@ class RolloutWorkers(WorkerGroup):
         placement: Placement | None = None,
         timeout_s: float | None = None,
         max_restarts: int = 100,
+        act_on_gpu: bool = False,
     ) -> None:
         if not isinstance(policy, Policy | Policies):
             raise ConfigError(f"RolloutWorkers(env, policy) takes a Policy or a store, not {type(policy).__name__}")
@@ -122,19 +126,17 @@ class RolloutWorkers(WorkerGroup):
         self.info_keys = (info_keys,) if isinstance(info_keys, str) else tuple(info_keys)
         if not isinstance(remote_envs, RemoteEnvs | None):
             raise ConfigError(f"{name}: remote_envs must be None or RemoteEnvs(...), not {remote_envs!r}")
-        if remote_envs is not None and remote_envs.min_batch > self.envs_per_worker:
-            raise ConfigError(
-                f"{name}: min_batch={remote_envs.min_batch} envs can never be ready, with envs_per_worker="
-                f"{self.envs_per_worker}; lower the one or raise the other"
-            )
         if remote_envs is not None:
-            remote = "num_workers x envs_per_worker, with remote envs,"
-            check_count(name, remote, self.count * self.envs_per_worker, maximum=MAX_ACTORS)
+            remote_envs.check_sizes(name, workers=self.count, envs_per_worker=self.envs_per_worker)
         if on_env_error not in ("fail", "restart"):
             raise ConfigError(f"{name}: on_env_error must be 'fail' or 'restart', not {on_env_error!r}")
         self.clip_rewards = clip_rewards
         self.remote_envs = remote_envs
         self.on_env_error = on_env_error
+        self.act_on_gpu = act_on_gpu
+        if act_on_gpu and num_workers:
+            self.env_vars = gpu_worker_env_vars(self.placement.gpus)
+            leave_gpu_memory_to_actors()
         self.env_steps = 0
         self.env_params: dict[str, object] = {}
         self._first_env_params: dict[str, object] = {}
@@ -190,6 +192,7 @@ class RolloutWorkers(WorkerGroup):
 
     def check(self) -> None:
         self._check_memory()
+        self._check_gpu()
         if isinstance(self.policy, Policies):
             if self.env.agent_spaces is None:
                 raise ConfigError(f"{self.name}: {self.env!r} has one agent, so it takes a Policy, not a PolicyStore")
@@ -204,14 +207,22 @@ class RolloutWorkers(WorkerGroup):
             )
         self.policy.check_acting()
 
+    def _check_gpu(self) -> None:
+        if self.act_on_gpu and self.executor.inline:
+            find_accelerator()
+        elif self.act_on_gpu and not self.placement.gpus:
+            raise ConfigError(
+                f"{self.name}: act_on_gpu needs a GPU, or a share of one, for each worker; "
+                "set worker_gpus, such as 0.25, or give a Placement(gpus=...)"
+            )
+
     def _check_memory(self) -> None:
         local, setting = on_this_machine(self.executor), "num_workers" if self.name == "workers" else "their number"
         own_bytes = 0 if self.executor.inline else JAX_ACTOR_BYTES
         if self.remote_envs is not None and not self._env_executor.inline and on_this_machine(self._env_executor):
-            check_processes(
-                f"{self.name}' remote envs", self.count * self.envs_per_worker, setting="num_workers x envs_per_worker"
-            )
-            own_bytes += self.envs_per_worker * ACTOR_BYTES
+            actors = self.remote_envs.actors_for(self.envs_per_worker)
+            check_processes(f"{self.name}' remote envs", self.count * actors, setting="num_workers x envs_per_worker")
+            own_bytes += actors * ACTOR_BYTES
         if local:
             check_processes(self.name, self.count, each_bytes=own_bytes + INLINE_WORKER_BYTES, setting=setting)
         envs = self.envs_per_worker * (self.count if local else 1)
@@ -262,6 +273,7 @@ class RolloutWorkers(WorkerGroup):
             restart_on_error=self.on_env_error == "restart",
             max_restarts=self.max_restarts,
             num_devices=self.num_devices,
+            act_on_gpu=self.act_on_gpu,
         )
         return functools.partial(Worker, spec, self.sampler_factory())
 

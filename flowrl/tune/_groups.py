@@ -21,10 +21,10 @@ def groups_of(plan: AnyStream, driver: Placement) -> Iterator[Group]:
         if not group.executor.inline:
             yield Group(group.name, group.count, group.placement, group.cpus, _processes(group.placement.beside))
         if isinstance(group, WorkerGroup) and (envs := group.remote_envs_in_processes) is not None:
-            placement = envs.placement or Placement()
+            placement, actors = envs.placement or Placement(), envs.actors_for(group.envs_per_worker)
             for index, process in enumerate(_processes(group)):
                 anchors = [] if placement.beside is None else [process]
-                yield Group(f"{group.name}[{index}].envs", group.envs_per_worker, placement, 0.0, anchors)
+                yield Group(f"{group.name}[{index}].envs", actors, placement, 0.0, anchors)
 
 
 def _processes(resource: object) -> list[tuple[str | None, int]]:

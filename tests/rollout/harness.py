@@ -124,7 +124,9 @@ class Greedy(Exploration):
 
 
 PLACES = {"local": None, "lockstep": RemoteEnvs(), "async": RemoteEnvs(asynchronous=True)}
+PLACES["two on an actor"] = RemoteEnvs(asynchronous=True, envs_per_actor=2)
 EVERYWHERE = [*((kind, "local") for kind in KINDS), ("plain", "async"), ("SameStep", "lockstep")]
+EVERYWHERE += [("plain", "two on an actor")]
 """Every way in which envs are stepped."""
 
 

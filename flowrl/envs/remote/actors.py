@@ -1,4 +1,4 @@
-"""Envs that each live on an actor of their own."""
+"""Envs that live on actors of their own, one or several on each."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import math
 import queue
 import random
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, cast
 
 from flowrl.dataflow.actors.executor import Call, Executor
@@ -17,10 +17,12 @@ from flowrl.dataflow.actors.inline import InlineActor, InlineExecutor
 from flowrl.dataflow.actors.placement import Placement
 from flowrl.dataflow.resource import Resource
 from flowrl.envs.remote.host import PARAMS_KEY, EnvFailed, Reply
-from flowrl.envs.remote.hosted import HostedEnvs, MakeHost
+from flowrl.envs.remote.hosted import ActorEnvs, HostedEnvs, MakeHost
 from flowrl.envs.restarts import EnvRestarts
 from flowrl.errors import ActorLostError, ConfigError, check_count, check_positive
+from flowrl.limits import MAX_ACTORS, MAX_ENVS
 from flowrl.trees import Tree
+from flowrl.visibility import internal
 
 WATCH_EVERY_S = 0.1
 """How often a waiting worker looks for envs that hang."""
@@ -28,15 +30,18 @@ WATCH_EVERY_S = 0.1
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RemoteEnvs:
-    """Puts each of a worker's envs on an actor of its own, for envs that are slow, uneven or apt to crash.
+    """Puts a worker's envs on actors of their own, for envs that are slow, uneven or apt to crash.
 
     Attributes:
         asynchronous: Whether the policy acts for whichever envs are ready. If not, every step waits for all.
         min_batch: How many envs must be ready before the policy acts, when asynchronous.
         wait_s: How long a ready env waits for `min_batch` to be reached, before the policy acts anyway.
-        placement: What each env reserves on a cluster, and where it goes. By default nothing, anywhere.
+        placement: What each actor reserves on a cluster, and where it goes. By default nothing, anywhere.
             `beside="driver"` means the node of the env's worker, which drives it.
-        timeout_s: An env that takes longer over one `step()` or `reset()` counts as hung, and is replaced.
+        timeout_s: An actor that takes longer over one `step()` or `reset()` of all its envs counts as hung, and is
+            replaced.
+        envs_per_actor: How many envs share an actor, and so each call. They step one after another, and are lost
+            together. A worker's last actor may have fewer.
     """
 
     asynchronous: bool = False
@@ -44,8 +49,10 @@ class RemoteEnvs:
     wait_s: float = 0.01
     placement: Placement | None = None
     timeout_s: float | None = None
+    envs_per_actor: int = 1
 
     def __post_init__(self) -> None:
+        check_count("RemoteEnvs", "envs_per_actor", self.envs_per_actor, maximum=MAX_ENVS)
         if check_count("RemoteEnvs", "min_batch", self.min_batch) > 1 and not self.asynchronous:
             raise ConfigError("RemoteEnvs: lockstep always waits for every env; min_batch needs asynchronous=True")
         if self.wait_s != 0:
@@ -59,6 +66,27 @@ class RemoteEnvs:
                 "RemoteEnvs: workers start their envs themselves, and cannot place them beside another resource; "
                 "use beside='driver' for the worker's own node, or ask for a custom resource"
             )
+
+    @internal
+    def actors_for(self, envs: int) -> int:
+        """How many actors hold that many envs of one worker."""
+        return -(-envs // self.envs_per_actor)
+
+    @internal
+    def check_sizes(self, name: str, *, workers: int, envs_per_worker: int) -> None:
+        """Raises `ConfigError` unless these settings suit that group of workers."""
+        remedy = f"with envs_per_worker={envs_per_worker}; lower the one or raise the other"
+        if self.min_batch > envs_per_worker:
+            raise ConfigError(f"{name}: min_batch={self.min_batch} envs can never be ready, {remedy}")
+        if self.envs_per_actor > envs_per_worker:
+            raise ConfigError(
+                f"{name}: an actor holds the remote envs of one worker, so it cannot have {self.envs_per_actor} "
+                f"(envs_per_actor), {remedy}"
+            )
+        actors = "num_workers x envs_per_worker" + " / envs_per_actor" * (self.envs_per_actor > 1)
+        check_count(
+            name, f"{actors}, with remote envs,", workers * self.actors_for(envs_per_worker), maximum=MAX_ACTORS
+        )
 
 
 class _OpenCall(NamedTuple):
@@ -86,7 +114,7 @@ class EnvActors(ActorGroup, HostedEnvs[Reply]):
         has_gpus = settings.placement is not None and settings.placement.gpus > 0
         super().__init__(
             name,
-            count=count,
+            count=settings.actors_for(count),
             executor=executor,
             placement=settings.placement,
             default_cpus=0.0,
@@ -95,6 +123,8 @@ class EnvActors(ActorGroup, HostedEnvs[Reply]):
             max_restarts=max_restarts,
         )
         self._make = make
+        self._envs_per_actor = each = settings.envs_per_actor
+        self._shares = [range(first, min(first + each, count)) for first in range(0, count, each)]
         self._min_batch = settings.min_batch if settings.asynchronous else count
         self._wait_s = settings.wait_s if settings.asynchronous else math.inf
         self._env_restarts = env_restarts
@@ -102,50 +132,58 @@ class EnvActors(ActorGroup, HostedEnvs[Reply]):
         self._order = random.Random(seed)
         self._open: dict[int, _OpenCall] = {}
         self._answered: queue.SimpleQueue[tuple[int, _OpenCall]] = queue.SimpleQueue()
-        self._owed_resets: dict[int, int] = {}
-        self._steps = [0] * count
+        self._owed_resets: dict[int, dict[int, int]] = {}
+        self._unsent: dict[int, dict[int, Tree]] = {}
+        self._held: dict[int, dict[int, Reply]] = {}  # Replies that wait for an env on their actor to be restarted.
+        self._steps = [0] * self.count
         self._watched_at = 0.0
 
-    def factory(self) -> MakeHost[Reply]:
-        return self._make
+    def factory(self) -> Callable[[int, int], ActorEnvs[Reply]]:
+        return functools.partial(ActorEnvs, self._make, self._shares)
 
     def set_params(self, params: Mapping[str, object]) -> None:
         self.publish(PARAMS_KEY, params)
 
     def reset(self, seed: int) -> None:
         """What is in flight is dropped when it arrives."""
-        for index in range(self.count):
-            if index in self._open:
-                self._owed_resets[index] = seed + index
+        for actor, share in enumerate(self._shares):
+            seeds = {env: seed + env for env in share}
+            if actor in self._open:
+                self._owed_resets[actor] = seeds
             else:
-                self._submit(index, "reset", seed + index)
+                self._submit(actor, "reset", seeds)
 
     def step(self, index: int, action: Tree) -> None:
-        self._steps[index] += 1
-        self._submit(index, "step", action)
+        actor = index // self._envs_per_actor
+        actions = self._unsent.setdefault(actor, {})
+        actions[index] = action
+        if len(actions) == len(self._shares[actor]):
+            self._steps[actor] += 1
+            self._submit(actor, "step", self._unsent.pop(actor))
 
     def collect(self) -> dict[int, Reply]:
         """Waits for a minimum batch, or for the wait time from the first reply."""
         replies: dict[int, Reply] = {}
-        wanted, deadline = min(self._min_batch, len(self._open)), math.inf
+        deadline = math.inf
         while self._open:
-            index = self._next(deadline if len(replies) < wanted else -math.inf)
-            if index is None:
+            actor = self._next(deadline if len(replies) < self._min_batch else -math.inf)
+            if actor is None:
                 break
-            if (reply := self._settle(index)) is not None:
-                replies[index] = reply
+            if settled := self._settle(actor):
+                replies |= settled
                 deadline = min(deadline, time.monotonic() + self._wait_s)
-        return replies
+        # With many agents the order decides who gets which column, and lockstep must not depend on timing.
+        return dict(sorted(replies.items())) if self._wait_s == math.inf else replies
 
-    def _submit(self, index: int, method: str, argument: object) -> None:
-        member = self.members[index]
+    def _submit(self, actor: int, method: str, argument: object) -> None:
+        member = self.members[actor]
         call = self.invoke(member, method, (argument,))
-        self._open[index] = open_call = _OpenCall(member, call, time.monotonic())
+        self._open[actor] = open_call = _OpenCall(member, call, time.monotonic())
         if not self.executor.inline:
-            call.on_done(functools.partial(self._answered.put, (index, open_call)))
+            call.on_done(functools.partial(self._answered.put, (actor, open_call)))
 
     def _next(self, deadline: float) -> int | None:
-        """An env whose call is done or overdue, or None if there is none by the deadline."""
+        """An actor whose call is done or overdue, or None if there is none by the deadline."""
         if isinstance(self.executor, InlineExecutor):  # No clock takes part, so that a seed repeats the order.
             if deadline == -math.inf:
                 return None
@@ -154,36 +192,41 @@ class EnvActors(ActorGroup, HostedEnvs[Reply]):
         while True:
             now = time.monotonic()
             if now - self._watched_at > WATCH_EVERY_S:
-                for index, open_call in self._open.items():
+                for actor, open_call in self._open.items():
                     if open_call.member.overdue(open_call.submitted_at, self.timeout_s):
-                        return index
+                        return actor
                 self._watched_at = now
             try:
-                index, open_call = self._answered.get(timeout=max(0.0, min(deadline - now, WATCH_EVERY_S)))
+                actor, open_call = self._answered.get(timeout=max(0.0, min(deadline - now, WATCH_EVERY_S)))
             except queue.Empty:
                 if deadline - now <= WATCH_EVERY_S:
                     return None
             else:
-                if self._open.get(index) is open_call:  # Else it was settled as overdue.
-                    return index
+                if self._open.get(actor) is open_call:  # Else it was settled as overdue.
+                    return actor
 
-    def _settle(self, index: int) -> Reply | None:
-        """The env's reply, or None if it has been asked to reset instead."""
-        member, call, _ = self._open.pop(index)
-        seed = self._owed_resets.pop(index, None)
+    def _settle(self, actor: int) -> dict[int, Reply]:
+        """The replies of all the actor's envs, or none if some have been asked to reset instead."""
+        member, call, _ = self._open.pop(actor)
+        share, seeds, replies = self._shares[actor], self._owed_resets.pop(actor, {}), self._held.pop(actor, {})
         try:
             if not call.done():
                 raise ActorLostError(f"{member.label} did not answer in time (timeout_s={self.timeout_s})")
-            reply: Reply | EnvFailed = unwrap(call.result())
+            answer: dict[int, Reply | EnvFailed] = unwrap(call.result())
         except ActorLostError as lost:
-            self.replace(index, member.restart, str(lost))
-            seed = self._env_restarts.next_seed()
+            held = f", with the envs {share[0]} to {share[-1]}" if len(share) > 1 else ""
+            self.replace(actor, member.restart, f"{lost}{held}")
+            seeds = {env: self._env_restarts.next_seed() for env in share}
         else:
-            if isinstance(reply, EnvFailed):
-                seed = reply.restart_seed(self._restarts_after_errors, index, self._steps[index])
-            elif seed is None:
-                if not reply.is_first:  # An env that resets, and then dies at every step, is still fruitless.
-                    member.fruitless = 0
-                return reply
-        self._submit(index, "reset", seed)
-        return None
+            for env, reply in answer.items():
+                if isinstance(reply, EnvFailed):
+                    seeds[env] = reply.restart_seed(self._restarts_after_errors, env, self._steps[actor])
+                elif env not in seeds:
+                    replies[env] = reply
+                    if not reply.is_first:  # An env that resets, and then dies at every step, is still fruitless.
+                        member.fruitless = 0
+        if not seeds:
+            return replies
+        self._held[actor] = replies  # The reply to a reset takes the place of the env's earlier one.
+        self._submit(actor, "reset", seeds)
+        return {}

@@ -1,4 +1,4 @@
-"""What lives on the actor of one remote env. Nothing here may load JAX."""
+"""Holds one env for a worker, on an actor or in its process. Nothing here may load JAX."""
 
 from __future__ import annotations
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeAlias
 
 from flowrl.dataflow.resource import Resource
@@ -17,7 +17,10 @@ MakeHost: TypeAlias = Callable[[int, int], Host[Any, Reply]]
 
 
 class HostedEnvs(Resource, abc.ABC, Generic[Reply]):
-    """Envs that each have at most one call open. One that is restarted replies with a new episode's beginning."""
+    """Envs that each have at most one call open. One that is restarted replies with a new episode's beginning.
+
+    Envs that share an actor reply together, and their steps start once each has been given its action.
+    """
 
     @abc.abstractmethod
     def set_params(self, params: Mapping[str, object]) -> None:
@@ -73,3 +76,28 @@ class LocalEnvs(HostedEnvs[Reply]):
         while isinstance(reply, EnvFailed):
             reply = self._hosts[index].reset(reply.restart_seed(self._restarts, index, self._steps[index]))
         self._replies[index] = reply
+
+
+class ActorEnvs(Generic[Reply]):
+    """What lives on one actor: its share of a worker's envs, which answer a call one after another.
+
+    Arguments and replies are dicts by the env's index on its worker.
+    """
+
+    def __init__(self, make: MakeHost[Reply], shares: Sequence[range], actor: int, restart: int) -> None:
+        with contextlib.ExitStack() as closing:
+            self._hosts = {env: closing.enter_context(contextlib.closing(make(env, restart))) for env in shares[actor]}
+            self._closing = closing.pop_all()
+
+    def receive(self, key: str, params: Mapping[str, object]) -> None:
+        for host in self._hosts.values():
+            host.receive(key, params)
+
+    def reset(self, seeds: Mapping[int, int]) -> dict[int, Reply | EnvFailed]:
+        return {env: self._hosts[env].reset(seed) for env, seed in seeds.items()}
+
+    def step(self, actions: Mapping[int, Tree]) -> dict[int, Reply | EnvFailed]:
+        return {env: self._hosts[env].step(action) for env, action in actions.items()}
+
+    def close(self) -> None:
+        self._closing.close()

@@ -11,6 +11,7 @@ import numpy as np
 
 from flowrl.policies import backend
 from flowrl.policies.functions import Fields, Noise, PolicyFunctions, RecurrentState
+from flowrl.policies.inference.accelerator import AcceleratorInference
 from flowrl.policies.inference.fastest import fastest_inference
 from flowrl.policies.inference.interface import LoadedAct
 from flowrl.policies.policy import Policy
@@ -31,18 +32,20 @@ class LoadedWeights(NamedTuple):
 class PolicyRunner:
     """Acts on `rows` observations at a time, with any weights of one policy, and draws the exploration's noise.
 
+    The noise is drawn on the CPU even with `on_gpu`, so a seed gives the same noise wherever the policy acts.
+
     Attributes:
         decode: Makes the env's actions of the policy's.
         blank_state: Zeros in the shape of one row's recurrent state, or None.
     """
 
-    def __init__(self, policy: Policy, rows: int, seed: int) -> None:
+    def __init__(self, policy: Policy, rows: int, seed: int, *, on_gpu: bool = False) -> None:
         model = policy.model
         functions = PolicyFunctions(model, policy.exploration)
         self.decode = model.decoder.decode
         self._policy, self._rows = policy, rows
         self._narrowed = model.narrowing.observations
-        self._inference = fastest_inference(functions)
+        self._inference = AcceleratorInference(functions.act) if on_gpu else fastest_inference(functions)
         self._first_state = _zeros(jax.eval_shape(lambda params: functions.initial_state(params, rows), model.shapes))
         self.blank_state: Tree = jax.tree.map(lambda leaf: leaf[0, ...], self._first_state)
 

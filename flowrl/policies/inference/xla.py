@@ -25,9 +25,12 @@ class XlaInference:
 
         def act(obs: Tree, state: RecurrentState | None, mask: Tree, noise: Noise | None) -> tuple[Fields, Tree]:
             fields, after = self._act(on_device, obs, state, mask, noise)
-            return {name: _to_numpy(field) for name, field in fields.items()}, after
+            return self._fetch(fields), after
 
         return act
+
+    def _fetch(self, fields: Fields) -> Fields:
+        return {name: _to_numpy(field) for name, field in fields.items()}
 
 
 def _to_numpy(tree: Tree) -> Tree:

@@ -36,9 +36,10 @@ class Timed(InlineExecutor):
         return envs.index(first)
 
 
-def test_lockstep_gives_exactly_the_fragments_of_local_envs():
+@pytest.mark.parametrize("envs_per_actor", [1, 2, 3])
+def test_lockstep_gives_exactly_the_fragments_of_local_envs(envs_per_actor):
     runs = []
-    for remote in (None, RemoteEnvs()):
+    for remote in (None, RemoteEnvs(envs_per_actor=envs_per_actor)):
         with make_workers(network=CountingFromSeven, remote_envs=remote, random=True) as workers:
             runs.append(sample(workers, 3))
     for local, remote in zip(*runs, strict=True):
@@ -124,8 +125,11 @@ def test_a_seed_repeats_an_asynchronous_run_when_the_run_is_inline():
     assert not np.array_equal(observations(0), observations(1))
 
 
-def test_an_evaluation_begins_afresh_despite_steps_in_flight():
-    with make_workers(remote_envs=ASYNC, info_keys="seed") as workers:
+@pytest.mark.parametrize("envs_per_actor", [1, 2])
+def test_an_evaluation_begins_afresh_despite_steps_in_flight(envs_per_actor):
+    with make_workers(
+        remote_envs=dataclasses.replace(ASYNC, envs_per_actor=envs_per_actor), info_keys="seed"
+    ) as workers:
         rounds = [workers.call(0, "evaluate", [3, 1, 0], True, 100).result() for _ in range(3)]
     for episodes in rounds:
         assert sorted((episode.env, episode.length) for episode in episodes) == [(0, 5)] * 3 + [(1, 5)]

@@ -74,6 +74,23 @@ def test_an_env_that_dies_or_hangs_is_replaced(fault, remote, tmp_path, caplog):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("fault", "timeout_s"), [("exit", None), ("block", 3.0)])
+def test_the_envs_of_an_actor_are_lost_together_and_the_others_are_not(fault, timeout_s, tmp_path, caplog):
+    remote = RemoteEnvs(envs_per_actor=2, timeout_s=timeout_s)
+    with remote_workers(tmp_path, remote, envs=4, fault=fault) as workers:
+        workers.set_env_params(level=6)
+        fragments = sample(workers, 3)
+    check_layout(fragments)
+    assert [len(seeds) for seeds in seeds_by_column(fragments)] in ([2, 2, 1, 1], [1, 1, 2, 2])
+    assert len({line["seed"] for line in hosted(tmp_path, "seeded")}) == 6
+    assert len({line["pid"] for line in hosted(tmp_path, "made")}) == 3
+    assert (restarts_in(fragments), caplog.text.count("replacing it")) == (2, 1)
+    assert "with the envs 0 to 1" in caplog.text or "with the envs 2 to 3" in caplog.text
+    assert (fragments[-1].batch.obs[..., LEVEL] == 6).all()
+    assert [line["jax"] for line in hosted(tmp_path, "closed")] == [False] * 4
+
+
+@pytest.mark.slow
 def test_an_env_that_always_dies_stops_the_run(tmp_path):
     with (
         remote_workers(tmp_path, RemoteEnvs(), envs=1, fault="exit", at=1, once=False) as workers,

@@ -10,7 +10,7 @@ from flowrl.policies.roster import Match
 from flowrl.runs.config.base import option
 from flowrl.runs.config.parts.network import NetworkSettings
 from flowrl.runs.config.parts.optimizer import AnyLearner
-from flowrl.runs.config.parts.workers import ActorSettings
+from flowrl.runs.config.parts.workers import ActorSettings, RoundSettings
 
 
 class EvaluationSettings(NetworkSettings, ActorSettings):
@@ -26,6 +26,8 @@ class EvaluationSettings(NetworkSettings, ActorSettings):
         super().check()
         if not self.eval_every_updates:
             self.refuse_idle("eval_episodes", "eval_workers", because="eval_every_updates is 0")
+            if not isinstance(self, RoundSettings):
+                self.built_in.refuse_idle("act_on_gpu", because="eval_every_updates is 0, so nothing acts")
 
     def make_evaluation(self, learner: AnyLearner, *, match: Match | None = None) -> Operator[TrainResult, TrainResult]:
         """An `Evaluate` stage with workers of its own, or no stage at all if evaluation is off."""
@@ -40,9 +42,16 @@ class EvaluationSettings(NetworkSettings, ActorSettings):
             match=match,
             clip_rewards=self.clip_rewards,
             cpus=self.worker_cpus or 0.0,  # It is idle most of the time, so it reserves no core unless asked to.
-            remote_min_batch=min(self.remote_min_batch, envs),
+            most_envs=envs,
+            act_on_gpu=self._evaluates_on_gpu(),
         )
         parallel = self.eval_workers > 0
         return Evaluate(
             learner, workers, every_updates=self.eval_every_updates, episodes=self.eval_episodes, parallel=parallel
         )
+
+    def _evaluates_on_gpu(self) -> bool:
+        """With `act_on_gpu`, evaluation uses a GPU wherever that setting has asked for one."""
+        if not isinstance(self, RoundSettings) or self.executor == "inline":  # Only evaluation acts, or all do here.
+            return self.built_in.act_on_gpu
+        return self.built_in.act_on_gpu and (self.worker_gpus > 0 if self.eval_workers else not self.num_workers)

@@ -56,7 +56,7 @@ class RoundSettings(EnvSettings):
         return max(1, self.num_workers) * self.fragment_rows
 
 
-class ActorSettings(EnvSettings):
+class ActorSettings(EnvSettings, added=("act_on_gpu", "remote_envs_per_actor")):
     """Where actors run, and what becomes of those that fail. Evaluation needs these too."""
 
     executor: Literal["ray", "inline"] = option("ray", "Where actors run: on Ray, or all in this process.")
@@ -66,20 +66,24 @@ class ActorSettings(EnvSettings):
     worker_cpus: float | None = option(
         None, "Cores that each worker needs. By default one, shared if too few.", at_least=0
     )
-    worker_gpus: float = option(0.0, "GPUs that each worker needs, for its envs.", at_least=0)
+    worker_gpus: float = option(0.0, "GPUs that each worker needs, for its envs or for act_on_gpu.", at_least=0)
+    act_on_gpu: bool = option(False, "Run the workers' policy on a GPU: their worker_gpus, or this process's.")
     worker_resources: Mapping[str, float] = option({}, "Custom Ray resources for each worker, such as '{licence: 1}'.")
     strict_placement: bool = option(False, "Fail, rather than spill over, when actors do not fit where they belong.")
     placement_wait_s: float = option(30.0, "How long to wait for a cluster to find room for an actor.", above=0)
 
     on_env_error: Literal["fail", "restart"] = option("fail", "When an env raises: fail the run, or restart that env.")
     remote_envs: Literal["off", "lockstep", "async"] = option(
-        "off", "Put each env on an actor: off, lockstep or async."
+        "off", "Put the envs on actors of their own: off, lockstep or async."
+    )
+    remote_envs_per_actor: int = option(
+        1, "Remote envs that share an actor, and each call.", at_least=1, at_most=MAX_ENVS
     )
     remote_min_batch: int = option(1, "Async remote envs that must be ready before the policy acts.", at_least=1)
     remote_wait_s: float = option(0.01, "How long a ready env waits for the others of that batch.", at_least=0)
-    env_cpus: float = option(0.0, "Cores that each remote env needs.", at_least=0)
-    env_gpus: float = option(0.0, "GPUs that each remote env needs.", at_least=0)
-    env_resources: Mapping[str, float] = option({}, "Custom Ray resources for each remote env.")
+    env_cpus: float = option(0.0, "Cores that each actor of remote envs needs.", at_least=0)
+    env_gpus: float = option(0.0, "GPUs that each actor of remote envs needs.", at_least=0)
+    env_resources: Mapping[str, float] = option({}, "Custom Ray resources for each actor of remote envs.")
 
     def check(self) -> None:
         super().check()
@@ -87,6 +91,7 @@ class ActorSettings(EnvSettings):
             self.refuse_idle("address", because="the executor is inline")
         if self.remote_envs == "off":
             self.refuse_idle("env_cpus", "env_gpus", "env_resources", because="remote_envs is off")
+            self.built_in.refuse_idle("remote_envs_per_actor", because="remote_envs is off")
         if self.remote_envs != "async":
             self.refuse_idle("remote_min_batch", "remote_wait_s", because="remote_envs is not async")
         elif self.remote_min_batch == 1:
@@ -101,8 +106,9 @@ class ActorSettings(EnvSettings):
         return Placement(strict=self.strict_placement, wait_s=self.placement_wait_s, **wishes)
 
     def _workers(
-        self, policy: AnyPolicy, *, cpus: float | None, remote_min_batch: int, **options: Value
+        self, policy: AnyPolicy, *, cpus: float | None, most_envs: int = MAX_ENVS, **options: Value
     ) -> RolloutWorkers:
+        """`most_envs` caps the settings that count a worker's remote envs, for workers that have few."""
         if self.on_env_error == "restart" and self.remote_envs == "off" and self.make_env().compiled:
             self.refuse_idle(
                 "on_env_error", because=f"{self.make_env()!r} is compiled, and so raises no error in a step"
@@ -114,7 +120,7 @@ class ActorSettings(EnvSettings):
             executor=self.make_executor(),
             info_keys=self.info_keys,
             on_env_error=self.on_env_error,
-            remote_envs=None if self.remote_envs == "off" else self._remote_envs(remote_min_batch),
+            remote_envs=None if self.remote_envs == "off" else self._remote_envs(most_envs),
             placement=self.make_placement(cpus=cpus, gpus=self.worker_gpus, resources=self.worker_resources),
             timeout_s=self.timeout_s,
             max_restarts=self.max_restarts,
@@ -124,10 +130,11 @@ class ActorSettings(EnvSettings):
             workers.num_devices = self.num_devices
         return workers
 
-    def _remote_envs(self, min_batch: int) -> RemoteEnvs:
+    def _remote_envs(self, most_envs: int) -> RemoteEnvs:
         return RemoteEnvs(
             asynchronous=self.remote_envs == "async",
-            min_batch=min_batch,
+            min_batch=min(self.remote_min_batch, most_envs),
+            envs_per_actor=min(self.built_in.remote_envs_per_actor, most_envs),
             wait_s=self.remote_wait_s,
             placement=self.make_placement(cpus=self.env_cpus or None, gpus=self.env_gpus, resources=self.env_resources),
             timeout_s=None if self.timeout_s is None else self.timeout_s / 2,  # So that the env goes, not its worker.
@@ -167,7 +174,7 @@ class WorkerSettings(NetworkSettings, ActorSettings, RoundSettings, added=("comp
             columns=self.columns,
             clip_rewards=self.clip_rewards,
             cpus=self.worker_cpus,
-            remote_min_batch=self.remote_min_batch,
+            act_on_gpu=self.built_in.act_on_gpu,
         )
         workers.source_config = SourceConfig(self)
         return workers
