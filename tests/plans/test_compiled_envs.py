@@ -70,7 +70,7 @@ def test_the_commands_work_on_a_run_of_a_compiled_env(tmp_path, capsys):
     assert main(["export", run_dir, policy]) == 0
     capsys.readouterr()
     assert main(["eval", run_dir, "--episodes", "3", "--json"]) == 0
-    assert json.loads(capsys.readouterr().out)["return_mean"] > 400
+    assert json.loads(capsys.readouterr().out)["episode_return_mean"] > 400
     assert flowrl.load_policy(policy).act(np.float32([0, 0, 0.1, 1])) == 1
 
 

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import traceback
 from collections.abc import Iterator
 
 import jax
 
-from flowrl.dataflow.failure import user_frames
+from flowrl.dataflow.failure import is_users
 from flowrl.envs.notices import EnvContractError
 
+_JAX = os.path.dirname(jax.__file__) + os.sep
 _TRACED = "the key, the state, the action and the env's float attributes are traced"
 _CAUSES: tuple[tuple[type[Exception], str, str], ...] = (
     (
@@ -46,7 +49,9 @@ def explained(function: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        where = "".join(f" ({at.filename}, line {at.lineno}: {at.line})" for at in user_frames(error)[-1:])
+        frames = [at for at in traceback.extract_tb(error.__traceback__) if not at.filename.startswith(_JAX)]
+        own = [at for at in frames if is_users(at.filename)] or frames
+        where = f" ({own[-1].filename}, line {own[-1].lineno}: {own[-1].line})"
         for kind, cause, remedy in _CAUSES:
             if isinstance(error, kind):
                 raise EnvContractError(f"{function} cannot be compiled, because {cause}{where}", remedy) from None

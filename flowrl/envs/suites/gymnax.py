@@ -89,7 +89,9 @@ class GymnaxEnv(JaxEnv):
 
     def _shaped(self, obs: jax.Array) -> jax.Array:
         """Some of them leave out an axis of length 1 that their space has."""
-        return obs.reshape(self.observation_space.shape).astype(self.observation_space.dtype)
+        from flowrl.envs.compiled.traced import dtype_of
+
+        return obs.reshape(self.observation_space.shape).astype(dtype_of(self.observation_space))
 
 
 def _import_gymnax() -> ModuleType:
@@ -112,7 +114,7 @@ class _ImportedOnUse(ModuleType):
 
 def _quietly() -> warnings.catch_warnings[None]:
     """JAX warns of casts in gymnax's own code, which the user can do nothing about."""
-    return warnings.catch_warnings(action="ignore", category=FutureWarning)
+    return warnings.catch_warnings(action="ignore")
 
 
 def _like(name: str, default: Tree, value: Tree) -> Tree:

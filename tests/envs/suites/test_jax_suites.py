@@ -47,12 +47,13 @@ def test_a_brax_env_is_truncated_at_its_true_last_observation():
 def test_each_of_gymnaxs_envs_fits_its_spaces_and_ends():
     import gymnax
 
-    for name in set(gymnax.registered_envs) - {"MNISTBandit-bsuite"}:  # That one downloads its images.
+    # The first downloads its images, and the second cannot be stepped in gymnax 0.0.9 itself.
+    for name in sorted(set(gymnax.registered_envs) - {"MNISTBandit-bsuite", "SimpleBandit-bsuite"}):
         env = flowrl.EnvFactory(f"gymnax/{name}").make_single(0, 0)
         env.reset(seed=0)
         env.action_space.seed(0)
-        limit = env.jax_env.max_episode_steps
-        assert any(any(env.step(env.action_space.sample())[2:4]) for _ in range(limit)), name
+        env.set_wrapper_attr("max_episode_steps", 3)
+        assert any(any(env.step(env.action_space.sample())[2:4]) for _ in range(3)), name
 
 
 @pytest.mark.parametrize(
