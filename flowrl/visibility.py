@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import weakref
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TypeVar, cast
 
 Function = TypeVar("Function", bound=Callable[..., object])
+Instance = TypeVar("Instance")
 Class = TypeVar("Class", bound=type)
 
 _methods: weakref.WeakSet[Callable[..., object]] = weakref.WeakSet()
@@ -29,6 +31,15 @@ def internal_attributes(*names: str) -> Callable[[Class], Class]:
         return cls
 
     return mark
+
+
+def as_built_in(instance: Instance) -> Instance:
+    """For reading a method or a class attribute that came after the first release, and is not for users to override.
+
+    A user's subclass may already have a member of that name. The result skips those, and has no instance attributes.
+    """
+    users = list(itertools.takewhile(lambda cls: not cls.__module__.startswith("flowrl."), type(instance).__mro__))
+    return cast(Instance, super(users[-1], instance)) if users else instance
 
 
 def is_marked(cls: type, name: str) -> bool:

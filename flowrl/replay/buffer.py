@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, NotRequired, TypedDict
 
 from flowrl.batch import DEFAULT_POLICY
 from flowrl.dataflow.actors.executor import ActorRef, Executor
@@ -27,8 +27,12 @@ from flowrl.visibility import internal, internal_attributes
 if TYPE_CHECKING:
     from flowrl.replay.hindsight.settings import Hindsight
 
-ReplayState: TypeAlias = dict[str, list[Dump]]
-"""Under `shards`, a dump for each policy on each shard."""
+
+class ReplayState(TypedDict):
+    """A dump for each policy on each shard, and the info fields that their rows have, if any."""
+
+    shards: list[Dump]
+    info_fields: NotRequired[list[str]]
 
 
 class ShardRef(NamedTuple):
@@ -72,7 +76,7 @@ class Stored(NamedTuple):
     policy: str = DEFAULT_POLICY
 
 
-@internal_attributes("call_all", "hindsight", "publish", "sequence_rows")
+@internal_attributes("call_all", "publish", "sequence_rows", "stored_info_fields")
 class ReplayBuffer(ActorGroup):
     """Transitions, or whole sequences, in the driver or sharded over actors.
 
@@ -98,7 +102,10 @@ class ReplayBuffer(ActorGroup):
 
     Attributes:
         sequence_rows: The rows of a stored sequence, burn-in and all, once a plan's wiring has settled that.
+        stored_info_fields: Likewise, the `info_fields` of the envs that fill it, sorted.
     """
+
+    stored_info_fields: list[str] | None = None
 
     def __init__(
         self,
@@ -132,7 +139,7 @@ class ReplayBuffer(ActorGroup):
             sequence_length = check_count(name, "sequence_length", sequence_length)
         self.sequence_length = sequence_length
         self.sequence_rows: int | None = None
-        self.hindsight = hindsight
+        self._hindsight = hindsight
         if hindsight is not None:
             _check_hindsight(name, hindsight, sequence_length)
         self.capacity = check_count(name, "capacity", capacity, minimum=(sequence_length or 2) * self.count)
@@ -210,7 +217,7 @@ class ReplayBuffer(ActorGroup):
             priority_eta=self.priority_eta,
             shards=self.count,
             name=self.name,
-            hindsight=self.hindsight,
+            hindsight=self._hindsight,
         )
 
     def factory(self) -> Callable[[int, int], object]:
@@ -219,7 +226,7 @@ class ReplayBuffer(ActorGroup):
     def handle(self) -> ReplayHandle:
         shards = [ShardRef(member.index, member.restart, member.ref) for member in self.members]
         return ReplayHandle(
-            self.name, shards, self.shard_capacity, self.timeout_s, keeps_episodes=self.hindsight is not None
+            self.name, shards, self.shard_capacity, self.timeout_s, keeps_episodes=self._hindsight is not None
         )
 
     def receive(self, message: Stored) -> None:
@@ -234,7 +241,7 @@ class ReplayBuffer(ActorGroup):
         while True:
             # A shard that is lost half-way has no rows any more, but the rest are still worth saving.
             with contextlib.suppress(ReplacedError), self.streamed_state() as state:
-                return {"shards": map_streamed(StreamedArray.whole, state["shards"])}
+                return {**state, "shards": map_streamed(StreamedArray.whole, state["shards"])}
 
     @contextlib.contextmanager
     @internal
@@ -244,7 +251,8 @@ class ReplayBuffer(ActorGroup):
         Reading an array raises `ReplacedError` if its shard has been lost since.
         """
         with open_dumps(self, [index for index in range(self.count) if self._answers(index)]) as dumps:
-            yield {"shards": dumps}
+            state: ReplayState = {"shards": dumps}
+            yield {**state, "info_fields": self.stored_info_fields} if self.stored_info_fields else state
 
     @contextlib.contextmanager
     @internal
@@ -265,6 +273,9 @@ class ReplayBuffer(ActorGroup):
 
     def check_state(self, state: ReplayState) -> None:
         remedy = "resume with the settings that it was saved with, or rename the buffer so that it starts empty"
+        saved, own = state.get("info_fields", []), self.stored_info_fields
+        if own is not None and saved != own and any(len(dump["rows"]["valid"]) for dump in state["shards"]):
+            raise ConfigError(f"the saved rows have the info_fields {saved}, but this plan has {own}; {remedy}")
         for dump in state["shards"]:
             if (length := dump.get("sequence_length")) != self.sequence_length:
                 raise ConfigError(

@@ -149,6 +149,11 @@ class WorkerGroup(ActorGroup):
         """The spaces of the one policy that acts. None with many agents, and for fakes."""
         return None
 
+    @internal
+    def info_fields(self) -> list[str]:
+        """The keys of each step's info that their fragments have, with any shapes. Equal fields give equal lists."""
+        return []
+
     @property
     @internal
     def policy_names(self) -> Collection[str]:

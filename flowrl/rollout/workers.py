@@ -153,6 +153,10 @@ class RolloutWorkers(WorkerGroup):
     def kinds(self) -> Collection[Policy]:
         return self.policy.kinds.values() if isinstance(self.policy, Policies) else [self.policy]
 
+    def info_fields(self) -> list[str]:
+        shapes = sorted(self.env.info_fields.shapes.items())
+        return [f"{key}:{'x'.join(map(str, shape))}" if shape else key for key, shape in shapes]
+
     @property
     def level_name(self) -> str | None:
         return self.policy.exploration.level_name

@@ -16,7 +16,7 @@ from flowrl.runs.saving.checkpoints import find_checkpoint
 from flowrl_plans import ApexConfig, apex
 from tests.runs.test_formats import stored_plan, stored_values
 
-SAVED = pathlib.Path(__file__).parents[1] / "runs" / "saved" / "hindsight"
+SAVED = pathlib.Path(__file__).parents[1] / "runs" / "saved" / "v2" / "hindsight"
 """A run of `dqn` on three bits, with saved replay. Never remake it: it stands for what users have."""
 
 

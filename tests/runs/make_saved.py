@@ -1,9 +1,10 @@
 """Makes the examples of stored formats that `test_formats.py` opens.
 
-    python -m tests.runs.make_saved tests/runs/saved/v2
+    python -m tests.runs.make_saved tests/runs/saved/v3
 
 Run it once for each release that changes a format, into a new folder. Never remake the folder of a released
 version: those files stand for what users have. The files under `configs` are typed, as users type theirs.
+`make_saved_v2.py` made the examples of what version 2 added.
 """
 
 import dataclasses
@@ -24,15 +25,15 @@ from flowrl.cli.main import main
 from flowrl.testing import fake_batches
 
 _SMALL = "--hidden-sizes [4] --envs-per-worker 2 --fragment-length 4 --target-every-updates 4 --no-progress"
-_REPLAY = "--capacity 64 --updates-per-sample 2 --batch-size 8 --rows-per-env-step 1 --checkpoint-replay"
-_EARLY = f"{_REPLAY} --warmup-rows 32 --normalize-obs --stop-updates 10"
+REPLAY = "--capacity 64 --updates-per-sample 2 --batch-size 8 --rows-per-env-step 1 --checkpoint-replay"
+_EARLY = f"{REPLAY} --warmup-rows 32 --normalize-obs --stop-updates 10"
 RUNS = {
     "on-policy": "appo --executor inline --epochs 1 --stop-updates 10",
     "prioritized": f"dqn {_EARLY} --eval-every-updates 6 --eval-episodes 2",
     "sequences": f"r2d2 {_EARLY} --executor inline --eval-every-updates 0 --memory-size 2 --burn-in 2 --n-step 2",
     "continuous": f"sac {_EARLY} --eval-every-updates 0",
     "league": "league --env flowrl/TwoCartPoles-v1 --num-workers 0 --eval-every-updates 0 --snapshot-every-updates 8 "
-    f"{_REPLAY} --normalize-obs --stop-updates 20",
+    f"{REPLAY} --normalize-obs --stop-updates 20",
 }
 KEPT = ("run.json", "config.json", "metrics.jsonl", "profile.json", "checkpoints")
 
@@ -88,7 +89,7 @@ def make(folder):
     for name, flags in RUNS.items():
         with tempfile.TemporaryDirectory() as scratch:
             assert main(["train", *f"{flags} {_SMALL}".split(), "--run-dir", scratch]) == 0
-            _keep(pathlib.Path(scratch), folder / name)
+            keep(pathlib.Path(scratch), folder / name)
         for file in sorted(folder.glob(f"{name}/checkpoints/*/policies/*"))[:2]:
             actions[file.relative_to(folder).as_posix()] = play(flowrl.load_policy(file))
     with tempfile.TemporaryDirectory() as scratch:
@@ -96,7 +97,7 @@ def make(folder):
             for _ in range(3):
                 next(run)
             run.save()
-        _keep(pathlib.Path(scratch), folder / "operators")
+        keep(pathlib.Path(scratch), folder / "operators")
     (folder / "policy.flowrl").unlink(missing_ok=True)
     assert main(["export", str(folder / "prioritized"), str(folder / "policy.flowrl")]) == 0
     plans = [name for name in flowrl_plans.__all__ if name.islower()]
@@ -106,7 +107,7 @@ def make(folder):
         (folder / f"{name}.json").write_text(f"{{\n{lines}\n}}\n")
 
 
-def _keep(run_dir, target):
+def keep(run_dir, target):
     shutil.rmtree(target, ignore_errors=True)
     shutil.copytree(
         run_dir, target, ignore=lambda folder, names: set(names) - set(KEPT) if folder == str(run_dir) else ()

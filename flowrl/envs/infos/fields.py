@@ -19,10 +19,11 @@ HAS_INFO = "has_info"
 MAX_ENTRIES = 2**20
 """How many numbers one step's fields may have in all."""
 
-_OF_WORKERS = ("obs", "action", "action_mask", "reward", "terminated", "truncated", "is_first", "valid", "log_prob")
+_OF_WORKERS = ("obs", "action", "action_mask", "reward", "terminated", "truncated", "is_first", "valid")
+_OF_POLICIES = ("log_prob", "noise_key")
 _OF_OPERATORS = ("state", "stepped", "steps", "discount", "one_step", "value", "advantage", "value_target")
 _OF_REPLAY = ("priority", "replay_id", "importance_weight", "from_dataset")
-_TAKEN = frozenset([HAS_INFO, *_OF_WORKERS, *_OF_OPERATORS, *_OF_REPLAY, *dir(Batch), *dir(type)])
+_TAKEN = frozenset([HAS_INFO, *_OF_WORKERS, *_OF_POLICIES, *_OF_OPERATORS, *_OF_REPLAY, *dir(Batch), *dir(type)])
 _SIZES = re.compile(r"[1-9][0-9]{0,8}(x[1-9][0-9]{0,8}){0,7}")
 
 

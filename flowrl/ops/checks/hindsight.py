@@ -14,7 +14,7 @@ from flowrl.rollout.workers import RolloutWorkers
 
 def check_hindsight(replay: ReplayBuffer, workers: WorkerGroup | None, returns: NStepReturns | None) -> None:
     """Raises `ConfigError` unless rows with new goals will be like those that the workers would have made."""
-    hindsight = replay.hindsight
+    hindsight = replay.shard_spec.hindsight
     assert hindsight is not None
     if returns is not None and returns.gamma != hindsight.gamma:
         raise ConfigError(

@@ -15,6 +15,7 @@ from flowrl.replay.buffer import ReplayBuffer
 from flowrl.replay.memory import check_fits
 from flowrl.runtime.locality import on_this_machine
 from flowrl.trees import Tree
+from flowrl.visibility import as_built_in
 
 if TYPE_CHECKING:
     from flowrl.envs.spaces import Space
@@ -32,13 +33,14 @@ def check_storing(site: Site, replay: ReplayBuffer) -> None:
             f"it gets sequences, but {replay.name} holds single transitions; "
             f"give the buffer {setting}, or remove Sequences"
         )
-    if replay.hindsight is not None:
+    if replay.shard_spec.hindsight is not None:
         from flowrl.ops.checks.hindsight import check_hindsight  # It loads Gymnasium and JAX.
 
         with naming(site):
             check_hindsight(replay, None if rollouts is None else rollouts.actors, _nearest(site, NStepReturns))
     if rollouts is None:
         return  # Another source may yield sequences that were made elsewhere.
+    replay.stored_info_fields = as_built_in(rollouts.actors).info_fields()
     rows = 1
     if length is not None:
         if sequences is None:

@@ -76,7 +76,8 @@ class NStepReturns(Joining):
     def join(self, item: Batch) -> Iterator[Batch]:
         last = self._last.pop(source_of(item), None)
         if last is not None and not self._continues(last, item):
-            yield from self._finish(last)
+            if _info_shapes(last) == _info_shapes(item):  # A resume may have changed them, and replay takes one form.
+                yield from self._finish(last)
             last = None
         if last is not None and self._before_sequences and not self._warned:
             self._warn_of_column_values(last, item)
@@ -145,7 +146,7 @@ class NStepReturns(Joining):
             terminated[:ready] |= counted & own["terminated"][rows]
         discount = np.where(terminated, 0, self.gamma**steps).astype(np.float32)
         fields = {**own, "reward": reward, "discount": discount, "steps": steps, "valid": valid}
-        if "has_info" in own:
+        if _info_shapes(batch):
             fields |= self._summed_infos(own, spans)
         return Batch.unchecked(fields, batch.policy, batch.origins, env_steps=batch.env_steps)
 
@@ -159,3 +160,11 @@ class NStepReturns(Joining):
                 totals[key][:ready][span] += self.gamma**ahead * own[key][ahead : ahead + ready][span]
                 has_info[key][:ready] |= span & given[key][ahead : ahead + ready]
         return {**totals, "has_info": has_info, "one_step": {**{key: own[key] for key in given}, "has_info": given}}
+
+
+def _info_shapes(batch: Batch) -> dict[str, tuple[int, ...]]:
+    """The shape of one step's value, for each info field. A user's own field named `has_info` marks none."""
+    given = batch.fields.get("has_info")
+    if not isinstance(given, Mapping) or not all(isinstance(batch.fields.get(key), np.ndarray) for key in given):
+        return {}
+    return {key: batch[key].shape[2:] for key in given}

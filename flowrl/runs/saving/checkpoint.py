@@ -20,7 +20,9 @@ from flowrl.runs.saving import state as codec
 from flowrl.runs.saving.arrays import open_arrays, write_arrays
 from flowrl.trees import Array, State
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 2 only adds to version 1, but a reader that skipped its keys would, for one, evaluate without wrappers."""
+
 MANIFEST = "manifest.json"
 DRAFT_PREFIX = ".draft-"
 
