@@ -14,6 +14,7 @@ from flowrl.errors import ConfigError, check_count, check_positive, suggest
 from flowrl.ops.fragments import FragmentSource
 from flowrl.ops.results import expect
 from flowrl.trees import Array, State
+from flowrl.visibility import as_built_in
 
 DEVIATION_FLOOR = 1e-8
 
@@ -34,7 +35,7 @@ class SelectPolicies(Operator[Item, Item]):
 
     def check(self, site: Site) -> None:
         steps = [earlier.step for earlier in site.upstream()]
-        if all(step.keeps_policy for step in steps):
+        if all(as_built_in(step).keeps_policy for step in steps):
             acting = {name for step in steps if isinstance(step, FragmentSource) for name in step.actors.policy_names}
             for name in self.policies:
                 if name not in acting:

@@ -15,7 +15,7 @@ from flowrl.learning.group.rows import at_hand, join
 from flowrl.ops.results import expect
 from flowrl.rollout.group import WorkerGroup
 from flowrl.trees import State
-from flowrl.visibility import internal, internal_attributes
+from flowrl.visibility import as_built_in, internal, internal_attributes
 
 if TYPE_CHECKING:
     from flowrl.envs.factory import Spaces
@@ -123,7 +123,7 @@ def known_shape(site: Site) -> tuple[int, int] | None:
     earlier = site.inputs[0]
     if isinstance(earlier.step, FragmentSource):
         return earlier.step.fragment_length, earlier.step.columns
-    shape = known_shape(earlier) if earlier.step.keeps_length else None
+    shape = known_shape(earlier) if as_built_in(earlier.step).keeps_length else None
     if shape is not None and isinstance(earlier.step, ConcatBatches):
         return shape[0], earlier.step.rows // shape[0]
     return shape

@@ -19,7 +19,7 @@ from flowrl.ops.results import EPISODES, TrainResult, expect, naming
 from flowrl.ops.transfer import TransferToDevice
 from flowrl.rollout.episodes import Episode
 from flowrl.trees import Tree
-from flowrl.visibility import internal
+from flowrl.visibility import as_built_in, internal
 
 logger = logging.getLogger("flowrl")
 
@@ -88,7 +88,7 @@ class TrainOneStep(Trains[Batch]):
     def check(self, site: Site) -> None:
         if not self.driver_only and site.actors is not self.learner:
             raise site.error(f"it runs on {self.learner!r}; put it after Replay({self.learner!r}), before the gather")
-        if self.packer() is not None:
+        if as_built_in(self).packer() is not None:
             for earlier in site.upstream():
                 if isinstance(earlier.step, TransferToDevice):
                     raise earlier.error(
@@ -165,7 +165,7 @@ def require_training(site: Site, learner: object) -> None:
     on_actors = [other.step.learner for other in site.plan if isinstance(other.step, TrainOneStep) and other.actors]
     if any(learner in (actors, actors.policy) for actors in on_actors):
         return
-    if site.plan and all(other.step.reads_only for other in holders):
+    if site.plan and all(as_built_in(other.step).reads_only for other in holders):
         raise site.error(
             f"nothing in this plan trains {learner!r}, so its weights would never change; "
             f"add TrainOneStep({learner!r}) before this stage"

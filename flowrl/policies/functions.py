@@ -127,13 +127,18 @@ class PolicyFunctions:
         for_network, key = jax.random.split(key)
         return jax.random.bits(for_network, (rows, 2), jnp.uint32), self.exploration.noise(outputs, key)
 
+    def _noise_state_of_one(self) -> Tree:
+        """A user's object may have an exploration's other members without its class."""
+        exploration: object = self.exploration
+        return exploration.first_noise_state(self.model.decoder.shape) if isinstance(exploration, Exploration) else None
+
     def _first_noise_state(self, rows: int) -> Tree:
-        one = self.exploration.first_noise_state(self.model.decoder.shape)
+        one = self._noise_state_of_one()
         return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (rows, *jnp.shape(leaf))), one)
 
     def _split(self, state: RecurrentState | None) -> tuple[RecurrentState | None, Tree]:
         """The network's share of the state, and the noise's, which begins anew in the rows `is_first`."""
-        if (first := self.exploration.first_noise_state(self.model.decoder.shape)) is None:
+        if (first := self._noise_state_of_one()) is None:
             return state, None
         assert state is not None, "act needs the initial_state() of these functions, which has the noise's too"
         memory, lingering = state.arrays.get("memory"), state.arrays["noise"]

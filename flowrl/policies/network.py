@@ -54,6 +54,14 @@ class Inputs(NamedTuple):
     valid: Tree = None
 
 
+# `training` is no leaf, so a network can map over its inputs, and it stays a bool inside `vmap` and `remat`.
+jax.tree_util.register_pytree_node(
+    Inputs,
+    lambda inputs: ((inputs.obs, inputs.state, inputs.key, inputs.valid), inputs.training),
+    lambda training, parts: Inputs(*parts[:3], training, parts[3]),
+)
+
+
 class Outputs(NamedTuple):
     """What a network returns. Set the fields that your loss and exploration read.
 

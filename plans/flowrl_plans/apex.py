@@ -70,7 +70,7 @@ def apex(
 ) -> Stream[TrainResult]:
     """Distributed prioritized replay: many exploring workers and a sharded buffer, for Discrete actions."""
     epsilons = ApexEpsilons(base=config.epsilon_base, alpha=config.epsilon_alpha)
-    exploration = config.make_exploration(epsilons, exploration, "epsilon_base", "epsilon_alpha")
+    exploration = ApexConfig.make_exploration(config, epsilons, exploration, "epsilon_base", "epsilon_alpha")
     policy = config.make_policy(make_q_network(config, network), exploration=exploration)
     loss = config.make_loss(DQNLoss, loss, "gamma", "double")
     return apex_dataflow(config, config.make_learner(policy, loss, optimizer, loss_schedules=schedules))
@@ -89,11 +89,12 @@ def apex_dataflow(config: ShardedConfig, learner: Learner | PolicyStore) -> Stre
     train = (
         Replay(replay, batch_size=config.batch_size, updates_per_sample=config.updates_per_sample)
         | AsyncGather(max_in_flight=config.max_in_flight)
-        | config.make_mixing(learner)
+        | ReplayConfig.make_mixing(config, learner)
         | TrainOneStep(learner)
         | UpdatePriorities(replay)
         | UpdateTargetNetwork(learner, every_updates=config.target_every_updates, tau=config.target_tau)
         | BroadcastWeights(learner, workers, every_updates=config.broadcast_every_updates)
         | config.make_evaluation(learner)
     )
-    return Concurrently(collect=collect, train=prefetching(config, train), schedule=config.make_ratio(replay))
+    ratio = ReplayConfig.make_ratio(config, replay)
+    return Concurrently(collect=collect, train=prefetching(config, train), schedule=ratio)

@@ -45,7 +45,7 @@ class DQNConfig(QLearningConfig):
 def make_epsilon(config: DQNConfig, own: Exploration | None) -> Exploration:
     """The user's own exploration, or else an epsilon that falls."""
     falls = EpsilonGreedy(start=config.epsilon_start, end=config.epsilon_end, decay_env_steps=config.epsilon_env_steps)
-    return config.make_exploration(falls, own, "epsilon_start", "epsilon_end", "epsilon_env_steps")
+    return DQNConfig.make_exploration(config, falls, own, "epsilon_start", "epsilon_end", "epsilon_env_steps")
 
 
 @DQNConfig.plan_function
@@ -76,11 +76,11 @@ def dqn_dataflow(config: ReplayConfig, learner: Learner | PolicyStore) -> Stream
     train = (
         Replay(replay, batch_size=config.batch_size, updates_per_sample=config.updates_per_sample)
         | SyncGather()
-        | config.make_mixing(learner)
+        | ReplayConfig.make_mixing(config, learner)
         | TrainOneStep(learner)
         | UpdatePriorities(replay)
         | UpdateTargetNetwork(learner, every_updates=config.target_every_updates, tau=config.target_tau)
         | BroadcastWeights(learner, workers)
         | config.make_evaluation(learner)
     )
-    return Concurrently(collect=collect, train=train, schedule=config.make_ratio(replay))
+    return Concurrently(collect=collect, train=train, schedule=ReplayConfig.make_ratio(config, replay))

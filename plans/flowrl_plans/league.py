@@ -74,11 +74,11 @@ def _make_league(
 ) -> flowrl.League:
     """The trainable policies, each with APPO's loss, and one that plays at random as their first opponent."""
     spaces = list((config.make_env().agent_spaces or {}).values())
-    if len(spaces) < 2 or any(own != spaces[0] for own in spaces):
+    if len(spaces) < 2 or any(one != spaces[0] for one in spaces):
         raise flowrl.ConfigError(f"a league needs two or more agents with equal spaces; {config.env} has no such")
     network = config.make_network(flowrl.ActorCritic, network, "initial_std")
-    exploration = config.make_exploration(None, exploration)
-    kind = config.make_kind(network, spaces[0], name="main", exploration=exploration)
+    own = {} if exploration is None else {"exploration": LeagueConfig.make_exploration(config, None, exploration)}
+    kind = config.make_kind(network, spaces[0], name="main", **own)
     terms = ("gamma", "gae_lambda", "clip", "value_weight", "entropy_weight")
     loss = config.make_loss(flowrl.APPOLoss, loss, *terms)
     learner = config.make_learner(kind, loss, optimizer, loss_schedules=schedules)

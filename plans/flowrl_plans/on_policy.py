@@ -21,5 +21,5 @@ class OnPolicyConfig(MemoryConfig):
 def make_actor_critic(
     config: OnPolicyConfig, network: Network | None, exploration: Exploration | None = None
 ) -> Policy | PolicyStore:
-    exploration = config.make_exploration(None, exploration)
-    return config.make_policy(config.make_network(ActorCritic, network, "initial_std"), exploration=exploration)
+    own = {} if exploration is None else {"exploration": OnPolicyConfig.make_exploration(config, None, exploration)}
+    return config.make_policy(config.make_network(ActorCritic, network, "initial_std"), **own)

@@ -50,7 +50,7 @@ def _make_store(
     if len(agents) < 2:
         raise flowrl.ConfigError(f"ppo-dqn needs an env with at least two agents, such as {PPODQNConfig.env}")
     first, second, *_ = agents.values()
-    dqn_loss = config.make_loss(flowrl.DQNLoss, None, "gamma", "double")
+    of_dqn = {name: one for name, one in schedules.items() if name in vars(flowrl.DQNLoss())}
     ppo = config.make_learner(
         config.make_kind(config.make_network(flowrl.ActorCritic), first, name="ppo"),
         flowrl.PPOLoss(),
@@ -58,13 +58,13 @@ def _make_store(
         epochs=config.ppo_epochs,
         minibatches=config.ppo_minibatches,
         shuffle="rows",
-        loss_schedules={name: one for name, one in schedules.items() if name not in vars(dqn_loss)},
+        loss_schedules={name: one for name, one in schedules.items() if name not in of_dqn} or None,
     )
     q_network = make_q_network(config, None)
     dqn = config.make_learner(
         config.make_kind(q_network, second, name="dqn", exploration=make_epsilon(config, exploration)),
-        dqn_loss,
-        loss_schedules={name: one for name, one in schedules.items() if name in vars(dqn_loss)},
+        config.make_loss(flowrl.DQNLoss, None, "gamma", "double"),
+        loss_schedules=of_dqn or None,
     )
     match = flowrl.FixedSeats(dict(zip(agents, itertools.cycle(["ppo", "dqn"]))))
     return flowrl.PolicyStore(ppo, dqn, match=match, cache_size=config.policy_cache, seed=config.seed)

@@ -1,8 +1,9 @@
 """The settings that the Q-learning plans share."""
 
 import functools
+from collections.abc import Callable
 
-from flowrl import Network, QNetwork, ReplayConfig, option
+from flowrl import Config, Network, QNetwork, ReplayConfig, option
 
 
 class QLearningConfig(ReplayConfig, added=("quantiles", "noisy")):
@@ -15,13 +16,14 @@ class QLearningConfig(ReplayConfig, added=("quantiles", "noisy")):
     )
     noisy: bool = option(False, "Explore with learned noise on the weights. Epsilon still applies, unless it is 0.")
 
-    @property
-    def _q_network(self) -> functools.partial[QNetwork]:
+    def _q_network(self) -> Callable[..., QNetwork]:
         """`make_network` is not asked for these two settings, since a subclass may have taken their names."""
-        return functools.partial(QNetwork, quantiles=self.built_in.quantiles, noisy=self.built_in.noisy)
+        if not ((own := Config.built_in(self)).quantiles or own.noisy):
+            return QNetwork
+        return functools.partial(QNetwork, quantiles=own.quantiles, noisy=own.noisy)
 
 
 def make_q_network(config: QLearningConfig, own: Network | None) -> Network:
     if own is not None:
-        config.built_in.refuse_idle("quantiles", "noisy", because="the plan was given a network of your own")
-    return config.make_network(config._q_network, own, "dueling")
+        Config.built_in(config).refuse_idle("quantiles", "noisy", because="the plan was given a network of your own")
+    return config.make_network(QLearningConfig._q_network(config), own, "dueling")

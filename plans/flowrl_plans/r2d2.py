@@ -7,6 +7,7 @@ from optax import GradientTransformation, Schedule
 
 from flowrl import (
     ApexEpsilons,
+    Config,
     ConfigError,
     DQNLoss,
     Exploration,
@@ -44,10 +45,10 @@ def r2d2(
     schedules: Mapping[str, Schedule] | None = None,
 ) -> Stream[TrainResult]:
     """Ape-X with memory: sequences with stored state and a burn-in, for Discrete actions."""
-    if config.built_in.quantiles and config.rescale_values and loss is None:
+    if Config.built_in(config).quantiles and config.rescale_values and loss is None:
         raise ConfigError("quantiles needs rescale_values turned off, because the mean of rescaled quantiles is not Q")
     epsilons = ApexEpsilons(base=config.epsilon_base, alpha=config.epsilon_alpha)
-    exploration = config.make_exploration(epsilons, exploration, "epsilon_base", "epsilon_alpha")
+    exploration = R2D2Config.make_exploration(config, epsilons, exploration, "epsilon_base", "epsilon_alpha")
     policy = config.make_policy(make_q_network(config, network), exploration=exploration)
     loss = config.make_loss(DQNLoss, loss, "gamma", "double", "rescale_values")
     learner = config.make_learner(policy, loss, optimizer, loss_schedules=schedules)

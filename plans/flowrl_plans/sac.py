@@ -53,7 +53,7 @@ def sac(
     `loss` is the critics'.
     """
     network = config.make_network(QActorCritic, network, "critics")
-    exploration = config.make_exploration(RandomAtFirst(env_steps=config.warmup_rows), exploration)
+    exploration = SACConfig.make_exploration(config, RandomAtFirst(env_steps=config.warmup_rows), exploration)
     policy = config.make_policy(network, exploration=exploration)
     loss = loss or SACCriticLoss(gamma=config.gamma, temperature=config.temperature)
     actor_loss = config.make_loss(SACActorLoss, actor_loss, "temperature", "temperature_rate", "target_entropy")

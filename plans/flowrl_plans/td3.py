@@ -51,7 +51,8 @@ def make_td3_learner(
     """The learner, with a policy that acts at random during the warm-up, and with noise after it."""
     network = config.make_network(functools.partial(QActorCritic, deterministic=True), network, "critics")
     noise = GaussianNoise(std=config.action_noise, random_env_steps=config.warmup_rows)
-    policy = config.make_policy(network, exploration=config.make_exploration(noise, exploration, "action_noise"))
+    exploration = TD3Config.make_exploration(config, noise, exploration, "action_noise")
+    policy = config.make_policy(network, exploration=exploration)
     critic_loss = config.make_loss(TD3CriticLoss, loss, "gamma", "target_noise", "target_noise_clip")
     losses = {"critic": critic_loss, "actor": config.make_loss(TD3ActorLoss, actor_loss)}
     every_updates = {"actor": config.actor_every_updates}

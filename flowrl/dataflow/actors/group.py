@@ -136,7 +136,7 @@ class ActorGroup(Resource):
             vars(self).pop(name, None)
 
     def handle(self) -> Payload:
-        return self.without_state("count")
+        return Resource.without_state(self, "count")
 
     def publish(self, key: str, value: object, *, index: int | None = None) -> None:
         """Makes a snapshot of `value` travel with each actor's next request, and with a replacement's first.

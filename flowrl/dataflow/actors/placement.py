@@ -9,6 +9,7 @@ from collections.abc import Mapping
 
 from flowrl.dataflow.resource import Resource
 from flowrl.errors import ConfigError, FlowrlError, check_positive
+from flowrl.visibility import as_built_in
 
 DRIVER = "driver"
 _OWN_FIELDS = {"cpu": "cpus", "gpu": "gpus", "memory": "memory_bytes"}
@@ -66,7 +67,7 @@ class Placement:
         if not (self.beside is None or isinstance(self.beside, Resource) or self.beside == DRIVER):
             raise ConfigError(f"Placement: beside takes 'driver' or a resource itself, not {self.beside!r}")
         if isinstance(self.beside, Resource):
-            object.__setattr__(self, "beside", self.beside.own_actors())
+            object.__setattr__(self, "beside", as_built_in(self.beside).own_actors())
         if self.together and self.beside is not None:
             raise ConfigError("Placement: give beside or together, not both; beside already chooses the node")
 

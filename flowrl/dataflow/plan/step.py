@@ -12,7 +12,7 @@ from flowrl.dataflow.actors.group import ActorGroup
 from flowrl.dataflow.context import Item
 from flowrl.dataflow.resource import Resource, held_resources
 from flowrl.errors import WiringError
-from flowrl.visibility import internal, internal_attributes
+from flowrl.visibility import as_built_in, internal, internal_attributes
 
 Packer: TypeAlias = Callable[[Item], Item]
 """Runs on an actor, and gives what is sent to the driver in an item's place."""
@@ -173,7 +173,8 @@ class Site:
         later = [site for site in self.plan if self in site.inputs]
         if len(later) != 1:
             return None
-        return later[0].packer() if later[0].step.passes_references else later[0].step.packer()
+        step = as_built_in(later[0].step)
+        return later[0].packer() if step.passes_references else step.packer()
 
     def error(self, problem: str) -> WiringError:
         """An error that names this stage."""

@@ -14,6 +14,9 @@ from flowrl.policies.modes.mode import GREEDY, Mode, current_mode, statistics_ma
 from flowrl.trees import Tree
 
 _DROPOUTS = (nnx.Dropout, nnx.MultiHeadAttention)
+_STAYS_OFF = "_flowrl_stays_off"
+"""Marks dropout that was made deterministic and without rngs, as in a network that is not meant to use it."""
+
 _FIRST_STREAM = 2**30
 """Far from the keys that a network derives of `Inputs.key` itself."""
 
@@ -58,7 +61,9 @@ def adapt(module: nnx.Module) -> None:
         for own, adapted in ((nnx.BatchNorm, _BatchNorm), (nnx.bridge.ToNNX, _ToNNX)):
             if isinstance(layer, own) and not isinstance(layer, adapted):
                 object.__setattr__(layer, "__class__", adapted if type(layer) is own else _both(type(layer), adapted))
-        if isinstance(layer, nnx.Dropout) and layer.rngs is None and layer.rate:
+        if isinstance(layer, _DROPOUTS) and layer.rngs is None and layer.deterministic:
+            setattr(layer, _STAYS_OFF, True)
+        elif isinstance(layer, nnx.Dropout) and layer.rngs is None and layer.rate:
             layer.rngs = nnx.RngStream(0, tag=layer.rng_collection)
     set_mode(module, GREEDY)
 
@@ -73,7 +78,7 @@ def has_dropout(module: nnx.Module) -> bool:
     return any(
         layer.rate if isinstance(layer, nnx.Dropout) else layer.dropout_rate
         for _, layer in nnx.iter_modules(module)
-        if isinstance(layer, _DROPOUTS)
+        if isinstance(layer, _DROPOUTS) and _STAYS_OFF not in vars(layer)
     )
 
 
@@ -83,7 +88,7 @@ def set_mode(module: nnx.Module, mode: Mode) -> None:
         own = vars(layer)
         flags = {"use_running_average": not mode.training, "update_stats": bool(mode.training)}
         if isinstance(layer, _DROPOUTS):
-            flags["deterministic"] = not (mode.training and mode.dropout)
+            flags["deterministic"] = _STAYS_OFF in own or not (mode.training and mode.dropout)
         elif any(isinstance(value, nnx.Rngs | nnx.RngStream) for value in own.values()):
             flags["deterministic"] = mode.key is None  # In a layer without rngs, the name may mean anything.
         for name in flags.keys() & own.keys():

@@ -80,6 +80,8 @@ class QNetwork(_OnOneTorso):
     With `layer_norm`, each hidden layer is normalized before its activation, and so are a CNN's.
     """
 
+    _quantiles: int | None = None
+
     def __init__(
         self,
         observation_space: Space,
@@ -102,16 +104,16 @@ class QNetwork(_OnOneTorso):
         self.mlp = MLP((self.torso.size, *hidden_sizes, outputs), rngs, layer=layer, norm=norm)
         if noisy and quantiles:  # Separate draws would cancel in Q, and leave too little noise to explore by.
             self.mlp.layers[-1].share_noise(quantiles)
-        self.dueling, self.quantiles = dueling, quantiles
+        self.dueling, self._quantiles = dueling, quantiles
 
     def __call__(self, inputs: Inputs) -> Outputs:
         features, state = self.torso(inputs.obs, inputs.state)
         q = self.mlp(features)
-        if self.quantiles is not None:
-            q = q.reshape(len(q), -1, self.quantiles)
+        if self._quantiles is not None:
+            q = q.reshape(len(q), -1, self._quantiles)
         if self.dueling:
             q = q[:, :1] + q[:, 1:] - q[:, 1:].mean(axis=1, keepdims=True)
-        if self.quantiles is None:
+        if self._quantiles is None:
             return Outputs(q=q, state=state)
         return Outputs(q=q.mean(axis=-1), quantiles=q, state=state)
 

@@ -34,6 +34,8 @@ class MLP(nnx.Module):
         input_norm: Likewise, for the input of every layer, the first included, such as `BatchRenorm`.
     """
 
+    _has_norms = _has_input_norms = False
+
     def __init__(
         self,
         sizes: Sequence[int],
@@ -53,17 +55,19 @@ class MLP(nnx.Module):
             for (inputs, outputs), scale in zip(itertools.pairwise(sizes), gains, strict=True)
         )
         self.activation = activation
-        self.norms: Tree = None if norm is None else nnx.List(norm(size, rngs=rngs) for size in sizes[1:-1])
-        self.input_norms: Tree = (
-            None if input_norm is None else nnx.List(input_norm(size, rngs=rngs) for size in sizes[:-1])
-        )
+        # Only where they are asked for, since a subclass may have attributes of these names.
+        self._has_norms, self._has_input_norms = norm is not None, input_norm is not None
+        if norm is not None:
+            self.norms: Tree = nnx.List(norm(size, rngs=rngs) for size in sizes[1:-1])
+        if input_norm is not None:
+            self.input_norms: Tree = nnx.List(input_norm(size, rngs=rngs) for size in sizes[:-1])
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x = x.reshape(x.shape[0], -1)
         for index, layer in enumerate(self.layers):
             if index:
-                x = self.activation(x if self.norms is None else self.norms[index - 1](x))
-            x = layer(x if self.input_norms is None else self.input_norms[index](x))
+                x = self.activation(self.norms[index - 1](x) if self._has_norms else x)
+            x = layer(self.input_norms[index](x) if self._has_input_norms else x)
         return x
 
 

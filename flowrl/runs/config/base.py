@@ -19,6 +19,7 @@ from flowrl.runs.config.values import coerce
 from flowrl.visibility import internal
 
 T = TypeVar("T")
+AnyConfig = TypeVar("AnyConfig", bound="Config")
 P = ParamSpec("P")
 Plan = TypeVar("Plan", bound=AnyStream)
 
@@ -43,7 +44,9 @@ class Config:
     """The base of a plan's settings. Each field is also a flag of `flowrl train`, and a key of config files.
 
     A subclass is a frozen dataclass and needs no decorator. To change an inherited field's default and keep
-    its help and range, declare it again with a plain value.
+    its help and range, declare it again with a plain value. If that setting came after the first release, as `noisy`
+    and `wrappers` did, also name it, as in `class Mine(DQNConfig, added=("noisy",))`. Otherwise the field is your own,
+    and built-in code ignores it.
 
     >>> class SearchConfig(Config):
     ...     population: int = option(32, "Candidates in each generation.", at_least=2)
@@ -123,19 +126,20 @@ class Config:
             if name in names and value != default_of(self._declared[name]):
                 raise ConfigError(f"{name} would have no effect, because {because}")
 
-    @property
+    @staticmethod
     @internal
-    def built_in(self) -> Self:
+    def built_in(config: AnyConfig) -> AnyConfig:
         """The config that built-in code reads added settings from. One whose name a user has taken is at its default.
 
-        If there is such a one, the result is of the nearest class that has taken none.
+        If there is such a one, the result is of the nearest class that has taken none. It is called through
+        `Config`, since a user's subclass may have this name too.
         """
-        if not self._taken:
-            return self
-        bases = (base for base in type(self).__mro__ if issubclass(base, Config))
+        if not config._taken:
+            return config
+        bases = (base for base in type(config).__mro__ if issubclass(base, Config))
         nearest: type = next(base for base in bases if base._added and not base._taken)
-        view: Self = object.__new__(nearest)
-        vars(view).update(vars(self), **{name: default_of(self._added[name]) for name in self._taken})
+        view: AnyConfig = object.__new__(nearest)
+        vars(view).update(vars(config), **{name: default_of(config._added[name]) for name in config._taken})
         return view
 
     @classmethod
@@ -172,7 +176,9 @@ def read_setting(name: str, value: object, kind: Annotation, field: Field) -> Va
 
 def default_of(field: Field) -> Value:
     """A field's default, or `REQUIRED`."""
-    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+    if callable(field.default_factory):  # Not by identity: a class that is pickled by value gets copies of `MISSING`.
+        return field.default_factory()
+    return REQUIRED if isinstance(field.default, type(REQUIRED)) else field.default
 
 
 def field_types(config_class: type) -> dict[str, Annotation]:

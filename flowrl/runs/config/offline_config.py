@@ -20,7 +20,7 @@ from flowrl.policies.exploration import Exploration
 from flowrl.policies.network import Network
 from flowrl.policies.policy import Policy
 from flowrl.policies.roster import Match
-from flowrl.runs.config.base import config_fields, option
+from flowrl.runs.config.base import Config, config_fields, option
 from flowrl.runs.config.parts.evaluation import EvaluationSettings
 from flowrl.runs.config.parts.learners import LearnerSettings
 from flowrl.runs.config.parts.memory import MemorySettings
@@ -61,7 +61,7 @@ class OfflineConfig(EvaluationSettings, LearnerSettings, MemorySettings):
         super().check()
         self.refuse_idle("policies", "policy_cache", because="a dataset has one agent")
         self.refuse_idle("info_fields", because="only a dataset's action masks are read from its infos")
-        several_learners = self.built_in.num_learners > 1
+        several_learners = Config.built_in(self).num_learners > 1
         if self.env is None:
             of_envs = {field.name for field in config_fields(ActorSettings)} - {"seed", "observe_previous", "executor"}
             of_envs -= _OF_ANY_ACTOR if several_learners else set()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from flowrl.runs.config.base import Config
 from flowrl.runs.config.parts.evaluation import EvaluationSettings
 from flowrl.runs.config.parts.learners import LearnerSettings
 from flowrl.runs.config.parts.memory import MemorySettings
@@ -14,7 +15,7 @@ class PlanConfig(EvaluationSettings, LearnerSettings, WorkerSettings):
 
     def check(self) -> None:
         super().check()
-        on_actors = self.num_workers or self.eval_workers or self.built_in.num_learners > 1
+        on_actors = self.num_workers or self.eval_workers or Config.built_in(self).num_learners > 1
         if not on_actors and self.remote_envs == "off":
             self.refuse_idle("address", because="num_workers is 0, so nothing runs on Ray")
 

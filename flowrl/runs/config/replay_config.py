@@ -15,7 +15,7 @@ from flowrl.ops.off_policy.sequences import Sequences
 from flowrl.policies.policy import Policy
 from flowrl.replay.buffer import ReplayBuffer
 from flowrl.replay.hindsight.settings import Hindsight
-from flowrl.runs.config.base import option
+from flowrl.runs.config.base import Config, option
 from flowrl.runs.config.parts.optimizer import AnyLearner
 from flowrl.runs.config.plan_config import MemoryConfig, PlanConfig
 
@@ -51,19 +51,20 @@ class ReplayConfig(
             raise ConfigError(f"warmup_rows is {self.warmup_rows}, more than the buffer's capacity of {self.capacity}")
         if not self.priority_alpha:
             self.refuse_idle("priority_beta", because="priority_alpha is 0")
-        if not self.built_in.hindsight:
-            self.built_in.refuse_idle("hindsight_strategy", "hindsight_share", because="hindsight is off")
-        if self.built_in.dataset is None:
-            self.built_in.refuse_idle("dataset_share", because="there is no dataset")
+        if not Config.built_in(self).hindsight:
+            Config.built_in(self).refuse_idle("hindsight_strategy", "hindsight_share", because="hindsight is off")
+        if Config.built_in(self).dataset is None:
+            Config.built_in(self).refuse_idle("dataset_share", because="there is no dataset")
 
     def make_replay(self, *, num_shards: int = 0) -> ReplayBuffer:
         """The buffer: in the driver, or on that many actors. With `num_workers=0` those are inline."""
-        if self.built_in.dataset is not None and self.make_env().agent_spaces is not None:
+        if Config.built_in(self).dataset is not None and self.make_env().agent_spaces is not None:
             raise ConfigError(f"dataset holds the episodes of one agent, and {self.make_env()!r} has many agents")
         needed = (self.fragment_length + self.n_step) * self.columns * max(1, num_shards)
         if self.capacity < needed:
             raise ConfigError(f"capacity is {self.capacity}, but one fragment in each shard takes {needed} slots")
-        beside = "driver" if self.built_in.num_learners == 1 else None  # Shards stand near whatever samples them.
+        # Shards stand near whatever samples them.
+        beside = "driver" if Config.built_in(self).num_learners == 1 else None
         return ReplayBuffer(
             self.capacity,
             warmup_rows=self.warmup_rows,
@@ -80,14 +81,20 @@ class ReplayConfig(
         )
 
     def make_ratio(self, replay: ReplayBuffer) -> ReplayRatio:
-        """The schedule that trains on `rows_per_env_step` rows from the buffer for each row that is stored."""
+        """The schedule that trains on `rows_per_env_step` rows from the buffer for each row that is stored.
+
+        The built-in plans never call an override of this method.
+        """
         return ReplayRatio(replay, rows_per_env_step=self.rows_per_env_step)
 
     def make_mixing(self, learner: AnyLearner) -> Operator[Batch, Batch]:
-        """A `MixDataset` stage for the learner's policy, or no stage at all if there is no `dataset`."""
-        if (dataset := self.built_in.dataset) is None:
+        """A `MixDataset` stage for the learner's policy, or no stage at all if there is no `dataset`.
+
+        The built-in plans never call an override of this method.
+        """
+        if (dataset := Config.built_in(self).dataset) is None:
             return Chain()
-        share, length = self.built_in.dataset_share, self._sequence_length()
+        share, length = Config.built_in(self).dataset_share, self._sequence_length()
         if not (columns := round(share * self.batch_size / (length or 1))):
             unit = "row" if length is None else f"sequence of {length} rows"
             raise ConfigError(
@@ -113,7 +120,7 @@ class ReplayConfig(
         return 0
 
     def _make_hindsight(self) -> Hindsight | None:
-        if not (built_in := self.built_in).hindsight:
+        if not (built_in := Config.built_in(self)).hindsight:
             return None
         return Hindsight(
             self.make_env(),

@@ -16,6 +16,7 @@ from flowrl.runs.saving.checkpoints import Checkpoints
 from flowrl.runs.saving.from_offline import go_online, how_to_clone, trained_offline
 from flowrl.runs.saving.holders import Entry, Holder, kind_of, stages_of
 from flowrl.trees import State
+from flowrl.visibility import as_built_in
 
 logger = logging.getLogger("flowrl")
 
@@ -76,7 +77,7 @@ class Resuming:
         noticed = {part.name for part in self._checkpoint.left_out if part.group == "resources"}
         for name, resource in run.resources.items():
             fresh = not self._restore("resources", name, resource)
-            if fresh and name not in noticed and (notice := resource.starting_fresh()):
+            if fresh and name not in noticed and (notice := as_built_in(resource).starting_fresh()):
                 logger.warning("%s %s", name, notice)
 
     def stages(self, run: Run) -> None:

@@ -12,6 +12,7 @@ from flowrl.cli.main import main
 from flowrl.runs.config.base import field_types
 from tests.runs.make_saved import config_class
 
+built_in = flowrl.Config.built_in
 RELEASED = json.loads((pathlib.Path(__file__).parents[1] / "saved" / "v1" / "settings.json").read_text())
 
 
@@ -21,7 +22,7 @@ class Later(flowrl.Config, added=("quantiles",)):
 
     def check(self):
         if self.size == 1:
-            self.built_in.refuse_idle("quantiles", because="size is 1")
+            built_in(self).refuse_idle("quantiles", because="size is 1")
 
 
 class LaterPreset(Later, added=("quantiles",)):
@@ -55,7 +56,7 @@ class Decorated(Later):
 
 
 def test_it_is_an_ordinary_setting_where_nobody_has_its_name():
-    assert (Later(quantiles=5).built_in.quantiles, LaterPreset().built_in.quantiles) == (5, 32)
+    assert (built_in(Later(quantiles=5)).quantiles, built_in(LaterPreset()).quantiles) == (5, 32)
     with pytest.raises(flowrl.ConfigError, match="no effect"):
         LaterPreset(size=1, quantiles=5)
 
@@ -64,14 +65,14 @@ def test_it_is_an_ordinary_setting_where_nobody_has_its_name():
 def test_a_users_field_keeps_its_type_and_range_and_turns_nothing_on(cls):
     assert cls().quantiles == (0.0, 0.5)
     config = cloudpickle.loads(cloudpickle.dumps(dataclasses.replace(cls(size=1), quantiles="0, 0.9")))
-    assert (config.quantiles, config.built_in.quantiles, config.built_in.size) == ((0.0, 0.9), 1, 1)
+    assert (config.quantiles, built_in(config).quantiles, built_in(config).size) == ((0.0, 0.9), 1, 1)
 
 
 def test_built_in_code_sees_the_nearest_built_in_default():
     class Mine(LaterPreset):
         quantiles: int = 0
 
-    assert (Mine().quantiles, Mine().built_in.quantiles) == (0, 32)
+    assert (Mine().quantiles, built_in(Mine()).quantiles) == (0, 32)
 
 
 def test_a_users_required_field_stays_required():
@@ -93,17 +94,17 @@ def test_a_users_property_stays_one():
         pass
 
     for cls in (Mine, Further):
-        assert (cls(size=3).quantiles, cls().built_in.quantiles, list(field_types(cls))) == (6, 1, ["size"])
+        assert (cls(size=3).quantiles, built_in(cls()).quantiles, list(field_types(cls))) == (6, 1, ["size"])
 
 
 def test_a_released_field_that_is_declared_again_only_gets_a_new_default():
-    assert Own().built_in.size == 8
+    assert built_in(Own()).size == 8
     with pytest.raises(flowrl.ConfigError, match="at least 1"):
         Own(size=0)
 
 
 def plan(config: Own):
-    print("seen", config.quantiles, config.built_in.quantiles)
+    print("seen", config.quantiles, built_in(config).quantiles)
     return flowrl.Stream([])
 
 

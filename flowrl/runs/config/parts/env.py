@@ -39,8 +39,8 @@ class EnvSettings(Config, added=("wrappers", "info_fields")):
         return EnvFactory(
             self.env,
             kwargs=self.env_kwargs,
-            wrappers=self.built_in.wrappers,
-            info_fields=self.built_in.info_fields,
+            wrappers=Config.built_in(self).wrappers,
+            info_fields=Config.built_in(self).info_fields,
             native_vector=self.native_vector,
             observe_previous=self.observe_previous,
             global_state=getattr(self, "global_state", False),  # Only plans whose critic can use it have the field.

@@ -8,7 +8,7 @@ from flowrl.errors import ConfigError
 from flowrl.learning.group.learner_group import LearnerGroup
 from flowrl.learning.learner import Learner
 from flowrl.limits import MAX_LEARNERS
-from flowrl.runs.config.base import option
+from flowrl.runs.config.base import Config, option
 from flowrl.runs.config.parts.optimizer import AnyLearner, OptimizerSettings
 from flowrl.runs.config.parts.workers import ActorSettings
 
@@ -29,13 +29,13 @@ class LearnerSettings(OptimizerSettings, ActorSettings, added=("num_learners", *
 
     def check(self) -> None:
         super().check()
-        if (own := self.built_in).num_learners == 1:
+        if (own := Config.built_in(self)).num_learners == 1:
             own.refuse_idle(*_FOR_EACH, because="num_learners is 1, so the learner is in this process")
         elif self.executor == "inline":
             own.refuse_idle("num_learners", because="the executor is inline, and each learner needs a process")
 
     def _placed(self, learner: AnyLearner) -> AnyLearner:
-        if (own := self.built_in).num_learners == 1:
+        if (own := Config.built_in(self)).num_learners == 1:
             return learner
         if not isinstance(learner, Learner):
             raise ConfigError(

@@ -57,6 +57,7 @@ class NetworkSettings(EnvSettings):
         """The user's own exploration, or else the built-in one, which was made from the named fields.
 
         A `built_in` of None stands for a policy's default, which samples from the network's distribution.
+        The built-in plans never call an override of this method; pass them `exploration=`.
 
         Raises:
             ConfigError: The user's is no `Exploration`, or is off-policy where the built-in one is on-policy, or

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TypeAlias, overload
+import functools
+from collections.abc import Collection, Mapping
+from typing import TypeAlias, cast, overload
 
 import optax
 
@@ -32,6 +33,12 @@ class OptimizerSettings(EnvSettings):
     max_gradient_norm: float | None = option(0.5, "Larger gradients are scaled down to this norm.", above=0)
     num_devices: int | None = option(None, "Devices that share each update. By default, all.", at_least=1)
     bfloat16: bool = option(False, "For a GPU: train with convolutions and wide layers computing in bfloat16.")
+
+    def __init_subclass__(cls, *, added: Collection[str] = ()) -> None:
+        super().__init_subclass__(added=added)
+        owner = next(base for base in cls.__mro__ if "make_learner" in vars(base))
+        if owner is cls or not issubclass(owner, OptimizerSettings):  # The second is a mixin.
+            _omit_absent_schedules(cls)
 
     def check(self) -> None:
         super().check()
@@ -119,3 +126,17 @@ class OptimizerSettings(EnvSettings):
         if isinstance(loss, Mapping):
             return {part: scheduled(one) for part, one in loss.items()}, prepare
         return scheduled(loss), prepare
+
+
+def _omit_absent_schedules(cls: type[OptimizerSettings]) -> None:
+    """Keeps `loss_schedules=None` from an override of `make_learner`, which may be older than that parameter."""
+    own = vars(cls).get("make_learner")
+
+    @functools.wraps(cls.make_learner)
+    def make_learner(self: OptimizerSettings, /, *args: Value, **options: Value) -> Value:
+        if options.get("loss_schedules") is None:
+            options.pop("loss_schedules", None)
+        override: Value = cast(Value, super(cls, self)).make_learner if own is None else own.__get__(self, cls)
+        return override(*args, **options)
+
+    cls.make_learner = make_learner  # type: ignore[method-assign]

@@ -13,7 +13,7 @@ from flowrl.errors import ConfigError
 from flowrl.limits import MAX_ACTORS, MAX_ENVS, MAX_ROWS
 from flowrl.rollout.workers import RolloutWorkers
 from flowrl.runs.config.agents import group_agents
-from flowrl.runs.config.base import config_fields, default_of, option
+from flowrl.runs.config.base import Config, config_fields, default_of, option
 from flowrl.runs.config.parts.env import EnvSettings
 from flowrl.runs.config.parts.network import AnyPolicy, NetworkSettings
 from flowrl.runs.config.parts.optimizer import OptimizerSettings
@@ -150,7 +150,7 @@ class WorkerSettings(NetworkSettings, ActorSettings, RoundSettings, added=("comp
 
     def check(self) -> None:
         super().check()
-        if not self.built_in.compiled_in_driver and not self.make_env().compiled:
+        if not Config.built_in(self).compiled_in_driver and not self.make_env().compiled:
             raise ConfigError(f"compiled_in_driver would have no effect, because {self.make_env()!r} is not compiled")
 
     def make_executor(self) -> Executor:
@@ -161,7 +161,7 @@ class WorkerSettings(NetworkSettings, ActorSettings, RoundSettings, added=("comp
         """
         fields = [field for field in config_fields(type(self)) if field.name in _ABOUT_PROCESSES]
         unchanged = all(getattr(self, field.name) == default_of(field) for field in fields)
-        if unchanged and self.built_in.compiled_in_driver and self.make_env().compiled:
+        if unchanged and Config.built_in(self).compiled_in_driver and self.make_env().compiled:
             return InlineExecutor()
         return super().make_executor()
 
