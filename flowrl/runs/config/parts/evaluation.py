@@ -7,7 +7,7 @@ from flowrl.limits import MAX_ACTORS
 from flowrl.ops.evaluation import Evaluate
 from flowrl.ops.results import TrainResult
 from flowrl.policies.roster import Match
-from flowrl.runs.config.base import option
+from flowrl.runs.config.base import Config, option
 from flowrl.runs.config.parts.network import NetworkSettings
 from flowrl.runs.config.parts.optimizer import AnyLearner
 from flowrl.runs.config.parts.workers import ActorSettings, RoundSettings
@@ -27,7 +27,7 @@ class EvaluationSettings(NetworkSettings, ActorSettings):
         if not self.eval_every_updates:
             self.refuse_idle("eval_episodes", "eval_workers", because="eval_every_updates is 0")
             if not isinstance(self, RoundSettings):
-                self.built_in.refuse_idle("act_on_gpu", because="eval_every_updates is 0, so nothing acts")
+                Config.built_in(self).refuse_idle("act_on_gpu", because="eval_every_updates is 0, so nothing acts")
 
     def make_evaluation(self, learner: AnyLearner, *, match: Match | None = None) -> Operator[TrainResult, TrainResult]:
         """An `Evaluate` stage with workers of its own, or no stage at all if evaluation is off."""
@@ -53,5 +53,7 @@ class EvaluationSettings(NetworkSettings, ActorSettings):
     def _evaluates_on_gpu(self) -> bool:
         """With `act_on_gpu`, evaluation uses a GPU wherever that setting has asked for one."""
         if not isinstance(self, RoundSettings) or self.executor == "inline":  # Only evaluation acts, or all do here.
-            return self.built_in.act_on_gpu
-        return self.built_in.act_on_gpu and (self.worker_gpus > 0 if self.eval_workers else not self.num_workers)
+            return Config.built_in(self).act_on_gpu
+        return Config.built_in(self).act_on_gpu and (
+            self.worker_gpus > 0 if self.eval_workers else not self.num_workers
+        )

@@ -91,7 +91,7 @@ class ActorSettings(EnvSettings, added=("act_on_gpu", "remote_envs_per_actor")):
             self.refuse_idle("address", because="the executor is inline")
         if self.remote_envs == "off":
             self.refuse_idle("env_cpus", "env_gpus", "env_resources", because="remote_envs is off")
-            self.built_in.refuse_idle("remote_envs_per_actor", because="remote_envs is off")
+            Config.built_in(self).refuse_idle("remote_envs_per_actor", because="remote_envs is off")
         if self.remote_envs != "async":
             self.refuse_idle("remote_min_batch", "remote_wait_s", because="remote_envs is not async")
         elif self.remote_min_batch == 1:
@@ -134,7 +134,7 @@ class ActorSettings(EnvSettings, added=("act_on_gpu", "remote_envs_per_actor")):
         return RemoteEnvs(
             asynchronous=self.remote_envs == "async",
             min_batch=min(self.remote_min_batch, most_envs),
-            envs_per_actor=min(self.built_in.remote_envs_per_actor, most_envs),
+            envs_per_actor=min(Config.built_in(self).remote_envs_per_actor, most_envs),
             wait_s=self.remote_wait_s,
             placement=self.make_placement(cpus=self.env_cpus or None, gpus=self.env_gpus, resources=self.env_resources),
             timeout_s=None if self.timeout_s is None else self.timeout_s / 2,  # So that the env goes, not its worker.
@@ -174,7 +174,7 @@ class WorkerSettings(NetworkSettings, ActorSettings, RoundSettings, added=("comp
             columns=self.columns,
             clip_rewards=self.clip_rewards,
             cpus=self.worker_cpus,
-            act_on_gpu=self.built_in.act_on_gpu,
+            act_on_gpu=Config.built_in(self).act_on_gpu,
         )
         workers.source_config = SourceConfig(self)
         return workers
