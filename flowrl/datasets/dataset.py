@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 from collections.abc import Iterator
 
@@ -15,6 +16,9 @@ from flowrl.errors import ConfigError, printable, quoted
 from flowrl.visibility import internal
 
 _FIELDS = ("observations", "actions", "rewards", "terminations", "truncations")
+
+_EPISODES_PER_OPENING = 16
+"""Until its file is closed, HDF5 caches about 100 KB for each episode that was read."""
 
 
 class Dataset:
@@ -66,8 +70,10 @@ class Dataset:
     @internal
     def read(self, spaces: Spaces) -> Iterator[StoredEpisode]:
         """Each episode in turn, checked against these spaces. Only one is in memory at a time."""
-        stored, steps = iter(self._storage.get_episodes(range(self.episodes))), 0
-        for number in range(self.episodes):
+        numbers, steps = range(self.episodes), 0
+        blocks = (numbers[first : first + _EPISODES_PER_OPENING] for first in numbers[::_EPISODES_PER_OPENING])
+        stored = itertools.chain.from_iterable(map(self._storage.get_episodes, blocks))
+        for number in numbers:
             with self._reading(f"episode {number}"):
                 found = next(stored)
             masks = (found["infos"] or {}).get(MASK_KEY)

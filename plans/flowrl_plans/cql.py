@@ -24,8 +24,9 @@ from flowrl_plans.offline import OfflineQConfig, offline_q_dataflow, require_act
 class CQLConfig(OfflineQConfig):
     """The settings of `cql`."""
 
+    hidden_sizes: tuple[int, ...] = (64, 64)
     conservative_weight: float = option(
-        1.0, "How hard the values of actions that were not logged are pushed down.", at_least=0
+        0.3, "How hard the values of actions that were not logged are pushed down.", at_least=0
     )
     critics: int = option(2, "For Box actions: the built-in network's critics. The lowest counts.", at_least=1)
     action_samples: int = option(

@@ -23,7 +23,9 @@ class TD3BCConfig(OfflineQConfig):
     """The settings of `td3-bc`."""
 
     target_every_updates: int = 2
-    q_weight: float = option(2.5, "The weight of the critic's value against that of cloning. 0 is cloning.", at_least=0)
+    q_weight: float = option(
+        20.0, "The weight of the critic's value against that of cloning. 0 is cloning.", at_least=0
+    )
     critics: int = option(2, "The built-in network's critics. Targets take the lowest.", at_least=1)
     target_noise: float = option(0.2, "Noise on the target's action, as a share of half the range.", at_least=0)
     target_noise_clip: float = option(0.5, "Where that noise is cut off.", above=0)

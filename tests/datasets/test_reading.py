@@ -142,6 +142,11 @@ def test_a_policy_that_observes_its_previous_step_gets_that_from_the_logs(tmp_pa
     assert np.unique(rows, axis=0).tolist() == [[0, 0, 0, 0], [1, 1, 0, 5], [2, 0, 1, -7]]
 
 
+def test_every_episode_of_many_is_read_once(tmp_path):
+    dataset = flowrl.Dataset(store(tmp_path, [episode([number]) for number in range(35)]))
+    assert [one.rewards.item() for one in dataset.read(dataset.spaces)] == list(range(35))
+
+
 def test_draws_are_uniform_over_rows_and_follow_the_seed(tmp_path):
     path = store(tmp_path, [episode([-3]), episode([3] * 9, first=10)])
 
