@@ -38,8 +38,12 @@ def as_built_in(instance: Instance) -> Instance:
 
     A user's subclass may already have a member of that name. The result skips those, and has no instance attributes.
     """
-    users = list(itertools.takewhile(lambda cls: not cls.__module__.startswith("flowrl."), type(instance).__mro__))
-    return cast(Instance, super(users[-1], instance)) if users else instance
+    return cast(Instance, super(users[-1], instance)) if (users := users_classes(instance)) else instance
+
+
+def users_classes(instance: object) -> list[type]:
+    """The classes whose members come before those of flowrl's own, nearest first."""
+    return list(itertools.takewhile(lambda cls: not cls.__module__.startswith("flowrl."), type(instance).__mro__))
 
 
 def is_marked(cls: type, name: str) -> bool:

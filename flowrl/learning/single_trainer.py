@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, cast
 
 from flowrl.dataflow.actors.group import ActorGroup
 from flowrl.dataflow.context import Context, HasWeights
 from flowrl.errors import ConfigError
 from flowrl.learning.trainer import PolicyLearner, PolicyLoss, Trainer, UpdateSettings
 from flowrl.policies.weights import Weights, weights_key
-from flowrl.visibility import internal
+from flowrl.visibility import as_built_in, internal, users_classes
 
 LearnerLike: TypeAlias = Any
 """A `Trainer`, or a user's own object with those of a `Learner`'s members that its plan uses."""
@@ -76,13 +76,29 @@ class _Adapter(Trainer):
         return (self._learner,)
 
 
+class _Subclassed:
+    """A user's subclass of a built-in trainer. It may be older than `Trainer`, and use those names for other things."""
+
+    _LATER = frozenset(vars(Trainer)) - {"keep_target", "check_batch_shape"}
+
+    def __init__(self, learner: Trainer) -> None:
+        self._learner = learner
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(as_built_in(self._learner) if name in self._LATER else self._learner, name)
+
+
 def as_trainer(learner: object) -> Trainer:
     """A stage's learner as a `Trainer`.
 
     Stages keep the object itself and call this at each use, since a run finds resources in a stage's attributes, and
     on an actor replaces them with their handles.
     """
-    return learner if isinstance(learner, Trainer) else _Adapter(learner)
+    if not isinstance(learner, Trainer):
+        return _Adapter(learner)
+    if not (users := users_classes(learner)) or any(Trainer in cls.__bases__ for cls in users):
+        return learner
+    return cast(Trainer, _Subclassed(learner))
 
 
 def check_trainer(step: object, learner: object, *, on_actors: bool = False) -> LearnerLike:

@@ -54,7 +54,8 @@ class Trainer:
 
     `Learner`, `PolicyStore`, `LearnerActors` and `FakeLearner` are trainers. To write your own, derive from both
     `Resource` and `Trainer`, set the two attributes, and define `learner_for` and `weights_for`. The other methods
-    have defaults that suit one policy. Checkpoints keep what the resource's `get_state` returns.
+    have defaults that suit one policy. Checkpoints keep what the resource's `get_state` returns. To override
+    these methods in a subclass of a built-in trainer, name `Trainer` among its bases, as in `Mine(Learner, Trainer)`.
 
     >>> import contextlib
     >>> from flowrl import TrainOneStep

@@ -124,6 +124,28 @@ def test_an_operator_and_a_resource_may_have_any_later_name(tmp_path):
     assert outcome.report["updates"] == 4
 
 
+@pytest.mark.slow
+def test_a_learner_may_have_the_names_of_a_trainer(tmp_path):
+    later = {name for name in vars(flowrl.Trainer) if name[0] != "_"} - {"keep_target", "check_batch_shape"}
+    own = type("Own", (flowrl.Learner,), dict.fromkeys(later, Users()))
+
+    class Mine(flowrl_plans.A2CConfig):
+        def make_learner(self, policy, loss, optimizer=None, **options):
+            return own(policy, loss, optax.sgd(0.1), **options)
+
+    plan = flowrl_plans.a2c(Mine(envs_per_worker=2, fragment_length=2), network=Linear)
+    outcome = flowrl.train(plan, stop_updates=2, run_dir=tmp_path, progress=False)
+    assert flowrl.load_policy(outcome.checkpoint / "policies" / "policy.flowrl").updates == 2
+
+
+@pytest.mark.parametrize(("bases", "calls"), [((), 0), ((flowrl.Trainer,), 1)])
+def test_a_subclass_that_names_trainer_overrides_its_methods(bases, calls):
+    sent = []
+    learner = type("Own", (FakeLearner, *bases), {"send_weights": lambda self, workers: sent.append(workers)})()
+    list(flowrl.BroadcastWeights(learner, FakeWorkers(learner.policy))([0]))
+    assert len(sent) == calls
+
+
 def test_a_buffer_may_have_its_own_hindsight_and_a_batch_its_own_has_info():
     replay = flowrl.ReplayBuffer(100)
     replay.hindsight = 0.8

@@ -10,6 +10,7 @@ from flowrl.dataflow.resource import with_dependencies
 from flowrl.errors import check_count
 from flowrl.learning.devices import finds_accelerator
 from flowrl.learning.learner import Learner
+from flowrl.learning.single_trainer import as_trainer
 from flowrl.learning.trainer import Trainer
 from flowrl.limits import MAX_ACTORS, MAX_ROWS, MAX_UPDATES, check_memory, machine_bytes
 from flowrl.losses.ppo import GAE
@@ -104,7 +105,7 @@ def _widest_layer(learner: Learner) -> int:
 def _learners(site: Site) -> Iterator[Learner]:
     for resource in with_dependencies(site.step.uses()):
         if isinstance(resource, Trainer):
-            yield from (settings for settings in resource.update_settings() if isinstance(settings, Learner))
+            yield from (one for one in as_trainer(resource).update_settings() if isinstance(one, Learner))
 
 
 def _is_local(site: Site) -> bool:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from flowrl.dataflow.resource import Resource
 from flowrl.datasets.logged import LoggedData
+from flowrl.learning.single_trainer import as_trainer
 from flowrl.learning.trainer import Trainer
 from flowrl.rollout.group import WorkerGroup
 
@@ -33,6 +34,6 @@ class PolicyExporter:
             if workers is not None or logged is not None:
                 from flowrl.runs.export.packing import pack_policies
 
-                for name, entry, content in pack_policies(trainer, workers, logged, self._programs):
+                for name, entry, content in pack_policies(as_trainer(trainer), workers, logged, self._programs):
                     policies[name], files[entry["file"]] = entry, content
         return policies, files

@@ -7,6 +7,7 @@ from typing import Protocol, TypedDict
 from flowrl.dataflow.resource import Resource, held_resources
 from flowrl.dataflow.runner.pipeline import PassOn
 from flowrl.dataflow.runner.run import Run
+from flowrl.learning.single_trainer import as_trainer
 from flowrl.learning.trainer import Trainer
 from flowrl.runs.saving.state import check_storable
 from flowrl.trees import State
@@ -41,7 +42,7 @@ def check_saveable(run: Run) -> None:
         if is_users_object(holder):
             state_of(name, holder)
         elif isinstance(holder, Trainer):
-            for path, value in holder.users_data().items():
+            for path, value in as_trainer(holder).users_data().items():
                 checked(name, value, path)
 
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from flowrl.dataflow.runner.run import Run
 from flowrl.errors import ConfigError, FlowrlError
 from flowrl.learning.saved_policies import SavedPolicies, naming_misfit
+from flowrl.learning.single_trainer import as_trainer
 from flowrl.learning.trainer import Trainer
 from flowrl.runs.saving.checkpoint import MANIFEST, Checkpoint
 from flowrl.runs.saving.checkpoints import Checkpoints
@@ -113,7 +114,7 @@ class Initializing:
 
     def resources(self, run: Run) -> None:
         for trainer in self._takers:
-            trainer.init_from_saved(self._saved)
+            as_trainer(trainer).init_from_saved(self._saved)
             if self._offline:
                 go_online(trainer, run.resources.values())
 
@@ -122,7 +123,7 @@ class Initializing:
 
     def _takes(self, trainer: Trainer) -> bool:
         try:
-            return trainer.check_init_from(self._saved)
+            return as_trainer(trainer).check_init_from(self._saved)
         except ConfigError as error:
             if not self._offline:
                 raise

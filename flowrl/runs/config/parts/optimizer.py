@@ -139,4 +139,4 @@ def _omit_absent_schedules(cls: type[OptimizerSettings]) -> None:
         override: Value = cast(Value, super(cls, self)).make_learner if own is None else own.__get__(self, cls)
         return override(*args, **options)
 
-    cls.make_learner = make_learner  # type: ignore[method-assign]
+    cls.make_learner = make_learner  # type: ignore[method-assign,assignment]
