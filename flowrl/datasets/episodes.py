@@ -160,7 +160,10 @@ def _check_allowed(episode: StoredEpisode, spaces: Spaces) -> None:
         return
     options = choices_of(spaces.action_space, episode.actions) + np.cumsum([0, *choices.sizes[:-1]])
     if (forbidden := ~np.take_along_axis(allowed[:-1], options, axis=1).all(axis=1)).any():
-        raise ConfigError(f"actions has an action at step {forbidden.argmax()} that the step's {MASK_KEY} forbids")
+        raise ConfigError(
+            f"actions has an action at step {forbidden.argmax()} that the step's {MASK_KEY} forbids; "
+            "if the masks were only advice, store the episodes without them"
+        )
 
 
 def _at_first(path: str, values: Array, bad: Array, reason: str) -> ConfigError:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import logging
+import math
 import operator
 from collections.abc import Mapping
 
@@ -15,9 +17,13 @@ from flowrl.datasets.episodes import StoredEpisode
 from flowrl.datasets.places import DatasetName
 from flowrl.datasets.writer import DatasetWriter
 from flowrl.envs.factory import Spaces
-from flowrl.envs.spaces import Space, map_space, misfits
+from flowrl.envs.spaces import Space, map_space, misfits, parts_of
 from flowrl.errors import ConfigError
 from flowrl.trees import Array, Tree, map_leaves, named_leaves
+
+logger = logging.getLogger("flowrl")
+
+_IN_ORDER = "put the rows of each episode together and in order, with one episode or env after another"
 
 
 def write_dataset(
@@ -58,21 +64,25 @@ def write_dataset(
     for argument, space in spaces._asdict().items():
         if not isinstance(space, gym.Space):
             raise ConfigError(f"write_dataset: {argument} must be a Gymnasium space, not {type(space).__name__}")
-    rows = np.size(reward)
-    if not rows:
+    reward = _array("reward", reward)
+    if reward.shape[1:] not in ((), (1,)):  # Flattened as they are, the rows of several envs would alternate.
+        raise ConfigError(
+            f"write_dataset: reward has the shape {reward.shape}, but needs one row for each step; {_IN_ORDER}, "
+            "and set truncated at each env's last row"
+        )
+    if not (rows := reward.size):
         raise ConfigError("write_dataset: reward is empty, so there is no step to write")
     rewards, terminations = _column("reward", reward, rows), _column("terminated", terminated, rows) != 0
     truncations = np.zeros(rows, bool) if truncated is None else _column("truncated", truncated, rows) != 0
     obs, action = _rows("obs", spaces[0], obs, rows), _rows("action", spaces[1], action, rows)
-    masks = None if action_mask is None else np.asarray(action_mask)
+    masks = None if action_mask is None else _array("action_mask", action_mask)
     if masks is not None and (masks.ndim != 2 or len(masks) != rows):
         raise ConfigError(f"write_dataset: action_mask has the shape {masks.shape}, but needs ({rows}, options)")
     ends = terminations | truncations
     ends[-1] = True
     if next_obs is not None:
         next_obs = _rows("next_obs", spaces[0], next_obs, rows)
-        for (_, now), (_, after) in zip(named_leaves(obs), named_leaves(next_obs), strict=True):
-            ends[:-1] |= (now[1:] != after[:-1]).any(axis=tuple(range(1, now.ndim)))
+        ends[:-1] |= _gaps(obs, next_obs, ends)
 
     def episode(start: int, stop: int) -> StoredEpisode:
         last, dropped = stop - 1, next_obs is None and not terminations[stop - 1]
@@ -99,31 +109,60 @@ def write_dataset(
     return Dataset(name)
 
 
+def _gaps(obs: Tree, next_obs: Tree, ends: Array) -> Array:
+    """For each row but the last, whether its episode breaks off although it has no flag."""
+    gaps = np.zeros(len(ends) - 1, bool)
+    for (_, now), (_, after) in zip(named_leaves(obs), named_leaves(next_obs), strict=True):
+        if now.dtype.kind == after.dtype.kind == "f":  # Logs may hold one of the two in less precision.
+            narrower = min(now.dtype, after.dtype, key=lambda dtype: dtype.itemsize)
+            now, after = now.astype(narrower, copy=False), after.astype(narrower, copy=False)
+        gaps |= (now[1:] != after[:-1]).any(axis=tuple(range(1, now.ndim)))
+    gaps &= ~ends[:-1]
+    if gaps.sum() > len(ends) / 2:
+        logger.warning(
+            "write_dataset: in %d of %d rows next_obs is not the next row's obs, so an episode ends at each of them, "
+            "and n-step returns, returns-to-go and sequences end there too; %s",
+            gaps.sum(),
+            len(ends),
+            _IN_ORDER,
+        )
+    return gaps
+
+
+def _array(name: str, values: ArrayLike) -> Array:
+    try:
+        return np.asarray(values)
+    except ValueError:
+        raise ConfigError(
+            f"write_dataset: {name} is ragged; each row needs the same shape. np.concatenate joins a list of episodes"
+        ) from None
+
+
 def _space_of(obs: Tree) -> Space:
     if isinstance(obs, Mapping):
         return gym.spaces.Dict({key: _space_of(part) for key, part in obs.items()})
     if isinstance(obs, tuple):
         return gym.spaces.Tuple(map(_space_of, obs))
-    try:
-        array = np.asarray(obs)
-    except ValueError:
-        raise ConfigError("write_dataset: obs is ragged; each row needs the same shape") from None
+    array = _array("obs", obs)
     if array.dtype == np.uint8:
         return gym.spaces.Box(0, 255, array.shape[1:], np.uint8)
     return gym.spaces.Box(-np.inf, np.inf, array.shape[1:], np.float32)
 
 
 def _column(name: str, values: ArrayLike, rows: int) -> Array:
-    array = np.asarray(values)
+    array = _array(name, values)
     if array.shape not in ((rows,), (rows, 1)):
         raise ConfigError(f"write_dataset: {name} has the shape {array.shape}, but needs the shape ({rows},)")
     if name != "reward" and not (binary := np.isin(array, (0, 1))).all():
         row = int(binary.argmin())
-        raise ConfigError(f"write_dataset: {name} holds {array.flat[row]} at row {row}, but must be true or false")
+        raise ConfigError(f"write_dataset: {name} holds {array.item(row)!r} at row {row}, but must be true or false")
     return array.reshape(rows)
 
 
 def _rows(name: str, space: Space, tree: Tree, rows: int) -> Tree:
+    if parts_of(space) is None and math.prod(shape := space.shape or ()) == 1:
+        array = _array(name, tree)  # One number for each row may be a column or a plain list, as a reward may.
+        tree = array.reshape(rows, *shape) if array.shape in ((rows,), (rows, 1)) else array
     for _, misfit in misfits(space, tree, name, (rows,)):
         raise ConfigError(f"write_dataset: {misfit}, since reward has {rows} rows")
     return map_space(lambda _, leaf: np.asarray(leaf), space, tree)

@@ -42,6 +42,22 @@ def folder_for(name: DatasetName) -> pathlib.Path:
     return _root() / name if as_id(name) else pathlib.Path(os.path.expanduser(name))
 
 
+def new_folder(name: DatasetName) -> pathlib.Path:
+    """Where to write a dataset of this name. Raises `ConfigError` if that would replace or hide another."""
+    path = folder_for(name).absolute()
+    if os.path.lexists(path):
+        raise ConfigError(f"{path} already exists, and a dataset is never overwritten; choose another name")
+    if (given := as_id(name)) and DATA in given.split("/"):
+        raise ConfigError(
+            f"{name} counts as a Minari id, and with a namespace called {DATA!r} Minari could no longer list its "
+            f"datasets; choose another namespace, or write ./{name} for a folder"
+        )
+    for outer in path.parents[: given.count("/") if given else 0]:
+        if os.path.isfile(outer / DATA / METADATA):
+            raise ConfigError(f"{name} would lie inside the dataset {outer}, where Minari would not list it")
+    return path
+
+
 def find_data(name: DatasetName) -> pathlib.Path:
     """The folder that holds a dataset's metadata. An id that Minari's root lacks is also tried as a path."""
     folder = folder_for(name)
@@ -54,7 +70,9 @@ def find_data(name: DatasetName) -> pathlib.Path:
             "flowrl.write_dataset makes a dataset of NumPy arrays"
         )
     if not as_id(name):
-        raise ConfigError(f"there is no dataset at {folder}; give a dataset's folder, or an id such as name-v0")
+        raise ConfigError(
+            f"there is no dataset at {folder.absolute()}; give a dataset's folder, or an id such as name-v0"
+        )
     local = [path.parents[1].relative_to(_root()).as_posix() for path in _root().glob(f"**/{DATA}/{METADATA}")]
     raise ConfigError(
         f"there is no dataset {name} in {_root()}; {suggest(str(name), local).removesuffix('?')}. flowrl downloads "

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 import re
 import secrets
 import shutil
@@ -12,13 +11,14 @@ from collections.abc import Iterator
 from typing import Self
 
 from gymnasium.envs.registration import EnvSpec
+from gymnasium.spaces import Dict
 
 from flowrl.datasets.episodes import StoredEpisode, checked
-from flowrl.datasets.places import DATA, METADATA, DatasetName, as_id, folder_for, require_minari
+from flowrl.datasets.places import DATA, METADATA, DatasetName, as_id, new_folder, require_minari
 from flowrl.envs.factory import Spaces
 from flowrl.envs.masks import MASK_KEY
-from flowrl.envs.spaces import SUPPORTED, is_supported
-from flowrl.errors import ConfigError
+from flowrl.envs.spaces import SUPPORTED, Space, is_supported, parts_of
+from flowrl.errors import ConfigError, quoted
 
 
 class DatasetWriter:
@@ -49,10 +49,9 @@ class DatasetWriter:
         keep_partial: bool = True,
     ) -> None:
         require_minari()
-        self.path = folder_for(name).absolute()
-        if os.path.lexists(self.path):
-            raise ConfigError(f"{self.path} already exists, and a dataset is never overwritten; choose another name")
+        self.path = new_folder(name)
         for field, space in zip(("observations", "actions"), spaces, strict=True):
+            _check_keys(field, space)
             if not is_supported(space):
                 raise ConfigError(f"a dataset's {field} must be {SUPPORTED}, not {space}")
         self.episodes = self.steps = 0
@@ -125,3 +124,13 @@ class DatasetWriter:
             yield
         except OSError as error:
             raise ConfigError(f"cannot write the dataset {self.path}: {error.strerror or error}") from None
+
+
+def _check_keys(path: str, space: Space) -> None:
+    """Each key names an HDF5 group. Minari would write one with a slash, and then fail to read it."""
+    for key, part in (parts_of(space) or {}).items():
+        if isinstance(space, Dict) and (not isinstance(key, str) or key in ("", ".") or "/" in key or "\0" in key):
+            raise ConfigError(
+                f"{path} has the key {quoted(key)}, which Minari's format cannot hold; use a name without a slash"
+            )
+        _check_keys(f"{path}/{key}", part)

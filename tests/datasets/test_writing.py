@@ -54,6 +54,36 @@ def test_with_next_obs_no_row_is_lost_and_a_gap_ends_an_episode():
     ]
 
 
+@pytest.mark.parametrize("dtypes", [(np.float32, np.float64), (np.float64, np.float32)])
+def test_next_obs_in_another_precision_ends_no_episode(dtypes, caplog):
+    seen = np.arange(8)[:, None] / 7
+    rows = ROWS | {"obs": seen[:-1].astype(dtypes[0]), "next_obs": seen[1:].astype(dtypes[1])}
+    assert flowrl.write_dataset("logs-v0", **rows).episodes == 3
+    assert not caplog.messages
+
+
+def test_rows_that_are_out_of_order_are_kept_with_a_warning(caplog):
+    assert flowrl.write_dataset("logs-v0", **ROWS, next_obs=ROWS["obs"] + 2).episodes == 7
+    assert "in 4 of 7 rows next_obs is not the next row's obs" in caplog.text
+
+
+@pytest.mark.parametrize(("space", "shape"), [(TWO, (7, 1)), (spaces.Box(0, 1), (7,))])
+def test_one_number_for_each_row_may_be_a_column_or_a_list(space, shape):
+    flowrl.write_dataset("logs-v0", **ROWS | {"action": np.reshape(ROWS["action"], shape), "action_space": space})
+    assert_array_equal(minari.load_dataset("logs-v0")[0].actions, np.reshape([0, 1], (2, *space.shape)))
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("data/new-v0", r"write \./data/new-v0"), ("plant/data/new-v0", "called 'data'"), ("old-v0/new-v0", "inside")],
+)
+def test_no_id_hides_a_dataset_from_minari(name, message):
+    flowrl.write_dataset("old-v0", **ROWS)
+    with pytest.raises(ConfigError, match=message):
+        flowrl.write_dataset(name, **ROWS)
+    assert list(minari.list_local_datasets()) == ["old-v0"]
+
+
 def test_nested_observations_and_masks_are_written_to_a_path(root):
     obs = {"x": ROWS["obs"], "pair": (np.zeros((7, 4, 4), np.uint8), ROWS["obs"])}
     masks = np.eye(2)[ROWS["action"]]
@@ -75,6 +105,12 @@ def test_nested_observations_and_masks_are_written_to_a_path(root):
         ({"action_space": 2}, "must be a Gymnasium space"),
         ({"truncated": [1] * 7, "terminated": [0] * 7}, "no row has a successor"),
         ({"reward": []}, "reward is empty"),
+        ({"reward": [[1, 2], [3]]}, "reward is ragged.* a list of episodes"),
+        ({"action_mask": [[1, 1]] * 6 + [[1]]}, "action_mask is ragged"),
+        ({"reward": np.ones((7, 2))}, r"reward has the shape \(7, 2\).* one episode or env after another"),
+        ({"terminated": ["False"] * 7}, "terminated holds 'False' at row 0"),
+        ({"obs": {"arm": {"joint/1": ROWS["obs"]}}}, "observations/arm has the key 'joint/1'"),
+        ({"obs": {1: ROWS["obs"]}}, "observations has the key 1"),
     ],
 )
 def test_bad_arrays_leave_nothing_behind(root, change, message):
