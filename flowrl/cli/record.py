@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import logging
 from collections.abc import Sequence
 
@@ -69,7 +70,9 @@ def _spec(factory: EnvFactory) -> EnvSpec | None:
     env = factory.make_single(0, 0)
     assert isinstance(env, gym.Env)
     with contextlib.closing(env), contextlib.suppress(TypeError, ValueError):  # JSON cannot hold every argument.
-        return env.spec if env.spec is not None and env.spec.to_json() else None
+        if env.spec is not None and env.spec.to_json():
+            # flowrl turns Gymnasium's checker off, and Minari combines only datasets whose specs are equal.
+            return dataclasses.replace(env.spec, disable_env_checker=factory.maker.disable_env_checker)
     return None
 
 

@@ -83,6 +83,8 @@ def test_plain_minari_reads_it_and_makes_its_env_and_the_returns_are_those_of_ev
     mean = np.mean([episode.rewards.sum() for episode in dataset])
     assert capsys.readouterr().out.count(f"mean return {mean:.6g}") == 2
     assert (dataset.total_episodes, dataset.recover_environment().spec.max_episode_steps) == (3, 40)
+    # Minari refuses to combine it with a dataset of its own collector's unless the two specs are equal.
+    assert dataset.env_spec == gym.make("CartPole-v1", sutton_barto_reward=False, max_episode_steps=40).spec
 
 
 def test_it_never_overwrites_and_refuses_bad_input(root, capsys):
