@@ -236,6 +236,16 @@ def test_the_manuals_loop_carries_the_state_and_exporting_leaves_the_live_policy
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("logged", "given"), [(np.float32, np.float64), (np.float64, np.float32)])
+def test_the_manuals_loop_serves_a_model_from_logs_of_another_precision_than_the_envs(logged, given, tmp_path):
+    file = policy_file(spaces.Box(-np.inf, np.inf, (1,), logged), OneTwoThree.action_space, Adding)
+    (tmp_path / "policy.onnx").write_bytes(to_onnx(file).content)
+    env = gym.wrappers.DtypeObservation(OneTwoThree(), given)
+    manuals_play()(tmp_path / "policy.onnx", env)
+    assert env.unwrapped.actions == [1, 3, 6]
+
+
+@pytest.mark.slow
 def test_the_manuals_loop_passes_masks_and_rewards_to_a_trained_policy(tmp_path):
     def make():
         return gym.wrappers.TransformObservation(Masked(), lambda obs: obs["step"], spaces.Box(0, 99, ()))
