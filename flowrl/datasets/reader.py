@@ -15,6 +15,7 @@ from flowrl.datasets.fit import spaces_misfit
 from flowrl.datasets.logged import LoggedData
 from flowrl.datasets.samples import Samples
 from flowrl.datasets.table import EpisodeTable
+from flowrl.datasets.units import check_units, units_of
 from flowrl.envs.factory import Spaces
 from flowrl.envs.previous import ACTION_KEY, OBS_KEY, REWARD_KEY, as_parts
 from flowrl.errors import ConfigError, check_count, check_fraction
@@ -99,7 +100,10 @@ class DatasetReader(LoggedData):
         return Batch.unchecked(fields, self.policy.name, blocks=blocks)
 
     def get_state(self) -> State:
-        return {"draws": self._draws, "steps": self.dataset.steps}
+        return {"draws": self._draws, "steps": self.dataset.steps, "units": units_of(self.policy.spaces)}
+
+    def check_state(self, state: State) -> None:
+        check_units(state.get("units", {}), self.policy.spaces)
 
     def set_state(self, state: State) -> None:
         self._draws = state["draws"]

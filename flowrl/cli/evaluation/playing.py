@@ -13,10 +13,9 @@ import numpy as np
 from flowrl.cli.arguments import Parser
 from flowrl.cli.evaluation.env import check_finite, episode_seed
 from flowrl.cli.evaluation.saved_policy import make_parser
-from flowrl.datasets.fit import spaces_misfit
+from flowrl.datasets.fit import playing_misfit
 from flowrl.envs.factory import EnvFactory, Spaces
 from flowrl.envs.layout import take_rows
-from flowrl.envs.spaces import leaf_spaces
 from flowrl.envs.vector import VectorEnv
 from flowrl.errors import ConfigError, check_count
 from flowrl.rollout.episodes import Episode
@@ -71,8 +70,8 @@ def play_all(
     watch: Callable[[Step], None],
 ) -> Iterator[tuple[Episode, bool]]:
     """Yields each episode when it is over, and whether it ended by itself. `watch` may keep the steps that it gets."""
-    if not _fits(factory.spaces, Spaces(policy.observation_space, policy.action_space)):
-        raise ConfigError(f"{factory!r} has {factory.spaces}, which {policy!r} does not fit")
+    if misfit := playing_misfit(Spaces(policy.observation_space, policy.action_space), factory.spaces):
+        raise ConfigError(f"{factory!r} has {factory.spaces}, which {policy!r} does not fit: the policy's {misfit}")
     with contextlib.closing(factory.make(1)) as env:
         for name, value in {**factory.evaluation_params, **params}.items():
             env.set_attribute(name, value)
@@ -83,14 +82,6 @@ def play_all(
 def warn_of_cut_off(played: Sequence[tuple[Episode, bool]], max_episode_steps: int) -> None:
     if cut_off := sum(not ended for _, ended in played):
         logger.warning("%d of %d episodes were cut off after %d steps", cut_off, len(played), max_episode_steps)
-
-
-def _fits(env: Spaces, policy: Spaces) -> bool:
-    """A Box of floats in the policy's observations may have other bounds, since logs seldom know the env's."""
-    if env.action_space != policy.action_space or spaces_misfit(policy, env):
-        return False
-    pairs = zip(leaf_spaces(env.observation_space), leaf_spaces(policy.observation_space), strict=True)
-    return all(given == own or own.dtype.kind == "f" for (_, given), (_, own) in pairs)
 
 
 def _play(

@@ -34,6 +34,15 @@ def image_shape(space: Space) -> tuple[int, int, int] | None:
     return (height, width, math.prod(space.shape) // (height * width)) if min(height, width) >= MIN_IMAGE_SIDE else None
 
 
+def pixel_divisor(space: spaces.Box | spaces.MultiBinary) -> float:
+    """What an image's values are divided by before a network gets them."""
+    if isinstance(space, spaces.MultiBinary) or np.dtype(space.dtype).kind == "f":
+        return 1.0
+    highest = float(space.high.max())
+    # An integer Box without a bound holds its dtype's largest value instead, which would scale everything to 0.
+    return 1.0 if highest > MAX_PIXEL_VALUE else max(1.0, highest)
+
+
 def _sides(space: spaces.Box | spaces.MultiBinary) -> tuple[int, int] | None:
     rank = len(space.shape)
     if rank not in (3, 4):
@@ -125,8 +134,4 @@ def _encode_image(space: spaces.Box | spaces.MultiBinary, leaf: Tree, shape: tup
     assert sides is not None
     moved = jnp.moveaxis(leaf, [leading + side for side in sides], [leading, leading + 1])
     image = moved.reshape(*moved.shape[:leading], *shape).astype(jnp.float32)
-    if isinstance(space, spaces.MultiBinary) or np.dtype(space.dtype).kind == "f":
-        return image
-    highest = float(space.high.max())
-    # An integer Box without a bound holds its dtype's largest value instead, which would scale everything to 0.
-    return image if highest > MAX_PIXEL_VALUE else image * (1 / max(1.0, highest))
+    return image if (divisor := pixel_divisor(space)) == 1 else image * (1 / divisor)

@@ -21,6 +21,17 @@ def trained_offline(state: State) -> bool:
     return "DatasetReader" in kinds and bool(counters.get("updates")) and not counters.get("env_steps")
 
 
+def check_same_units(state: State, trainer: Trainer) -> None:
+    """Refuses a policy whose bounds, such as those of its actions, are not the ones that the saved one learned in."""
+    from flowrl.datasets.units import check_units
+    from flowrl.policies.policy import Policy
+
+    if isinstance(policy := trainer.policy, Policy):
+        for entry in state["resources"].values():
+            if entry["kind"] == "DatasetReader" and policy.name in entry["uses"]:
+                check_units(entry["state"].get("units", {}), policy.spaces)
+
+
 def go_online(trainer: Trainer, resources: Iterable[Resource]) -> None:
     """Lets the policy act as it has learned to: with the dataset's statistics, and from the first step."""
     from flowrl.policies.exploration import GaussianNoise, RandomAtFirst

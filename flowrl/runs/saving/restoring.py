@@ -14,7 +14,7 @@ from flowrl.learning.single_trainer import as_trainer
 from flowrl.learning.trainer import Trainer
 from flowrl.runs.saving.checkpoint import MANIFEST, Checkpoint
 from flowrl.runs.saving.checkpoints import Checkpoints
-from flowrl.runs.saving.from_offline import go_online, how_to_clone, trained_offline
+from flowrl.runs.saving.from_offline import check_same_units, go_online, how_to_clone, trained_offline
 from flowrl.runs.saving.holders import Entry, Holder, kind_of, stages_of
 from flowrl.trees import State
 from flowrl.visibility import as_built_in
@@ -104,13 +104,16 @@ class Initializing:
     def __init__(self, state: State) -> None:
         self._saved = SavedPolicies(state["resources"])
         self._takers: list[Trainer] = []
-        self._offline = trained_offline(state)
+        self._state, self._offline = state, trained_offline(state)
 
     def check(self, run: Run) -> None:
         trainers = [one for one in run.resources.values() if isinstance(one, Trainer)]
         self._takers = [trainer for trainer in trainers if self._takes(trainer)]
         if not self._takers:
             raise self._saved.refusal(plan_has_store=any(trainer.policy is trainer for trainer in trainers))
+        if self._offline:
+            for trainer in self._takers:
+                check_same_units(self._state, trainer)
 
     def resources(self, run: Run) -> None:
         for trainer in self._takers:
