@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from flowrl.envs.compiled.protocol import JaxEnv
+from flowrl.envs.compiled.purity import bound_attribute
 from flowrl.envs.multi_agent import no_attribute
 from flowrl.errors import ConfigError, check_count, quoted
 from flowrl.trees import Tree
@@ -42,6 +43,11 @@ def set_attribute(env: JaxEnv, name: str, value: object) -> bool:
     """Returns whether compiled code has to be made anew, because it holds the old value as a constant."""
     if not hasattr(env, name):
         raise no_attribute(env, name)
+    if name != LIMIT and (bound := bound_attribute(env)) is not None:
+        raise ConfigError(
+            f"set_env_params: {type(env).__name__}.{bound} is a function that holds the env itself, so it would keep "
+            f"the old value of {name!r}; make it a method, with no jax.jit of its own"
+        )
     old = inspect.getattr_static(env, name)
     if name == LIMIT:
         is_constant = (old is None) != (value is None)

@@ -13,7 +13,10 @@ from gymnasium.spaces import MultiBinary
 from flowrl.envs.compiled import parameters
 from flowrl.envs.compiled.parameters import Parameters
 from flowrl.envs.compiled.protocol import JaxEnv
+from flowrl.envs.compiled.purity import call_purely
 from flowrl.envs.compiled.tracing_errors import explained
+from flowrl.envs.mask_method import METHOD
+from flowrl.envs.masks import MASK_KEY, Choices
 from flowrl.envs.notices import EnvContractError
 from flowrl.envs.spaces import LeafSpace, Space, map_space, misfits
 from flowrl.trees import Tree, map_named_leaves
@@ -70,6 +73,24 @@ class TracedEnv:
         return retraces
 
     def _trace(self) -> None:
+        try:
+            self._find_shapes()
+        except EnvContractError as error:  # JAX has added a note on its own frames, which messages would repeat.
+            raise EnvContractError(error.problem, error.remedy) from error.__cause__
+        self._refuse_unread_masks()
+
+    def _refuse_unread_masks(self) -> None:
+        """Python envs may give theirs in two more places, but here a first observation has no info or state."""
+        env = self._env
+        choices = Choices(env.observation_space, env.action_space)
+        unread = f"info[{MASK_KEY!r}]" if MASK_KEY in self.shapes.info else hasattr(env, METHOD) and f"{METHOD}()"
+        if unread and choices.sizes and not choices.in_observation:
+            raise EnvContractError(
+                f"{self._label}: a compiled env's mask is not read from {unread}",
+                f"make the observation a Dict, and put the mask under its key {MASK_KEY!r}",
+            )
+
+    def _find_shapes(self) -> None:
         self.parameters = parameters.parameters_of(self._env, self._label)
         # New functions, so that JAX forgets the old constants. It keeps their traces, which are slow for physics.
         self._reset = jax.jit(lambda *arguments: self._checked_reset(*arguments))
@@ -88,8 +109,12 @@ class TracedEnv:
         return self._arrays("reset", "state", state), self._observation("reset", obs)
 
     def _checked_step(self, values: Parameters, key: jax.Array, before: Tree, action: Tree) -> Step:
-        given = jax.tree.map(lambda leaf: leaf, before)  # The env may write to a dict that it is given.
-        state, obs, reward, terminated, info = self._call("step", values, lambda env: env.step(key, given, action))
+        def step(env: JaxEnv) -> Tree:
+            return env.step(
+                key, jax.tree.map(lambda leaf: leaf, before), action
+            )  # It may write to a dict in the state.
+
+        state, obs, reward, terminated, info = self._call("step", values, step)
         state = self._arrays("step", "state", state)
         if problem := _change_of_form(before, state):
             raise EnvContractError(f"{self._label}: {problem}", _KEEP_THE_STATE)
@@ -103,14 +128,8 @@ class TracedEnv:
 
     def _call(self, method: str, values: Parameters, call: Callable[[JaxEnv], Tree]) -> tuple[Tree, ...]:
         env = parameters.with_parameters(self._env, values)
-        attributes, parts = dict(vars(env)), _RETURNED[method]
-        with explained(f"{self._label}: {method}()"):
-            returned = call(env)
-        if changed := [name for name, value in vars(env).items() if attributes.get(name, env) is not value]:
-            raise EnvContractError(
-                f"{self._label}: {method}() sets self.{changed[0]}, which would happen only once, while it is traced",
-                "keep whatever changes in the state that it returns",
-            )
+        function, parts = f"{self._label}: {method}()", _RETURNED[method]
+        returned = call_purely(env, explained(function)(lambda: call(env)), function)
         if not isinstance(returned, tuple) or len(returned) != len(parts):
             got = f"{len(returned)} values" if isinstance(returned, tuple) else "no tuple"
             raise EnvContractError(f"{self._label}: {method}() returned {got}", f"return ({', '.join(parts)})")

@@ -1,9 +1,12 @@
 """What flowrl takes from a compiled env, and what it says about one that cannot be compiled."""
 
 import dataclasses
+import functools
 import math
+import random
 
 import gymnasium as gym
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -28,7 +31,25 @@ def counting(env, *results):
     return results
 
 
+def holding(make, use):
+    """An env whose attribute `held` is made by `make(env)`, and whose reward is `use(held)`."""
+
+    class Holding(with_reward(lambda env, reward: use(env.held))):
+        def __init__(self):
+            super().__init__()
+            self.held = make(self)
+
+    return Holding
+
+
 FAULTS = {
+    "draws from np.random.*jax.random": with_reward(lambda env, reward: np.random.normal()),
+    "draws from Python's random": with_reward(lambda env, reward: random.random()),
+    "draws from self.held.*jax.random": holding(lambda env: np.random.default_rng(0), lambda rng: rng.normal()),
+    "changes self.held, which would": holding(lambda env: [], lambda seen: seen.append(1) or 0),
+    "changes self.held.*in the state": holding(lambda env: np.zeros(1), lambda calls: np.add(calls, 1, calls)),
+    r"not read from info\['action_mask'\].*a Dict": changed(lambda env, *all: (*all[:4], {"action_mask": [1, 0]})),
+    r"not read from action_masks\(\)": changed(action_masks=lambda env: [True, False]),
     "a Python if.*test_traced.py, line.*jnp.where": with_reward(lambda env, reward: 1 if reward > 0 else 0),
     "a Python if.*float attributes are traced": with_reward(lambda env, reward: 1 if env.length > 0 else 0),
     "given to NumPy.*use jax.numpy": with_reward(lambda env, reward: np.sin(reward)),
@@ -63,6 +84,7 @@ def test_train_and_check_env_give_that_message_without_jaxs_own(capsys, tmp_path
         said = "".join(capsys.readouterr())
         assert "Branching: step() cannot be compiled, because a Python if" in said
         assert "Tracer" not in said
+        assert "JAX_TRACEBACK_FILTERING" not in said
 
 
 Branching = with_reward(lambda env, reward: 1 if reward > 0 else 0)
@@ -100,6 +122,47 @@ def test_only_a_change_of_a_constant_needs_a_new_trace():
         env.set_attribute("lenght", 1)
     with pytest.raises(flowrl.ConfigError, match="'length' holds floats, so it cannot be 'long'"):
         env.set_attribute("length", "long")
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        holding(lambda env: {}, lambda cache: cache.setdefault("pay", 3)),
+        changed(
+            lambda env, state, obs, reward, *rest: (state, obs, env.pay, *rest),
+            pay=functools.cached_property(lambda env: 3),
+        ),
+    ],
+)
+def test_an_env_may_fill_a_cache(env):
+    view = flowrl.EnvFactory(env).make_single(0, 0)
+    view.reset(seed=0)
+    assert view.step(0)[1] == 3
+
+
+def length_of(env):
+    return env.length
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda env: lambda: env.length,
+        lambda env: jax.jit(lambda: env.length),
+        lambda env: jax.jit(length_of.__get__(env)),
+        lambda env: functools.partial(length_of, env),
+    ],
+)
+def test_a_parameter_that_a_function_would_not_see_is_refused(make):
+    env = TracedEnv(holding(make, lambda pay: pay())(), "my_env")
+    with pytest.raises(flowrl.ConfigError, match=r"Holding\.held is a function that holds the env itself"):
+        env.set_attribute("length", 7)
+    assert env.parameters["length"] == 5
+
+
+def test_a_function_that_does_not_hold_the_env_is_no_obstacle():
+    env = TracedEnv(holding(lambda env: jax.jit(jnp.sin), lambda sin: sin(1.0))(), "my_env")
+    assert env.set_attribute("length", 7) is False
 
 
 @pytest.mark.parametrize(
