@@ -6,7 +6,6 @@ import contextlib
 import functools
 import inspect
 import logging
-import os
 from collections.abc import Iterator
 from typing import NoReturn
 
@@ -98,8 +97,7 @@ class LearnerGroup(Learner):
             max_restarts=max_restarts,
         )
         self.save_every_updates = check_count("LearnerGroup", "save_every_updates", save_every_updates)
-        # Or JAX, which the driver uses on the CPU only, would take most of the memory of a member's GPU.
-        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        backend.leave_gpu_memory_to_actors()  # The driver uses JAX on the CPU only.
         self._saved_updates = 0  # The count of updates in the driver's copy of the state.
         self._lost_updates = 0
         self._members_are_current = False

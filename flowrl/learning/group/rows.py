@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from flowrl.batch import Batch, Origin
 from flowrl.dataflow.context import Item
-from flowrl.errors import ActorLostError
+from flowrl.errors import ActorLostError, suggest
 from flowrl.runtime.references import Reference, fetch, put
 from flowrl.trees import Array, Tree, map_leaves, named_leaves
 
@@ -157,7 +157,9 @@ class ReferencedBatch(Batch):
     def __getattr__(self, name: str) -> Tree:
         if name.startswith("_"):
             raise AttributeError(name)
-        return self[name] if name in self else super().__getattr__(name)
+        if name not in self:  # Asking for a field that it may lack must not fetch the rows.
+            raise AttributeError(f"the batch has no field {name!r}; {suggest(name, self._outline.names)}")
+        return self[name]
 
     def __contains__(self, name: str) -> bool:
         return name in self._outline.names

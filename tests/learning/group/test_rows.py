@@ -87,6 +87,13 @@ def test_the_ids_of_a_prioritized_sample_are_read_without_a_fetch(store):
     assert (batch.replay_id[batch.valid].tolist(), store.fetched) == ([5, 7], [])
 
 
+def test_asking_for_a_field_that_it_lacks_fetches_nothing(store):
+    batch = sent(numbered(2))
+    with pytest.raises(AttributeError, match="no field 'rewards'; did you mean 'reward'"):
+        _ = batch.rewards
+    assert (getattr(batch, "cost", None), store.fetched) == (None, [])
+
+
 def test_a_changed_pickled_or_saved_copy_is_an_ordinary_batch(store):
     batch, arrays = sent(numbered(2)), []
     for copy in (batch.replace(), pickle.loads(pickle.dumps(batch)), decode(encode(batch, arrays), arrays)):
