@@ -46,7 +46,8 @@ class Notices:
         """The error to raise for one that came from stepping the env. Only a broken contract is worded anew."""
         if (broken := broken_contract(error)) is None:
             return error
-        return EnvContractError(f"{self.label}: {broken.problem}", broken.remedy).with_traceback(error.__traceback__)
+        problem = broken.problem.removeprefix(f"{self.label}: ")  # A compiled env's has the name already.
+        return EnvContractError(f"{self.label}: {problem}", broken.remedy).with_traceback(error.__traceback__)
 
 
 def broken_contract(error: Exception) -> EnvContractError | None:

@@ -16,6 +16,7 @@ from flowrl.cli.main import main
 from flowrl.envs.compiled.traced import TracedEnv
 from flowrl.envs.notices import EnvContractError
 from tests.envs.compiled.toys import Counter, changed
+from tests.plans.toys import Linear
 
 
 def with_reward(function):
@@ -88,6 +89,24 @@ def test_train_and_check_env_give_that_message_without_jaxs_own(capsys, tmp_path
 
 
 Branching = with_reward(lambda env, reward: 1 if reward > 0 else 0)
+
+
+def calling_back(env, reward):
+    return jax.pure_callback(np.sin, jax.ShapeDtypeStruct((), np.float32), reward)
+
+
+@pytest.mark.parametrize(
+    ("env", "compiled", "message"),
+    [
+        (with_reward(calling_back), True, r"Changed: step\(\), under jax.vmap, raised .*vmap_method"),
+        (Branching, False, r"failed: [^ ]*Changed: step\(\) cannot be compiled"),
+    ],
+)
+def test_a_fault_that_sampling_finds_names_the_env_once(env, compiled, message):
+    factory = flowrl.EnvFactory(env, native_vector=compiled)
+    workers = flowrl.RolloutWorkers(factory, flowrl.Policy(factory, Linear), envs_per_worker=2)
+    with pytest.raises(flowrl.StageError, match=message):
+        next(iter(flowrl.ParallelRollouts(workers, fragment_length=2) | flowrl.SyncGather()))
 
 
 def test_a_state_that_begins_as_an_integer_goes_on_as_a_float():

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from flowrl.envs.compiled.parameters import LIMIT, Parameters
 from flowrl.envs.compiled.traced import TracedEnv, as_key
+from flowrl.envs.compiled.tracing_errors import explained
 from flowrl.envs.factory import EnvFactory
 from flowrl.envs.previous import Previous
 from flowrl.errors import ConfigError
@@ -130,7 +131,8 @@ class Rollout:
         fields, memory = self.functions.act(weights, before.obs, memory, None, noise)
         space, valid = self.factory.own_spaces.action_space, ~before.ended
         action = decode(space, fields["action"])
-        step = jax.vmap(self.env.step, (None, 0, 0, 0))(parameters, as_key(step_bits), before.state, action)
+        with explained(f"{self.factory.label}: step(), under jax.vmap,"):
+            step = jax.vmap(self.env.step, (None, 0, 0, 0))(parameters, as_key(step_bits), before.state, action)
         obs = step.obs
         if self.factory.observe_previous:
             obs = self._with_previous(obs, as_previous(space, action), step.reward)
@@ -141,7 +143,8 @@ class Rollout:
         return after, {**fields, **outcome, "valid": valid}, step.info
 
     def _reset(self, parameters: Parameters, bits: jax.Array) -> tuple[Tree, Tree]:
-        state, obs = jax.vmap(self.env.reset, (None, 0))(parameters, as_key(bits))
+        with explained(f"{self.factory.label}: reset(), under jax.vmap,"):
+            state, obs = jax.vmap(self.env.reset, (None, 0))(parameters, as_key(bits))
         if self.factory.observe_previous:
             nothing = jnp.zeros((self.count, self._previous.size), jnp.float32)
             obs = self._with_previous(obs, nothing, nothing[:, 0])
