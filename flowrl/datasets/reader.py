@@ -15,7 +15,7 @@ from flowrl.datasets.fit import spaces_misfit
 from flowrl.datasets.logged import LoggedData
 from flowrl.datasets.samples import Samples
 from flowrl.datasets.table import EpisodeTable
-from flowrl.datasets.units import check_units, units_of
+from flowrl.datasets.units import check_units, other_action_bounds, units_of
 from flowrl.envs.factory import Spaces
 from flowrl.envs.previous import ACTION_KEY, OBS_KEY, REWARD_KEY, as_parts
 from flowrl.errors import ConfigError, check_count, check_fraction
@@ -116,6 +116,10 @@ class DatasetReader(LoggedData):
             table = EpisodeTable(
                 self.dataset, self.own_spaces, observe_previous=self.observe_previous, clip_rewards=self.clip_rewards
             )
+            if differing := other_action_bounds(self.dataset.spaces, self.own_spaces):
+                logger.warning(
+                    "%r has %s; its actions are taken as they are, and not rescaled", self.dataset, differing
+                )
             self.masked = table.masks is not None
             self._samples = Samples(
                 table, n_step=self.n_step, gamma=self.gamma, sequence_length=self.sequence_length, burn_in=self.burn_in

@@ -35,6 +35,14 @@ def check_units(saved: Mapping[str, str], spaces: Spaces) -> None:
             )
 
 
+def other_action_bounds(logged: Spaces, env: Spaces) -> str | None:
+    """Names the first action for which logs state other bounds than an env that they fit, as rescaled ones would."""
+    for (path, own), (_, other) in zip(leaf_spaces(logged[1], "actions"), leaf_spaces(env[1]), strict=True):
+        if has_bounds(*bounds(own)).all() and _range(own) != _range(other):
+            return f"{path} {_range(own)}, and the env has them {_range(other)}"
+    return None
+
+
 def _range(leaf: LeafSpace) -> str:
     low, high = np.broadcast_arrays(*bounds(leaf))
     bounded = has_bounds(low, high)

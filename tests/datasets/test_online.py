@@ -185,6 +185,27 @@ def test_another_head_is_refused_with_the_settings_that_make_the_right_one(plan,
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("offline", "online", "env"),
+    [
+        ("marwil", "ppo", "CartPole-v1"),
+        ("cql", "dqn", "CartPole-v1"),
+        ("cql", "sac", "Pendulum-v1"),
+        ("td3_bc", "td3", "Pendulum-v1"),
+    ],
+)
+def test_the_other_offline_plans_start_the_online_plan_that_has_their_network(offline, online, env, tmp_path):
+    alike = {"hidden_sizes": (4,), "normalize_obs": True, "normalize_rewards": False}
+    config = config_class(offline)(**alike, dataset=logs.logs_of(env), updates_per_sample=2)
+    toys.train(getattr(flowrl_plans, offline)(config), run_dir=tmp_path / "first", stop_updates=2)
+    plan = getattr(flowrl_plans, online)(config_class(online)(**SMALL | alike, env=env))
+    toys.train(plan, init_from=tmp_path / "first", run_dir=tmp_path / "then", stop_updates=0)
+    first, then = (flowrl.load_policy(tmp_path / name) for name in ("first", "then"))
+    obs = np.random.default_rng(0).normal(size=(20, *first.observation_space.shape))
+    np.testing.assert_array_equal(then.act(obs), first.act(obs))
+
+
+@pytest.mark.slow
 def test_a_network_that_no_head_makes_is_refused_with_the_way_to_clone_it(tmp_path):
     plan = flowrl_plans.sac(flowrl_plans.SACConfig(env=toys.Dial, critics=3))
     with pytest.raises(flowrl.ConfigError, match=r"as in bc\(config, network=\.\.\.\)"):

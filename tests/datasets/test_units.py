@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete
 
-from flowrl import ConfigError, Spaces
+from flowrl import ActorCritic, ConfigError, Policy, Spaces
 from flowrl.datasets.fit import playing_misfit
 from flowrl.datasets.units import check_units, units_of
 from flowrl_plans import BCConfig, SACConfig, bc, sac
@@ -39,6 +39,13 @@ def test_bounds_that_scale_a_field_must_be_those_that_the_weights_learned(logged
 def test_bounds_that_scale_nothing_and_their_precision_may_differ():
     logged = Spaces(Dict(x=ANY, image=image(np.inf, np.float32)), Box(-0.0, 0.4, dtype=np.float64))
     check_units(units_of(logged), Spaces(Dict(x=Box(3, 4), image=image(9, np.float32)), Box(0, 0.4)))
+
+
+@pytest.mark.parametrize(("bound", "warnings"), [(1, 1), (2, 0), (np.inf, 0)])
+def test_logs_that_state_other_action_bounds_keep_their_units_with_a_warning(bound, warnings, tmp_path, caplog):
+    path = logs.store(tmp_path, [logs.episode([0], actions=np.ones((1, 1)))], ANY, Box(-bound, bound))
+    assert (logs.sample(path, policy=Policy(Spaces(ANY, Box(-2, 2)), ActorCritic)).action == 0.5).all()
+    assert len(caplog.messages) == caplog.text.count("actions from -1 to 1, and the env has them from -2") == warnings
 
 
 @pytest.mark.slow
