@@ -87,6 +87,9 @@ def report(arguments: argparse.Namespace) -> None:
     text = "\n\n".join(f"## {name.capitalize()}\n\n{table}" for name, table in sections.items())
     (arguments.results / "tables.md").write_text(f"# Env steps a second, and start-up\n\n{text}\n", "utf-8")
     print(f"\n{text}\n")
+    for results in everything:
+        if results.tried and results.verdict():
+            print(f"{results.workload.name}, {results.workload.target:g} times the fastest peer: {results.verdict()}")
     arguments.page.write_text(tables.rewrite(arguments.page.read_text("utf-8"), sections), "utf-8")
     chart.draw(everything, arguments.chart)
     print(f"Wrote {arguments.results}, {arguments.chart} and the marked tables of {arguments.page}")

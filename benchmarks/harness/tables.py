@@ -70,14 +70,11 @@ def _summary(everything: Sequence[Results]) -> str:
         peers = [name for name in results.entries if CONTESTANTS[name].role == "peer"]
         peers.sort(key=lambda name: -(results.entries[name].median or 0))
         theirs = "; ".join(f"{CONTESTANTS[name].label} {figure(results, name)}" for name in peers)
-        name, target, verdict = f"`{results.workload.name}`", results.workload.target, results.verdict()
-        judged = [f"{target:g}{TIMES}" if target else "", "**missed**" if verdict == "missed" else verdict]
-        rows.append([name, figure(results, "flowrl"), theirs, times(results.lead()), *judged])
+        name = f"`{results.workload.name}`"
+        rows.append([name, figure(results, "flowrl"), theirs, times(results.lead())])
         if (native := "flowrl-native") in results.tried:
-            rows.append(
-                [f"{name}, native vector env", figure(results, native), "", times(results.lead(native)), "", ""]
-            )
-    return _table(["Workload", "flowrl", "Peers", "To the fastest", "Target", "Result"], rows)
+            rows.append([f"{name}, native vector env", figure(results, native), "", times(results.lead(native))])
+    return _table(["Workload", "flowrl", "Peers", "To the fastest"], rows)
 
 
 def _baselines(everything: Sequence[Results]) -> str:
@@ -99,10 +96,7 @@ def _start_up(results: Results) -> str:
         ratio = "" if name == "flowrl" else times(results.ratio("flowrl", name))
         bound = "over " if ratio and entry.median == math.inf else ""
         rows.append([CONTESTANTS[name].label, figure(results, name), seeds, bound + ratio])
-    table = _table(["", "Median", "Seeds", "To flowrl's time"], rows)
-    target = results.workload.target or 1
-    aim = "sooner than" if target == 1 else f"{target:g} times as quick as"
-    return f"{table}\n\nThe target, to be {aim} every peer, is {results.verdict()}."
+    return _table(["", "Median", "Seeds", "To flowrl's time"], rows)
 
 
 def _runs(everything: Sequence[Results]) -> str:

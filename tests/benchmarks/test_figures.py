@@ -56,9 +56,10 @@ def test_the_ratio_is_of_medians_and_to_the_fastest_peer(tmp_path):
 
 
 def test_a_peer_that_cannot_run_is_shown_with_its_reason(tmp_path):
-    sections = tables.sections([results_of("dqn", tmp_path, flowrl=[900], sb3=[100], sbx=[100], rllib="no a|b")])
+    results = results_of("dqn", tmp_path, flowrl=[900], sb3=[100], sbx=[100], rllib="no a|b")
+    sections = tables.sections([results])
     assert "RLlib could not run" in sections["throughput"]
-    assert "met, of the peers that ran" in sections["throughput"]
+    assert results.verdict() == "met, of the peers that ran"
     assert r"Could not run: no a\|b" in sections["runs"]
     assert results_of("apex", tmp_path, flowrl=[900]).verdict() == "not judged"
 
