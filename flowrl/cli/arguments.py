@@ -9,13 +9,14 @@ import logging
 import os
 import pathlib
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any, NoReturn
 
-from flowrl.cli.flags import Setting, add_flag, as_flag, settings_of
+from flowrl.cli.flags import Setting, add_flag, as_flag, settings_of, take
 from flowrl.cli.merging import merge_on_resume, merge_settings
 from flowrl.cli.registry import PlanFunction, find_plan, registered
 from flowrl.errors import ConfigError, quoted, suggest
+from flowrl.runs.config.base import IdleSettingError
 from flowrl.runs.config.file import read_config_file
 from flowrl.runs.config.presets import find_preset
 from flowrl.runs.config.scalars import Settings, Value
@@ -123,7 +124,25 @@ def read_settings(
         settings = merge_settings([from_preset, from_file, from_flags])
     else:
         settings = merge_on_resume(from_preset, _read_stored(stored, stored.path, plan, known), from_file, from_flags)
+        if given := take({**from_file, **from_flags}, plan.config_class):
+            _drop_idle(plan, settings, droppable=stored.settings.keys() - given.keys())
     return dataclasses.replace(plan, config_file=file.path), settings
+
+
+def _drop_idle(plan: PlanFunction, settings: dict[str, Value], droppable: Set[str]) -> None:
+    """Removes stored settings that a change leaves without effect, as one learner does with `gpus_per_learner`."""
+    while True:
+        try:
+            plan.make_config(take(dict(settings), plan.config_class))
+        except IdleSettingError as error:
+            if error.setting in droppable & settings.keys():
+                logger.warning(
+                    "the resumed run drops its %s=%s: %s", error.setting, quoted(settings.pop(error.setting)), error
+                )
+                continue
+        except ConfigError:
+            pass  # The command makes the config itself, and reports that.
+        return
 
 
 def _read_stored(

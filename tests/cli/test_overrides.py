@@ -9,7 +9,9 @@ import gymnasium as gym
 import pytest
 
 import flowrl
+from flowrl.cli.arguments import read_settings
 from flowrl.cli.evaluation.env import choose_env
+from flowrl.cli.flags import take
 from flowrl.cli.main import main
 from flowrl.cli.merging import merge_on_resume, merge_settings
 from flowrl.runs.config.options import RunOptions
@@ -162,3 +164,20 @@ def test_eval_with_many_agents_gives_the_figures_of_training(tmp_path, capsys):
     assert json.loads(capsys.readouterr().out).items() >= expected.items()
     assert main(["eval", str(tmp_path), "--episodes", "2", "--max-episode-steps", "3"]) == 0
     assert "2 of 2 episodes were cut off after 3 steps" in capsys.readouterr().err
+
+
+def test_a_resume_drops_a_stored_setting_that_a_flag_makes_idle_but_not_one_that_is_given_again(tmp_path, caplog):
+    stored = {"plan": "appo", "num_learners": 2, "gpus_per_learner": 1, "resources_per_learner": {"a": 1}, "seed": 7}
+    (tmp_path / "config.json").write_text(json.dumps(stored))
+
+    def config(*flags):
+        arguments = ["--run-dir", str(tmp_path), "--resume", *flags]
+        found, settings = read_settings(arguments, "train", {"the run": RunOptions})
+        return found.make_config(take(settings, found.config_class))
+
+    assert (config().gpus_per_learner, caplog.text) == (1, "")
+    alone = config("--num-learners", "1")
+    assert (alone.num_learners, alone.gpus_per_learner, alone.resources_per_learner, alone.seed) == (1, 0, {}, 7)
+    assert "drops its gpus_per_learner=1" in caplog.text
+    with pytest.raises(flowrl.ConfigError, match="gpus_per_learner would have no effect"):
+        config("--num-learners", "1", "--gpus-per-learner", "1")

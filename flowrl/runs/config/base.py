@@ -28,6 +28,12 @@ Field: TypeAlias = dataclasses.Field[Value]
 REQUIRED = dataclasses.MISSING
 
 
+class IdleSettingError(ConfigError):
+    """A setting is not at its default, though the others leave it without effect."""
+
+    setting: str
+
+
 def option(
     default: T, help: str, *, at_least: float | None = None, above: float | None = None, at_most: float | None = None
 ) -> T:
@@ -124,7 +130,9 @@ class Config:
         """Raises `ConfigError` if one of these fields, which would have no effect, is not at its default."""
         for name, value in settings_in(self).items():
             if name in names and value != default_of(self._declared[name]):
-                raise ConfigError(f"{name} would have no effect, because {because}")
+                error = IdleSettingError(f"{name} would have no effect, because {because}")
+                error.setting = name
+                raise error
 
     @staticmethod
     @internal
