@@ -51,6 +51,11 @@ class Silence:
         first, latest = self._spells.get(address, (0.0, 0.0))
         return latest - first >= CUT_OFF_S and time.monotonic() - latest < REMEMBER_S
 
+    def in_doubt(self) -> set[str]:
+        """The nodes that are silent and are still being asked, so that they will soon answer or count as cut off."""
+        now, spells = time.monotonic(), dict(self._spells)
+        return {address for address, (first, latest) in spells.items() if max(latest - first, now - latest) < CUT_OFF_S}
+
     def any_cut_off(self) -> bool:
         return any(map(self.is_cut_off, list(self._spells)))
 
@@ -63,6 +68,11 @@ def raylets() -> dict[str, str]:
     import ray
 
     return {node["NodeID"]: raylet_address(node) for node in ray.nodes() if node["Alive"]}
+
+
+def any_node_in_doubt() -> bool:
+    """Whether a node that Ray takes for alive may be cut off. Room that is asked of such a node is never granted."""
+    return bool(doubted := SILENCE.in_doubt()) and not doubted.isdisjoint(raylets().values())
 
 
 def raylet_address(node: Mapping[str, object]) -> str:

@@ -46,6 +46,23 @@ def test_a_node_is_reported_after_twenty_silent_seconds_and_can_be_used_again_on
     assert not silence.SILENCE.any_cut_off()
 
 
+@pytest.mark.parametrize("outcome", ["answers", "is cut off", "is found dead by Ray", "is no longer asked"])
+def test_a_silent_node_is_in_doubt_until_it(world, outcome, monkeypatch):
+    world.wait(2)
+    assert not silence.any_node_in_doubt()
+    world.down.add(NODES["b"])
+    world.wait(18)
+    assert silence.any_node_in_doubt()
+    if outcome == "is found dead by Ray":
+        monkeypatch.setattr(silence, "raylets", lambda: {"a": NODES["a"]})
+    elif outcome == "is no longer asked":
+        world.now += 20
+    else:
+        world.down = set() if outcome == "answers" else world.down
+        world.wait(4)
+    assert not silence.any_node_in_doubt()
+
+
 def test_short_silences_do_not_add_up(world):
     for down in [set(), {NODES["b"]}] * 4:
         world.down = down

@@ -29,6 +29,7 @@ from flowrl.runtime.placement.nodes import (
 from flowrl.runtime.placement.reservations import Reservation
 from flowrl.runtime.ray_compat import preferring
 from flowrl.runtime.session import SESSION
+from flowrl.runtime.silence import any_node_in_doubt
 
 logger = logging.getLogger("flowrl")
 
@@ -108,6 +109,11 @@ class NodeSearch:
         """Returns the room, or raises `PlacementError`."""
         if (options := held_options(self._spec)) is not None:
             return Allocation(options)
+        # An actor can be lost through a cut link, as a learner's peer is, just before the node counts as cut off.
+        while any_node_in_doubt() and not self._stop.is_set():
+            self._on_waiting()
+            self._stop.wait(POLL_S)
+            self._deadline = time.monotonic() + self._placement.wait_s
         return self._strictly() if self._placement.strict else self._as_well_as_possible()
 
     def _as_well_as_possible(self) -> Allocation:
