@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterator
 
 from flowrl.datasets.episodes import StoredEpisode, checked
+from flowrl.datasets.images import decoded, undecoded
 from flowrl.datasets.places import METADATA, DatasetName, find_data, require_minari
 from flowrl.envs.factory import Spaces
 from flowrl.envs.masks import MASK_KEY
@@ -66,6 +67,10 @@ class Dataset:
         for field, space in zip(_FIELDS, self.spaces, strict=False):
             if not is_supported(space):
                 raise ConfigError(f"{self!r}: {field} must be {SUPPORTED}, but they are {space}")
+        self._has_jpegs = self._storage.jpeg_encoding
+        if self._has_jpegs:
+            observations, actions = map(undecoded, self.spaces)
+            self._storage = type(self._storage)(path, observations, actions, jpeg_encoding=False)
 
     @internal
     def read(self, spaces: Spaces) -> Iterator[StoredEpisode]:
@@ -76,6 +81,9 @@ class Dataset:
         for number in numbers:
             with self._reading(f"episode {number}"):
                 found = next(stored)
+            for field, space in zip(_FIELDS, self.spaces if self._has_jpegs else (), strict=False):
+                with self._reading(f"episode {number}'s {field}"):
+                    found[field] = decoded(space, found[field])
             masks = (found["infos"] or {}).get(MASK_KEY)
             episode = StoredEpisode(**{field: found[field] for field in _FIELDS}, masks=masks)
             episode = checked(episode, spaces, f"{self!r}, episode {number}")
