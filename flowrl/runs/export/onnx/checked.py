@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import gymnasium as gym
 import numpy as np
@@ -28,6 +28,8 @@ from flowrl.runs.export.onnx.model import build_model
 from flowrl.runs.export.policy_file import PolicyFile
 from flowrl.trees import Array, Tree
 
+_Step: TypeAlias = tuple[dict[str, Array], list[Array]]
+
 ROWS, STEPS = 64, 4
 MAX_BYTES = 2**31 - 2**24
 """An ONNX file holds less than 2 GiB."""
@@ -45,7 +47,9 @@ class Tolerance(NamedTuple):
     rows: int
 
 
-FULL_PRECISION, HALF_PRECISION = Tolerance(1e-3, 1), Tolerance(5e-2, 12)
+FULL_PRECISION, HALF_PRECISION = Tolerance(1e-4, 1), Tolerance(5e-2, 12)
+STEEP_FACTOR = 10
+"""A steep policy may be off by this many times what its observations' last bit does, up to as many tolerances."""
 
 
 class Converted(NamedTuple):
@@ -94,18 +98,29 @@ def to_onnx(file: PolicyFile) -> Converted:
         raise FlowrlError(
             f"{problem}: the model chose other actions than the policy in {rows} of {ROWS} rows; {instead}"
         )
-    if largest > tolerance.error:
+    if largest > tolerance.error and (
+        is_half or largest > STEEP_FACTOR * min(tolerance.error, _effect_of_last_bit(policy, file, expected))
+    ):
         raise FlowrlError(f"{problem}: the model's actions are off by {largest:.2g} of their range; {instead}")
     return Converted(content, [*map(_signature, model.graph.input)], [*map(_signature, model.graph.output)], largest)
 
 
-def _play(policy: ExportedPolicy, file: PolicyFile) -> Iterator[tuple[dict[str, Array], list[Array]]]:
+def _effect_of_last_bit(policy: ExportedPolicy, file: PolicyFile, played: list[_Step]) -> float:
+    """How far the policy's own actions move when its observations are rounded another way."""
+    policy.reset()
+    nudged = [actions for _, actions in _play(policy, file, nudged=True)]
+    return _compare(file, [actions for _, actions in played], nudged)[0]
+
+
+def _play(policy: ExportedPolicy, file: PolicyFile, *, nudged: bool = False) -> Iterator[_Step]:
     """The model's inputs but the state, and the policy's actions, for a few steps of random observations."""
     rng, space, size = np.random.default_rng(0), file.observation_space, mask_size(file.action_space)
     paths = [path for path, _ in leaf_spaces(space, "obs")]
     for _ in range(STEPS):
         names = iter(paths)
         obs = map_space(lambda leaf, names=names: _observations(rng, leaf, next(names), file), space)
+        if nudged:
+            obs = map_space(_nudged, space, obs)
         feed = dict(zip(paths, leaf_arrays(space, obs), strict=True))
         # Every choice has to keep an option, under a mask in the observations too.
         own = [feed[path] for path in paths if f"{path}/".startswith(f"obs/{MASK_KEY}/")]
@@ -118,6 +133,11 @@ def _play(policy: ExportedPolicy, file: PolicyFile) -> Iterator[tuple[dict[str, 
         if file.observe_previous:
             feed["reward"] = rng.normal(size=ROWS).astype(np.float32)
         yield feed, leaf_arrays(file.action_space, policy.act(obs, mask=feed.get("mask"), reward=feed.get("reward")))
+
+
+def _nudged(leaf: LeafSpace, values: Array) -> Array:
+    is_float = values.dtype.kind == "f"
+    return np.nextafter(values.astype(np.float32), np.float32(np.inf)).astype(leaf.dtype) if is_float else values
 
 
 def _observations(rng: np.random.Generator, leaf: LeafSpace, path: str, file: PolicyFile) -> Array:

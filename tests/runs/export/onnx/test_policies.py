@@ -21,7 +21,7 @@ from flowrl.envs.previous import Previous
 from flowrl.envs.spaces import bounds, leaf_arrays, leaf_spaces, mask_size
 from flowrl.policies.weights import WeightArrays
 from flowrl.runs.export.exported import ExportedPolicy
-from flowrl.runs.export.onnx import elementwise
+from flowrl.runs.export.onnx import checked, elementwise
 from flowrl.runs.export.onnx.checked import to_onnx
 from flowrl.runs.export.policy_file import PolicyFile
 from flowrl.runs.export.program import compile_program
@@ -303,6 +303,27 @@ def test_nothing_is_written_of_a_policy_that_cannot_be_converted_or_whose_model_
     status, message = export(Adding)
     assert (status, "the model's actions are off by" in message) == (1, True)
     assert not (tmp_path / "out.onnx").exists()
+
+
+@pytest.mark.slow
+def test_only_a_policy_that_magnifies_rounding_may_be_off_by_more_than_a_ten_thousandth(monkeypatch):
+    def convert(gain, error):
+        class Steep(nnx.Module):
+            def __init__(self, observation_space, action_space, rngs):
+                self.unused = nnx.Param(jnp.zeros(()))
+
+            def __call__(self, inputs):
+                mean = gain * (inputs.obs - 800)  # A float32 near 800 has steps of 6e-5.
+                return flowrl.Outputs(flowrl.Gaussian(mean, jnp.zeros_like(mean)))
+
+        monkeypatch.setattr(checked, "_replay", lambda *given: ([one + 2 * error] for (one,) in replay(*given)))
+        return to_onnx(policy_file(spaces.Box(799.99, 800.01), spaces.Box(-1, 1), Steep)).error
+
+    replay = checked._replay
+    assert convert(2, 3e-4) == pytest.approx(3e-4, rel=0.01)
+    for gain, error in ((0.01, 3e-4), (50, 2e-3)):
+        with pytest.raises(flowrl.FlowrlError, match="off by"):
+            convert(gain, error)
 
 
 def test_bad_requests_are_refused(tmp_path, capsys, monkeypatch):
