@@ -37,11 +37,12 @@ def _images(space: LeafSpace, stored: Tree) -> Tree:
     # Earlier versions of Minari stored plain pixels, and their metadata does not say so.
     if not is_image_space(space) or (isinstance(stored, np.ndarray) and stored.ndim > 2):
         return stored
-    images: Array = np.empty((len(stored), *space.shape), np.uint8)
+    wanted = space.shape or ()
+    images: Array = np.empty((len(stored), *wanted), np.uint8)
     for step, content in enumerate(stored):
         with Image.open(io.BytesIO(content), formats=["JPEG"]) as image:
             shape = (image.height, image.width, len(image.getbands()))
-            if shape != (*space.shape, 1)[:3]:
+            if shape != (*wanted, 1)[:3]:
                 raise ValueError(f"the image at step {step} has the shape {shape}, but its space is {space}")
             images[step] = np.asarray(image)
     return images

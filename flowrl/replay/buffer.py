@@ -335,3 +335,8 @@ def _check_hindsight(name: str, hindsight: object, sequence_length: int | None) 
 
 def _kind(sequence_length: int | None) -> str:
     return "transitions" if sequence_length is None else f"sequences of sequence_length={sequence_length}"
+
+
+def has_hindsight(buffer: ReplayBuffer) -> bool:
+    """Whether the buffer gives sampled rows new goals."""
+    return buffer._hindsight is not None

@@ -13,6 +13,7 @@ from flowrl.dataflow.inspect.trace import TraceFile
 from flowrl.dataflow.stream import AnyStream
 from flowrl.errors import ConfigError
 from flowrl.runs.config.options import RunOptions
+from flowrl.runs.config.plan_call import config_behind
 from flowrl.runs.config.scalars import Settings
 from flowrl.runs.making import as_plan, make_run
 from flowrl.runs.origin import find_settings
@@ -54,6 +55,10 @@ class RecordedRun:
         self.options = options
         self.reporters = Reporters(reporters)
         plan = as_plan(plan)
+        if (config := config_behind(plan)) is not None:
+            from flowrl.runs.config.unused import warn_of_unused  # It loads JAX, which other plans do without.
+
+            warn_of_unused(config, plan)
         if settings is None and options.run_dir is not None:
             settings = find_settings(plan, options, seed, executor)
         self._trace = None if options.trace is None else TraceFile(trace_path(options.trace))

@@ -49,9 +49,7 @@ def drawn(observation_space, action_space, steps=6, seed=0):
 
 def store(folder, episodes, observation_space=NUMBER, action_space=TWO, data_format="hdf5", jpeg=False):
     (folder := pathlib.Path(folder)).mkdir(parents=True, exist_ok=True)
-    storage = MinariStorage.new(
-        folder / "data", observation_space, action_space, None, data_format, jpeg_encoding=jpeg
-    )
+    storage = MinariStorage.new(folder / "data", observation_space, action_space, None, data_format, jpeg_encoding=jpeg)
     storage.update_episodes([EpisodeBuffer(**one) for one in episodes])
     return str(folder)
 

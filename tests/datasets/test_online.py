@@ -132,6 +132,22 @@ def test_a_resumed_run_goes_on_with_the_draws_that_come_next(tmp_path):
     assert (draws("parts", 4) + draws("parts", 12, resume=True))[:6] == draws("whole", 12)[:6]
 
 
+@pytest.mark.slow
+def test_hindsight_gives_new_goals_to_the_buffers_rows_and_not_to_the_datasets(tmp_path):
+    env = {"env": "flowrl/BitFlip-v1", "env_kwargs": {"bits": 3}}
+    both = flowrl_plans.DQNConfig(**env).make_env().spaces
+    dataset = logs.store(tmp_path, [logs.drawn(*both) | {"rewards": np.full(6, 7.0)}], *both)
+    settings = {"hindsight": True, "hindsight_strategy": "final", "hindsight_share": 1, "n_step": 1}
+    config, batches = flowrl_plans.DQNConfig(**MIXED, **env, **settings, dataset=dataset, rows_per_env_step=64), []
+    toys.train(flowrl_plans.dqn(config) | flowrl.Tap(lambda result: batches.append(result.batch)), stop_updates=4)
+    for batch in batches:
+        assert batch.from_dataset.sum() == 2 * 64
+        np.testing.assert_array_equal(batch.reward == 7, batch.from_dataset)
+        reached = (batch.obs["achieved_goal"][1] == batch.obs["desired_goal"][0]).all(axis=-1)
+        assert reached[~batch.from_dataset[0]].mean() > 0.3  # At least each episode's last step, of 3 at most.
+    assert batches
+
+
 OBS = np.random.default_rng(0).uniform(90, 110, (20, 2))
 
 
