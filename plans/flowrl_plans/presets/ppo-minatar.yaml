@@ -6,6 +6,5 @@ epochs: 3
 minibatches: 8
 learning_rate: 3.0e-3
 decay_updates: 30_000
-entropy_weight: 0.01
-normalize_obs: false
+entropy_weight: 0.03
 stop_env_steps: 10_000_000
