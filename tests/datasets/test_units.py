@@ -6,6 +6,7 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete
 
 from flowrl import ActorCritic, ConfigError, Policy, Spaces
+from flowrl.cli.eval import run as evaluate
 from flowrl.datasets.fit import playing_misfit
 from flowrl.datasets.units import check_units, units_of
 from flowrl_plans import BCConfig, SACConfig, bc, sac
@@ -76,3 +77,12 @@ def test_a_clone_neither_starts_a_plan_nor_resumes_in_an_env_that_would_double_i
 def test_a_saved_policy_plays_where_each_side_takes_all_that_the_other_gives(policy, env, message):
     misfit = playing_misfit(Spaces(*policy), Spaces(*env))
     assert misfit is None if message is None else misfit.startswith(message)
+
+
+@pytest.mark.slow
+def test_playing_in_an_env_with_wider_actions_says_that_they_are_not_rescaled(tmp_path, caplog):
+    both = gym.make("Pendulum-v1").observation_space, Box(-1, 1)
+    dataset = logs.store(tmp_path / "logs", [logs.drawn(*both)], *both)
+    toys.train(bc(BCConfig(dataset=dataset, hidden_sizes=(4,))), run_dir=tmp_path / "clone", stop_updates=1)
+    evaluate([str(tmp_path / "clone"), "--env", "Pendulum-v1", "--episodes", "1"])
+    assert "the env gets them as they are, not rescaled" in caplog.text

@@ -72,6 +72,12 @@ def play_all(
     """Yields each episode when it is over, and whether it ended by itself. `watch` may keep the steps that it gets."""
     if misfit := playing_misfit(Spaces(policy.observation_space, policy.action_space), factory.spaces):
         raise ConfigError(f"{factory!r} has {factory.spaces}, which {policy!r} does not fit: the policy's {misfit}")
+    if factory.spaces.action_space != policy.action_space:
+        logger.warning(
+            "the env's actions are %s, and the policy's %s; the env gets them as they are, not rescaled",
+            factory.spaces.action_space,
+            policy.action_space,
+        )
     with contextlib.closing(factory.make(1)) as env:
         for name, value in {**factory.evaluation_params, **params}.items():
             env.set_attribute(name, value)
