@@ -54,7 +54,7 @@ def set_attribute(env: JaxEnv, name: str, value: object) -> bool:
     elif _is_float(old) and not name.startswith("_"):
         if np.asarray(value).dtype.kind not in "biuf":
             raise ConfigError(f"set_env_params: {name!r} holds floats, so it cannot be {quoted(value)}")
-        value = np.asarray(value, np.result_type(old))
+        value = np.asarray(value, np.asarray(old).dtype)
         is_constant = value.shape != np.shape(old)
     else:
         is_constant = not _equal(getattr(env, name), value)
@@ -69,7 +69,7 @@ def _is_float(value: object) -> bool:
 
 
 def _as_float(value: Tree) -> Tree:
-    return np.asarray(value, jax.dtypes.canonicalize_dtype(np.result_type(value)))
+    return np.asarray(value, jax.dtypes.canonicalize_dtype(np.asarray(value).dtype))
 
 
 def _equal(one: Tree, other: Tree) -> bool:
