@@ -80,7 +80,11 @@ class GymnasiumView(gym.Env):
         if name not in self._calls:
             self._calls[name] = _compiled_for_cpu(function)
         key = self.np_random.integers(2**32, size=2, dtype=np.uint32)
-        return self._calls[name](self.traced.parameters, key, *arguments)
+        *results, lost = self._calls[name](self.traced.parameters, key, *arguments)
+        for cast, value in lost.items():
+            if (value := np.asarray(value)) != 0:
+                raise EnvContractError(f"{self._label}: {cast.problem(value)}")
+        return results
 
     def _on_host(self, obs: Tree) -> Tree:
         return map_space(lambda leaf, value: np.array(value, leaf.dtype)[()], self.observation_space, obs)

@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium.spaces import MultiBinary
 
 from flowrl.envs.compiled import parameters
+from flowrl.envs.compiled.casts import Cast, Lost, lost_in
 from flowrl.envs.compiled.parameters import Parameters
 from flowrl.envs.compiled.protocol import JaxEnv
 from flowrl.envs.compiled.purity import call_purely
@@ -34,6 +35,7 @@ class Step(NamedTuple):
     reward: jax.Array
     terminated: jax.Array
     info: dict[str, Tree]
+    lost: Lost
 
 
 class TracedEnv:
@@ -51,10 +53,10 @@ class TracedEnv:
         self._env, self._label = env, label
         self._trace()
 
-    def reset(self, parameters: Parameters, key: jax.Array) -> tuple[Tree, Tree]:
-        """The first state and observation."""
-        state, obs = self._reset(parameters, key)
-        return self.as_state(state), obs
+    def reset(self, parameters: Parameters, key: jax.Array) -> tuple[Tree, Tree, Lost]:
+        """The first state and observation, and what the observation's casts changed."""
+        state, obs, lost = self._reset(parameters, key)
+        return self.as_state(state), obs, lost
 
     def step(self, parameters: Parameters, key: jax.Array, state: Tree, action: Tree) -> Step:
         step: Step = self._step(parameters, key, state, action)
@@ -104,9 +106,9 @@ class TracedEnv:
                 break
         self.shapes: Step = step._replace(state=state)
 
-    def _checked_reset(self, values: Parameters, key: jax.Array) -> tuple[Tree, Tree]:
+    def _checked_reset(self, values: Parameters, key: jax.Array) -> tuple[Tree, Tree, Lost]:
         state, obs = self._call("reset", values, lambda env: env.reset(key))
-        return self._arrays("reset", "state", state), self._observation("reset", obs)
+        return self._arrays("reset", "state", state), *self._observation("reset", obs)
 
     def _checked_step(self, values: Parameters, key: jax.Array, before: Tree, action: Tree) -> Step:
         def step(env: JaxEnv) -> Tree:
@@ -123,8 +125,10 @@ class TracedEnv:
                 f"{self._label}: step() returned a {type(info).__name__} as its info", "return a dict"
             )
         reward, terminated = self._number("reward", reward), self._number("terminated", terminated)
-        obs, info = self._observation("step", obs), self._arrays("step", "info", dict(info))
-        return Step(state, obs, reward.astype(jnp.float32), terminated.astype(bool), info)
+        (obs, lost), info = self._observation("step", obs), self._arrays("step", "info", dict(info))
+        if jnp.issubdtype(terminated.dtype, jnp.floating):  # As in Python envs, any whole number but 0 means true.
+            lost |= lost_in(Cast("step", "terminated", "it must be a bool"), terminated, np.dtype(bool))
+        return Step(state, obs, reward.astype(jnp.float32), terminated.astype(bool), info, lost)
 
     def _call(self, method: str, values: Parameters, call: Callable[[JaxEnv], Tree]) -> tuple[Tree, ...]:
         env = parameters.with_parameters(self._env, values)
@@ -154,7 +158,8 @@ class TracedEnv:
             raise EnvContractError(f"{self._label}: step() returned {got} for {name}", "return one number")
         return array.reshape(())
 
-    def _observation(self, method: str, obs: Tree) -> Tree:
+    def _observation(self, method: str, obs: Tree) -> tuple[Tree, Lost]:
+        lost: Lost = {}
         space, fault = self._env.observation_space, f"{self._label}: in what {method}() returned,"
         for _, misfit in misfits(space, _with_arrays(space, obs)):
             raise EnvContractError(f"{fault} {misfit}")
@@ -162,10 +167,13 @@ class TracedEnv:
         def cast(path: str, leaf: LeafSpace, value: jax.Array) -> jax.Array:
             if np.dtype(leaf.dtype).kind in "iu" and value.dtype.kind == "f" and not isinstance(leaf, MultiBinary):
                 raise EnvContractError(f"{fault} {path} holds floats, but its space is {leaf}", "give it integers")
-            return _cast(value, dtype_of(leaf))
+            dtype = dtype_of(leaf)
+            needed = f"a cast to its space's {dtype} would change that. The space is {leaf}"
+            lost.update(lost_in(Cast(method, path, needed), value, dtype))
+            return _cast(value, dtype)
 
         paths = map_named_leaves(lambda path, _: path, map_space(lambda leaf: leaf, space), "obs")
-        return map_space(lambda leaf, path, value: cast(path, leaf, jnp.asarray(value)), space, paths, obs)
+        return map_space(lambda leaf, path, value: cast(path, leaf, jnp.asarray(value)), space, paths, obs), lost
 
 
 def as_key(bits: Tree) -> jax.Array:

@@ -205,3 +205,7 @@ def test_gymnasium_wrappers_work_but_not_in_compiled_code(caplog):
     env.set_wrapper_attr("length", 2)
     env.reset(seed=0)
     assert [env.step(0)[1:] for _ in range(2)] == [(-1, False, False, {"cost": 10}), (-2, True, False, {"cost": 20})]
+
+
+def test_no_cast_is_watched_where_the_dtypes_fit():
+    assert TracedEnv(Counter(), "my_env").shapes.lost == {}

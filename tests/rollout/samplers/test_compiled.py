@@ -227,3 +227,42 @@ def test_actions_are_decoded_as_on_the_host(space):
     assert jax.tree.map(lambda leaf: (leaf.shape, leaf.dtype.kind), found) == jax.tree.map(
         lambda leaf: (leaf.shape, leaf.dtype.kind), expected
     )
+
+
+def in_bytes(step=lambda state: 0, reset=lambda env: 0, ended=lambda state: state[0] == state[1], space=None):
+    """A counter whose observations are int32, in a narrower space."""
+    return changed(
+        lambda env, state, obs, reward, _, info: (state, jnp.int32(step(state))[None], reward, ended(state), info),
+        lambda env, state, obs: (state, jnp.int32(reset(env))[None]),
+        observation_space=space or Box(0, 255, (1,), np.uint8),
+    )
+
+
+CHANGED_BY_A_CAST = {
+    r"step\(\) returned 300 as int32 in 'obs', but a cast to its space's uint8 .* Box": in_bytes(lambda s: 100 * s[0]),
+    r"reset\(\) returned -256 as int32 in 'obs', .* MultiDiscrete": in_bytes(
+        reset=lambda env: -256, space=MultiDiscrete([4], np.int8)
+    ),
+    r"step\(\) returned nan as float32 in 'terminated', but it must be a bool": in_bytes(
+        ended=lambda state: jnp.where(state[0] == 3, jnp.nan, 0.0)
+    ),
+}
+
+
+@pytest.mark.parametrize("message", CHANGED_BY_A_CAST)
+def test_a_value_that_a_cast_would_change_is_an_error_in_training_and_step_by_step(message):
+    where = "at step 3 " if message.startswith("step") else ""
+    with pytest.raises(flowrl.FlowrlError, match=f"Changed: in env 0 {where}of worker 0, {message}"):
+        made_by(CHANGED_BY_A_CAST[message])
+    view = EnvFactory(CHANGED_BY_A_CAST[message]).make_single(0, 0)
+    with pytest.raises(flowrl.FlowrlError, match=f"Changed: {message}"):
+        _ = view.reset(seed=0), [view.step(0) for _ in range(3)]
+
+
+def test_casts_are_watched_in_later_resets_but_not_after_an_end():
+    env = in_bytes(lambda s: 51 * s[0], lambda env: 50 * env.length, lambda s: (s[0] - 4).clip(0) ** 2)
+    with workers_of(env) as workers:
+        assert sample(workers, 1, 8)[0].batch.obs[:, 0, 0].tolist() == [250, 51, 102, 153, 204, 255, 250, 51, 102]
+        workers.set_env_params(length=6.0)
+        with pytest.raises(flowrl.FlowrlError, match=r"reset\(\) returned 300 as int32"):
+            sample(workers, 1, 8)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from flowrl.envs.compiled.casts import Cast, Lost
 from flowrl.envs.factory import Spaces
 from flowrl.envs.infos.fields import HAS_INFO
 from flowrl.envs.masks import MASK_KEY, STUCK_REMEDY, Choices
@@ -18,27 +19,31 @@ from flowrl.policies.functions import Fields
 from flowrl.trees import Tree, named_leaves
 
 
-def is_sound(fields: Fields, spaces: Spaces) -> jax.Array:
+def is_sound(fields: Fields, lost: Lost, spaces: Spaces) -> jax.Array:
     """True only if there is no fault. A sum is much quicker than a test of each number, but may overflow."""
     found = [
         ~jnp.isfinite(values.reshape(len(values), -1).sum(axis=1, dtype=jnp.float32)) if kind == "finite" else wrong
-        for kind, _, values, wrong in _faults(fields, spaces)
+        for kind, _, values, wrong in _faults(fields, lost, spaces)
     ]
     return ~jnp.array([wrong.any() for wrong in found]).any()
 
 
-def first_fault(fields: Fields, spaces: Spaces, label: str, worker: int, first_row: int) -> FlowrlError | None:
+def first_fault(
+    fields: Fields, lost: Lost, spaces: Spaces, label: str, worker: int, first_row: int
+) -> FlowrlError | None:
     """The error for the earliest fault, which is the likely cause of the later ones."""
-    found: list[tuple[int, int, str, str, int, object]] = []
-    for kind, path, values, wrong in _faults(fields, spaces):
+    found: list[tuple[int, int, str | Cast, str, int, np.generic]] = []
+    for kind, path, values, wrong in _faults(fields, lost, spaces):
         if len(places := np.argwhere(np.asarray(wrong))):
             at = tuple(places[0])
-            step = int(at[0]) + (not path.startswith("obs"))
+            step = int(at[0]) + (isinstance(kind, Cast) or not path.startswith("obs"))
             found.append((step, len(found), kind, path, int(at[1]), np.asarray(values)[at]))
     if not found:
         return None
     step, _, kind, path, env, value = min(found)
     when = f"at step {first_row + step} of worker {worker}"
+    if isinstance(kind, Cast):
+        return EnvContractError(f"{label}: in env {env} {when}, {kind.problem(value)}")
     if kind == "stuck":
         return EnvContractError(f"{label}: the action_mask of env {env} allows no action {when}", STUCK_REMEDY)
     if kind == "range":
@@ -47,7 +52,7 @@ def first_fault(fields: Fields, spaces: Spaces, label: str, worker: int, first_r
     return NonFiniteError(f"{label}: {culprit} {value} in {path!r} {when}")
 
 
-def _faults(fields: Fields, spaces: Spaces) -> Iterator[tuple[str, str, Tree, Tree]]:
+def _faults(fields: Fields, lost: Lost, spaces: Spaces) -> Iterator[tuple[str | Cast, str, Tree, Tree]]:
     """Each kind of fault, the path and the values that it is looked for in, and where it is, as [time, env, ...]."""
     obs, valid = fields["obs"], fields["valid"]
     # In the order of cause and effect: an observation may repeat the reward.
@@ -55,6 +60,8 @@ def _faults(fields: Fields, spaces: Spaces) -> Iterator[tuple[str, str, Tree, Tr
         for path, leaf in named_leaves(fields[name], name):
             if jnp.issubdtype(leaf.dtype, jnp.floating):
                 yield "finite", path, leaf, ~jnp.isfinite(leaf) & (_rows(valid, leaf) if name == "action" else True)
+    for cast, values in lost.items():
+        yield cast, cast.path, values, values != 0
     leaves = dict(named_leaves(obs, "obs"))
     read = jnp.concatenate([valid[:1], ~fields["terminated"]])  # Nothing is read from a terminal observation.
     for path, space in leaf_spaces(spaces.observation_space, "obs"):

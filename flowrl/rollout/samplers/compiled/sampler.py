@@ -12,6 +12,7 @@ import numpy as np
 from flowrl.batch import Batch, Origin
 from flowrl.device_batch import DeviceBatch
 from flowrl.envs.compiled.gymnasium_view import GymnasiumView
+from flowrl.envs.notices import EnvContractError
 from flowrl.errors import ConfigError, suggest
 from flowrl.policies import backend
 from flowrl.policies.functions import PolicyFunctions
@@ -58,7 +59,7 @@ class CompiledSampler(Sampler):
     def start(self) -> None:
         spec, place = self._context.spec, self._place
         rollout = Rollout(self._env, spec.env, self._functions, spec.num_envs, spec.info_keys, place.is_host)
-        made = Fragment(place.by_column, place.by_column, place.whole)  # type: ignore[arg-type]
+        made = Fragment(place.by_column, place.by_column, place.by_column, place.whole)  # type: ignore[arg-type]
         self._first = jax.jit(rollout.first, out_shardings=place.by_env, compiler_options=backend.RUN_ONCE)
         self._fragment = jax.jit(
             rollout.fragment,
@@ -73,7 +74,11 @@ class CompiledSampler(Sampler):
     def reset(self, seed: int) -> None:
         self._seed, self._calls = seed, 0
         self._tracker = EpisodeTracker(self._context.index, self._context.spec.num_envs)
-        self._carry = self._first(self._parameters, self._next_key())
+        self._carry, lost = self._first(self._parameters, self._next_key())
+        for cast, values in jax.device_get(lost).items():
+            for env in np.flatnonzero(values):
+                where = f"in env {env} of worker {self._context.index}"
+                raise EnvContractError(f"{self._context.spec.env.label}: {where}, {cast.problem(values[env])}")
 
     def sample(self, length: int) -> Fragments:
         first_row, context = self._rows_made, self._context
@@ -121,8 +126,8 @@ class CompiledSampler(Sampler):
             (fragment.sound, fragment.infos, {name: fragment.fields[name] for name in _OUTCOMES})
         )
         if not sound:
-            fields, worker = jax.device_get(fragment.fields), self._context.index
-            if fault := first_fault(fields, env.spaces, env.label, worker, self._rows_made):
+            (fields, lost), worker = jax.device_get((fragment.fields, fragment.lost)), self._context.index
+            if fault := first_fault(fields, lost, env.spaces, env.label, worker, self._rows_made):
                 raise fault
         self._rows_made += length
         ended = outcomes["terminated"] | outcomes["truncated"]
