@@ -12,10 +12,10 @@ import re
 from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any, NoReturn
 
-from flowrl.cli.flags import Setting, add_flag, as_flag, settings_of, take
+from flowrl.cli.flags import Setting, add_flag, as_flag, hint, settings_of, take
 from flowrl.cli.merging import merge_on_resume, merge_settings
 from flowrl.cli.registry import PlanFunction, find_plan, registered
-from flowrl.errors import ConfigError, quoted, suggest
+from flowrl.errors import ConfigError, quoted
 from flowrl.runs.config.base import IdleSettingError
 from flowrl.runs.config.file import read_config_file
 from flowrl.runs.config.presets import find_preset
@@ -86,7 +86,7 @@ class _Source:
     def read(self, plan: PlanFunction, known: Mapping[str, Setting]) -> dict[str, Value]:
         for key in self.settings:
             if key not in known:
-                nearest = suggest(key, [*known, "plan", "preset"])
+                nearest = hint(key, [*known, "plan", "preset"])
                 raise ConfigError(f"{self.path}: {plan.name} has no setting {quoted(key)}; {nearest}")
         return {key: known[key].read(f"{self.path}: {key}", value) for key, value in self.settings.items()}
 
@@ -222,8 +222,8 @@ def _parse_flags(
     if plan is None:
         return {}, known
     if unknown and unknown[0].startswith("-"):
-        flag, valid = unknown[0].partition("=")[0], map(as_flag, [*known, "config", "preset"])
-        raise ConfigError(f"{plan.name} has no option {flag}; {suggest(flag, valid)}")
+        flag, valid = unknown[0].partition("=")[0], [*known, "config", "preset"]
+        raise ConfigError(f"{plan.name} has no option {flag}; {hint(flag, valid, as_flag)}")
     if unknown:
         raise ConfigError(f"unexpected argument {unknown[0]!r}; give settings as --name value")
     values = {key: " ".join(value) if isinstance(value, list) else value for key, value in vars(given).items()}

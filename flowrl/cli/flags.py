@@ -1,20 +1,26 @@
-"""Makes flags, and their help, from the fields of config classes."""
+"""Makes flags, their help and hints for wrong ones from the fields of config classes."""
 
 from __future__ import annotations
 
 import argparse
+import contextlib
+import difflib
 import enum
 import functools
+import sys
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
+from flowrl.cli.registry import find_plan, registered
 from flowrl.errors import ConfigError
 from flowrl.runs.config.base import REQUIRED, Field, config_fields, default_of, field_types, read_setting
 from flowrl.runs.config.scalars import Annotation, Settings, Value
 from flowrl.runs.config.values import choices_of, is_flag, is_sequence, main_type
 
 _METAVARS: dict[object, str] = {int: "N", float: "X", dict: "MAPPING", Mapping: "MAPPING"}
+_CLOSE = 0.7
+"""Among a hundred names, one nearly always shares half of its letters with any word."""
 
 
 class Setting(NamedTuple):
@@ -59,6 +65,28 @@ def add_flag(add_argument: Callable[..., object], setting: Setting) -> None:
 
 def as_flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
+
+
+def hint(name: str, known: Iterable[str], spelled: Callable[[str], str] = str) -> str:
+    """Ends a message about an unknown setting with the plans that have it and a close name, if there are any."""
+    name, hints = name[:200].lstrip("-").replace("-", "_").casefold(), []
+    if plans := _plans_with(name):
+        hints.append(f"it is a setting of {', '.join(plans)}")
+    by_folded = {one.casefold(): one for one in sorted(known)}
+    longer = sorted((one for one in by_folded if f"_{name}_" in f"_{one}_"), key=len)
+    if close := longer or difflib.get_close_matches(name, by_folded, n=1, cutoff=_CLOSE):
+        hints.append(f"did you mean {spelled(by_folded[close[0]])!r}?")
+    return "; ".join(hints) or "--help lists the settings"
+
+
+def _plans_with(name: str) -> list[str]:
+    """Only packages that are already imported are asked, since another may take long to load."""
+    found = []
+    for plan, point in registered().items():
+        with contextlib.suppress(Exception):  # A broken plan must not hide the user's mistake.
+            if point.module.partition(".")[0] in sys.modules and name in field_types(find_plan(plan).config_class):
+                found.append(plan)
+    return found
 
 
 def _metavar(kind: Annotation) -> str:
