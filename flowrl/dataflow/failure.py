@@ -10,7 +10,7 @@ import traceback
 
 import cloudpickle
 
-from flowrl.errors import ConfigError, FlowrlError, StageError
+from flowrl.errors import ActorLostError, ConfigError, FlowrlError, StageError
 from flowrl.trees import State
 
 _PATHS = sysconfig.get_paths()
@@ -108,3 +108,15 @@ class StageFailedError(Exception):
 
 class RemoteError(Exception):
     """Carries the full traceback of an exception that was raised in another process."""
+
+
+class RowsLostError(ActorLostError):
+    """A batch's rows were lost with the actor that made them, before anyone had fetched them.
+
+    Attributes:
+        batch: The one whose field was read, if that is how the loss was found.
+        rows: Its valid rows.
+    """
+
+    batch: object = None
+    rows: int = 0

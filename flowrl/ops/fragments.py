@@ -11,7 +11,7 @@ from flowrl.dataflow.plan.gathers import SyncGather
 from flowrl.dataflow.plan.step import Site
 from flowrl.dataflow.sources import ParallelSource
 from flowrl.errors import ConfigError, check_count
-from flowrl.learning.group.rows import at_hand, join
+from flowrl.learning.group.rows import at_hand, field_names, join
 from flowrl.ops.results import expect
 from flowrl.rollout.group import WorkerGroup
 from flowrl.trees import State
@@ -105,7 +105,7 @@ class ConcatBatches(Operator[Batch, Batch]):
 
     def _fits(self, waiting: list[Batch], item: Batch) -> bool:
         room = self.rows - sum(batch.rows for batch in waiting)
-        alike = (waiting[0].length, waiting[0].fields.keys()) == (item.length, item.fields.keys())
+        alike = (waiting[0].length, field_names(waiting[0])) == (item.length, field_names(item))
         # A batch that ended within a round would leave every later one with fragments of older weights.
         return alike and room >= item.rows and room % (item.rows * self._round_fragments) == 0
 

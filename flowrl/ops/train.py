@@ -8,10 +8,10 @@ from collections.abc import Iterator, Mapping
 
 from flowrl.batch import DEFAULT_POLICY, Batch
 from flowrl.dataflow.context import Context
+from flowrl.dataflow.failure import RowsLostError
 from flowrl.dataflow.operator import In, Operator
 from flowrl.dataflow.plan.step import Packer, Site
 from flowrl.errors import check_count, check_fraction, check_positive
-from flowrl.learning.group.rows import RowsLostError
 from flowrl.learning.single_trainer import as_trainer, check_trainer
 from flowrl.learning.trainer import PolicyLearner, Trainer
 from flowrl.ops.fragments import known_shape

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import copy
+import logging
 import time
 import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Final, TypeVar
 
 from flowrl.dataflow.context import Context, Item
-from flowrl.dataflow.failure import Failure, StageFailedError
+from flowrl.dataflow.failure import Failure, RowsLostError, StageFailedError
 from flowrl.dataflow.plan.bases import BaseOperator, BaseParallelSource, T
 from flowrl.dataflow.plan.step import Site, Stages, Step, locate
 from flowrl.dataflow.timing import BORROWED, Span, StageStats, Totals
+
+logger = logging.getLogger("flowrl")
 
 Runnable = TypeVar("Runnable", bound=BaseOperator[Item, Item] | BaseParallelSource[Item])
 
@@ -83,6 +86,7 @@ class Pipeline:
         self._make_context = make_context
         self._actor = actor
         self._stack: list[tuple[Node, Item, int]] = []
+        self._last_lost: dict[str, object] = {}
 
     def add_junction(self, name: str, inputs: Iterable[Node] = ()) -> Node:
         """Adds a node that passes items on."""
@@ -149,6 +153,9 @@ class Pipeline:
                 item = next(work, NOTHING)
                 if item is not NOTHING and type(item) is not node.plain_type:
                     node.wait_for(item)
+            except RowsLostError as error:
+                self._drop(node, error)
+                item = NOTHING
             except Exception as error:
                 raise self.blame(error, node.name) from error
             started, now = now, clock()
@@ -180,6 +187,15 @@ class Pipeline:
         spans = [(name, started + to_wall_clock, took_s) for name, started, took_s in self.spans]
         self.spans.clear()
         return spans
+
+    def _drop(self, node: Node, error: RowsLostError) -> None:
+        """Gives up the item for which a stage read a lost batch. One that reads it again would never get further."""
+        if error.batch is None or self._last_lost.get(node.name) is error.batch:
+            raise self.blame(error, node.name) from error
+        logger.warning("%s: %s, so the item is dropped", node.name, error)
+        if all(error.batch is not counted for counted in self._last_lost.values()):
+            node.operator.context.count("rows_dropped", error.rows)
+        self._last_lost[node.name] = error.batch
 
     def _pass_end(self, node: Node) -> None:
         for target in node.targets:

@@ -14,10 +14,11 @@ import jax
 
 from flowrl.batch import Batch
 from flowrl.dataflow.actors.executor import Shared
+from flowrl.dataflow.failure import RowsLostError
 from flowrl.errors import NonFiniteError
 from flowrl.learning.devices import is_accelerator
 from flowrl.learning.group.devices import GroupDevices
-from flowrl.learning.group.rows import Rows, RowsLostError
+from flowrl.learning.group.rows import Rows
 from flowrl.learning.learner import Learner
 from flowrl.learning.updates.update import TargetRule
 from flowrl.policies.jax_compat import bind_cpu_collectives

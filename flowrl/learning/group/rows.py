@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from flowrl.batch import Batch, Origin
 from flowrl.dataflow.context import Item
+from flowrl.dataflow.failure import RowsLostError
 from flowrl.errors import ActorLostError, suggest
 from flowrl.runtime.references import Reference, fetch, put
 from flowrl.trees import Array, Tree, map_leaves, named_leaves
@@ -20,10 +21,6 @@ MIN_PIECE_BYTES = 100_000
 
 SAVE_TIMEOUT_S = 10.0
 """How long a checkpoint waits for the rows of a fragment that is waiting for its batch."""
-
-
-class RowsLostError(ActorLostError):
-    """A batch's rows were lost with the actor that made them, before anyone had fetched them."""
 
 
 class Part(NamedTuple):
@@ -132,7 +129,11 @@ class ReferencedBatch(Batch):
     @property
     def _fields(self) -> dict[str, Tree]:  # type: ignore[override]
         if not self._fetched:
-            self._fetched.update(self._outline.rows.fetch().fields)
+            try:
+                self._fetched.update(self._outline.rows.fetch().fields)
+            except RowsLostError as error:
+                error.batch, error.rows = self, self.valid_rows
+                raise
         return self._fetched
 
     @property
@@ -182,10 +183,10 @@ def for_members(batch: Batch, members: int) -> Rows | Batch:
 
 
 def join(batches: Sequence[Batch]) -> Batch:
-    """`Batch.concatenate`, which fetches nothing if all the batches are by reference."""
-    outlines = [batch._outline for batch in batches if isinstance(batch, ReferencedBatch)]
-    if len(outlines) < max(2, len(batches)):
+    """`Batch.concatenate`, which fetches nothing. If any of the batches is by reference, so is the result."""
+    if len(batches) < 2 or not any(isinstance(batch, ReferencedBatch) for batch in batches):
         return Batch.concatenate(batches)
+    outlines = [batch._outline if isinstance(batch, ReferencedBatch) else _store(batch, 1) for batch in batches]
     first = outlines[0]
     if any((one.policy, one.length, {*one.names}) != (first.policy, first.length, {*first.names}) for one in outlines):
         return Batch.concatenate(batches)  # It says what is wrong.
@@ -198,6 +199,11 @@ def join(batches: Sequence[Batch]) -> Batch:
         env_steps=sum(one.env_steps for one in outlines),
     )
     return ReferencedBatch(joined)
+
+
+def field_names(batch: Batch) -> set[str]:
+    """Fetches nothing."""
+    return set(batch._outline.names if isinstance(batch, ReferencedBatch) else batch.fields)
 
 
 def at_hand(batches: Sequence[Batch]) -> list[Batch]:

@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+import flowrl
 from flowrl import ActorLostError, Batch, ConcatBatches
 from flowrl.batch import Origin
+from flowrl.dataflow.failure import RowsLostError
 from flowrl.learning.group import rows
-from flowrl.learning.group.rows import ReferencedBatch, RowsLostError
+from flowrl.learning.group.rows import ReferencedBatch
 from flowrl.runs.saving.state import decode, encode
 
 
@@ -109,3 +111,22 @@ def test_a_checkpoint_keeps_the_waiting_fragments_that_are_not_lost(store):
     assert_same(saved, numbered(2, 3))
     with pytest.raises(RowsLostError, match="rows cannot be fetched: it is gone"):
         _ = lost.obs
+
+
+def test_restored_fragments_are_joined_without_a_fetch_so_that_training_finds_any_loss(store):
+    concat = ConcatBatches(rows=8)
+    concat.set_state({"waiting": [numbered(2)]})
+    (joined,) = concat.process(sent(numbered(2, 3)))
+    assert (type(joined), store.fetched) == (ReferencedBatch, [])
+    assert_same(joined, numbered(4))
+
+
+def test_a_stage_that_reads_a_lost_batch_drops_and_counts_it_unless_it_keeps_reading_it(store):
+    lost, kept = sent(numbered(3)), sent(numbered(2, 5))
+    store[0] = None
+    with flowrl.start(
+        flowrl.Stream([lost, kept]) | flowrl.Map(lambda batch: batch.reward.sum()), executor="inline"
+    ) as run:
+        assert (list(run), run.report()["rows_dropped"]) == ([22], 4)
+    with pytest.raises(flowrl.FlowrlError, match="rows cannot be fetched"):
+        list(flowrl.start(flowrl.Stream([1, 2]) | flowrl.Map(lambda _: lost.reward), executor="inline"))
