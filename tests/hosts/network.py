@@ -86,6 +86,7 @@ class Hosts:
             "OPENBLAS_NUM_THREADS": "1",
             SWITCH_VARIABLE: str(folder / "switch"),
             **dict.fromkeys(("HOME", "TMPDIR", "RAY_TMPDIR"), str(own)),
+            "RAY_worker_niceness": "0",  # The hosts share cores, so Ray's lower priority would starve the actors.
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN_PATH": str(folder / "token"),
             "RAY_USAGE_STATS_ENABLED": "0",

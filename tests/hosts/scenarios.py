@@ -57,7 +57,7 @@ def normalizers():
         outputs = next(run).outputs
         return {
             "hosts": [hosts_of(plan.resources["workers"]), hosts_of(group.members)],
-            "moments": [moments.count, moments.mean.item(), moments.variance.item()],
+            "moments": [moments.samples, moments.mean.item(), moments.variance.item()],
             "scales": [dict(state["scales"]) for state in group.members.call_all("get_state")],
             "obs": outputs["obs"],
             "seeds": outputs["reward"][0],
@@ -102,7 +102,8 @@ class FindingStandIn:
 def find_stand_in():
     from jaxlib import xla_client
 
-    if os.environ.get("JAX_PLATFORMS") != "cpu" and os.environ.get("CUDA_VISIBLE_DEVICES"):
+    has_gpu = os.environ.get("JAX_PLATFORMS") != "cpu" and os.environ.get("CUDA_VISIBLE_DEVICES")
+    if has_gpu and jax.local_devices() == jax.devices("cpu"):  # The network may arrive more than once.
         found = xla_client.make_cpu_client().devices()
         jax.local_devices = lambda: found
         jax.config.update("jax_default_device", found[0])

@@ -86,7 +86,8 @@ def test_two_learners_reach_the_mark_though_a_host_is_cut_off_and_one_learner_re
 
     saved = run.reports()[-1]
     resumed = Training(hosts, *flags, "--num-learners", "1")
-    later = resumed.wait_for(lambda report: report["updates"] > saved["updates"] and score(report))
+    # The mean is over the last 100 episodes, which at first are those of the checkpoint.
+    later = resumed.wait_for(lambda report: report["episodes"] >= saved["episodes"] + 100)
     assert resumed.terminate() == 128 + 15, resumed.printed()
     for report in (before, recovered, reached, saved, later):
         print(
@@ -96,4 +97,5 @@ def test_two_learners_reach_the_mark_though_a_host_is_cut_off_and_one_learner_re
     for key in ("updates", "env_steps"):
         counts = [report[key] for report in resumed.reports()]
         assert counts == sorted(counts)
-    assert score(later) > MIDWAY
+    assert later["updates"] > saved["updates"]
+    assert later["episode_return_mean"] > MIDWAY
