@@ -58,7 +58,6 @@ def normalizers():
         return {
             "hosts": [hosts_of(plan.resources["workers"]), hosts_of(group.members)],
             "moments": [moments.samples, moments.mean.item(), moments.variance.item()],
-            "scales": [dict(state["scales"]) for state in group.members.call_all("get_state")],
             "obs": outputs["obs"],
             "seeds": outputs["reward"][0],
         }

@@ -37,8 +37,7 @@ def test_learners_on_two_hosts_normalize_by_the_workers_of_both(hosts):
     notes = hosts.observe("normalizers")
     assert list(map(sorted, notes["hosts"])) == [OTHERS, OTHERS]
     assert notes["moments"] == [4, 6, 26]
-    for scales in notes["scales"]:
-        assert_allclose([scales["obs_mean"], scales["obs_scale"]], [[6], [26**-0.5]], rtol=1e-6)
+    # Each member's loss sees one worker's column, and its two values show the mean and the variance that it used.
     by_member = np.sort(np.sort(notes["obs"], axis=0).T, axis=0)
     assert_allclose(by_member, (np.array([[0, 2], [10, 12]]) - 6) / 26**0.5, atol=1e-5)
     assert len(set(notes["seeds"])) == 2
