@@ -32,6 +32,8 @@ def table(results: Results) -> str:
         verdict = "yes" if mark.holds(list(runs.values())) else "**no**"
         if mark.deviation:
             verdict += f": mean {statistics.mean(run['score'] for run in runs.values()):.0f}"
+        if len(runs) < len(mark.seeds):
+            verdict += f", on {len(runs)} of {len(mark.seeds)} seeds"
         cells = [_cell(mark, runs[seed]) if seed in runs else "" for seed in seeds]
         row = [mark.env.removeprefix("flowrl/"), f"`{mark.plan}`", settings, wanted, f"{mark.within_env_steps:,}"]
         lines.append(f"| {' | '.join([*row, *cells, verdict])} |")

@@ -109,7 +109,7 @@ MARKS = (
     Mark("gymnax/Pendulum-v1", "sac", -200, 20_000, needs="gymnax"),
     # gymnax's published results for PPO.
     Mark("gymnax/Breakout-MinAtar", "ppo", 28, 10_000_000, "ppo-minatar", needs="gymnax"),
-    Mark("gymnax/SpaceInvaders-MinAtar", "ppo", 131, 10_000_000, "ppo-minatar", needs="gymnax"),
+    Mark("gymnax/SpaceInvaders-MinAtar", "ppo", 131, 10_000_000, "ppo-minatar-invaders", needs="gymnax"),
     Mark("brax/inverted_pendulum", "ppo", 900, 1_000_000, "ppo-brax", seeds=(0,), needs="brax"),
     # CleanRL's published results for PPO.
     Mark("Hopper-v4", "ppo", 2383, 1_000_000, "ppo-mujoco", deviation=272),
