@@ -127,7 +127,9 @@ class EnvFactory:
     @internal
     def compiled(self) -> bool:
         """Whether it is a `JaxEnv` whose copies can step in compiled code. Else they step as a `GymnasiumView` each."""
-        return self.native_vector and self.agent_spaces is None and bool(self.own_spaces) and self._made_jax_env
+        if not self.native_vector or isinstance(self.maker, EnvSpec):  # Building a plan makes no env of an id.
+            return False
+        return self.agent_spaces is None and bool(self.own_spaces) and self._made_jax_env
 
     @property
     @internal

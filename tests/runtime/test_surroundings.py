@@ -15,6 +15,7 @@ from flowrl.limits import usable_cpus
 from flowrl.runtime import health, local_modules
 from flowrl.runtime.embedded import reaper
 from flowrl.runtime.locality import on_this_machine
+from flowrl.runtime.health import Server
 from flowrl.runtime.session import Session
 from tests.runtime.apart import environment
 from tests.runtime.toys import survivors
@@ -81,7 +82,9 @@ def addresses(monkeypatch):
     monkeypatch.setattr("flowrl.runtime.session.check_answers", lambda address: None)
     monkeypatch.setattr("flowrl.runtime.ray_compat.loopback_only", contextlib.nullcontext)
     monkeypatch.setattr(Session, "_init_on_own_thread", lambda self, address: asked.append(address))
-    monkeypatch.setattr(Session, "_servers", lambda self: [])
+    monkeypatch.setattr(Session, "_servers", lambda self: [Server("the head", "127.0.0.1:1")])
+    for watch in ("Health", "NodeWatch"):
+        monkeypatch.setattr(f"flowrl.runtime.session.{watch}", lambda *arguments: contextlib.nullcontext())
     monkeypatch.setenv("RAY_ADDRESS", "127.0.0.1:1")
     return asked
 
