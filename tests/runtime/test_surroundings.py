@@ -14,8 +14,8 @@ from flowrl import RayExecutor
 from flowrl.limits import usable_cpus
 from flowrl.runtime import health, local_modules
 from flowrl.runtime.embedded import reaper
-from flowrl.runtime.locality import on_this_machine
 from flowrl.runtime.health import Server
+from flowrl.runtime.locality import on_this_machine
 from flowrl.runtime.session import Session
 from tests.runtime.apart import environment
 from tests.runtime.toys import survivors
