@@ -12,7 +12,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any, NoReturn
 
-from flowrl.cli.flags import Setting, add_flag, as_flag, hint, settings_of, take
+from flowrl.cli.flags import MOST_USED, Setting, add_flag, as_flag, hint, in_groups, take
 from flowrl.cli.merging import merge_on_resume, merge_settings
 from flowrl.cli.registry import PlanFunction, find_plan, registered
 from flowrl.errors import ConfigError, quoted
@@ -30,9 +30,14 @@ from flowrl.runs.saving.stored_settings import read_stored_settings
 logger = logging.getLogger("flowrl")
 
 EPILOG = (
-    "--no-NAME turns a switch off, and the value `none` an optional setting. "
-    "N is a whole number, such as 1000 or 1e6, and X is any number."
+    "N is a whole number, such as 1000 or 1e6, X is any number, and MAPPING is written as in YAML, such as '{a: 1}'. "
+    "Write --no-NAME to turn a switch off, and the value `none` to unset an optional setting.\n\n"
+    "A worker steps envs and chooses their actions, and a learner updates the weights. An actor is a process that "
+    "holds a worker, a learner or a part of the replay buffer, and the driver is the process that runs this command. "
+    "A row is one step of one env, and a fragment is a run of consecutive rows."
 )
+
+_CONFIG_HELP = "Read settings from a YAML, TOML or JSON file. Flags win over the file, and the file over a preset."
 
 
 class Parser(argparse.ArgumentParser):
@@ -43,7 +48,8 @@ class Parser(argparse.ArgumentParser):
         self._negative_number_matcher = re.compile(r"-[^-]")  # So that -2.5e2, and a folder -a, are values too.
 
     def add_run_dir(self) -> None:
-        self.add_argument("run_dir", metavar="RUN_DIR", type=path_argument, help="A run's folder, or a checkpoint's.")
+        text = "The folder of a run, or of one of its checkpoints."
+        self.add_argument("run_dir", metavar="RUN_DIR", type=path_argument, help=text)
 
     def error(self, message: str) -> NoReturn:
         raise ConfigError(message)
@@ -70,6 +76,11 @@ class _WideFormatter(argparse.HelpFormatter):
     def __init__(self, prog: str) -> None:
         super().__init__(prog, max_help_position=32)
 
+    def _fill_text(self, text: str, width: int, indent: str) -> str:
+        """Keeps paragraphs apart."""
+        fill = super()._fill_text
+        return "\n\n".join(fill(paragraph, width, indent) for paragraph in text.split("\n\n"))
+
 
 @dataclasses.dataclass
 class _Source:
@@ -92,7 +103,7 @@ class _Source:
 
 
 def read_settings(
-    arguments: Sequence[str], command: str, groups: Mapping[str, type]
+    arguments: Sequence[str], command: str, groups: Mapping[str, type], description: str = ""
 ) -> tuple[PlanFunction, dict[str, Value]]:
     """Finds the plan, and returns the settings that were given, by field name. Flags win over the file, that
     over the settings that a resumed run has stored, and those over the preset. Mappings merge key by key.
@@ -100,7 +111,8 @@ def read_settings(
     Args:
         arguments: What follows the command's name.
         command: The command's name.
-        groups: The command's own settings, beside the plan's: config classes by their title in the help.
+        groups: The command's own config classes, each by the help's title for its settings that no other group has.
+        description: What the help says that the command does.
     """
     named = arguments[0] if arguments and not arguments[0].startswith("-") else None
     flags = [_with_hyphens(argument) for argument in arguments[named is not None :]]
@@ -115,7 +127,7 @@ def read_settings(
     if found and plan and plan.function is not find_plan(preset.plan).function:
         raise ConfigError(f"the preset {found.name} is for {preset.plan}, not {plan.name}; leave one of them out")
 
-    from_flags, known = _parse_flags(flags, command, plan, groups)
+    from_flags, known = _parse_flags(flags, command, plan, groups, description)
     if plan is None:
         lack = "" if file.path is None else f"{file.path} has no key 'plan'; add that, or "
         raise ConfigError(f"{lack}name a plan or a preset first, as in `flowrl {command} ppo`")
@@ -199,25 +211,31 @@ def _early_flags(flags: Sequence[str]) -> dict[str, Value]:
 
 
 def _parse_flags(
-    flags: Sequence[str], command: str, plan: PlanFunction | None, groups: Mapping[str, type]
+    flags: Sequence[str], command: str, plan: PlanFunction | None, groups: Mapping[str, type], description: str
 ) -> tuple[dict[str, Value], dict[str, Setting]]:
     """The flags' values, and all the settings that there are. Without a plan it can only show the help."""
-    listing = f"PLAN is {', '.join(registered())} or module:function. Name one to see its settings too."
+    listing = (
+        f"PLAN is one of {', '.join(registered())}, or your own as module:function. "
+        f"Name a plan, as in `flowrl {command} ppo --help`, to see its settings too."
+    )
     parser = Parser(
         prog=f"flowrl {command} {'PLAN' if plan is None else plan.name}",
         usage="%(prog)s [--preset NAME] [--config FILE] [--SETTING VALUE ...]",
-        description=listing if plan is None else plan.summary,
+        description="\n\n".join(filter(None, [description, listing if plan is None else plan.summary])),
         epilog=EPILOG,
+        add_help=False,
     )
-    parser.add_argument("--preset", metavar="NAME", help="Ready-made settings; `flowrl plans` lists them. A file wins.")
-    parser.add_argument("--config", metavar="FILE", help="YAML, TOML or JSON with these settings. Flags win.")
     classes = {**({} if plan is None else {f"settings of {plan.name}": plan.config_class}), **groups}
     known: dict[str, Setting] = {}
-    for title, config_class in classes.items():
-        group = parser.add_argument_group(title)
-        for name, setting in settings_of(config_class).items():
-            if known.setdefault(name, setting) is setting:
-                add_flag(group.add_argument, setting)
+    for title, settings in ({MOST_USED: {}} | in_groups(classes)).items():
+        add = parser.add_argument_group(title).add_argument
+        for setting in settings.values():
+            add_flag(add, setting)
+        known |= settings
+        if title == MOST_USED:
+            add("--preset", metavar="NAME", help="Start from ready-made settings, which `flowrl plans` lists.")
+            add("--config", metavar="FILE", help=_CONFIG_HELP)
+            add("-h", "--help", action="help", help="Show this help.")
     given, unknown = parser.parse_known_args(flags)
     if plan is None:
         return {}, known

@@ -20,19 +20,21 @@ from flowrl.runs.config.scalars import Value
 class CheckOptions(Config):
     """How much to play."""
 
-    env_kwargs: Mapping[str, Value] = option({}, "Arguments for the env, such as '{size: 9}'.")
-    wrappers: tuple[str, ...] = option((), "The env's wrappers as module:name, innermost first.")
-    episodes: int = option(5, "Episodes to play.", at_least=1)
-    max_episode_steps: int = option(10_000, "Steps after which an episode counts as endless.", at_least=1)
-    max_seconds: float = option(20.0, "How long to play at most.", above=0)
+    env_kwargs: Mapping[str, Value] = option({}, "Keyword arguments for the env's constructor, such as '{size: 9}'.")
+    wrappers: tuple[str, ...] = option((), "Wrappers to put around the env, each as module:name, innermost first.")
+    episodes: int = option(5, "The number of episodes to play.", at_least=1)
+    max_episode_steps: int = option(10_000, "An episode counts as endless after this many steps.", at_least=1)
+    max_seconds: float = option(20.0, "Stop playing after this many seconds.", above=0)
 
 
 def run(arguments: Sequence[str]) -> None:
     parser = Parser(
         prog="flowrl check-env",
-        description="Plays an env with random actions, and says what is wrong with it and how to mend that.",
+        description="Plays an env with random allowed actions, and says what is wrong with the env and how to mend it. "
+        "It checks each agent of a PettingZoo env, and does not start Ray. The exit status is 1 if it finds an error, "
+        "0 if it has only advice, and 2 if it cannot find the env.",
     )
-    parser.add_argument("env", metavar="ENV", help="A Gymnasium id, pettingzoo/ID, or module:factory.")
+    parser.add_argument("env", metavar="ENV", help="The env, as a Gymnasium id, pettingzoo/ID or module:factory.")
     settings = settings_of(CheckOptions)
     for setting in settings.values():
         add_flag(parser.add_argument, setting)

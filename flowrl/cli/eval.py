@@ -18,6 +18,12 @@ from flowrl.runs.export.exported import load_policy, policy_entry
 from flowrl.runs.reporting.summaries import Summarizer
 from flowrl.runs.saving.checkpoints import find_checkpoint
 
+DESCRIPTION = (
+    "Plays episodes with a run's policy, and prints their return, their length and the run's info keys. By default it "
+    "acts greedily, with the newest checkpoint, in the run's env with its arguments, wrappers and env parameters. "
+    "With many agents, an episode's return is the sum over the agents of trainable policies, as in training."
+)
+
 
 def run(arguments: Sequence[str]) -> None:
     given = _parse(arguments)
@@ -57,10 +63,22 @@ def run(arguments: Sequence[str]) -> None:
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
-    parser = make_playing_parser("eval", "Plays episodes with a run's policy, greedily, and prints their mean return.")
-    parser.add_argument("--opponent", metavar="NAME", help="With many agents: a policy to play against, or random.")
-    parser.add_argument("--video", metavar="FILE", type=path_argument, help="Film the episodes, as MP4, WebM or GIF.")
-    parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+    parser = make_playing_parser("eval", DESCRIPTION)
+    parser.add_argument(
+        "--opponent",
+        metavar="NAME",
+        help="In an env with many agents, play against this policy, or against `random`, from each seat in turn, and "
+        "count wins, draws and losses. In an env without chance, add --sample, or the same games repeat.",
+    )
+    parser.add_argument(
+        "--video",
+        metavar="FILE",
+        type=path_argument,
+        help="Film the episodes into one .mp4, .webm or .gif file, at the env's render_fps. This needs the video "
+        "extra. The env is made with render_mode='rgb_array', and its render() must return a uint8 array of shape "
+        "(height, width, 3). An Atari game is shown small and grey, as the policy sees it.",
+    )
+    parser.add_argument("--json", action="store_true", help="Print the figures as one JSON object.")
     return parse_playing("eval", parser, arguments)
 
 

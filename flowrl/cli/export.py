@@ -24,10 +24,16 @@ class _Arguments(PolicyArguments):
 def run(arguments: Sequence[str]) -> None:
     parser = make_parser(
         "export",
-        "Writes a run's policy to one file, as ONNX or for flowrl.load_policy. "
-        "For ONNX, RUN_DIR may also be a file that this command wrote for flowrl.load_policy.",
+        "Writes a run's policy to one file, either as an ONNX model or in flowrl's own format, which "
+        "flowrl.load_policy reads. To convert a file of flowrl's format to ONNX, give that file as RUN_DIR.",
     )
-    parser.add_argument("out", metavar="OUT", type=path_argument, help="A new file: policy.onnx or policy.flowrl.")
+    parser.add_argument(
+        "out",
+        metavar="OUT",
+        type=path_argument,
+        help="A new file. The suffix .onnx chooses ONNX, which needs the onnx extra, and .flowrl or .zip chooses "
+        "flowrl's format. The suffix of another format, such as .pt, .npz or .safetensors, is refused.",
+    )
     given = parser.parse_args(arguments, _Arguments())
     if promises_other_format(given.out, ".flowrl", ".zip", ONNX):
         raise ConfigError(

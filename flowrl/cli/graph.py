@@ -15,18 +15,21 @@ from flowrl.runs.config.options import RunOptions
 from flowrl.runtime.executor import as_executor
 
 FORMATS = {"text": drawing.to_text, "mermaid": drawing.to_mermaid, "html": drawing.to_html}
+DESCRIPTION = (
+    "Prints a plan's stages, where each would run, and its resources, without starting it. It accepts every setting "
+    "of `flowrl train`, so that one config file serves both, and ignores those for stopping, saving and reports."
+)
 
 
 class GraphOptions(Config):
     """How to draw."""
 
-    format: Literal["text", "mermaid", "html"] = option("text", "The kind of drawing: text, mermaid or html.")
+    format: Literal["text", "mermaid", "html"] = option("text", "Draw as plain text, a Mermaid chart or an HTML page.")
 
 
 def run(arguments: Sequence[str]) -> None:
-    # It takes all that `train` takes, so that one config file or command line serves both.
-    groups = {"the drawing": GraphOptions, "actors": Overrides, "the run (ignored here)": RunOptions}
-    plan, settings = read_settings(arguments, "graph", groups)
+    groups = {"the drawing": GraphOptions, "actors": Overrides, "the run": RunOptions}
+    plan, settings = read_settings(arguments, "graph", groups, DESCRIPTION)
     if "format" in field_types(plan.config_class):
         raise ConfigError(f"{plan.name}: 'format' is a setting of `flowrl graph`; rename the config's field")
     options = GraphOptions(**take(settings, GraphOptions))

@@ -19,9 +19,9 @@ class _Arguments:
 
 
 def run(arguments: Sequence[str]) -> None:
-    parser = Parser(prog="flowrl league", description="Shows the ratings and the win table of a run's league.")
+    parser = Parser(prog="flowrl league", description="Shows the Elo ratings and the win table of a run's league.")
     parser.add_run_dir()
-    parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+    parser.add_argument("--json", action="store_true", help="Print the roles and the table as one JSON object.")
     given = parser.parse_args(arguments, _Arguments())
     checkpoint = find_checkpoint(given.run_dir)
     resources = checkpoint.manifest["state"]["resources"].values()  # A league's state has no arrays to load.

@@ -34,7 +34,7 @@ Distributed reinforcement learning as short dataflow plans.
 
 {commands}
 
-`flowrl COMMAND --help` explains a command, and `flowrl train PLAN --help` a plan's settings.
+`flowrl COMMAND --help` explains a command, and `flowrl train PLAN --help` lists a plan's settings.
 `flowrl --version` prints the version. Set FLOWRL_TRACEBACK=1 to see an error's whole traceback.
 Exit status: {statuses}.
 """

@@ -56,22 +56,34 @@ class _Arguments(argparse.Namespace):
 def run(arguments: Sequence[str]) -> None:
     parser = Parser(
         prog="flowrl plot",
-        description="Draws learning curves. Runs that differ only in seed make one: their mean, in a band from the "
-        "lowest to the highest.",
+        description="Draws the learning curves of runs. Runs that differ only in their seed, their stop conditions or "
+        "the saving of checkpoints share a curve: the line is their mean, and the band reaches from the lowest to the "
+        "highest. Where only some of those runs have come so far, each is a faint line. Runs that recorded no plan's "
+        "name share a curve only if their paths also differ only in the seed, as mine-0 and mine-1 do.",
     )
-    parser.add_argument("run_dirs", metavar="RUN_DIR", nargs="+", type=path_argument, help="The runs' folders.")
+    parser.add_argument(
+        "run_dirs", metavar="RUN_DIR", nargs="+", type=path_argument, help="The folders of the runs to draw."
+    )
     parser.add_argument(
         "--metric",
         metavar="NAME",
         action="append",
-        help="A key of the reports. Repeat it for more panels. Runs on a dataset that do not evaluate get their loss. "
+        help="The metric to draw, which is any key of the reports. Repeat the flag for more panels. For runs on a "
+        "dataset that do not evaluate, the loss is drawn unless you name a metric. "
         "Default: eval_return_mean if every run has it, or else episode_return_mean.",
     )
     parser.add_argument(
-        "--x", metavar="NAME", help="Such as elapsed_s, or updates, which runs on a dataset get. Default: env_steps."
+        "--x",
+        metavar="NAME",
+        help="The metric for the x axis, such as elapsed_s. Runs on a dataset get updates unless you name one. "
+        "Default: env_steps.",
     )
     parser.add_argument(
-        "--out", metavar="FILE", type=path_argument, default="plot.png", help="PNG, SVG or PDF. Default: plot.png."
+        "--out",
+        metavar="FILE",
+        type=path_argument,
+        default="plot.png",
+        help="The .png, .svg or .pdf file to write. Default: plot.png.",
     )
     # Python 3.11 loses the `--` before a name such as `-a` when it reads intermixed arguments.
     parse = parser.parse_args if "--" in arguments else parser.parse_intermixed_args

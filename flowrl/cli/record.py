@@ -24,10 +24,20 @@ from flowrl.trees import Tree, map_leaves
 
 logger = logging.getLogger("flowrl")
 
+DESCRIPTION = (
+    "Plays episodes with a run's policy, as `flowrl eval` does, and writes them as a Minari dataset. It stores the "
+    "env's own observations, rewards and action masks, and the actions as the env got them. An episode that is cut "
+    "off is marked as truncated. After Ctrl-C or an error, the dataset holds the episodes that were finished."
+)
+
 
 def run(arguments: Sequence[str]) -> None:
-    parser = make_playing_parser("record", "Plays episodes with a run's policy, and writes them as a Minari dataset.")
-    parser.add_argument("dataset", metavar="DATASET_ID", help="A new id, such as cartpole/expert-v0, or a new folder.")
+    parser = make_playing_parser("record", DESCRIPTION)
+    parser.add_argument(
+        "dataset",
+        metavar="DATASET_ID",
+        help="A new Minari id, such as cartpole/expert-v0, or a new folder. An existing dataset is never overwritten.",
+    )
     given = parse_playing("record", parser, arguments)
     checkpoint = find_checkpoint(given.run_dir, best=given.best)
     if any("agents" in entry for entry in checkpoint.summary["policies"].values()):

@@ -22,13 +22,15 @@ from flowrl.runs.reporting.progress import say
 from flowrl.runs.train import train_recorded
 from flowrl.runtime.executor import RayExecutor
 
+DESCRIPTION = "Trains a plan until a stop condition is reached or you press Ctrl-C, and saves the run in a folder."
+
 
 class Overrides(Config):
     """What the run takes over for a plan whose config lacks these fields."""
 
-    seed: int | None = option(None, "Seeds the stages and the inline arrival order.", at_least=0)
-    executor: Literal["ray", "inline"] | None = option(None, "Where actors run: on Ray, or all in this process.")
-    address: str | None = option(None, "A Ray cluster to attach to. By default a private Ray is started.")
+    seed: int | None = option(None, "The seed for the stages and for the order of inline results.", at_least=0)
+    executor: Literal["ray", "inline"] | None = option(None, "Run the actors on Ray, or all inline in this process.")
+    address: str | None = option(None, "The address of a Ray cluster to use. By default, a private Ray is started.")
 
     def check(self) -> None:
         if self.executor == "inline":
@@ -39,7 +41,7 @@ class Overrides(Config):
 
 
 def run(arguments: Sequence[str]) -> None:
-    plan, settings = read_settings(arguments, "train", {"the run": RunOptions, "actors": Overrides})
+    plan, settings = read_settings(arguments, "train", {"the run": RunOptions, "actors": Overrides}, DESCRIPTION)
     if clashing := field_types(plan.config_class).keys() & field_types(RunOptions).keys():
         raise ConfigError(f"{plan.name}: {clashing.pop()!r} is a setting of every run; rename the config's field")
     config = plan.make_config(take(settings, plan.config_class))

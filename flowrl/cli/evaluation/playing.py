@@ -39,15 +39,42 @@ class Step(NamedTuple):
 
 def make_playing_parser(command: str, description: str) -> Parser:
     parser = make_parser(command, description)
-    parser.add_argument("--episodes", metavar="N", default=10, help="How many. Default: 10.")
-    parser.add_argument("--sample", action="store_true", help="Explore as in training.")
-    parser.add_argument("--seed", metavar="N", default=0, help="For the env and the samples. Default: 0.")
-    parser.add_argument("--env", help="Another env with the same spaces: a Gymnasium id, or module:factory.")
+    parser.add_argument("--episodes", metavar="N", default=10, help="The number of episodes to play. Default: 10.")
     parser.add_argument(
-        "--env-kwargs", metavar="MAPPING", help="Keyword arguments for the env's constructor, merged over the run's."
+        "--sample",
+        action="store_true",
+        help="Explore as in training instead of acting greedily: draw from the policy's distribution, or act with the "
+        "epsilon or the noise that the run's first env had.",
     )
-    parser.add_argument("--wrappers", metavar="TEXT", nargs="*", help="Wrappers as module:name, in place of the run's.")
-    parser.add_argument("--max-episode-steps", metavar="N", default=100_000, help="Default: 100000.")
+    parser.add_argument(
+        "--seed", metavar="N", default=0, help="The seed for the env and for sampled actions. Default: 0."
+    )
+    parser.add_argument(
+        "--env",
+        help="Play in another env, given as a Gymnasium id or as module:factory. It needs the same spaces, or Boxes "
+        "whose bounds still hold the policy's actions. It gets the run's wrappers, but not the run's keyword arguments "
+        "or env parameters, unless the run's env had no importable name and this env takes those arguments.",
+    )
+    parser.add_argument(
+        "--env-kwargs",
+        metavar="MAPPING",
+        help="Keyword arguments for the env's constructor, such as '{g: 3.7}', merged over those of the run. An "
+        "argument with the name of one of the run's env parameters replaces that parameter.",
+    )
+    parser.add_argument(
+        "--wrappers",
+        metavar="TEXT",
+        nargs="*",
+        help="Wrap the env in these wrappers, each given as module:name, instead of the run's. With no names, the env "
+        "is not wrapped.",
+    )
+    parser.add_argument(
+        "--max-episode-steps",
+        metavar="N",
+        default=100_000,
+        help="Cut an episode off after this many steps, with a warning. Its return and length so far still count. "
+        "Default: 100000.",
+    )
     return parser
 
 

@@ -19,7 +19,7 @@ def make_parser(command: str, description: str) -> Parser:
     parser = Parser(prog=f"flowrl {command}", description=description)
     parser.add_run_dir()
     parser.add_argument(
-        "--best", action="store_true", help="Take the checkpoint with the highest return, not the newest."
+        "--best", action="store_true", help="Use the checkpoint with the highest return instead of the newest."
     )
-    parser.add_argument("--policy", metavar="NAME", help="Which policy, where the run has several.")
+    parser.add_argument("--policy", metavar="NAME", help="The policy to use, if the run has several.")
     return parser
