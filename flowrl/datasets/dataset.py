@@ -23,21 +23,38 @@ _EPISODES_PER_OPENING = 16
 
 
 class Dataset:
-    """Logged episodes in Minari's format. Making one reads only the metadata.
+    """Logged episodes on disk, in Minari's format. Opening a dataset reads only its metadata.
 
-    It downloads nothing, and never imports or makes the env that the dataset names.
+    Minari's HDF5 format is always read, and its Arrow and Parquet formats are read if `pyarrow` is installed.
+    Compressed images must be JPEG, which is what Minari writes. Opening a dataset downloads nothing, and never imports
+    or makes the env that the dataset names, so the metadata must state the spaces.
+
+    A plan loads all the episodes into memory, and checks them before its first update. An error names the episode and
+    the field. These are refused:
+
+    - a dataset that is damaged, shorter than its metadata says, or too large for the machine's memory
+    - a NaN, an infinity, or an array of the wrong length or shape
+    - an action outside its space or forbidden by its step's mask, and a discrete observation outside its space
+    - an end flag before an episode's last step
+    - spaces whose keys, shapes or choices differ from the env's
+
+    An observation may lie outside its Box. An episode with no end flag counts as truncated. `float64` values are held
+    as `float32`. If a Box has other bounds than the env's, the env's bounds are used, and a warning names the actions
+    whose bounds differ. Of the infos, only `action_mask` is read.
 
     Args:
-        name: A Minari id, such as `"cartpole/expert-v0"`, or the path of a dataset's folder.
+        name: A Minari id, such as `"cartpole/expert-v0"`, or the path of a dataset's folder. Ids are looked up in
+            `MINARI_DATASETS_PATH`, by default `~/.minari/datasets`. Begin a path with `./` if it looks like an id.
 
     Attributes:
-        name: As it was given.
-        spaces: Those of its observations and actions, which `Policy` takes in place of an env.
-        episodes: How many it holds.
-        steps: The transitions in all its episodes.
+        name: The id or path, as it was given.
+        spaces: The observation space and the action space. `Policy` takes them in place of an env.
+        episodes: The number of episodes.
+        steps: The number of steps in all episodes together.
 
     Raises:
-        ConfigError: It is missing, damaged or empty.
+        ConfigError: The dataset is missing, damaged or empty, flowrl does not support its spaces, or the extra
+            `offline` is not installed.
     """
 
     def __init__(self, name: DatasetName) -> None:

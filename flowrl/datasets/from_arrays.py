@@ -39,26 +39,39 @@ def write_dataset(
     action_space: Space,
     observation_space: Space | None = None,
 ) -> Dataset:
-    """Writes N logged steps as a new Minari dataset, and returns it. Episodes follow one another in the rows.
+    """Writes N logged steps as a new Minari dataset.
 
-    An episode ends at a row with either flag, and at the last row. With `next_obs` it also ends wherever that is
-    not the next row's `obs`. Without `next_obs`, the last row of an episode that did not terminate has no
-    successor, so it gives only that episode's final observation.
+    Each array has one row for each step, and the episodes follow one another. An episode ends at a row that is
+    terminated or truncated, and at the last row. If you give `next_obs`, an episode also ends wherever `next_obs`
+    differs from the next row's `obs`. Without `next_obs`, the last row of an episode that did not terminate has no
+    successor, so that row only supplies the episode's final observation.
+
+    For the logs of a vector env, put one env's rows after another's, and set `truncated` at each env's last row. Leave
+    out the rows in which an env was only reset, and give each episode's real final observation as its last `next_obs`.
+
+    Observations and actions may be of any space that flowrl supports. The keys of a Dict must be text without a slash.
+    Images are stored byte for byte, without compression.
 
     Args:
         name: A Minari id, such as `"plant/logs-v0"`, or the path of a new folder.
-        obs: [N, ...], what each action was chosen from. For a Dict or a Tuple, a dict or a tuple of arrays.
-        action: [N, ...], in the env's own units.
-        reward: [N].
-        terminated: [N], whether the step reached a state after which nothing is paid.
-        truncated: [N], whether a time limit ended the episode after the step.
-        next_obs: Like `obs`: what each step led to.
-        action_mask: [N, options], the actions that were allowed at each `obs`.
-        action_space: A Gymnasium space. A policy keeps to its bounds.
-        observation_space: By default, unbounded Boxes of the arrays' shapes. Give it for discrete observations.
+        obs: [N, ...], the observations from which the actions were chosen. For a Dict or a Tuple space, give a dict or
+            a tuple of arrays.
+        action: [N, ...], the actions in the env's own units, as they were applied.
+        reward: [N], the reward for each step.
+        terminated: [N], whether the step reached a state after which no reward can follow.
+        truncated: [N], whether a time limit or the end of a recording cut the episode off after the step.
+        next_obs: [N, ...], the observations that the steps led to, in the same form as `obs`.
+        action_mask: [N, options], which actions were allowed at each step.
+        action_space: The Gymnasium space of the actions. A policy that learns from the dataset keeps to its bounds.
+        observation_space: The Gymnasium space of the observations. By default, a `uint8` array is taken for pixels, and
+            any other array for an unbounded Box. Give the space if observations are discrete.
+
+    Returns:
+        The new `Dataset`.
 
     Raises:
-        ConfigError: The name is taken, or an array does not fit or holds a NaN. Nothing is then written.
+        ConfigError: A dataset of that name exists, or an array does not fit its space or holds a NaN. Nothing is
+            written in that case.
     """
     spaces = Spaces(_space_of(obs) if observation_space is None else observation_space, action_space)
     for argument, space in spaces._asdict().items():

@@ -8,15 +8,16 @@ from flowrl.trees import Tree
 
 
 class Gradients(NamedTuple):
-    """A batch's gradients, which `ApplyGradients` takes to the learner.
+    """The gradients of one batch, which `ComputeGradients` yields and `ApplyGradients` takes to the learner.
 
     Attributes:
         policy: The policy's name.
-        values: For each learning step, the mean gradient of each array.
+        values: For each learning step, the mean gradient of each array that the step trains, by the array's path.
         metrics: For each learning step, the means of its metrics.
-        rows: The valid rows that the means are over.
-        weights_version: The weights that they were computed at.
-        statistics: For each learning step, the new values of the running statistics that it moved, or None.
+        rows: The number of valid rows that the means are taken over.
+        weights_version: The version of the weights at which the gradients were computed.
+        statistics: For each learning step, the new values of the running statistics that it moved, such as BatchNorm's.
+            None if no step moved any.
     """
 
     policy: str

@@ -48,30 +48,39 @@ logger = logging.getLogger("flowrl")
 
 @internal_attributes("epochs", "minibatches")
 class Learner(Resource, SingleTrainer):
-    """Trains a policy's network, on the GPUs that it finds, or else on the CPU.
+    """Holds a policy's weights and trains them, on the GPUs that it finds, or else on the CPU.
 
-    An update is one step of each optimizer. All the updates for one batch run in one compiled call.
+    An update is one step of each optimizer, on one minibatch. All the updates for one batch run in one compiled call.
+
+    To train parts of one network with several losses, give `steps`. With several steps, each metric begins with its
+    step's name. To train a second network, make a second `Learner` with a `Policy` of another name. That learner's
+    metrics then begin with the policy's name, and the run's `updates` counts the updates of both learners.
 
     Args:
-        policy: What it trains.
-        loss: `loss(model, batch, context) -> (per_row, metrics, outputs)`.
+        policy: The `Policy` whose network is trained.
+        loss: A `Loss`, which is a function `loss(model, batch, context) -> (per_row, metrics, outputs)`.
         optimizer: An Optax optimizer.
-        steps: Instead of `loss` and `optimizer`: several named `LearningStep`s, run in order in each update.
-        prepare: Adds fields to each batch before its epochs, as `GAE()` does.
-        epochs: Passes over each batch.
-        minibatches: Updates in each pass.
-        shuffle: Whether minibatches are made of whole `"columns"`, which keeps time intact for the loss, or
-            of single `"rows"`. A recurrent network always gets columns.
-        schedules: Functions of the update count, whose values the loss finds in `context.schedules`.
-        num_devices: How many devices share each minibatch. By default, all.
-        bfloat16: Whether convolutions and wide linear layers compute in bfloat16. The weights, the optimizer,
-            the loss and the workers stay in float32.
-        seed: For the first weights, the shuffles and the loss's key.
-        name: The resource's name.
+        steps: In place of `loss` and `optimizer`, several `LearningStep`s by name. Each update runs them in order.
+        prepare: A function that adds fields to each batch before the epochs begin, as `GAE()` does.
+        epochs: The number of passes over each batch.
+        minibatches: The number of updates in each pass.
+        shuffle: `"columns"` makes minibatches of whole columns, so that the loss sees each env's steps in order.
+            `"rows"` makes them of single steps. A recurrent network always gets whole columns.
+        schedules: Functions of the update count, by name. The loss finds their values in `context.schedules`.
+        num_devices: The number of devices that share each minibatch. By default, all devices.
+        bfloat16: Whether convolutions, and linear layers with at least 128 inputs and outputs, compute in bfloat16. The
+            weights, the optimizer, the loss and the workers stay in float32.
+        seed: The seed for the first weights, the shuffles and the loss's random key.
+        name: The name of this resource in the plan. By default `learner`, or `NAME_learner` for a policy with a name of
+            its own.
 
     Attributes:
-        policy: What it trains.
-        updates: How many updates it has made. An update on nothing but filler does not count.
+        policy: The `Policy` whose network is trained.
+        updates: The number of updates so far. An update on a minibatch without any valid row does not count.
+
+    Raises:
+        ConfigError: `policy` is not a `Policy`, both or neither of `loss` and `steps` are given, `loss` comes without
+            `optimizer`, or another argument is invalid.
     """
 
     policy: Policy
@@ -132,13 +141,19 @@ class Learner(Resource, SingleTrainer):
         return self._state
 
     def train(self, batch: Batch) -> tuple[dict[str, float], dict[str, Tree]]:
-        """Runs all of a batch's updates. Returns their mean metrics, and the loss's outputs in row order.
+        """Runs all the updates for one batch.
 
-        A step that did not run, because it was not due or all rows were filler, has no metrics.
+        Args:
+            batch: A fragment, joined fragments, or a sample from replay, with fields of the shape [T, B, ...].
+
+        Returns:
+            The mean of each metric over the updates, and the loss's outputs, with their rows in the batch's order. A
+            `LearningStep` that did not run, because it was not due or no row was valid, has no metrics.
 
         Raises:
-            NonFiniteError: A loss, gradient or parameter was not finite. On a CPU the state is then as it was.
-                A GPU has overwritten that, and keeps what the batch's finite steps made of it.
+            ConfigError: The learner has not been started, or its minibatches do not divide the batch.
+            NonFiniteError: A loss, gradient or parameter was not finite. On a CPU, the learner's state is then as it
+                was before the call. On a GPU the state is updated in place, so it keeps the batch's finite updates.
         """
         given = self._objective.for_loss(batch)
         # Transitions from replay have no filler. Fragments may or may not, and would be compiled twice.
@@ -152,34 +167,66 @@ class Learner(Resource, SingleTrainer):
         return self._accept(state, report), outputs_for(batch, given, report.outputs)
 
     def apply(self, gradients: Gradients) -> dict[str, float]:
-        """Makes one update from gradients that were computed elsewhere, and returns their metrics."""
+        """Makes one update from gradients that were computed elsewhere.
+
+        Args:
+            gradients: What `gradients()` returned, for example on a worker.
+
+        Returns:
+            The metrics that came with the gradients, by name.
+
+        Raises:
+            NonFiniteError: A metric, gradient or new parameter was not finite.
+        """
         values, metrics, statistics = gradients.values, gradients.metrics, gradients.statistics or {}
         return self._accept(*self._compiled.apply(self._current, values, metrics, gradients.rows > 0, statistics))
 
     def weights(self) -> Weights:
-        """An immutable snapshot of the current weights, with the normalizers that training will use next."""
+        """Returns an immutable snapshot of the current weights, with the normalizers that training will use next."""
         if self._weights is None:
             params, variables = map(self._devices.to_host, (self._current.params, self._current.variables))
             self._weights = Weights(self.updates, params, self._scales, variables)
         return self._weights
 
     def module(self) -> Module:
-        """The Flax module with the current weights, as for greedy acting. It takes normalized observations."""
+        """Returns the Flax module with the current weights, set up for greedy acting. It takes normalized inputs."""
         return self.policy.model.module(jax.tree.map(jnp.asarray, dict(self.weights().params)))
 
     def compile(self, function: Callable[[Module, Batch], Tree]) -> Callable[[Weights, Batch], Tree]:
-        """Compiles `function(model, batch)` for the CPU, with the batch as a loss would get it.
+        """Compiles a function of the network and a batch, for the CPU. This method also works in a stage on a worker.
 
-        The result takes `(context.weights(learner), batch)` and returns NumPy arrays. It works on workers.
+        Args:
+            function: A JAX function `function(model, batch)`. It gets the batch in the form in which a loss would.
+
+        Returns:
+            A function of `(weights, batch)` that returns the results as NumPy arrays. In a stage,
+            `context.weights(learner)` gives the weights.
         """
         return self.policy.model.compile(function)
 
     def outputs(self, weights: Weights, batch: Batch) -> dict[str, Tree]:
-        """The loss's outputs at these weights, which also stand in for the target. It works on workers."""
+        """Evaluates the loss without training, on the CPU. This method also works in a stage on a worker.
+
+        Args:
+            weights: The weights to evaluate the loss at. They also stand in for the target network.
+            batch: A batch with fields of the shape [T, B, ...].
+
+        Returns:
+            The loss's outputs by name, such as TD errors, with their rows in the batch's order.
+        """
         return self.shared_handle.outputs(weights, batch)
 
     def gradients(self, weights: Weights, batch: Batch, seed: int = 0) -> Gradients:
-        """The gradients of each step's loss at these weights. It works on workers."""
+        """Computes the gradients of each step's loss, on the CPU. This method also works in a stage on a worker.
+
+        Args:
+            weights: The weights to compute the gradients at.
+            batch: A batch with fields of the shape [T, B, ...].
+            seed: The seed of the loss's random key.
+
+        Returns:
+            The mean gradients over the batch's valid rows, in the form that `apply` takes.
+        """
         return self.shared_handle.gradients(weights, batch, seed)
 
     def check_batch_shape(self, length: int, columns: int) -> None:

@@ -50,12 +50,25 @@ class UpdateSettings(Protocol):
 
 @internal_attributes("trains_on_actors")
 class Trainer:
-    """What the training, gradient, target, broadcast and evaluation stages need of whatever learns, by policy name.
+    """The interface through which stages train policies and read their weights.
 
-    `Learner`, `PolicyStore`, `LearnerActors` and `FakeLearner` are trainers. To write your own, derive from both
-    `Resource` and `Trainer`, set the two attributes, and define `learner_for` and `weights_for`. The other methods
-    have defaults that suit one policy. Checkpoints keep what the resource's `get_state` returns. To override
-    these methods in a subclass of a built-in trainer, name `Trainer` among its bases, as in `Mine(Learner, Trainer)`.
+    `Learner`, `LearnerGroup`, `PolicyStore`, `LearnerActors` and `FakeLearner` are trainers. To write your own, derive
+    from both `Resource` and `Trainer`, set the attributes `policy` and `updates`, and define the methods that your
+    plan's stages need:
+
+    | Method | Needed by | Default |
+    |---|---|---|
+    | `learner_for` | `TrainOneStep`, `ApplyGradients` | You must define it |
+    | `weights_for` | `BroadcastWeights`, `Evaluate`, export | You must define it |
+    | `loss_for` | `ComputeGradients`, `InitialPriorities` | Raises `ConfigError` |
+    | `keep_target` | `UpdateTargetNetwork` | Raises `ConfigError` |
+    | `named_policies` | Export | The trainer's one `policy` |
+    | `send_weights` | `BroadcastWeights`, `Evaluate` | Publishes the weights of each named policy |
+    | `check_batch_shape` | The check of a plan | Accepts any shape |
+
+    A checkpoint keeps what the resource's `get_state` returns, and a resume restores that state. `init_from` does not
+    serve a trainer of your own. To override these methods in a subclass of a built-in trainer, name `Trainer` among the
+    bases, as in `class Mine(Learner, Trainer)`.
 
     >>> import contextlib
     >>> from flowrl import TrainOneStep
@@ -78,8 +91,8 @@ class Trainer:
     [{'rows': 8}, {'rows': 14}]
 
     Attributes:
-        policy: What its workers act with: a `Policy`, or a `PolicyStore`.
-        updates: How many updates it has made, of all its policies together.
+        policy: The `Policy` or the `PolicyStore` that the workers act with.
+        updates: The number of updates so far, of all the trainer's policies together.
     """
 
     policy: Resource
@@ -89,47 +102,73 @@ class Trainer:
     """Whether `TrainOneStep` runs on its actors, before the gather. Other stages then take its `policy`."""
 
     def learner_for(self, policy: str, context: Context) -> AbstractContextManager[PolicyLearner | None]:
-        """Returns a context manager that gives the policy's learner, or None if the policy is frozen or gone.
+        """Gives a stage the object that updates one policy, for the duration of one item.
 
-        A stage holds it for one item. The learner has `policy`, `updates` and `train(batch)` as a `Learner` has
-        them, and for `ApplyGradients` also `apply(gradients)`.
+        Args:
+            policy: The name of the policy that the item belongs to.
+            context: The stage's context.
+
+        Returns:
+            A context manager that gives the policy's learner, or None if the policy is frozen or has been removed. The
+            learner needs `policy`, `updates` and `train(batch)` as a `Learner` has them. For `ApplyGradients` it also
+            needs `apply(gradients)`.
         """
         raise NotImplementedError(f"{type(self).__name__} must define learner_for(policy, context)")
 
     def weights_for(self, policy: str) -> Weights:
-        """A snapshot of a policy's current weights, which later updates leave as it is."""
+        """Returns a snapshot of the named policy's current weights. Later updates must leave the snapshot unchanged."""
         raise NotImplementedError(f"{type(self).__name__} must define weights_for(policy)")
 
     def loss_for(self, policy: str, context: Context) -> tuple[PolicyLoss, Weights] | None:
-        """What computes a policy's loss, and the weights to compute it at. None if the policy is frozen or gone.
+        """Gives a stage what it needs to compute one policy's loss outside an update.
 
-        The first has a `Learner`'s `gradients` for `ComputeGradients`, and its `outputs` for `InitialPriorities`.
-        Before a gather, those stages ask the resource's `handle()` instead.
+        A stage that runs before a gather calls this method on the resource's `handle()` instead.
+
+        Args:
+            policy: The name of the policy that the item belongs to.
+            context: The stage's context.
+
+        Returns:
+            An object that computes the loss, and the weights to compute it at; or None if the policy is frozen or has
+            been removed. The object needs a `Learner`'s method `gradients` for `ComputeGradients`, and `outputs` for
+            `InitialPriorities`.
 
         Raises:
-            ConfigError: Unless a subclass defines it.
+            ConfigError: The subclass does not define this method.
         """
         raise ConfigError(f"{self!r} computes no loss outside its updates; give {type(self).__name__} a loss_for()")
 
     def named_policies(self) -> Mapping[str, Resource]:
-        """The `Policy` behind each name whose weights it holds. Checkpoints export those that workers act with."""
+        """Returns the trainer's policies by name. Checkpoints export the policies that workers act with."""
         return {self.policy.name: self.policy}
 
     def send_weights(self, workers: ActorGroup) -> None:
-        """Lets the workers' next requests carry the current weights."""
+        """Publishes the current weights to `workers`, so that each worker gets them with its next request."""
         for name in self.named_policies():
             workers.publish(weights_key(name), self.weights_for(name))
 
     def keep_target(self, *, every_updates: int, tau: float) -> None:
-        """From now on, moves each policy's target network `tau` of the way after every `every_updates` of its updates.
+        """Makes the trainer keep a target network for each policy from now on.
+
+        Args:
+            every_updates: The target moves once in this many of the policy's updates.
+            tau: The share of the way toward the current weights that the target moves. 1 copies the weights.
 
         Raises:
-            ConfigError: Unless a subclass defines it.
+            ConfigError: The subclass does not define this method.
         """
         raise ConfigError(f"{self!r} keeps no target network; give {type(self).__name__} a keep_target()")
 
     def check_batch_shape(self, length: int, columns: int) -> None:
-        """Raises `ConfigError` if it cannot train on batches of this shape. A plan asks before anything starts."""
+        """Checks that the trainer can train on batches of one shape. A plan calls this before anything starts.
+
+        Args:
+            length: T, the number of steps in each column.
+            columns: B, the number of columns.
+
+        Raises:
+            ConfigError: The trainer cannot train on such batches.
+        """
 
     @internal
     def packer(self) -> Packer | None:

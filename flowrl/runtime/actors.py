@@ -14,19 +14,28 @@ from flowrl.runtime.locality import on_this_machine
 
 
 class Actors(ActorGroup):
-    """A group of actors that each hold one object of yours. `ParallelCalls` makes a stream of them.
+    """A group of actors, each of which holds one object of yours. `ParallelCalls` makes a stream from their methods.
 
-    An object may have `receive(key, value)`, which gets what is passed to `publish`, and `close()`.
+    The object may define `receive(key, value)`, which gets the values that are passed to `publish`, and `close()`. When
+    a run ends, the actors get 5 s to finish their requests and close. An actor that is killed cannot close its object.
+
+    An actor that dies or hangs is replaced, and its object is made anew. The run fails if three replacements in a row
+    are lost before their first reply.
 
     Args:
-        make: Called on each actor with its index, to make the object. A class will do.
-        count: How many actors.
-        executor: `"ray"`, `"inline"` or an executor.
-        name: The resource's name.
-        placement: What each reserves on a cluster, and where it goes. By default one core, anywhere.
-        env_vars: Set in each actor's process before `make` is loaded. Inline actors ignore them.
-        timeout_s: An actor that is silent for longer over one request counts as hung.
-        max_restarts: How many lost or hung actors are replaced, in all, before the run fails.
+        make: A class or function that each actor calls with its index, to make its object.
+        count: The number of actors.
+        executor: `"ray"` for a process for each actor, `"inline"` to keep the objects in this process, or an executor.
+        name: The name of this resource in the plan.
+        placement: What each actor reserves on a cluster, and where it goes. By default one core, on any node.
+        env_vars: Environment variables that are set in each actor's process before `make` is loaded. Inline actors
+            ignore them.
+        timeout_s: An actor that leaves a request unanswered for longer counts as hung. By default there is no limit. An
+            actor's start does not count, and has its own limit of ten minutes.
+        max_restarts: The number of lost or hung actors that are replaced, in all, before the run fails.
+
+    Raises:
+        ConfigError: `make` is not callable, or another argument is invalid.
     """
 
     def __init__(

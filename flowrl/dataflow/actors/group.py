@@ -139,10 +139,18 @@ class ActorGroup(Resource):
         return Resource.without_state(self, "count")
 
     def publish(self, key: str, value: object, *, index: int | None = None) -> None:
-        """Makes a snapshot of `value` travel with each actor's next request, and with a replacement's first.
+        """Sends a copy of a value along with each actor's next request, and with the first request of any replacement.
 
-        There it goes to the object's `receive(key, value)`, if it has one, and `context.published(key)`.
-        With `index`, only that actor and its replacements get the value, until `key` is next published to all.
+        On the actor, the value is passed to the object's `receive(key, value)`, if the object has that method. Stages
+        on the actor can read the value with `context.published(key)`.
+
+        Args:
+            key: The value's name. A later value under the same key replaces this one.
+            value: Anything that can be pickled.
+            index: If given, only this actor and its replacements get the value, until `key` is next published to all.
+
+        Raises:
+            ConfigError: The group is not running, has no actor `index`, or the value cannot be pickled.
         """
         self._require_running()
         if index is not None:
@@ -163,14 +171,41 @@ class ActorGroup(Resource):
         return check_count(self.name, "an actor's index", index, minimum=0, maximum=self.count - 1)
 
     def call(self, index: int, method: str, *args: object) -> Invocation:
-        """Starts a call of a method of one actor's object. It runs after that actor's open requests."""
+        """Starts a call of a method of one actor's object. The call runs after that actor's open requests.
+
+        Args:
+            index: The actor's index.
+            method: The method's name.
+            *args: The method's arguments.
+
+        Returns:
+            The call in progress. Its `done()` says whether it has ended, and its `result()` waits for the value.
+            `result()` raises `StageError` if the method raised. It raises `ActorLostError` if the actor died or hung,
+            in which case the actor is replaced and you may call again.
+
+        Raises:
+            ConfigError: The group is not running.
+        """
         self._require_running()
         with self._lock:
             member = self.members[index]
             return Invocation(member, self.invoke(member, method, args), self.timeout_s, self.replace)
 
     def call_all(self, method: str, *args: object) -> list[Payload]:
-        """Calls a method on every actor, side by side, and returns the results in order."""
+        """Calls a method of every actor's object in parallel, and waits for all the calls.
+
+        Args:
+            method: The method's name.
+            *args: The method's arguments, which are the same for every actor.
+
+        Returns:
+            The results, in the order of the actors' indices.
+
+        Raises:
+            ConfigError: The group is not running.
+            StageError: The method raised on an actor.
+            ActorLostError: An actor died or hung.
+        """
         return [call.result() for call in [self.call(index, method, *args) for index in range(self.count)]]
 
     @internal

@@ -17,26 +17,46 @@ _SMALLEST = 1e-4  # Ray counts resources in steps of this size.
 
 
 class PlacementError(FlowrlError):
-    """A cluster has no room for an actor. The message says what is needed and what there is."""
+    """The cluster has no room for an actor. The message says what the actor needs and what each node has."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Placement:
-    """What each actor of a group reserves, and which node it goes to. Inline actors ignore it.
+    """What each actor of a group reserves on a Ray cluster, and which node it goes to. Inline actors ignore it.
 
-    What is asked for by number is always needed: without room for it, the run fails after `wait_s`.
-    `beside`, `together` and the default core are wishes, unless `strict` is set.
+    `RolloutWorkers`, `ReplayBuffer`, `LearnerGroup`, `Actors`, `RemoteEnvs` and `Aggregate` take a placement.
+
+    The amounts that you give are requirements. If no node has room for them, the run fails with a `PlacementError`
+    after `wait_s`, or at once on the private Ray, which cannot grow. Room that other jobs hold counts as taken. An
+    autoscaler sees only requirements.
+
+    `beside`, `together` and the default core are preferences, unless `strict` is set. When the preferred node is full,
+    the remaining actors go to other nodes. When no core is free, workers share cores, with one warning. Replacements of
+    lost actors follow the same rules, and the rest of the plan goes on while a replacement waits for room.
+
+    To put several groups on one node, give one group `together=True`, and give the others `beside=` that group.
+
+    With one learner, the built-in plans put replay shards beside the driver, so that samples cross no network. The
+    driver's node gets at most one shard for each of its cores, and only as many as fit in its memory. With a
+    `LearnerGroup`, every member fetches from every shard, so the shards are spread over all nodes that have cores.
 
     Args:
-        cpus: Cores for each actor. By default a worker takes one, and shares if none is free.
-        gpus: GPUs for each actor: a fraction of one, or a whole number.
-        memory_bytes: Memory for each actor. It is counted against the node's, and not enforced.
-        resources: Custom Ray resources for each actor, such as `{"licence": 1}`.
-        beside: `"driver"` or a resource. Actor i goes to the node of that group's actor i, modulo its
-            size. A resource without actors, such as a `Learner`, is on the driver's node.
-        together: Whether the whole group shares one node, chosen to hold the groups beside it too.
-        strict: Whether to fail, rather than spill over to other nodes or share cores.
+        cpus: The cores for each actor. By default, a worker or a `LearnerGroup`'s member takes one, and a replay shard
+            or an evaluation worker takes none.
+        gpus: The GPUs for each actor: a fraction of one, or a whole number. The actor finds them in
+            `CUDA_VISIBLE_DEVICES`.
+        memory_bytes: The memory for each actor. Ray counts it against the node's memory, and does not enforce it.
+        resources: Custom Ray resources for each actor, such as `{"licence": 1}`, as given to `ray start --resources`.
+        beside: `"driver"`, or another resource of the plan. Actor i goes to the node of that resource's actor i, modulo
+            the number of its actors. A resource without actors, such as a `Learner`, is on the driver's node. For
+            remote envs, `"driver"` means the node of their worker.
+        together: Whether the whole group goes to one node, which is chosen to hold the groups beside it too.
+        strict: Whether to fail, rather than use other nodes or share cores.
         wait_s: How long to wait for room. An autoscaler needs minutes.
+
+    Raises:
+        ConfigError: An amount is invalid, `resources` names CPUs, GPUs or memory, or both `beside` and `together` are
+            given.
     """
 
     cpus: float | None = None

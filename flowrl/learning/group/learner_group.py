@@ -46,29 +46,77 @@ STATE_TIMEOUT_S = 10.0
 
 @internal_attributes("members")
 class LearnerGroup(Learner):
-    """A `Learner` whose updates run on several actors, which may be on different machines.
+    """A `Learner` whose updates run on several actors, called members, which may be on different machines.
 
-    Every member keeps a copy of the weights, and computes the gradients of its share of each minibatch. Batch sizes
-    are those of the whole group, so it makes the same updates as the learner alone, and their checkpoints are
-    interchangeable. Members fetch rows from the workers or shards that made them, and the driver gets the weights.
+    The members form one `jax.distributed` group. Each member keeps a copy of the weights and the optimizer, and
+    computes the gradients of its share of each minibatch. Batch sizes count for the whole group. The group therefore
+    makes the same updates as the learner alone, up to rounding, and their checkpoints are interchangeable.
 
-    If a member dies, hangs or is cut off, all are replaced. They go on from the newest state that the driver holds,
-    and train on the same batch again. The updates since that state are counted as `lost_updates`, and the count of
-    updates does not go back. Under the inline executor there are no members, and it trains in the driver.
+    Use the group in the plan wherever you would use the learner. It works with every stage but `ApplyGradients`, which
+    leaves the members no work to share, and `TransferToDevice`, which copies batches to the driver's devices. To debug
+    a loss, start the plan with `flowrl.start(plan, executor="inline")`. The group then has no members, and trains in
+    the driver.
+
+    **How rows reach the members.** Workers and replay shards leave each batch in their node's object store, and the
+    members fetch the rows from there. The driver gets only references, counts, episodes, metrics and the new weights,
+    and under prioritized replay each row's id and TD error. There are exceptions:
+
+    - Rows pass through the driver if a stage that may read them stands between the gather and `TrainOneStep`.
+      `ConcatBatches`, `SelectPolicies`, `Take`, `Prefetch` and `Concurrently` are known not to read rows.
+    - Rows go from the driver to the members if the workers or the buffer are in the driver.
+    - The driver fetches the rows if a later stage reads a field of `result.batch`. That needs the run, and the worker
+      or shard that made the rows, to be alive.
+
+    A member fetches only the observations of its own columns if a fragment or sample has at least 100 KB of
+    observations for each member, and the members divide its columns evenly. Otherwise every member fetches the whole
+    batch. So does every member if the network has running statistics or random numbers, such as BatchNorm or dropout,
+    because those are computed over the whole minibatch.
+
+    **What a batch costs.** Take N members, each with a link of B bytes a second, and weights of W bytes. A batch has R
+    bytes of rows, and makes k updates that each take u seconds on one learner. These times add up. They are estimates,
+    since no group has run with a real network between its members.
+
+    | Step | Takes about |
+    |---|---|
+    | Fetching the rows, with one minibatch in an epoch | `R / (N B)` |
+    | Fetching the rows, with several minibatches, which the members shuffle among themselves | `R / B` |
+    | Computing, if each member's share keeps its devices busy | `k u / N` |
+    | Summing the gradients | `2 k W (N - 1) / (N B)` |
+    | Sending the weights to the driver | `W / B` |
+
+    More members stop helping at about `N = 1 + u B / (2 W)`, and a larger batch raises that number. The GPUs of one
+    member share its link, so prefer one member for each machine.
+
+    **When a member is lost,** all members are replaced, which counts as one restart. The new members start from the
+    newest state that the driver holds, and train on the same batch again. The updates since that state are reported as
+    `lost_updates`, and the count of updates does not go back. A member counts as lost:
+
+    - at once if its process ends
+    - after 10 s if it raises an error that the other members do not raise
+    - after 20 s if its node answers nothing
+    - after about 30 s if it is frozen or cannot reach the other members
+    - after `timeout_s` if it runs but never answers
+
+    An error in the loss or the network ends the run, and so does a gradient that is not finite. If the members do not
+    answer a checkpoint within 10 s, the checkpoint gets the driver's newest state. If a worker or shard is lost before
+    the members have fetched its rows, that batch is dropped and counted in `rows_dropped`.
 
     Args:
-        learner: What each member is, with its `num_devices` counting the devices of one member. The group takes its
-            name and its place in the plan.
-        num_learners: How many members.
-        executor: `"ray"` or an executor.
-        placement: What each member reserves, and where it goes. By default it trains on one core, anywhere.
-        save_every_updates: The members hand their whole state to the driver after a batch that ends at least this
-            many updates after the last time.
-        timeout_s: A member that is silent for longer over one batch, its compilation included, counts as hung.
+        learner: The `Learner` that each member copies. Its `num_devices` counts the devices of one member, and all
+            members must have the same number. The group takes over its name.
+        num_learners: The number of members.
+        executor: `"ray"`, or an executor.
+        placement: What each member reserves on a cluster, and where it goes. By default one core, on any node. Members
+            train on the CPU unless the placement has GPUs.
+        save_every_updates: The members hand their whole state to the driver after each batch that ends at least this
+            many updates after the last handover. Every checkpoint fetches the state too.
+        timeout_s: A member that takes longer over one batch, compilation included, counts as hung. By default there is
+            no limit.
         max_restarts: How often the members are replaced before the run fails.
 
     Raises:
-        ConfigError: `learner` is not a plain `Learner`.
+        ConfigError: `learner` is not a plain `Learner`. A subclass is refused, because the members would not run its
+            methods.
     """
 
     stored_kind = "Learner"

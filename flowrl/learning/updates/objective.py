@@ -41,13 +41,17 @@ _ONLINE, _TARGET = 2**30, 2**30 + 1
 
 @dataclasses.dataclass(frozen=True)
 class LearningStep:
-    """One loss, and how it is minimized.
+    """One loss with its optimizer, for a `Learner` that trains parts of a network with different losses.
 
     Attributes:
-        loss: `loss(model, batch, context) -> (per_row, metrics, outputs)`.
+        loss: A `Loss`, which is a function `loss(model, batch, context) -> (per_row, metrics, outputs)`.
         optimizer: An Optax optimizer.
-        params: The parts of the network that it trains, by attribute path, such as `("critic",)`. All if empty.
-        every_updates: It runs on every this many of the learner's updates, and changes nothing on the others.
+        params: The parts of the network that this step trains, by attribute path, such as `("critic",)`. By default the
+            step trains the whole network.
+        every_updates: The step runs once in this many of the learner's updates, and changes nothing in the others.
+
+    Raises:
+        ConfigError: `loss` is not a function, `optimizer` is not an Optax optimizer, or `every_updates` is below 1.
     """
 
     loss: Loss

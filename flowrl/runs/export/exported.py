@@ -29,15 +29,18 @@ if TYPE_CHECKING:
 
 
 class ExportedPolicy:
-    """A trained policy that takes an env's own observations, and returns its actions. See `load_policy`.
+    """A trained policy that takes an env's own observations and returns the env's actions. `load_policy` makes one.
+
+    The policy runs on the CPU. It applies the observation encoding, normalization, action masks and action scaling of
+    its training, but not the env's wrappers.
 
     Attributes:
         name: The policy's name in its plan.
-        updates: How many updates had trained it.
-        observation_space: Of one env.
-        action_space: Of one env.
-        observe_previous: Whether it was trained with `observe_previous`, and so needs `reward=`.
-        needs_mask: Whether it was trained with the masks in an env's infos, and so needs `mask=`.
+        updates: The number of updates that had trained the policy when it was exported.
+        observation_space: The observation space of one env.
+        action_space: The action space of one env.
+        observe_previous: Whether the policy was trained with `observe_previous`, so that `act` needs `reward=`.
+        needs_mask: Whether the policy was trained with masks from the env's infos, so that `act` needs `mask=`.
     """
 
     @internal
@@ -66,17 +69,26 @@ class ExportedPolicy:
         return self._act.exported
 
     def act(self, obs: Tree, *, sample: bool = False, mask: Tree = None, reward: ArrayLike | None = None) -> Tree:
-        """The action for one observation, or the actions for a batch of them, along the first axis of each leaf.
+        """Chooses the action for one observation, or the actions for a batch of observations.
 
-        A recurrent policy remembers what it has seen, for each row, until `reset()`. One that observes its
-        previous action remembers that.
+        A policy with memory keeps a state for each row of the batch until `reset()` is called. A policy that observes
+        its previous action remembers that action in the same way.
 
         Args:
-            obs: As the env gave it.
-            sample: Whether to explore as in training, rather than take the best action.
-            mask: Which actions are allowed, as in `info["action_mask"]`: one mask, or one for each row. A mask
-                in the observation applies by itself.
-            reward: What the env paid for the last action. Only a policy with `observe_previous` reads it.
+            obs: One observation as the env gave it, or a batch of N with the shape [N, ...] in each leaf.
+            sample: Whether to explore as in training. By default the action is the greedy one.
+            mask: The allowed actions, as in `info["action_mask"]`: one mask, or one for each row. A mask inside the
+                observation applies by itself.
+            reward: The env's reward for the last action: one number, or [N]. Only a policy that was trained with
+                `observe_previous` reads it.
+
+        Returns:
+            One action as the env takes it, or for a batch, actions with the shape [N, ...] in each leaf.
+
+        Raises:
+            ValueError: An observation does not fit the space or is not finite; a needed `mask` or `reward` is missing
+                or has the wrong size; a mask allows no action; or a policy with memory got another N without a
+                `reset()`.
         """
         batch, rows, single = self._as_batch(obs)
         masks = self._masks(batch, mask, rows, single)
@@ -93,7 +105,11 @@ class ExportedPolicy:
         return take_rows(actions, 0) if single else actions
 
     def reset(self, rows: Any = None) -> None:
-        """Makes the policy forget, as it must when an episode begins: in all rows, or in those given."""
+        """Clears the policy's memory. Call this whenever an episode begins.
+
+        Args:
+            rows: The rows of the batch whose episodes begin, as indices or as a boolean mask. By default, all rows.
+        """
         if rows is None or self._state is None:
             self._state = None
             return
@@ -170,16 +186,32 @@ def _rewards(reward: ArrayLike | None, begun: Array) -> Array:
 def load_policy(
     path: str | os.PathLike[str], *, policy: str | None = None, seed: int | None = None, network: Network | None = None
 ) -> ExportedPolicy:
-    """Loads a file from `flowrl export`, or the policy in a run's folder or a checkpoint's.
+    """Loads a trained policy, which then runs without Ray, the env or the network's source.
 
-    Nothing that the file names is imported, and nothing is unpickled.
+    A `.flowrl` file is a zip of `policy.json` (the spaces, the network's name and options, and each array's path, dtype
+    and shape), `act.jaxexport` (a compiled `jax.export` program) and `arrays/N` (raw bytes in C order, with the
+    machine's byte order). Loading imports nothing that the file names, and unpickles nothing. XLA still runs the
+    program, and is no sandbox, so load only files that you trust.
+
+    JAX promises to read a compiled program for only about six months of its releases. Once JAX refuses the program, a
+    built-in network is compiled anew from the stored weights, with a warning, and your own network needs `network=`. If
+    the policy has your own `Exploration`, export its weights anew by training with `--init-from RUN_DIR --stop-updates
+    0`.
 
     Args:
-        path: The file or folder.
-        policy: Which one, where a folder holds several.
-        seed: For `act(..., sample=True)`.
-        network: Your own network, to compile the policy from in place of the file's program. It is needed only
-            once JAX can no longer read that program. A built-in network is then compiled anew without it.
+        path: A `.flowrl` file from `flowrl export`, a checkpoint's folder, or a run's folder, whose newest checkpoint
+            is used.
+        policy: The name of the policy, if the folder holds several.
+        seed: The seed for `act(..., sample=True)`.
+        network: Your own network. If given, the policy is compiled from this network and the stored weights, and the
+            stored program is not used.
+
+    Returns:
+        The policy. Call its `act` method with the env's observations.
+
+    Raises:
+        ConfigError: The file is missing, damaged or of a newer format; the folder has no such policy, or has several
+            and `policy` is not given; or the policy can be neither run nor compiled anew.
     """
     file = local_path("load_policy", path)
     if file.is_dir():

@@ -1,4 +1,9 @@
-"""Converts a policy, and compares the model with it under onnxruntime before anyone gets the model."""
+"""Converts a policy, and compares the model with it under onnxruntime before anyone gets the model.
+
+The comparison plays `STEPS` steps of random observations, masks and rewards, for a batch of `ROWS` rows and for a batch
+of one. The model must stay within `FULL_PRECISION` of the policy, or within `HALF_PRECISION` if the network computes in
+16-bit floats.
+"""
 
 from __future__ import annotations
 
@@ -53,10 +58,13 @@ STEEP_FACTOR = 10
 
 
 class Converted(NamedTuple):
-    """Attributes:
-    content: The model, serialized.
-    inputs: Each as `name: dtype[shape]`, and the same for the `outputs`.
-    error: The largest difference that the check saw in an entry of a Box, as a share of its range.
+    """An ONNX model that has passed the comparison with its policy.
+
+    Attributes:
+        content: The model, serialized.
+        inputs: Each input, as `name: dtype[shape]`.
+        outputs: Each output, in the same form.
+        error: The largest difference that the check saw in an entry of a Box, as a share of its range.
     """
 
     content: bytes
