@@ -50,21 +50,36 @@ def start(
     reporters: Iterable[Reporter] = (),
     report_every_s: float = 1.0,
 ) -> RunHandle[T]:
-    """Starts a plan's resources, and returns a handle that runs it one result at a time.
+    """Starts a plan's resources, and returns a handle that runs the plan one result at a time.
+
+    Operators, envs and networks that are defined in a notebook or in `__main__` travel to the workers by value, so
+    build the plan again after you redefine one. To keep Ray up from one run to the next, make the runs inside `with
+    flowrl.RayExecutor():`.
 
     Args:
-        plan: What to run.
-        seed: For the stages and the inline arrival order. By default, that of the plan's resources.
-        executor: `"inline"` or `"ray"`, for all actors, whatever the plan's resources say.
-        trace: A file for a timeline that Perfetto opens.
-        run_dir: A new or empty folder, which `report()` and `save()` write to.
-        resume: Whether to go on from the newest checkpoint in `run_dir`. If it has none, the run starts afresh.
+        plan: The plan to run.
+        seed: Seeds the stages, and the order in which inline actors' replies arrive. By default it is the seed of the
+            plan's resources.
+        executor: `"inline"`, `"ray"` or an executor. It decides where all actors run, whatever the plan's resources
+            say.
+        trace: A JSON file to write a timeline to, as in `flowrl.train`.
+        run_dir: A folder that `report()` and `save()` write to. Unless the run resumes, it must be new or empty.
+        resume: Whether to continue from the newest checkpoint in `run_dir`. If there is none, the run starts from
+            scratch.
         init_from: A run's folder, or a checkpoint's, to take the first weights and normalizers from.
-        keep_checkpoints: How many of the newest to keep, beside the one with the best return.
-        checkpoint_replay: Whether checkpoints include replay buffers.
-        reporters: Functions that get each report. With any, the run also reports by itself, at intervals
-            while it works, and at its end. One that returns True or raises ends the run, saved if it has a folder.
-        report_every_s: The time between those reports.
+        keep_checkpoints: How many of the newest checkpoints to keep, in addition to the one with the best return.
+        checkpoint_replay: Whether checkpoints include replay buffers and their priorities.
+        reporters: Functions that are called with each report. If there are any, the run also reports by itself, at
+            intervals while `next(run)` works and at its end. A reporter that returns True or raises ends the run, which
+            is first saved if it has a folder.
+        report_every_s: The seconds between the reports that the run makes by itself.
+
+    Returns:
+        The open run. Close it, or use it in a `with` block.
+
+    Raises:
+        ConfigError: An argument is wrong, the stages do not fit together, the folder holds another run, or the
+            checkpoint does not fit the plan.
 
     >>> from flowrl import Chunk, Map, Stream
     >>> with start(Stream(range(10)) | Map(str) | Chunk(2)) as run:
@@ -83,17 +98,19 @@ def start(
 
 
 class RunHandle(Generic[T]):
-    """An open run. Only `flowrl.start` makes one.
+    """An open run, which you step through as an iterator. Only `flowrl.start` makes one.
 
-    `next(run)` works until the next result; leaving a loop only pauses it.
+    `next(run)` works until the plan's next result. Between results the driver rests, and actors finish only the
+    requests that they already have. Leaving a `for` loop therefore only pauses the run.
 
-    Ctrl-C raises `KeyboardInterrupt` once the item under way is through, and the run can go on with no item
-    lost or repeated. A second Ctrl-C does not wait, and closes the run.
+    Ctrl-C raises `KeyboardInterrupt` once the item under way is through, and the run can go on with no item lost or
+    repeated. A second Ctrl-C does not wait, and closes the run.
 
-    The run also closes when it ends or fails, at the end of a `with` block, when the handle is
-    garbage-collected, and at exit. A closed run can still be inspected. One that has a folder saves before it
-    raises for the loss of Ray, or of actors that cannot be replaced. It also saves, and raises `SystemExit`, on a
-    SIGTERM or SIGHUP for which your program has no handler.
+    The run also closes when it ends or fails, at the end of a `with` block, when the handle is garbage-collected, and
+    when Python exits. `last`, `profile`, `report` and `waiting` still work after that.
+
+    A run with a folder saves before it raises for the loss of Ray, or of actors that cannot be replaced. It also saves,
+    and raises `SystemExit`, on a SIGTERM or SIGHUP for which your program has no handler.
     """
 
     @internal
@@ -168,18 +185,26 @@ class RunHandle(Generic[T]):
 
     @property
     def closed(self) -> bool:
-        """Whether it has ended, failed or been closed."""
+        """Whether the run has ended, failed or been closed."""
         return self._state != "open"
 
     @property
     def resources(self) -> Mapping[str, Any]:
-        """The run's resources, by name. While it is open they are live."""
+        """The run's workers, learners, buffers and other resources, by name. They are live while the run is open."""
         return dict(self._run.resources)
 
     def last(self, stage: str) -> Item:
-        """The last item that a stage yielded, by its name or any unique ending.
+        """Returns the last item that a stage yielded.
 
-        Of the stages on actors, only the items of the one just before a gather reach the driver.
+        Of the stages on actors, only the one just before a gather can be asked, because the items of the others never
+        reach the driver. To see those, insert a `Tap` and run the plan inline.
+
+        Args:
+            stage: The stage's full name, or any unique ending of it.
+
+        Raises:
+            ConfigError: No single stage has that name, or the stage's items stay on its actors.
+            FlowrlError: The stage has yielded nothing so far.
         """
         sites = {site.name: site for site in locate(self._run.stages)}
         site = shown = sites[resolve(stage, sites)]
@@ -196,17 +221,30 @@ class RunHandle(Generic[T]):
         return item
 
     def profile(self) -> Profile:
-        """Where the time has gone. Pauses between results do not count."""
+        """Returns the time that each stage has taken so far. Pauses between results do not count."""
         return self._last_profile or profile_of(self._run, elapsed_s=self._worked_s)
 
     def report(self) -> Report:
-        """The figures that `flowrl.train` would report now. Metrics are means since the previous call."""
+        """Returns a report of the run's figures, as `flowrl.train` would make it at this moment.
+
+        The report also goes to the run's folder and to its reporters. The plan's metrics are means since the previous
+        report, and `elapsed_s` includes the pauses between results.
+        """
         report = self._recorded.report()
         self._obey_reporters()
         return report
 
     def save(self) -> pathlib.Path:
-        """Writes a checkpoint to the run's `run_dir`, and returns its folder. The run can go on afterwards."""
+        """Writes a checkpoint to the run's `run_dir`. The run can go on afterwards.
+
+        Returns:
+            The checkpoint's folder.
+
+        Raises:
+            ConfigError: The run was started without `run_dir`.
+            SaveError: The checkpoint could not be written.
+            FlowrlError: The run is closed.
+        """
         if self.closed:
             raise FlowrlError(f"this run is {self._state}, so it can no longer be saved")
         with DeferredSignals() as signals:
@@ -215,7 +253,7 @@ class RunHandle(Generic[T]):
         return path
 
     def waiting(self) -> str:
-        """One line for each source, with what it waits for, or waited for when the run closed."""
+        """Returns one line for each source, saying what it waits for, or what it waited for when the run closed."""
         return self._last_waiting if self.closed else self._run.assembly.dispatcher.waiting()
 
     def close(self) -> None:

@@ -1,4 +1,8 @@
-"""Reads a run's state and writes it as a checkpoint. A run's last save leaves out what it cannot get in time."""
+"""Reads a run's state and writes it as a checkpoint. A run's last save leaves out what it cannot get in time.
+
+The docstring of `flowrl.train` lists those parts and their time limits. `deadlines.within_on_this_thread` says on which
+thread a user's `get_state()` is called.
+"""
 
 from __future__ import annotations
 

@@ -24,22 +24,49 @@ def trainable(
     driver_gpus: float = 0.0,
     checkpoint_replay: bool = False,
 ) -> type:
-    """Returns a Tune trainable that runs `plan(config)`, with each trial's parameters in place of those fields.
+    """Makes a plan into a trainable for Ray Tune.
 
-    A trial asks for a bundle for its driver and one for each actor that reserves anything, and its actors run
-    in them. Its results are flowrl's reports, and its checkpoints are run folders.
+    Each trial runs `plan(config)`, with the trial's parameters in place of the config's fields of the same names. A
+    parameter that is a mapping, such as `env_kwargs`, adds its keys to the config's own. A trial's results are flowrl's
+    reports, with NaN for a figure that is not known yet. Stop trials with Tune's `RunConfig(stop=...)`, which is
+    checked once in each iteration.
 
-    Ray must be running: call this, and `Tuner.fit`, inside `with flowrl.RayExecutor():`.
+    A trial's checkpoints are run folders. Tune saves one when the trial ends, when a scheduler pauses or clones it, and
+    as often as `CheckpointConfig(checkpoint_frequency=...)` says.
+
+    Ray must be running: call this function, and `Tuner.fit`, inside `with flowrl.RayExecutor():`.
+
+    A trial reserves all that it needs at once, as a placement group, and its actors and their replacements run inside
+    that group. The bundles come from each trial's own plan, so do not use `tune.with_resources`.
+
+    - The driver, with the learner, has the first bundle.
+    - An actor that reserves anything, as a worker does, has a bundle of its own. With a strict `beside` or `together`,
+      it joins the bundle of those that it must share a node with, and that bundle grows.
+    - An actor that reserves nothing, as replay shards, evaluation workers and remote envs do by default, goes into the
+      bundle that it is `beside`, or else into each bundle in turn.
+
+    By default the driver and each worker take one core, and share cores if the cluster has too few for even one trial.
+    What you ask for by number, as with `worker_cpus`, is never cut, so ask that way on a cluster that scales up. If a
+    private Ray can never grant such a request, the sweep fails at once.
 
     Args:
         plan: A function from a config to a plan, such as `flowrl_plans.ppo`.
         config: The settings that all trials share.
-        report_every_s: How long one of Tune's iterations trains.
-        report_every_env_steps: Ends an iteration at each multiple of this instead, so that trials are compared and
-            stopped at equal experience.
-        driver_cpus: Cores for the trial's own process, where its learner is. By default one, shared if too few.
-        driver_gpus: GPUs for that process. It sees no others, so with none its learner trains on the CPU.
-        checkpoint_replay: Whether checkpoints include replay buffers, so that a paused trial keeps its rows.
+        report_every_s: The seconds that one of Tune's iterations trains for.
+        report_every_env_steps: If given, an iteration ends at each multiple of this many env steps instead, so that
+            trials are compared and stopped at equal experience.
+        driver_cpus: The cores for the trial's own process, where its learner is. By default it takes one, and shares it
+            if there are too few.
+        driver_gpus: The GPUs for the trial's own process. It sees no others, so with 0 its learner trains on the CPU. A
+            fraction such as 0.25 lets trials share a GPU. They take its memory as they need it, unless you set
+            `XLA_PYTHON_CLIENT_PREALLOCATE`.
+        checkpoint_replay: Whether checkpoints include replay buffers. Without them, a paused trial warms up again.
+
+    Returns:
+        A subclass of `ray.tune.Trainable`, to pass to `tune.Tuner`.
+
+    Raises:
+        ConfigError: An argument is wrong, Ray is not running, or the `tune` extra is not installed.
     """
     if not callable(plan):
         raise ConfigError("trainable takes the function that makes the plan, as in trainable(ppo, PPOConfig())")

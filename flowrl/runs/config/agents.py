@@ -52,7 +52,10 @@ def make_store(
 
 @dataclasses.dataclass(frozen=True)
 class FixedSeats:
-    """A match that always gives an agent the same policy. Agents that it does not know go by their names.
+    """A match that always gives an agent the same policy.
+
+    A match is a function that assigns a policy to each agent for one episode. An agent that is not in `seating` goes by
+    its name: `red_1` gets the policy `red_1`, or else `red`, or else the only trainable policy.
 
     Attributes:
         seating: The name of each agent's policy.

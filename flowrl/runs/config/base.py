@@ -37,7 +37,21 @@ class IdleSettingError(ConfigError):
 def option(
     default: T, help: str, *, at_least: float | None = None, above: float | None = None, at_most: float | None = None
 ) -> T:
-    """A field of a `Config`, with its line of help and its range. For a tuple, the range applies to each element."""
+    """Declares a field of a `Config`, with its help and its range.
+
+    For a tuple or a list, the range applies to each element. A value outside the range raises `ConfigError` when the
+    config is made.
+
+    Args:
+        default: The value that the setting has unless it is given. A dict or a list is copied for each config.
+        help: The sentence that `flowrl train PLAN --help` shows for the setting.
+        at_least: The lowest value allowed.
+        above: A bound that the value must exceed.
+        at_most: The highest value allowed.
+
+    Returns:
+        A dataclass field, to assign in the class's body.
+    """
     metadata = {"help": help, "at_least": at_least, "above": above, "at_most": at_most}
     if isinstance(default, dict | list):
         return dataclasses.field(default_factory=functools.partial(copy.deepcopy, default), metadata=metadata)
@@ -47,12 +61,16 @@ def option(
 @typing.dataclass_transform(frozen_default=True, kw_only_default=True)
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
-    """The base of a plan's settings. Each field is also a flag of `flowrl train`, and a key of config files.
+    """The base class of a plan's settings. Each field is also a flag of `flowrl train`, and a key of config files.
 
-    A subclass is a frozen dataclass and needs no decorator. To change an inherited field's default and keep
-    its help and range, declare it again with a plain value. If that setting came after the first release, as `noisy`
-    and `wrappers` did, also name it, as in `class Mine(DQNConfig, added=("noisy",))`. Otherwise the field is your own,
-    and built-in code ignores it.
+    A subclass is a frozen, keyword-only dataclass and needs no decorator. Making a config converts each value to its
+    field's type, checks its range, and calls `check()`. An unknown setting or a wrong value raises `ConfigError`.
+
+    To change an inherited field's default and keep its help and range, declare the field again with a plain value.
+
+    Some built-in settings, such as `noisy` and `wrappers`, are marked as added, which leaves their names free for a
+    subclass's own use. To change the default of such a setting, also name it in the class statement, as in `class
+    Mine(DQNConfig, added=("noisy",))`. Otherwise the field is your own, and built-in code ignores it.
 
     >>> class SearchConfig(Config):
     ...     population: int = option(32, "Candidates in each generation.", at_least=2)
@@ -65,7 +83,7 @@ class Config:
 
     _declared: ClassVar[dict[str, Field]] = {}
     _added: ClassVar[dict[str, Field]] = {}
-    """The built-in settings that came after the first release. Users' subclasses may already have their names."""
+    """The built-in settings whose names users' subclasses may have for something of their own."""
     _added_here: ClassVar[Collection[str]] = ()
     _taken: ClassVar[tuple[str, ...]] = ()
     """Those among them whose names this class has for something of its own."""
@@ -124,10 +142,24 @@ class Config:
         self.check()
 
     def check(self) -> None:
-        """Raises `ConfigError` if the fields do not fit together. An override should call `super().check()`."""
+        """Checks that the settings fit together. It is called when the config is made.
+
+        Override it to add checks of your own, and call `super().check()` in the override.
+
+        Raises:
+            ConfigError: The settings do not fit together.
+        """
 
     def refuse_idle(self, *names: str, because: str) -> None:
-        """Raises `ConfigError` if one of these fields, which would have no effect, is not at its default."""
+        """Refuses settings that were changed although the other settings leave them without effect.
+
+        Args:
+            *names: The fields that have no effect.
+            because: The reason, which completes the message "NAME would have no effect, because ...".
+
+        Raises:
+            ConfigError: One of the fields is not at its default.
+        """
         for name, value in settings_in(self).items():
             if name in names and value != default_of(self._declared[name]):
                 error = IdleSettingError(f"{name} would have no effect, because {because}")
@@ -152,9 +184,16 @@ class Config:
 
     @classmethod
     def plan_function(cls, function: Callable[P, Plan]) -> Callable[P, Plan]:
-        """Decorates a function of this config, so that a run of its plan can record the plan's name.
+        """Decorates a plan function, so that a run which is started from Python records the plan's name.
 
-        The plan is noted as the function's only if it was given exactly this class, and no part of the user's own.
+        The name is recorded only if the function is installed in the `flowrl.plans` entry-point group, and was called
+        with a config of exactly this class and nothing else. `flowrl train --config` can then repeat the run.
+
+        Args:
+            function: A function that takes this config and returns a plan.
+
+        Returns:
+            A function with the same signature and the same result.
         """
 
         @functools.wraps(function)

@@ -1,4 +1,13 @@
-"""Config files: YAML, TOML or JSON, with the same keys as the flags."""
+"""Config files: YAML, TOML or JSON, with the same keys as the flags.
+
+A file may have CRLF line ends, a byte-order mark, or be in UTF-16. YAML's anchors, aliases and merge keys work, and
+`!!python/tuple [3, 3]` gives a tuple. A date is read as text. Nothing is evaluated: there are no variables, includes or
+tags that make objects.
+
+A file is refused if it is empty, has several YAML documents, has over 1,000,000 bytes with its aliases written out, or
+nests values more than 32 deep. So is a key with nothing after it, which would quietly turn its setting off, and a value
+that can mean two things (see `scalars`).
+"""
 
 from __future__ import annotations
 

@@ -35,27 +35,52 @@ _OF_ANY_ACTOR = {"address", "timeout_s", "max_restarts", "strict_placement", "pl
 
 
 class OfflineConfig(EvaluationSettings, LearnerSettings, MemorySettings):
-    """Settings for a plan with a dataset and a learner. It has no training workers, and an env only to evaluate on."""
+    """The settings of a plan that learns from a dataset.
 
-    env: str | Callable[..., Any] | None = option(None, "An env to evaluate on: a Gymnasium id, or module:factory.")  # type: ignore[assignment]
-    dataset: str | None = option(None, "The logged episodes: a Minari id, or the path of a dataset's folder.")
-    batch_size: int = option(256, "Rows for each update.", at_least=1, at_most=MAX_ROWS)
+    Such a plan has a learner and no training workers. It needs an env only to evaluate on.
+    """
+
+    env: str | Callable[..., Any] | None = option(
+        None,
+        "An env to evaluate the policy on: a Gymnasium id, or module:name of a class or function that makes the env. "
+        "Training itself needs no env.",
+    )  # type: ignore[assignment]
+    dataset: str | None = option(
+        None, "The logged episodes to learn from, given as a Minari id or as the dataset's folder."
+    )
+    batch_size: int = option(
+        256, "The number of rows (logged steps) that each update trains on.", at_least=1, at_most=MAX_ROWS
+    )
     updates_per_sample: int = option(
-        50, "Updates whose rows are drawn and trained on in one call.", at_least=1, at_most=MAX_UPDATES
+        50,
+        "The number of updates whose batches are drawn from the dataset together and trained on in one call. A "
+        "higher value lowers the overhead of each update.",
+        at_least=1,
+        at_most=MAX_UPDATES,
     )
     sequence_length: int | None = option(
         None,
-        f"Train on sequences of this many rows. By default {SEQUENCE_LENGTH} with memory, and else single transitions.",
+        "Train on sequences of this many consecutive steps. By default a network with memory trains on sequences of "
+        f"{SEQUENCE_LENGTH}, and any other on single transitions.",
         at_least=1,
         at_most=MAX_ROWS,
     )
     burn_in: int | None = option(
-        None, "Earlier rows that warm up the memory. By default sequence_length.", at_least=0, at_most=MAX_ROWS
+        None,
+        "The number of earlier steps that are replayed before each sequence, only to warm up the network's memory. "
+        "By default it equals sequence_length.",
+        at_least=0,
+        at_most=MAX_ROWS,
     )
     normalize_obs: bool = option(True, "Standardize observations by the dataset's mean and variance.")
     learning_rate: float = 1e-3
     max_gradient_norm: float | None = None
-    eval_every_updates: int = option(1000, "With an env: updates between greedy evaluations. 0 is off.", at_least=0)
+    eval_every_updates: int = option(
+        1000,
+        "If an env is given, evaluate the policy without exploration at intervals of this many updates. With 0, "
+        "there is no evaluation.",
+        at_least=0,
+    )
 
     def check(self) -> None:
         super().check()
@@ -71,12 +96,16 @@ class OfflineConfig(EvaluationSettings, LearnerSettings, MemorySettings):
             self.refuse_idle("address", because="eval_workers is 0, so nothing runs on Ray")
 
     def make_env(self) -> EnvFactory:
-        """The description of the env that evaluation plays in. Without `env`, making that env is an error."""
+        """Returns the `EnvFactory` for evaluation. Without `env`, using that factory raises `ConfigError`."""
         return EnvFactory(_no_env) if self.env is None else super().make_env()
 
     @property
     def spaces(self) -> Spaces:
-        """What the policy sees and how it acts: the env's spaces, or without an env, the dataset's."""
+        """The policy's observation and action spaces: those of the env if there is one, and otherwise the dataset's.
+
+        Raises:
+            ConfigError: `dataset` is not set, or the env has many agents.
+        """
         logged = self._dataset.spaces
         if self.env is None:
             return Spaces(Previous(*logged).observation_space, logged.action_space) if self.observe_previous else logged
@@ -85,11 +114,24 @@ class OfflineConfig(EvaluationSettings, LearnerSettings, MemorySettings):
         return self.make_env().spaces
 
     def make_policy(self, network: Network, *, exploration: Exploration | None = None) -> Policy:
-        """A `Policy` for `spaces`."""
+        """Returns a `Policy` for `spaces`.
+
+        Args:
+            network: The policy's network, as `make_network` returns it.
+            exploration: How the policy acts when it samples. By default it draws from the network's distribution.
+        """
         return self.make_kind(network, self.spaces, name=DEFAULT_POLICY, exploration=exploration)
 
     def make_source(self, learner: Learner, *, n_step: int = 1) -> ReadDataset:
-        """The `ReadDataset` that feeds this learner."""
+        """Returns the `ReadDataset` source that draws the learner's batches from the dataset.
+
+        Args:
+            learner: The learner that trains on the batches.
+            n_step: The number of rewards that each row sums before it bootstraps.
+
+        Raises:
+            ConfigError: `dataset` is not set, or `burn_in` is set although the plan trains on single transitions.
+        """
         length = self.sequence_length or (SEQUENCE_LENGTH if learner.policy.model.recurrent else None)
         if length is None:
             self.refuse_idle("burn_in", because="the network has no memory and sequence_length is not set")
@@ -109,7 +151,12 @@ class OfflineConfig(EvaluationSettings, LearnerSettings, MemorySettings):
         return source
 
     def make_evaluation(self, learner: AnyLearner, *, match: Match | None = None) -> Operator[TrainResult, TrainResult]:
-        """An `Evaluate` stage with workers of its own, or no stage at all if there is no env or evaluation is off."""
+        """Returns an `Evaluate` stage with workers of its own, or an empty chain if there is no env or no evaluation.
+
+        Args:
+            learner: The learner whose policy is evaluated.
+            match: Assigns policies to agents. A dataset has one agent, so leave it at None.
+        """
         return Chain() if self.env is None else super().make_evaluation(learner, match=match)
 
     @functools.cached_property

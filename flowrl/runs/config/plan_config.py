@@ -11,7 +11,11 @@ from flowrl.runs.config.parts.workers import WorkerSettings
 
 # Fields, and so flags, come in the reverse order of the bases.
 class PlanConfig(EvaluationSettings, LearnerSettings, WorkerSettings):
-    """Settings for a plan with an env, workers and a learner. Its `make_` methods build those."""
+    """The settings of a plan that has an env, workers and a learner.
+
+    Subclass it for a plan of your own. The `make_` methods build the plan's parts from the settings, usually in this
+    order: `make_network`, `make_policy`, `make_workers`, `make_learner` and `make_evaluation`.
+    """
 
     def check(self) -> None:
         super().check()
@@ -21,4 +25,4 @@ class PlanConfig(EvaluationSettings, LearnerSettings, WorkerSettings):
 
 
 class MemoryConfig(MemorySettings, PlanConfig):
-    """Settings for a plan whose built-in network can be recurrent."""
+    """A `PlanConfig` for a plan whose built-in network can be recurrent."""

@@ -43,10 +43,16 @@ class Preset:
 
 
 def load_preset(name: str) -> dict[str, Value]:
-    """A preset's settings for its plan's config, without its `plan`, stop conditions and other settings of the run.
+    """Returns a preset's settings, as keyword arguments for its plan's config.
 
-    Use it as in `PPOConfig(**flowrl.load_preset("ppo-mujoco") | {"env": "Walker2d-v5"})`. `flowrl plans` lists
-    the names.
+    The result leaves out `plan`, the stop conditions and the other settings of the run. Use it as in
+    `PPOConfig(**flowrl.load_preset("ppo-mujoco") | {"env": "Walker2d-v5"})`.
+
+    Args:
+        name: The preset's name, in any letter case. `flowrl plans` lists the names.
+
+    Raises:
+        ConfigError: No installed preset has that name, or its file cannot be read.
     """
     left_out = {"plan", *field_types(RunOptions)}
     return {key: value for key, value in find_preset(name).read().items() if key not in left_out}

@@ -23,27 +23,77 @@ from flowrl.runs.config.plan_config import MemoryConfig, PlanConfig
 class ReplayConfig(
     PlanConfig, added=("hindsight", "hindsight_strategy", "hindsight_share", "dataset", "dataset_share")
 ):
-    """Settings for a plan that also has a replay buffer and a target network."""
+    """A `PlanConfig` for a plan that also has a replay buffer and a target network."""
 
-    capacity: int = option(100_000, "Slots in the replay buffer, over all its shards.", at_least=2)
-    warmup_rows: int = option(1_000, "Rows to store before training begins.", at_least=0)
-    batch_size: int = option(64, "Rows for each update.", at_least=1, at_most=MAX_ROWS)
+    capacity: int = option(
+        100_000,
+        "The number of rows (env steps) that the replay buffer holds, over all its shards. Each episode's final "
+        "observation also takes one row.",
+        at_least=2,
+    )
+    warmup_rows: int = option(
+        1_000, "The number of rows (env steps) to store in the replay buffer before training begins.", at_least=0
+    )
+    batch_size: int = option(
+        64, "The number of rows (env steps) that each update trains on.", at_least=1, at_most=MAX_ROWS
+    )
     updates_per_sample: int = option(
-        8, "Updates whose rows are drawn and trained on in one call.", at_least=1, at_most=MAX_UPDATES
+        8,
+        "The number of updates whose batches are drawn from replay together and trained on in one call. A higher "
+        "value lowers the overhead of each update.",
+        at_least=1,
+        at_most=MAX_UPDATES,
     )
-    rows_per_env_step: float = option(16.0, "Rows trained on for each env step.", above=0)
-    n_step: int = option(3, "Rewards summed before bootstrapping.", at_least=1, at_most=MAX_ROWS)
-    priority_alpha: float = option(0.6, "How much priorities count. 0 samples uniformly.", at_least=0, at_most=1)
-    priority_beta: float = option(0.4, "How fully importance weights make up for them.", at_least=0, at_most=1)
-    hindsight: bool = option(False, "For goal envs: give sampled rows goals that their episodes achieved.")
+    rows_per_env_step: float = option(
+        16.0, "The replay ratio: the number of sampled rows to train on for each new env step.", above=0
+    )
+    n_step: int = option(
+        3,
+        "The number of rewards that a target sums before it bootstraps from the value estimate.",
+        at_least=1,
+        at_most=MAX_ROWS,
+    )
+    priority_alpha: float = option(
+        0.6,
+        "The exponent of prioritized replay: a row is drawn in proportion to its priority to this power. With 0, "
+        "rows are drawn uniformly.",
+        at_least=0,
+        at_most=1,
+    )
+    priority_beta: float = option(
+        0.4,
+        "How fully importance weights correct the bias of prioritized replay, from 0 (not at all) to 1 (fully).",
+        at_least=0,
+        at_most=1,
+    )
+    hindsight: bool = option(
+        False,
+        "Use hindsight experience replay on a goal env: sampled rows are given goals that their episodes did achieve.",
+    )
     hindsight_strategy: Literal["future", "final", "episode"] = option(
-        "future", "New goals come from that step or later (future), the last step (final), or any step (episode)."
+        "future",
+        "Where hindsight finds a row's new goal: at that step or a later one (future), at the episode's last step "
+        "(final), or at any step of the episode (episode).",
     )
-    hindsight_share: float = option(0.8, "The share of sampled rows that get a new goal.", above=0, at_most=1)
-    dataset: str | None = option(None, "Demonstrations to mix into each batch: a Minari id, or a dataset's folder.")
-    dataset_share: float = option(0.25, "The share of each batch's rows that come from it.", above=0, at_most=1)
-    target_every_updates: int = option(250, "Updates between moves of the target network.", at_least=1)
-    target_tau: float = option(1.0, "The share of the way that the target moves.", above=0, at_most=1)
+    hindsight_share: float = option(
+        0.8, "The fraction of sampled rows that hindsight gives a new goal.", above=0, at_most=1
+    )
+    dataset: str | None = option(
+        None, "A dataset of demonstrations to mix into every batch, given as a Minari id or as the dataset's folder."
+    )
+    dataset_share: float = option(
+        0.25, "The fraction of each batch's rows that come from the dataset of demonstrations.", above=0, at_most=1
+    )
+    target_every_updates: int = option(
+        250, "Move the target network towards the trained network at intervals of this many updates.", at_least=1
+    )
+    target_tau: float = option(
+        1.0,
+        "The fraction of the way that the target network moves towards the trained network each time. With 1, it "
+        "becomes a copy.",
+        above=0,
+        at_most=1,
+    )
 
     def check(self) -> None:
         super().check()
@@ -57,7 +107,16 @@ class ReplayConfig(
             Config.built_in(self).refuse_idle("dataset_share", because="there is no dataset")
 
     def make_replay(self, *, num_shards: int = 0) -> ReplayBuffer:
-        """The buffer: in the driver, or on that many actors. With `num_workers=0` those are inline."""
+        """Returns the plan's `ReplayBuffer`.
+
+        Args:
+            num_shards: The number of actors that hold the buffer. With 0, the driver holds it. If `num_workers` is 0,
+                the shards run inline.
+
+        Raises:
+            ConfigError: `capacity` is too small for one fragment in each shard, or `dataset` is set for an env with
+                many agents.
+        """
         if Config.built_in(self).dataset is not None and self.make_env().agent_spaces is not None:
             raise ConfigError(f"dataset holds the episodes of one agent, and {self.make_env()!r} has many agents")
         needed = (self.fragment_length + self.n_step) * self.columns * max(1, num_shards)
@@ -81,16 +140,25 @@ class ReplayConfig(
         )
 
     def make_ratio(self, replay: ReplayBuffer) -> ReplayRatio:
-        """The schedule that trains on `rows_per_env_step` rows from the buffer for each row that is stored.
+        """Returns the `ReplayRatio` that trains on `rows_per_env_step` sampled rows for each row that is stored.
 
         The built-in plans never call an override of this method.
+
+        Args:
+            replay: The buffer that the plan stores to and samples from.
         """
         return ReplayRatio(replay, rows_per_env_step=self.rows_per_env_step)
 
     def make_mixing(self, learner: AnyLearner) -> Operator[Batch, Batch]:
-        """A `MixDataset` stage for the learner's policy, or no stage at all if there is no `dataset`.
+        """Returns a `MixDataset` stage that adds demonstrations to batches, or an empty chain without a `dataset`.
 
         The built-in plans never call an override of this method.
+
+        Args:
+            learner: The learner whose policy trains on the mixed batches.
+
+        Raises:
+            ConfigError: `dataset_share` of `batch_size` is less than one row, or less than one sequence.
         """
         if (dataset := Config.built_in(self).dataset) is None:
             return Chain()
@@ -132,18 +200,22 @@ class ReplayConfig(
 
 
 class SequenceConfig(ReplayConfig, MemoryConfig):
-    """Settings for a plan that can replay sequences, of `fragment_length` rows after a burn-in."""
+    """A `ReplayConfig` for a plan that can replay sequences, as a recurrent network needs.
+
+    A sequence has `fragment_length` rows to train on, after `burn_in` rows that only warm up the network's memory.
+    """
 
     burn_in: int | None = option(
         None,
-        "Earlier rows that warm up the memory before a sequence. By default fragment_length; with no memory, "
-        "single transitions are replayed unless this is set.",
+        "The number of earlier steps that are replayed before each sequence, only to warm up the network's memory. "
+        "By default it equals fragment_length. A network without memory replays single transitions unless this is "
+        "set.",
         at_least=0,
         at_most=MAX_ROWS,
     )
 
     def make_sequences(self) -> Operator[Batch, Batch]:
-        """A `Sequences` stage, or no stage at all where single transitions are replayed."""
+        """Returns a `Sequences` stage, or an empty chain if the plan replays single transitions."""
         if self._sequence_length() is None:
             return Chain()
         return Sequences(burn_in=self._burn_in())

@@ -1,4 +1,9 @@
-"""A run's reports on disk: `metrics.jsonl`, and its copies for spreadsheets and TensorBoard."""
+"""A run's reports on disk: `metrics.jsonl`, and its copies for spreadsheets and TensorBoard.
+
+A metric that first appears late gets a new column in `metrics.csv`. In a large table that may be delayed, at most until
+the run ends. A column's name that begins with `=`, `+`, `-`, `@`, `'` or white space gets a `'` before it, so that no
+spreadsheet takes it for a formula.
+"""
 
 from __future__ import annotations
 

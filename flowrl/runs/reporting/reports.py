@@ -124,7 +124,7 @@ class Monitor:
     def set_state(self, state: State) -> None:
         self._window.extend(state["window"])
         self._summarizer = Summarizer(state.get("info_flags", ()))
-        # Earlier releases kept only the latest evaluation, without saying which stage's it was.
+        # A state without `evaluations` has only the latest one, and does not say which stage's it is.
         saved = state.get("evaluations", {})
         if len(self._stages) == 1 and len(saved) <= 1:
             saved = dict.fromkeys(self._stages, state["evaluation"])

@@ -1,4 +1,30 @@
-"""One checkpoint on disk: a JSON manifest, arrays in Orbax's format, and an exported file for each policy."""
+"""One checkpoint on disk: a JSON manifest, arrays in Orbax's format, and an exported file for each policy.
+
+`manifest.json` has these keys:
+
+- `summary`: the counters, the `score` that picks the best checkpoint, how many reports came before, each policy's file
+  and env, the run's `settings`, and what a last save has `left_out`.
+- `state`: `resources` and `stages` by name, `counters` and `monitor`. An object with the key `$` stands for what JSON
+  lacks: `{"$": "array", "value": 7}` is array 7.
+- `arrays` and `streamed`: how many arrays there are, and which of them are stored in small chunks, to be read a block
+  at a time. The arrays are plain ones, without JAX types or shardings, under the keys "0", "1" and so on.
+- `files` and `crc32`: the CRC-32 of every other file, and of the rest of the manifest.
+
+Version 2 adds the following to version 1. Each appears only in a run that uses the feature.
+
+- A policy in `summary` has `env_wrappers`, the wrappers' names, and `no_env` if the run has only a dataset.
+- A learner's `params` and `target` have running statistics and the arrays of noisy layers, under their paths in the
+  network.
+- The workers have `worker_env_params`, the env parameters that single workers were given.
+- Saved replay has `info_fields`, and with hindsight each row's `episode` and `next`.
+- A `Gradients` item that a stage holds has `statistics`.
+- There are states for the open episodes of `WholeEpisodes`, and for the counts of draws of a dataset and of
+  `MixDataset`.
+
+Of flowrl's code, stored files name only public classes and their fields, the built-in plans' settings, stages and
+resources, and the paths of the built-in networks' arrays. `tests/runs/saved` holds small files of each format, and the
+tests check that all of their content comes back.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +58,7 @@ class DamagedCheckpointError(ConfigError):
 
 
 class SaveError(FlowrlError):
-    """A checkpoint could not be written. Earlier ones are untouched."""
+    """A checkpoint could not be written, as when the disk is full. Earlier checkpoints are untouched."""
 
 
 class LeftOut(NamedTuple):

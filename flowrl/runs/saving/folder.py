@@ -1,4 +1,19 @@
-"""A run's folder: what the run is, its reports, and the lock that keeps a second run out."""
+"""A run's folder: what the run is, its reports, and the lock that keeps a second run out.
+
+A resume treats missing or damaged files as follows. A file that it cannot replace, such as a folder in the place of
+`metrics.csv`, stops it with an error that names the file.
+
+- A missing `run.json` is written again, and a damaged one stays as it is. A resume under other versions of the packages
+  adds those to the file's `resumed_with`.
+- Settings that `config.json` lacks come from the newest checkpoint. If that has none, the user must name the plan, and
+  settings that are not given take their defaults. A file that cannot be parsed is refused.
+- If `metrics.jsonl` has lost reports, the run goes on without them, and `metrics.csv` as it was is kept in
+  `metrics.set-aside.csv`.
+- `metrics.csv` and the event files are made again from `metrics.jsonl` at every start, which does not count as
+  `elapsed_s`.
+- Nothing reads the content of `profile.json` or `.lock`, so they are written anew without a message.
+- With no checkpoint, the run says that it starts afresh, and moves its reports to `metrics.set-aside.jsonl`.
+"""
 
 from __future__ import annotations
 

@@ -36,7 +36,7 @@ def read_stored_settings(run_dir: pathlib.Path) -> dict[str, Value]:
 
 
 def _settings_in_checkpoint(run_dir: pathlib.Path) -> dict[str, Value]:
-    """Those of the newest checkpoint that can be read. Earlier releases stored none there."""
+    """The settings in the newest checkpoint that can be read. A checkpoint need not have any."""
     with contextlib.suppress(OSError, FlowrlError):
         for path in reversed(Checkpoints(run_dir).paths()):
             with contextlib.suppress(FlowrlError):

@@ -13,25 +13,47 @@ from flowrl.runs.config.base import Config, option
 class EnvSettings(Config, added=("wrappers", "info_fields")):
     """The env, how its agents get policies, and the seed. Every other part builds on this one."""
 
-    env: str | Callable[..., Any] = option("CartPole-v1", "A Gymnasium id, or module:factory.")
-    env_kwargs: Mapping[str, Any] = option({}, "Arguments for the env, such as '{g: 9.8}'.")
-    wrappers: tuple[str | Callable[..., Any], ...] = option((), "The env's wrappers as module:name, innermost first.")
-    native_vector: bool = option(True, "Use the env's own vector form, where it has one.")
-    observe_previous: bool = option(False, "Add the previous action and reward to each observation.")
-    info_keys: tuple[str, ...] = option((), "Keys of each episode's last info to keep and report.")
-    info_fields: tuple[str, ...] = option((), "Keys of each step's info to put in batches, such as cost or position:3.")
-    policies: Literal["shared", "separate"] = option(
-        "shared", "With many agents: one policy for all those of equal spaces (shared), or one each (separate)."
+    env: str | Callable[..., Any] = option(
+        "CartPole-v1",
+        "The env to train on: a Gymnasium id, pettingzoo/ID, or module:name of a class or function that makes the env.",
     )
-    policy_cache: int = option(16, "With many agents: policies that the driver and each worker hold.", at_least=1)
-    seed: int = option(0, "Seeds the weights, envs, actions and samples.", at_least=0)
+    env_kwargs: Mapping[str, Any] = option({}, "Keyword arguments for the env's constructor, such as '{g: 9.8}'.")
+    wrappers: tuple[str | Callable[..., Any], ...] = option(
+        (), "Wrappers to put around the env, each given as module:name, with the innermost first."
+    )
+    native_vector: bool = option(
+        True,
+        "Use the env's own vectorized implementation if it has one, rather than stepping separate copies of the env.",
+    )
+    observe_previous: bool = option(False, "Add the previous action and the previous reward to each observation.")
+    info_keys: tuple[str, ...] = option(
+        (), "Keys of the env's info to read at the end of each episode and to report as means, such as is_success."
+    )
+    info_fields: tuple[str, ...] = option(
+        (),
+        "Keys of the env's info to copy into batches at every step, for your own operators and losses. Name a number "
+        "as in cost, and an array with its shape, as in position:3.",
+    )
+    policies: Literal["shared", "separate"] = option(
+        "shared",
+        "In an env with many agents, whether agents with equal spaces train one policy together (shared) or each "
+        "agent trains its own (separate).",
+    )
+    policy_cache: int = option(
+        16,
+        "In an env with many agents, the number of policies that the main process and each worker keep in memory.",
+        at_least=1,
+    )
+    seed: int = option(
+        0, "The seed for the initial weights, the envs, exploration and the sampling of batches.", at_least=0
+    )
 
     def check(self) -> None:
         super().check()
         self.make_env()
 
     def make_env(self) -> EnvFactory:
-        """The env's description, with `env_kwargs` and `wrappers`. It is the same object on every call."""
+        """Returns the `EnvFactory` for `env`, with its arguments and wrappers. Every call returns the same object."""
         return self._env
 
     @functools.cached_property

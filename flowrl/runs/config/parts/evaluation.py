@@ -16,10 +16,18 @@ from flowrl.runs.config.parts.workers import ActorSettings, RoundSettings
 class EvaluationSettings(NetworkSettings, ActorSettings):
     """Greedy episodes on workers of their own. It needs no training workers."""
 
-    eval_every_updates: int = option(0, "Updates between greedy evaluations. 0 turns them off.", at_least=0)
-    eval_episodes: int = option(10, "Episodes in each evaluation.", at_least=1)
+    eval_every_updates: int = option(
+        0,
+        "Evaluate the policy without exploration at intervals of this many updates. With 0, there is no evaluation.",
+        at_least=0,
+    )
+    eval_episodes: int = option(10, "The number of episodes to play in each evaluation.", at_least=1)
     eval_workers: int = option(
-        0, "Workers that evaluate while training goes on. With 0, training waits.", at_least=0, at_most=MAX_ACTORS
+        0,
+        "The number of extra workers that evaluate while training goes on. With 0, training pauses while the main "
+        "process evaluates.",
+        at_least=0,
+        at_most=MAX_ACTORS,
     )
 
     def check(self) -> None:
@@ -30,7 +38,13 @@ class EvaluationSettings(NetworkSettings, ActorSettings):
                 Config.built_in(self).refuse_idle("act_on_gpu", because="eval_every_updates is 0, so nothing acts")
 
     def make_evaluation(self, learner: AnyLearner, *, match: Match | None = None) -> Operator[TrainResult, TrainResult]:
-        """An `Evaluate` stage with workers of its own, or no stage at all if evaluation is off."""
+        """Returns an `Evaluate` stage with workers of its own, or an empty chain if `eval_every_updates` is 0.
+
+        Args:
+            learner: The learner, or the `PolicyStore`, whose policies are evaluated.
+            match: In an env with many agents, assigns policies to agents for the evaluation's episodes. By default the
+                store's own match is used.
+        """
         if not self.eval_every_updates:
             return Chain()
         envs = min(32, -(-self.eval_episodes // max(1, self.eval_workers)))

@@ -19,13 +19,24 @@ class LearnerSettings(OptimizerSettings, ActorSettings, added=("num_learners", *
     """The optimizer, and how many processes share its updates."""
 
     num_learners: int = option(
-        1, "Actors that share each update. With 1, the learner is in this process.", at_least=1, at_most=MAX_LEARNERS
+        1,
+        "The number of learner processes among which each minibatch is split. With 1, the learner runs in the main "
+        "process.",
+        at_least=1,
+        at_most=MAX_LEARNERS,
     )
     cpus_per_learner: float | None = option(
-        None, "Cores that each of several learners needs. By default one, shared if too few.", at_least=0
+        None,
+        "The CPU cores to reserve for each learner, if num_learners is above 1. By default each takes one core, and "
+        "shares it if there are too few.",
+        at_least=0,
     )
-    gpus_per_learner: int = option(0, "GPUs that each of several learners trains on.", at_least=0)
-    resources_per_learner: Mapping[str, float] = option({}, "Custom Ray resources for each of several learners.")
+    gpus_per_learner: int = option(
+        0, "The number of GPUs that each learner trains on, if num_learners is above 1.", at_least=0
+    )
+    resources_per_learner: Mapping[str, float] = option(
+        {}, "Custom Ray resources to reserve for each learner, if num_learners is above 1."
+    )
 
     def check(self) -> None:
         super().check()

@@ -12,8 +12,15 @@ from flowrl.runs.config.parts.network import NetworkSettings
 class MemorySettings(NetworkSettings):
     """Whether the built-in network is recurrent."""
 
-    memory: Literal["none", "lstm", "gru"] = option("none", "The built-in network's memory: none, lstm or gru.")
-    memory_size: int = option(64, "The memory's units.", at_least=1, at_most=MAX_UNITS)
+    memory: Literal["none", "lstm", "gru"] = option(
+        "none", "The recurrent cell that gives the built-in network a memory of earlier observations."
+    )
+    memory_size: int = option(
+        64,
+        "The number of units in the network's recurrent cell, if memory is lstm or gru.",
+        at_least=1,
+        at_most=MAX_UNITS,
+    )
 
     def check(self) -> None:
         super().check()

@@ -26,17 +26,35 @@ BuiltIn = TypeVar("BuiltIn", bound=Exploration | None)
 class NetworkSettings(EnvSettings):
     """The discount, the built-in network and the normalizers."""
 
-    gamma: float = option(0.99, "The discount.", at_least=0, at_most=1)
+    gamma: float = option(0.99, "The discount factor for future rewards.", at_least=0, at_most=1)
     hidden_sizes: tuple[int, ...] = option(
-        (64, 64), "The built-in network's hidden layers.", at_least=1, at_most=MAX_UNITS
+        (64, 64), "The number of units in each hidden layer of the built-in network.", at_least=1, at_most=MAX_UNITS
     )
-    cnn: Literal["auto", "nature", "impala"] = option("auto", "For images: nature, impala, or auto by their size.")
+    cnn: Literal["auto", "nature", "impala"] = option(
+        "auto",
+        "The convolutional network for image observations. auto chooses nature for images with sides of at least 36 "
+        "pixels, and impala for smaller ones.",
+    )
     normalize_obs: bool = option(False, "Standardize observations by their running mean and variance.")
-    normalize_rewards: bool = option(False, "Divide rewards by the running deviation of the discounted return.")
-    clip_rewards: bool = option(False, "Train on rewards cut off at -1 and 1. Reported returns stay the env's own.")
+    normalize_rewards: bool = option(
+        False, "Divide rewards by the running standard deviation of the discounted return."
+    )
+    clip_rewards: bool = option(
+        False, "Clip rewards to the range from -1 to 1 for training. Reported returns are not clipped."
+    )
 
     def make_network(self, built_in: Callable[..., Module], own: Network | None = None, *fields: str) -> Network:
-        """The user's own network, or else the built-in one with `hidden_sizes` and the named fields."""
+        """Returns the user's own network if there is one, and otherwise the built-in network with its settings.
+
+        Args:
+            built_in: The plan's network class. It gets `hidden_sizes`, and the settings of the CNN and of the memory if
+                they are in use, as keyword arguments.
+            own: The network that the user passed to the plan, or None.
+            *fields: The names of further settings to pass to `built_in`.
+
+        Raises:
+            ConfigError: There is an `own` network, and a setting of the built-in one was changed.
+        """
         fields = ("hidden_sizes", *self._torso_fields(), *fields)
         if own is None:
             return functools.partial(built_in, **{name: getattr(self, name) for name in fields})
@@ -44,7 +62,16 @@ class NetworkSettings(EnvSettings):
         return own
 
     def make_loss(self, built_in: Callable[..., Loss], own: Loss | None = None, *fields: str) -> Loss:
-        """The user's own loss, or else the built-in one with the named fields."""
+        """Returns the user's own loss if there is one, and otherwise the built-in loss with its settings.
+
+        Args:
+            built_in: The plan's loss class.
+            own: The loss that the user passed to the plan, or None.
+            *fields: The names of the settings to pass to `built_in` as keyword arguments.
+
+        Raises:
+            ConfigError: There is an `own` loss, and one of those settings, other than `gamma`, was changed.
+        """
         if own is None:
             return built_in(**{name: getattr(self, name) for name in fields})
         # The discount also serves n-step returns, GAE and reward normalization.
@@ -54,14 +81,19 @@ class NetworkSettings(EnvSettings):
     def make_exploration(
         self, built_in: BuiltIn, own: Exploration | None = None, *fields: str
     ) -> Exploration | BuiltIn:
-        """The user's own exploration, or else the built-in one, which was made from the named fields.
+        """Returns the user's own exploration if there is one, and otherwise the built-in exploration.
 
-        A `built_in` of None stands for a policy's default, which samples from the network's distribution.
-        The built-in plans never call an override of this method; pass them `exploration=`.
+        The built-in plans never call an override of this method; pass them `exploration=` instead.
+
+        Args:
+            built_in: The plan's exploration. None stands for a policy's default, which samples from the network's
+                distribution.
+            own: The exploration that the user passed to the plan, or None.
+            *fields: The names of the settings that `built_in` was made from.
 
         Raises:
-            ConfigError: The user's is no `Exploration`, or is off-policy where the built-in one is on-policy, or
-                one of the fields is set and would have no effect.
+            ConfigError: `own` is no `Exploration`, or it is off-policy where the built-in one is on-policy, or one of
+                the named settings was changed and would have no effect.
         """
         if own is None:
             return built_in
@@ -76,7 +108,15 @@ class NetworkSettings(EnvSettings):
         return own
 
     def make_policy(self, network: Network, *, exploration: Exploration | None = None) -> AnyPolicy:
-        """A `Policy`, or for an env with many agents, a `PolicyStore`."""
+        """Returns a `Policy` for the env, or a `PolicyStore` if the env has many agents.
+
+        Args:
+            network: The policy's network, as `make_network` returns it.
+            exploration: How the policy acts in training. By default it samples from the network's distribution.
+
+        Raises:
+            ConfigError: `policies` or `policy_cache` was changed, but the env has one agent.
+        """
         make = functools.partial(self.make_kind, network, exploration=exploration)
         if (agents := self.make_env().agent_spaces) is None:
             self.refuse_idle("policies", "policy_cache", because="the env has one agent")
@@ -86,7 +126,14 @@ class NetworkSettings(EnvSettings):
     def make_kind(
         self, network: Network, spaces: EnvFactory | Spaces, *, name: str, exploration: Exploration | None = None
     ) -> Policy:
-        """One `Policy` with this config's normalizers, for a `PolicyStore` that the plan puts together itself."""
+        """Returns one `Policy` with this config's normalizers, for a `PolicyStore` that the plan assembles itself.
+
+        Args:
+            network: The policy's network.
+            spaces: The observation and action spaces, or an env that has them.
+            name: The policy's name, which is also the name of its kind in the store.
+            exploration: How the policy acts in training. By default it samples from the network's distribution.
+        """
         return Policy(
             spaces,
             network,

@@ -27,12 +27,30 @@ AnyLearner: TypeAlias = Learner | PolicyStore
 class OptimizerSettings(EnvSettings):
     """Adam, and the devices that run it."""
 
-    learning_rate: float = option(3e-4, "Adam's step size.", at_least=0)
-    decay_updates: int | None = option(None, "Updates over which the step size moves to its final value.", at_least=1)
-    final_learning_rate: float = option(0.0, "The step size after decay_updates.", at_least=0)
-    max_gradient_norm: float | None = option(0.5, "Larger gradients are scaled down to this norm.", above=0)
-    num_devices: int | None = option(None, "Devices that share each update. By default, all.", at_least=1)
-    bfloat16: bool = option(False, "For a GPU: train with convolutions and wide layers computing in bfloat16.")
+    learning_rate: float = option(3e-4, "The learning rate of the Adam optimizer.", at_least=0)
+    decay_updates: int | None = option(
+        None,
+        "Move the learning rate linearly to final_learning_rate over this many updates. With none, the learning rate "
+        "is constant.",
+        at_least=1,
+    )
+    final_learning_rate: float = option(
+        0.0, "The learning rate that is reached after decay_updates updates, and kept from then on.", at_least=0
+    )
+    max_gradient_norm: float | None = option(
+        0.5, "Scale a gradient down to this norm if its norm is larger. With none, gradients are not clipped.", above=0
+    )
+    num_devices: int | None = option(
+        None,
+        "The number of JAX devices, such as GPUs, among which the learner splits each minibatch. By default it uses "
+        "all that JAX finds.",
+        at_least=1,
+    )
+    bfloat16: bool = option(
+        False,
+        "Compute convolutions, and linear layers with at least 128 inputs and outputs, in bfloat16 during training. "
+        "This is meant for GPUs. The weights, the optimizer, the loss and the workers stay in float32.",
+    )
 
     def __init_subclass__(cls, *, added: Collection[str] = ()) -> None:
         super().__init_subclass__(added=added)
@@ -46,9 +64,12 @@ class OptimizerSettings(EnvSettings):
             self.refuse_idle("final_learning_rate", because="decay_updates is not set")
 
     def make_optimizer(self, *, every_updates: int = 1, momentum: float = 0.9) -> optax.GradientTransformation:
-        """Adam with this step size, decay and gradient clipping, for a step that runs that often.
+        """Returns Adam with this config's learning rate, its decay, and gradient clipping.
 
-        `momentum` is the decay of its first moment, beta 1.
+        Args:
+            every_updates: The optimizer steps once in this many of the learner's updates. The decay follows the
+                learner's count, so it still ends after `decay_updates`.
+            momentum: The decay of Adam's first moment, beta 1.
         """
         final = self.learning_rate if self.decay_updates is None else self.final_learning_rate
         # Always a schedule, so that the optimizer's state has one structure whatever the settings.
@@ -73,17 +94,28 @@ class OptimizerSettings(EnvSettings):
         loss_schedules: Schedules | None = None,
         **options: Value,
     ) -> AnyLearner:
-        """A `Learner` with these options, and the user's own optimizer or else `make_optimizer()`.
+        """Returns the learner that trains a policy with a loss.
 
-        Several losses are steps, in order, and each trains the part of the network that its key names.
-        `every_updates` then says which of them run less often. A store gets a learner for each of its kinds,
-        and is returned itself. With `num_learners` above 1, the result is a `LearnerGroup`.
+        A schedule is a JAX function, such as an Optax schedule, of the learner's count of updates, in which each
+        minibatch counts. It drives the numeric setting of its name in every loss, or in `prepare`, that has one: an
+        attribute, or a function's keyword parameter. The value arrives as a traced array, so a loss cannot use it in an
+        `if`. A schedule causes no recompilation, and goes on after a resume if it is passed again.
 
-        `loss_schedules` are functions of the count of updates. Each drives the numeric setting of its name in
-        every loss, or in `prepare`, that has one: an attribute, or a function's keyword parameter.
+        Args:
+            policy: The `Policy` or `PolicyStore` to train.
+            loss: One loss, or a mapping from parts of the network to the losses that train them, in that order.
+            optimizer: The user's own Optax optimizer. By default it is `make_optimizer()`.
+            every_updates: For a mapping of losses, the parts that are trained only once in so many updates.
+            loss_schedules: Schedules, by the name of the setting that each drives.
+            **options: Further arguments of `Learner`, such as `epochs` or `prepare`.
+
+        Returns:
+            A `Learner`, or a `LearnerGroup` if `num_learners` is above 1. A `PolicyStore` gets a learner for each of
+                its kinds, and is returned itself.
 
         Raises:
-            ConfigError: A schedule names no numeric setting, or a schedule or a setting would have no effect.
+            ConfigError: A schedule names no numeric setting, a schedule or a changed setting would have no effect, or
+                `num_learners` is above 1 for an env with many agents.
         """
         if optimizer is not None:
             idle = ("learning_rate", "decay_updates", "final_learning_rate", "max_gradient_norm")
@@ -129,7 +161,7 @@ class OptimizerSettings(EnvSettings):
 
 
 def _omit_absent_schedules(cls: type[OptimizerSettings]) -> None:
-    """Keeps `loss_schedules=None` from an override of `make_learner`, which may be older than that parameter."""
+    """Keeps `loss_schedules=None` from an override of `make_learner`, which may not take that parameter."""
     own = vars(cls).get("make_learner")
 
     @functools.wraps(cls.make_learner)

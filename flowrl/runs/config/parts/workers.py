@@ -31,59 +31,127 @@ class RoundSettings(EnvSettings):
     """How many workers train, and how many rows each makes at a time."""
 
     num_workers: int = option(
-        0, "Rollout workers. 0 means one in this process, and no Ray.", at_least=0, at_most=MAX_ACTORS
+        0,
+        "The number of worker processes that step envs and collect experience. With 0, the main process collects the "
+        "experience itself.",
+        at_least=0,
+        at_most=MAX_ACTORS,
     )
-    envs_per_worker: int = option(16, "Envs that each worker steps together.", at_least=1, at_most=MAX_ENVS)
+    envs_per_worker: int = option(
+        16,
+        "The number of envs in each worker. One call of the policy chooses the actions for all of them.",
+        at_least=1,
+        at_most=MAX_ENVS,
+    )
     fragment_length: int = option(
-        32, "Rows that a worker makes for each env in one request.", at_least=1, at_most=MAX_ROWS
+        32,
+        "The number of consecutive steps (rows) that a worker collects from each of its envs before it hands them on "
+        "as one fragment.",
+        at_least=1,
+        at_most=MAX_ROWS,
     )
 
     @property
     def columns(self) -> int:
-        """The columns of a fragment: one for each env, or for each agent in them that shares a policy."""
+        """The number of columns in a fragment: one for each env, or for each of its agents that share a policy."""
         agents = self.make_env().agent_spaces
         sharing = min(map(len, group_agents(agents).values())) if agents and self.policies == "shared" else 1
         return self.envs_per_worker * sharing
 
     @property
     def fragment_rows(self) -> int:
-        """The rows in one worker's fragment."""
+        """The number of rows in one worker's fragment, which is `columns * fragment_length`."""
         return self.columns * self.fragment_length
 
     @property
     def round_rows(self) -> int:
-        """The rows in one fragment from every worker."""
+        """The number of rows in a round, which is one fragment from every worker."""
         return max(1, self.num_workers) * self.fragment_rows
 
 
 class ActorSettings(EnvSettings, added=("act_on_gpu", "remote_envs_per_actor")):
     """Where actors run, and what becomes of those that fail. Evaluation needs these too."""
 
-    executor: Literal["ray", "inline"] = option("ray", "Where actors run: on Ray, or all in this process.")
-    address: str | None = option(None, "A Ray cluster to attach to. By default a private Ray is started.")
-    timeout_s: float | None = option(600.0, "An actor that is silent this long over a request is replaced.", above=0)
-    max_restarts: int = option(100, "Lost actors of one kind that are replaced before the run fails.", at_least=0)
-    worker_cpus: float | None = option(
-        None, "Cores that each worker needs. By default one, shared if too few.", at_least=0
+    executor: Literal["ray", "inline"] = option(
+        "ray",
+        "Where workers and other actors run: in processes of their own (ray), or all in the main process (inline). "
+        "An inline run suits a debugger, and its seed repeats it exactly.",
     )
-    worker_gpus: float = option(0.0, "GPUs that each worker needs, for its envs or for act_on_gpu.", at_least=0)
-    act_on_gpu: bool = option(False, "Run the workers' policy on a GPU: their worker_gpus, or this process's.")
-    worker_resources: Mapping[str, float] = option({}, "Custom Ray resources for each worker, such as '{licence: 1}'.")
-    strict_placement: bool = option(False, "Fail, rather than spill over, when actors do not fit where they belong.")
-    placement_wait_s: float = option(30.0, "How long to wait for a cluster to find room for an actor.", above=0)
+    address: str | None = option(
+        None,
+        "The address of a running Ray cluster to attach to, or auto to find it. By default flowrl starts a private "
+        "Ray on this machine.",
+    )
+    timeout_s: float | None = option(
+        600.0,
+        "Replace a worker or other actor that has not answered a request for this many seconds. Set it well above "
+        "the time of your slowest fragment or evaluation.",
+        above=0,
+    )
+    max_restarts: int = option(
+        100,
+        "The number of lost actors of one kind, such as workers, that are replaced before the run fails.",
+        at_least=0,
+    )
+    worker_cpus: float | None = option(
+        None,
+        "The CPU cores to reserve for each worker. By default each takes one core, and shares it if there are too few.",
+        at_least=0,
+    )
+    worker_gpus: float = option(
+        0.0,
+        "The GPUs, or the fraction of one, to reserve for each worker. Only its envs use them, unless act_on_gpu is "
+        "set.",
+        at_least=0,
+    )
+    act_on_gpu: bool = option(
+        False,
+        "Run the workers' policy on a GPU rather than on the CPU. Workers on Ray then need worker_gpus, and a worker "
+        "in the main process uses that process's first GPU.",
+    )
+    worker_resources: Mapping[str, float] = option(
+        {}, "Custom Ray resources to reserve for each worker, such as '{licence: 1}'."
+    )
+    strict_placement: bool = option(
+        False,
+        "Fail if actors do not fit on their preferred nodes and cores, rather than using other nodes or sharing cores.",
+    )
+    placement_wait_s: float = option(
+        30.0,
+        "The seconds to wait for the cluster to find room for an actor before the run fails. An autoscaler needs "
+        "minutes.",
+        above=0,
+    )
 
-    on_env_error: Literal["fail", "restart"] = option("fail", "When an env raises: fail the run, or restart that env.")
+    on_env_error: Literal["fail", "restart"] = option(
+        "fail",
+        "What to do when an env raises an exception: end the run (fail), or make that env anew and go on (restart).",
+    )
     remote_envs: Literal["off", "lockstep", "async"] = option(
-        "off", "Put the envs on actors of their own: off, lockstep or async."
+        "off",
+        "Run each worker's envs in processes of their own, for envs that are slow or apt to crash. With lockstep, "
+        "every step waits for all envs. With async, the policy acts for whichever envs are ready.",
     )
     remote_envs_per_actor: int = option(
-        1, "Remote envs that share an actor, and each call.", at_least=1, at_most=MAX_ENVS
+        1,
+        "The number of remote envs that share one process, in which they step one after another.",
+        at_least=1,
+        at_most=MAX_ENVS,
     )
-    remote_min_batch: int = option(1, "Async remote envs that must be ready before the policy acts.", at_least=1)
-    remote_wait_s: float = option(0.01, "How long a ready env waits for the others of that batch.", at_least=0)
-    env_cpus: float = option(0.0, "Cores that each actor of remote envs needs.", at_least=0)
-    env_gpus: float = option(0.0, "GPUs that each actor of remote envs needs.", at_least=0)
-    env_resources: Mapping[str, float] = option({}, "Custom Ray resources for each actor of remote envs.")
+    remote_min_batch: int = option(
+        1, "The number of envs that must be ready before the policy acts, if remote_envs is async.", at_least=1
+    )
+    remote_wait_s: float = option(
+        0.01,
+        "The seconds that a ready remote env waits for remote_min_batch envs to be ready, before the policy acts "
+        "anyway.",
+        at_least=0,
+    )
+    env_cpus: float = option(0.0, "The CPU cores to reserve for each process of remote envs.", at_least=0)
+    env_gpus: float = option(
+        0.0, "The GPUs, or the fraction of one, to reserve for each process of remote envs.", at_least=0
+    )
+    env_resources: Mapping[str, float] = option({}, "Custom Ray resources to reserve for each process of remote envs.")
 
     def check(self) -> None:
         super().check()
@@ -98,11 +166,15 @@ class ActorSettings(EnvSettings, added=("act_on_gpu", "remote_envs_per_actor")):
             self.refuse_idle("remote_wait_s", because="remote_min_batch is 1")
 
     def make_executor(self) -> Executor:
-        """Where the actors run, as `executor` and `address` say."""
+        """Returns the executor that runs the actors, as `executor` and `address` say."""
         return InlineExecutor() if self.executor == "inline" else RayExecutor(self.address)
 
     def make_placement(self, **wishes: Value) -> Placement:
-        """A `Placement` with these wishes, and this config's strictness and patience."""
+        """Returns a `Placement` with this config's `strict_placement` and `placement_wait_s`.
+
+        Args:
+            **wishes: The other arguments of `Placement`, such as `cpus` or `beside`.
+        """
         return Placement(strict=self.strict_placement, wait_s=self.placement_wait_s, **wishes)
 
     def _workers(
@@ -145,7 +217,9 @@ class WorkerSettings(NetworkSettings, ActorSettings, RoundSettings, added=("comp
     """The workers that collect a plan's experience."""
 
     compiled_in_driver: bool = option(
-        True, "With a compiled env, keep the actors in this process unless num_workers or address is changed."
+        True,
+        "If the env is compiled with JAX, run all actors in the main process, unless you change a setting about "
+        "other processes, such as num_workers or address.",
     )
 
     def check(self) -> None:
@@ -154,10 +228,11 @@ class WorkerSettings(NetworkSettings, ActorSettings, RoundSettings, added=("comp
             raise ConfigError(f"compiled_in_driver would have no effect, because {self.make_env()!r} is not compiled")
 
     def make_executor(self) -> Executor:
-        """Where the actors run, as `executor` and `address` say.
+        """Returns the executor that runs the actors, as `executor` and `address` say.
 
-        With a compiled env they stay in this process, unless a setting that is about other processes has been changed.
-        A fragment then takes about as long as sending it would, and on a GPU it is made where the learner is.
+        With a compiled env the actors stay in this process, unless a setting about other processes has been changed.
+        Making a fragment then takes about as long as sending it would, and the fragment is made on the learner's
+        device.
         """
         fields = [field for field in config_fields(type(self)) if field.name in _ABOUT_PROCESSES]
         unchanged = all(getattr(self, field.name) == default_of(field) for field in fields)
@@ -166,7 +241,28 @@ class WorkerSettings(NetworkSettings, ActorSettings, RoundSettings, added=("comp
         return super().make_executor()
 
     def make_workers(self, policy: AnyPolicy) -> RolloutWorkers:
-        """The training workers, which act with this policy or store."""
+        """Returns the `RolloutWorkers` that collect the plan's experience.
+
+        Workers act on the CPU unless `act_on_gpu` is set. What follows has been run only on CPU devices.
+
+        - With `act_on_gpu`, a worker in the driver acts on the driver's first GPU, and a worker on Ray acts on the GPU
+          or the share of one that `worker_gpus` reserves. If JAX finds no GPU there, the run fails at its start. The
+          weights stay on the GPU between steps, and so does the recurrent state where envs have one agent.
+        - An evaluation worker on Ray acts on a GPU only if `worker_gpus` is set. One in the driver does so only if the
+          training worker is in the driver too.
+        - By itself, JAX takes three quarters of a GPU's memory in each process. A worker with a share takes memory as
+          it needs it, up to that share, and CUDA's own context comes on top. The driver then also takes memory as it
+          needs it, unless you have set `XLA_PYTHON_CLIENT_PREALLOCATE` or have used JAX before making the workers.
+        - A learner in the driver reserves nothing from Ray, so leave room for it: four workers with `worker_gpus=0.15`
+          leave it 40%.
+        - Exploration noise is drawn on the CPU either way, so a seed gives the same actions, apart from rounding.
+
+        Args:
+            policy: The `Policy` or `PolicyStore` that the workers act with.
+
+        Raises:
+            ConfigError: The workers' settings do not fit the env or each other.
+        """
         workers = self._workers(
             policy,
             num_workers=self.num_workers,
