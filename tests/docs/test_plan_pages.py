@@ -18,7 +18,7 @@ INDEX = (ROOT / "docs" / "plans.md").read_text()
 DRAWINGS = [
     found
     for page in PAGES
-    for found in re.findall(r"```console\n\$ flowrl graph (\S+)\n(.*?)```", page.read_text(), re.S)
+    for found in re.findall(r"^\$ flowrl graph ([\w-]+)\n(.*?)^(?:```|\$ )", page.read_text(), re.S | re.M)
 ]
 PRESETS = sorted((ROOT / "plans" / "flowrl_plans" / "presets").glob("*.yaml"))
 
@@ -35,7 +35,7 @@ def wiring_lines(function):
 
 
 def test_each_plans_lines_are_listed_and_are_at_most_half_of_rllib_flows():
-    listed = re.findall(r"(?m)^\| \[`([\w-]+)`\].* \| (\d+) \|", INDEX)
+    listed = re.findall(r"(?m)^\| `([\w-]+)` .* \| (\d+) \|", INDEX)
     counted = {name: wiring_lines(getattr(flowrl_plans, name)) for name in (*CONFIGS, *OFFLINE, "ppo_dqn", "league")}
     assert {name.replace("-", "_"): int(lines) for name, lines in listed} == counted
     assert all(
@@ -46,7 +46,9 @@ def test_each_plans_lines_are_listed_and_are_at_most_half_of_rllib_flows():
 @pytest.mark.parametrize(("name", "drawing"), DRAWINGS, ids=[name for name, _ in DRAWINGS])
 def test_a_drawing_is_current(name, drawing, capsys):
     assert main(["graph", name]) == 0
-    assert capsys.readouterr().out.partition("resources\n")[0] == drawing.partition("resources\n")[0]
+    drawn, shown = (text.partition("resources\n")[0] for text in (capsys.readouterr().out, drawing))
+    kept = re.split(r"(?m)^[ │]*\.\.\.\n", shown)  # A page trims a drawing with lines of three dots.
+    assert re.fullmatch(".*".join(map(re.escape, kept)), drawn, re.S), drawn
 
 
 @pytest.mark.parametrize("file", PRESETS, ids=lambda file: file.stem)
