@@ -22,12 +22,26 @@ KL_WEIGHT_RANGE = (1e-4, 100.0)
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class APPOLoss:
-    """PPO's clipped surrogate around a target network, with V-trace advantages and a KL penalty.
+    """PPO's clipped objective around a target network (Luo et al., 2020), as a `Loss`.
 
-    With w the worker's policy and t the target's, V-trace corrects from w to t, and the clipped ratio is
-    min(w / t, max_target_ratio) * (current / w). The penalty is KL(t || current). Its weight starts at
-    `kl_weight`, grows by half after an update whose KL is over twice `kl_target`, and halves after one
-    under half of it. With `kl_target=None` it stays fixed.
+    Let w be the worker's policy and t the target network's. V-trace corrects the advantages from w to t, and the ratio
+    that is clipped is `min(w / t, max_target_ratio) * (current / w)`. The loss adds the penalty `KL(t || current)`. The
+    penalty's weight grows by half after an update whose KL is over twice `kl_target`, and halves after an update whose
+    KL is under half of `kl_target`.
+
+    The batch needs `log_prob`, and the plan needs `UpdateTargetNetwork`. The metrics are those of `PPOLoss`, with the
+    exact `kl` from the target network, and `kl_weight`.
+
+    Args:
+        gamma: The discount.
+        gae_lambda: Below 1, it shortens V-trace's traces.
+        clip: How far the ratio may move from 1 before the objective is clipped.
+        max_target_ratio: The upper limit on w / t.
+        value_weight: The weight of the value loss.
+        entropy_weight: The weight of the entropy bonus.
+        kl_weight: The initial weight of the KL penalty.
+        kl_target: The KL that the weight adapts to reach. With None, the weight is fixed.
+        standardize: Whether the advantages are standardized over the batch.
     """
 
     gamma: float = 0.99
@@ -42,6 +56,7 @@ class APPOLoss:
 
     @property
     def variables(self) -> dict[str, float]:
+        """The initial `kl_weight`, by name, or an empty dict if the weight does not adapt."""
         return {"kl_weight": self.kl_weight} if self.kl_target is not None and self.kl_weight else {}
 
     @property
@@ -52,6 +67,7 @@ class APPOLoss:
         return {"kl_weight": "it adapts to kl_target; set that to None"} if self.variables else {}
 
     def adapt(self, variables: Params, metrics: Params) -> dict[str, Tree]:
+        """Returns the next `kl_weight`, by name, from the current `variables` and the last update's mean `metrics`."""
         assert self.kl_target is not None
         kl = metrics["kl"]
         factor = jnp.where(kl > 2 * self.kl_target, 1.5, jnp.where(kl < self.kl_target / 2, 0.5, 1.0))

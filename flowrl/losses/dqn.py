@@ -20,16 +20,29 @@ from flowrl.visibility import internal
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DQNLoss:
-    """The Huber loss of reward + discount * Q_target(next, best action) - Q(obs, action).
+    """Deep Q-learning (Mnih et al., 2015), as a `Loss`.
 
-    With `double`, the online network picks the best action. With `rescale_values`, the network's outputs
-    stand for h(Q), roughly the signed square root, so that rewards of any size need no clipping (Pohlen et
-    al., 2018). Rows are weighted by the batch's `importance_weight`, if it has one. `gamma` applies only to
-    batches without the `discount` of `NStepReturns`. It outputs `td_error`.
+    Each row's loss is the Huber loss of the TD error, which is
+    `reward + discount * Q_target(next, best action) - Q(obs, action)`. The loss is multiplied by the batch's
+    `importance_weight` if there is one. The plan needs `UpdateTargetNetwork`. The metrics are `q` and `td_error_abs`,
+    and the output is `td_error`, [T, B].
 
-    For a network that returns `quantiles` it is the mean `quantile_loss` of the action's quantiles, against
-    reward + discount * those of the best next action, with `huber_delta` as kappa (Dabney et al., 2018).
-    `td_error` is then that of their means.
+    If the network returns `quantiles`, the loss is instead the `quantile_loss` of the action's quantiles, against the
+    reward plus the discounted quantiles of the best next action (Dabney et al., 2018). Unlike the paper, it takes the
+    mean over the quantiles and not the sum, so that `max_gradient_norm` keeps its scale. `td_error` is then the error
+    of the quantiles' mean. A network of your own gets this loss by returning
+    `Outputs(q=quantiles.mean(axis=-1), quantiles=quantiles)`, with `quantiles` of the shape [N, actions, quantiles].
+
+    Args:
+        gamma: The discount. It applies only to batches without the field `discount`, which `NStepReturns` adds.
+        double: Whether the online network picks the best next action (van Hasselt et al., 2016).
+        rescale_values: Whether the network's outputs stand for h(Q), roughly the signed square root, so that rewards of
+            any size need no clipping (Pohlen et al., 2018). The metric `q` stays in the env's units, and the errors are
+            in rescaled units.
+        huber_delta: The error at which the loss turns from quadratic to linear.
+
+    Raises:
+        ConfigError: The loss is called on `quantiles` of the wrong shape, or on any with `rescale_values`.
     """
 
     gamma: float = 0.99

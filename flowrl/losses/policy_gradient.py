@@ -30,7 +30,16 @@ class _Terms:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PolicyGradientLoss(_Terms):
-    """-A log p(action) + value_weight (V - target)^2 / 2 - entropy_weight H. It needs the fields of `GAE`."""
+    """The plain policy gradient with a baseline (Williams, 1992; Mnih et al., 2016), as a `Loss`.
+
+    Each row's loss is `-A log p(action) + value_weight (V - target)^2 / 2 - entropy_weight H`, where A is the
+    advantage, V is the network's value, and H is the policy's entropy. The batch needs the fields that `GAE` adds. The
+    metrics are `policy_loss`, `value_loss` and `entropy`.
+
+    Args:
+        value_weight: The weight of the value loss.
+        entropy_weight: The weight of the entropy bonus.
+    """
 
     def __call__(self, model: Module, batch: Batch, context: LossContext) -> LossResult:
         outputs = unroll(model, batch)
@@ -39,7 +48,19 @@ class PolicyGradientLoss(_Terms):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class IMPALALoss(_Terms):
-    """`PolicyGradientLoss` with the advantages and targets of `vtrace`, from the worker's policy to the current."""
+    """IMPALA's `Loss` (Espeholt et al., 2018): `PolicyGradientLoss` with the advantages and targets of `vtrace`.
+
+    V-trace corrects from the worker's policy, which the batch's `log_prob` records, to the current policy. The metrics
+    are `policy_loss`, `value_loss`, `entropy` and `kl`.
+
+    Args:
+        value_weight: The weight of the value loss.
+        entropy_weight: The weight of the entropy bonus.
+        gamma: The discount.
+        gae_lambda: Below 1, it shortens V-trace's traces.
+        max_rho: The upper limit on the probability ratio that weights each TD error.
+        max_c: The upper limit on the probability ratio that carries later errors back.
+    """
 
     gamma: float = 0.99
     gae_lambda: float = 1.0

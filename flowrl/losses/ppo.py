@@ -15,7 +15,15 @@ from flowrl.policies.network import Module, unroll
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GAE:
-    """A learner's `prepare`: adds `advantage` and `value_target` to a batch, from the values before its epochs."""
+    """A learner's `prepare` that adds the fields `advantage` and `value_target`, both [T, B], to a batch.
+
+    They come from `gae`, with the network's values before the batch's first update.
+
+    Args:
+        gamma: The discount.
+        gae_lambda: 0 gives one-step targets, and 1 gives whole returns.
+        standardize: Whether the advantages are brought to mean 0 and deviation 1 over the batch.
+    """
 
     gamma: float = 0.99
     gae_lambda: float = 0.95
@@ -32,9 +40,17 @@ class GAE:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PPOLoss:
-    """-min(r A, clip(r, 1 - clip, 1 + clip) A) + value_weight (V - target)^2 / 2 - entropy_weight H.
+    """PPO's clipped objective (Schulman et al., 2017), as a `Loss`.
 
-    r is the ratio of the action's probability now to that when it was taken. It needs the fields of `GAE`.
+    Each row's loss is `-min(r A, clip(r, 1 - clip, 1 + clip) A) + value_weight (V - target)^2 / 2 - entropy_weight H`.
+    Here r is the action's current probability divided by its probability when it was taken, A is the advantage, V is
+    the network's value, and H is the policy's entropy. The batch needs `log_prob` and the fields that `GAE` adds. The
+    metrics are `policy_loss`, `value_loss`, `entropy`, `kl` and `clip_fraction`.
+
+    Args:
+        clip: How far r may move from 1 before the objective is clipped.
+        value_weight: The weight of the value loss.
+        entropy_weight: The weight of the entropy bonus.
     """
 
     clip: float = 0.2

@@ -16,11 +16,16 @@ from flowrl.policies.network import Module, unroll
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class QLambda:
-    """A learner's `prepare`: adds `value_target`, [T, B], from the action values before the batch's epochs.
+    """A learner's `prepare` that adds Q(lambda) targets to a batch, as the field `value_target`, [T, B].
 
-    G_t = r_t + gamma ((1 - q_lambda) max Q(obs_{t+1}) + q_lambda G_{t+1}), over the allowed actions (Peng and
-    Williams, 1996). At a time limit or the end of a fragment G_{t+1} is max Q(obs_{t+1}), and a terminated row
-    gets its reward alone. An exploring action does not cut the trace.
+    The target is `G_t = r_t + gamma ((1 - q_lambda) max Q(obs_{t+1}) + q_lambda G_{t+1})` (Peng and Williams, 1996).
+    The maximum is over the allowed actions, with the network's values before the batch's first update. At a time limit
+    or the end of a fragment, `G_{t+1}` is `max Q(obs_{t+1})`, and a terminated row gets its reward alone. An exploring
+    action does not cut the trace.
+
+    Args:
+        gamma: The discount.
+        q_lambda: 0 gives one-step targets, and 1 gives whole returns.
     """
 
     gamma: float = 0.99
@@ -34,7 +39,10 @@ class QLambda:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PQNLoss:
-    """(Q(obs, action) - value_target)^2 / 2 (Gallici et al., 2025). It needs the field of `QLambda`."""
+    """PQN's `Loss` (Gallici et al., 2025), which is `(Q(obs, action) - value_target)^2 / 2` for each row.
+
+    The batch needs the field `value_target`, which `QLambda` adds. The metrics are `q` and `td_error_abs`.
+    """
 
     def __call__(self, model: Module, batch: Batch, context: LossContext) -> LossResult:
         q = pick(unroll(model, batch, training=True).q, batch.action)

@@ -9,16 +9,23 @@ from flowrl.batch import Batch
 
 
 def gae(batch: Batch, values: jax.Array, *, gamma: float, gae_lambda: float) -> tuple[jax.Array, jax.Array]:
-    """Generalized advantage estimation (Schulman et al., 2016): returns (value targets, advantages).
+    """Computes value targets and advantages by generalized advantage estimation (Schulman et al., 2016).
 
-    A_t = d_t + gamma lambda A_{t+1}, with d_t = r_t + gamma V_{t+1} - V_t. A terminated row has no V_{t+1}. A
-    truncated row keeps it, but the sum stops there. Filler gets the advantage 0.
+    The advantage is `A_t = d_t + gamma lambda A_{t+1}`, with `d_t = r_t + gamma V_{t+1} - V_t`. A terminated row leaves
+    out `V_{t+1}`. A truncated row keeps `V_{t+1}`, but the sum stops there. Filler gets the advantage 0.
 
     Args:
         batch: Gives `reward`, `terminated`, `truncated` and `valid`, each [T, B].
-        values: [T + 1, B], of the batch's observations.
+        values: [T + 1, B], the values of the batch's observations.
         gamma: The discount.
-        gae_lambda: 0 gives one-step targets, and 1 whole returns.
+        gae_lambda: 0 gives one-step targets, and 1 gives whole returns.
+
+    Returns:
+        The value targets, [T, B], which pass no gradient.
+        The advantages, [T, B], which pass no gradient.
+
+    Raises:
+        ValueError: `values` is None or has the wrong shape.
     """
     return vtrace(batch, values, jnp.zeros(batch.reward.shape, jnp.float32), gamma=gamma, gae_lambda=gae_lambda)
 
@@ -33,20 +40,28 @@ def vtrace(
     max_rho: float = 1.0,
     max_c: float = 1.0,
 ) -> tuple[jax.Array, jax.Array]:
-    """V-trace (Espeholt et al., 2018): returns (value targets, policy-gradient advantages).
+    """Computes value targets and policy-gradient advantages by V-trace (Espeholt et al., 2018).
 
-    v_t = V_t + rho_t d_t + gamma lambda c_t (v_{t+1} - V_{t+1}), where rho and c are the probability ratio cut
-    off at `max_rho` and `max_c`. The advantage is rho_t (d_t + gamma lambda (v_{t+1} - V_{t+1})). On-policy it
-    is `gae`, and episode ends and filler are treated as there.
+    The target is `v_t = V_t + rho_t d_t + gamma lambda c_t (v_{t+1} - V_{t+1})`, where `d_t` is the TD error, and rho
+    and c are the probability ratio cut off at `max_rho` and `max_c`. The advantage is
+    `rho_t (d_t + gamma lambda (v_{t+1} - V_{t+1}))`. On-policy the results are those of `gae`, and episode ends and
+    filler are treated as in `gae`.
 
     Args:
         batch: Gives `reward`, `terminated`, `truncated` and `valid`, each [T, B].
-        values: [T + 1, B], of the batch's observations.
+        values: [T + 1, B], the values of the batch's observations.
         log_ratios: [T, B], log(target policy / behaviour policy) of the actions taken.
         gamma: The discount.
-        gae_lambda: Shortens the traces further.
-        max_rho: The limit of the ratio that weights each TD error.
-        max_c: The limit of the ratio that carries later errors back.
+        gae_lambda: Below 1, it shortens the traces further.
+        max_rho: The upper limit on the ratio that weights each TD error.
+        max_c: The upper limit on the ratio that carries later errors back.
+
+    Returns:
+        The value targets, [T, B], which pass no gradient.
+        The advantages, [T, B], which pass no gradient.
+
+    Raises:
+        ValueError: `values` is None, or `values` or `log_ratios` has the wrong shape.
     """
     if values is None:
         raise ValueError("advantages need values; the network must return Outputs(value=...)")

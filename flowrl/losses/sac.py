@@ -24,9 +24,16 @@ DISCRETE_ENTROPY_SHARE = 0.5
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SACCriticLoss:
-    """Fits each critic to reward + discount * (the lowest target critic - temperature * log p) of the next action.
+    """The critics' `Loss` in SAC (Haarnoja et al., 2018), for Box or Discrete actions.
 
-    It takes the temperature of a `SACActorLoss` in the same learner, or else its own. It outputs `td_error`.
+    Each critic is fitted to `reward + discount * (the lowest target critic's value - temperature * log p)` of the
+    policy's next action. Each row's loss is half the squared error, summed over the critics, times any
+    `importance_weight`. The metrics are `q` and `td_error_abs`, and the output is the first critic's `td_error`,
+    [T, B].
+
+    Args:
+        gamma: The discount. It applies only to batches without the field `discount`, which `NStepReturns` adds.
+        temperature: The weight of the entropy bonus, unless a `SACActorLoss` in the same learner supplies one.
     """
 
     gamma: float = 0.99
@@ -49,12 +56,22 @@ class SACCriticLoss:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SACActorLoss:
-    """temperature * log p - the lowest critic, of the actor's own action. Train only the actor with it.
+    """The actor's `Loss` in SAC (Haarnoja et al., 2018), which also adapts the temperature.
 
-    After each update the temperature's logarithm moves by `temperature_rate` times the entropy's shortfall
-    from `target_entropy`, cut off at 1. By default that target is minus the action's length, or for Discrete
-    actions half the entropy of a uniform choice among those that are allowed. With `mean_of_critics`, the
-    critics' mean takes the place of the lowest.
+    Each row's loss is `temperature * log p - the lowest critic's value` of the actor's own action. Train only the
+    network's `actor` with this loss. The metrics are `entropy`, `target_entropy` and `temperature`.
+
+    Unlike the paper's, the temperature has no optimizer. After each update, its logarithm moves by `temperature_rate`
+    times the entropy's shortfall from the target, with the shortfall cut off at -1 and 1. Entropy is measured on
+    actions between -1 and 1, so the target does not depend on the env's units.
+
+    Args:
+        temperature: The initial weight of the entropy bonus.
+        temperature_rate: The most that the temperature's logarithm moves in one update. 0 keeps it fixed.
+        target_entropy: The entropy that the temperature adapts to reach. By default it is minus the action's length.
+            For Discrete actions it is half the entropy of a uniform choice among the allowed actions, because the 98%
+            of Christodoulou (2019) keeps the policy almost uniform.
+        mean_of_critics: Whether the critics' mean takes the place of their lowest value, as in TQC.
     """
 
     temperature: float = 1.0
@@ -64,6 +81,7 @@ class SACActorLoss:
 
     @property
     def variables(self) -> dict[str, float]:
+        """The initial `temperature`, by name."""
         return {"temperature": self.temperature}  # A fixed one too, because the critics' loss reads it.
 
     @property
@@ -74,6 +92,7 @@ class SACActorLoss:
         return {"target_entropy": "temperature_rate is 0"}
 
     def adapt(self, variables: Params, metrics: Params) -> dict[str, Tree]:
+        """Returns the next `temperature`, by name, from the current `variables` and the last update's `metrics`."""
         if is_off(self.temperature_rate):  # Not a checkpoint's, so that a resumed run can be given another.
             return self.variables
         change = self.temperature_rate * jnp.clip(metrics["target_entropy"] - metrics["entropy"], -1, 1)

@@ -18,17 +18,24 @@ from flowrl.visibility import internal
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TQCCriticLoss:
-    """Fits each critic's quantiles to reward + discount * (z - temperature * log p), for Box actions.
+    """The critics' `Loss` in TQC (Kuznetsov et al., 2020), for Box actions.
 
-    z are the target critics' quantiles of the next action, pooled, without the `dropped_quantiles * critics`
-    highest (Kuznetsov et al., 2020). The loss is each critic's mean `quantile_loss`, summed over the critics. The
-    network's `action_values` must give [N, critics * quantiles], critic by critic.
+    Each critic's quantiles are fitted to `reward + discount * (z - temperature * log p)`. Here z are the target
+    critics' quantiles of the next action, pooled, without the `dropped_quantiles * critics` highest. Each row's loss is
+    each critic's mean `quantile_loss`, summed over the critics, times any `importance_weight`. The network's
+    `action_values` must return [N, critics * quantiles], critic by critic.
 
-    It takes the temperature of a `SACActorLoss` in the same learner, or else its own. It outputs `td_error`, the
-    targets' mean minus that of all the quantiles.
+    The metrics are `q` and `td_error_abs`. The output is `td_error`, [T, B]: the mean of the targets minus the mean of
+    all the quantiles.
+
+    Args:
+        gamma: The discount. It applies only to batches without the field `discount`, which `NStepReturns` adds.
+        temperature: The weight of the entropy bonus, unless a `SACActorLoss` in the same learner supplies one.
+        quantiles: The number of quantiles that each critic gives.
+        dropped_quantiles: How many of the highest pooled quantiles are left out, for each critic.
 
     Raises:
-        ConfigError: No quantile would be left, or the network's values are no multiple of `quantiles`.
+        ConfigError: No quantile would be left, or the number of the network's values is no multiple of `quantiles`.
     """
 
     gamma: float = 0.99
@@ -74,11 +81,15 @@ class TQCCriticLoss:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CrossQCriticLoss:
-    """Fits each critic to reward + discount * (the lowest critic - temperature * log p) of the next Box action.
+    """The critics' `Loss` in CrossQ (Bhatt et al., 2024), for Box actions.
 
-    It reads no target network. The current and the next rows pass through the critics as one batch, so that both
-    are normalized by the statistics of their mixture (Bhatt et al., 2024). The targets pass no gradient. It takes the
-    temperature of a `SACActorLoss` in the same learner, or else its own. It outputs `td_error`.
+    This is `SACCriticLoss` without a target network, and has the same metrics and output. The current and the next rows
+    pass through the critics as one batch, so that both are normalized by the statistics of their mixture. The targets
+    pass no gradient.
+
+    Args:
+        gamma: The discount. It applies only to batches without the field `discount`, which `NStepReturns` adds.
+        temperature: The weight of the entropy bonus, unless a `SACActorLoss` in the same learner supplies one.
     """
 
     gamma: float = 0.99

@@ -16,10 +16,17 @@ from flowrl.visibility import internal
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TD3CriticLoss:
-    """Fits each critic to reward + discount * the lowest target critic's value of the target actor's action.
+    """The critics' `Loss` in TD3 (Fujimoto et al., 2018), and with one critic and no noise, in DDPG.
 
-    That action gets Gaussian noise of `target_noise`, cut off at `target_noise_clip`, both as shares of half
-    the action's range. With one critic and no noise it is DDPG's loss. It outputs `td_error`.
+    Each critic is fitted to `reward + discount * Q`, where Q is the lowest of the target critics' values for the target
+    actor's action plus noise. Each row's loss is half the squared error, summed over the critics, times any
+    `importance_weight`. The metrics are `q` and `td_error_abs`, and the output is the first critic's `td_error`,
+    [T, B].
+
+    Args:
+        gamma: The discount. It applies only to batches without the field `discount`, which `NStepReturns` adds.
+        target_noise: The standard deviation of the noise, as a share of half the action's range.
+        target_noise_clip: The largest size of the noise, in the same unit.
     """
 
     gamma: float = 0.99
@@ -44,7 +51,10 @@ class TD3CriticLoss:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TD3ActorLoss:
-    """Minus the first critic's value of the actor's action. Train only the actor with it."""
+    """The actor's `Loss` in TD3 and DDPG, which is minus the first critic's value of the actor's action.
+
+    Train only the network's `actor` with this loss, because it would also raise the critic's values.
+    """
 
     def __call__(self, model: Module, batch: Batch, context: LossContext) -> LossResult:
         outputs = unroll(model, batch, training=True)

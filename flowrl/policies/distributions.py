@@ -22,10 +22,12 @@ _Layout: TypeAlias = tuple[tuple[str, ...], tuple[tuple[str, object], ...]]
 
 
 class Distribution:
-    """A batch of distributions. Subclass it for your own; every array in it must lead with the batch axis.
+    """A batch of distributions over actions, one for each row.
 
-    Write `sample`, `mode`, `log_prob`, and `entropy` and `kl` where the loss asks for them. Subclasses are
-    JAX pytrees, so they pass through `jit` and `scan`.
+    To write your own, subclass it and define `sample`, `mode` and `log_prob`. Define `entropy`, `kl`, `from_normal` and
+    `masked` only if your loss or your env needs them; a method that is missing raises `NotImplementedError`. Every
+    array attribute must begin with the batch's axes, which are [N] in a network and [T, B] after `unroll`. Subclasses
+    are JAX pytrees, so they pass through `jit` and `scan`.
     """
 
     def __init_subclass__(cls) -> None:
@@ -42,39 +44,48 @@ class Distribution:
         jax.tree_util.register_pytree_node(cls, flatten, unflatten)
 
     def sample(self, key: jax.Array) -> Tree:
-        """One action for each row."""
+        """Returns one random action for each row, drawn with the JAX random `key`."""
         raise NotImplementedError(f"{type(self).__name__} needs a sample(key) method")
 
     def mode(self) -> Tree:
-        """The most likely action, which greedy evaluation takes."""
+        """Returns each row's most likely action, which greedy evaluation takes."""
         raise NotImplementedError(f"{type(self).__name__} needs a mode() method")
 
     def log_prob(self, action: Tree) -> jax.Array:
-        """One number for each row."""
+        """Returns the log-probability of each row's `action`, as one number for each row."""
         raise NotImplementedError(f"{type(self).__name__} needs a log_prob(action) method")
 
     def from_normal(self, noise: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The action that standard normal `noise` leads to, and its log-probability, both differentiable."""
+        """Turns standard normal `noise`, in the actions' shape, into a sample that gradients can pass through.
+
+        Returns:
+            Each row's action.
+            The action's log-probability, as one number for each row.
+        """
         raise NotImplementedError(f"{type(self).__name__} needs a from_normal(noise) method for this loss")
 
     def entropy(self) -> jax.Array:
-        """One number for each row, in nats."""
+        """Returns the entropy in nats, as one number for each row."""
         raise NotImplementedError(f"{type(self).__name__} needs an entropy() method for this loss")
 
     def kl(self, other: Self) -> jax.Array:
-        """KL(self || other)."""
+        """Returns KL(self || other) as one number for each row, where `other` is of the same class."""
         raise NotImplementedError(f"{type(self).__name__} needs a kl(other) method for this loss")
 
     def masked(self, mask: Tree) -> Self:
-        """The same, without the actions whose mask is false."""
+        """Returns this distribution without the actions for which the boolean `mask`, [N, actions], is false."""
         raise NotImplementedError(f"{type(self).__name__} does not support action masks")
 
     def noise(self, key: jax.Array) -> Tree:
-        """Random numbers for `from_noise`, which depend on shapes alone. Workers draw many steps' at once."""
+        """Returns the random numbers that `from_noise` needs, drawn with `key`.
+
+        They may depend on the distribution's shapes but not on its values, because workers draw the noise of many steps
+        at once.
+        """
         return jax.random.key_data(key)
 
     def from_noise(self, noise: Tree) -> Tree:
-        """The sample that `noise` leads to."""
+        """Returns the sampled actions that the random numbers from `noise` lead to."""
         return self.sample(jax.random.wrap_key_data(noise))
 
 
@@ -86,7 +97,11 @@ class SampledFromNoise(Distribution):
 
 
 class Categorical(SampledFromNoise):
-    """A choice among the entries of the last axis of `logits`."""
+    """A choice of one action in each row. An action is an integer, counted from 0.
+
+    Args:
+        logits: [..., actions], the unnormalized log-probabilities.
+    """
 
     def __init__(self, logits: jax.Array) -> None:
         self.logits = logits
@@ -116,7 +131,13 @@ class Categorical(SampledFromNoise):
 
 
 class Gaussian(SampledFromNoise):
-    """Independent normal distributions along the last axis. `log_std` is kept between -20 and 2."""
+    """Independent normal distributions for the entries of an action.
+
+    Args:
+        mean: [..., length], the means.
+        log_std: The logarithms of the standard deviations, in any shape that broadcasts to that of `mean`. They are
+            kept between -20 and 2.
+    """
 
     def __init__(self, mean: jax.Array, log_std: jax.Array) -> None:
         self.mean = mean
@@ -145,7 +166,14 @@ class Gaussian(SampledFromNoise):
 
 
 class SquashedGaussian(SampledFromNoise):
-    """The tanh of a `Gaussian`, so between -1 and 1 (Haarnoja et al., 2018)."""
+    """The tanh of a `Gaussian`, whose actions lie between -1 and 1 (Haarnoja et al., 2018).
+
+    It has no `entropy`; estimate that from the log-probability that `from_normal` returns.
+
+    Args:
+        mean: [..., length], the means before the tanh.
+        log_std: The logarithms of the standard deviations before the tanh, as in `Gaussian`.
+    """
 
     def __init__(self, mean: jax.Array, log_std: jax.Array) -> None:
         self.inner = Gaussian(mean, log_std)
@@ -174,7 +202,11 @@ class SquashedGaussian(SampledFromNoise):
 
 
 class Deterministic(Distribution):
-    """Always `action`."""
+    """A policy that always takes the same action in a row. It has only `sample` and `mode`.
+
+    Args:
+        action: [..., length], each row's action.
+    """
 
     def __init__(self, action: jax.Array) -> None:
         self.action = action

@@ -22,46 +22,85 @@ MIN_WORKERS_FOR_OWN_EPSILON = 8
 
 
 class Exploration:
-    """Samples from the network's distribution, and records `log_prob`. Subclass it to explore another way."""
+    """Chooses a worker's actions from a network's outputs. This base class samples, and records `log_prob`.
+
+    To explore another way, subclass it and pass an instance as a plan's `exploration`. A worker calls `levels` once for
+    each fragment, and turns each step's `noise` into actions with `explore`. Set `on_policy` to False unless the
+    actions are samples with a recorded `log_prob`; the policy gradients then refuse the class.
+    """
 
     reads = "distribution"
-    """The field of `Outputs` that it needs."""
+    """The name of the field of `Outputs` that the exploration needs."""
 
     level_name: str | None = None
-    """What `levels` are called in the reports, if they mean anything."""
+    """The name under which the run reports the mean of `levels`, or None to report nothing."""
 
     on_policy = True
-    """Whether its actions are samples whose `log_prob` it records, as the policy gradients need."""
+    """Whether the actions are samples whose `log_prob` is recorded, as the policy gradients need."""
 
     def check(self, action_space: Space) -> None:
-        """Raises `ConfigError` for a space that it cannot explore."""
+        """Raises `ConfigError` if this exploration cannot act in `action_space`."""
 
     def levels(self, *, env_steps: int, worker: int, num_workers: int, num_envs: int) -> NDArray[np.float32]:
-        """How much each of a worker's envs explores. Plain NumPy, called once for each fragment."""
+        """Says how much each of a worker's envs explores. It is plain NumPy, and is called once for each fragment.
+
+        Args:
+            env_steps: The env steps of all workers so far.
+            worker: This worker's index.
+            num_workers: The number of workers.
+            num_envs: The number of this worker's envs.
+
+        Returns:
+            [num_envs], the level of each env, such as its epsilon.
+        """
         return np.zeros(num_envs, np.float32)
 
     def noise(self, outputs: Outputs, key: jax.Array) -> Tree:
-        """One step's random numbers. They may depend on the outputs' shapes, but not their values."""
+        """Returns one step's random numbers, drawn with `key`.
+
+        They may depend on the shapes of the network's `outputs`, but not on their values.
+        """
         return outputs.distribution.noise(key)
 
     def first_noise_state(self, action_shape: tuple[int, ...]) -> Tree:
-        """For noise that depends on earlier steps: one env's state when an episode begins. Otherwise None."""
+        """Returns one env's noise state at the start of an episode, or None if the noise has no state.
+
+        Override it for noise that depends on earlier steps. `action_shape` is the shape of one env's action.
+        """
         return None
 
     def correlate_noise(self, noise: Tree, state: Tree) -> tuple[Tree, Tree]:
-        """Turns one step's `noise` into what `explore` gets, and returns that with the next state, [N, ...].
+        """Combines one step's random numbers with those of earlier steps.
 
-        It is called only if there is a `first_noise_state`. flowrl keeps a state for each env or agent.
+        It is called only if `first_noise_state` returns a state. flowrl keeps a state for each env or agent.
+
+        Args:
+            noise: What `noise` returned for this step.
+            state: [N, ...], each row's state from the previous step.
+
+        Returns:
+            The noise that `explore` gets.
+            The next state, [N, ...].
         """
         return noise, state
 
     def explore(self, outputs: Outputs, noise: Tree, levels: jax.Array) -> tuple[Tree, dict[str, jax.Array]]:
-        """The actions, and further fields for the batch."""
+        """Chooses the actions for one step of N rows, as a pure JAX function.
+
+        Args:
+            outputs: The network's outputs.
+            noise: This step's random numbers.
+            levels: [N], each row's level.
+
+        Returns:
+            The actions, [N, ...].
+            Further fields for the batch by name, each [N, ...], such as `log_prob`.
+        """
         action = outputs.distribution.from_noise(noise)
         return action, {"log_prob": outputs.distribution.log_prob(action)}
 
     def greedy(self, outputs: Outputs) -> Tree:
-        """The actions for evaluation."""
+        """Returns the actions for evaluation, [N, ...], from the network's `outputs`."""
         return outputs.distribution.mode()
 
 
@@ -89,7 +128,16 @@ class _RandomWithEpsilon(Exploration):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EpsilonGreedy(_RandomWithEpsilon):
-    """Epsilon falls in a line from `start` to `end`, over the env steps of all workers together."""
+    """Takes a random allowed action with the probability epsilon, and otherwise the action with the highest `q`.
+
+    Args:
+        start: The first epsilon.
+        end: The last epsilon.
+        decay_env_steps: The env steps, of all workers together, over which epsilon moves linearly to `end`.
+
+    Raises:
+        ConfigError: An epsilon is not between 0 and 1, or `decay_env_steps` is not a positive integer.
+    """
 
     start: float = 1.0
     end: float = 0.05
@@ -107,9 +155,17 @@ class EpsilonGreedy(_RandomWithEpsilon):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ApexEpsilons(_RandomWithEpsilon):
-    """Actor i of N keeps the epsilon `base ** (1 + alpha * i / (N - 1))` (Horgan et al., 2018).
+    """Explores as `EpsilonGreedy` does, but with a fixed epsilon for each worker (Horgan et al., 2018).
 
-    An actor is a worker where there are at least 8. With fewer it is an env, so the whole range is still used.
+    Worker i of N has the epsilon `base ** (1 + alpha * i / (N - 1))`. With fewer than 8 workers, i and N count envs
+    instead, so that the whole range is still used.
+
+    Args:
+        base: The largest epsilon.
+        alpha: Spreads the epsilons. The smallest is `base ** (1 + alpha)`.
+
+    Raises:
+        ConfigError: `base` is not between 0 and 1.
     """
 
     base: float = 0.4
@@ -128,9 +184,15 @@ class ApexEpsilons(_RandomWithEpsilon):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GaussianNoise(Exploration):
-    """Adds noise to the most likely action, with `std` as a share of half the action's range.
+    """Adds independent Gaussian noise to the most likely action, for bounded Box actions.
 
-    For the first `random_env_steps` of all workers together, actions are uniformly random, and the level is 1.
+    Args:
+        std: The noise's standard deviation, as a share of half the action's range.
+        random_env_steps: For this many env steps, of all workers together, actions are uniformly random instead, and
+            the reported level is 1.
+
+    Raises:
+        ConfigError: `std` is not at least 0 and below 1, or `random_env_steps` is negative.
     """
 
     std: float = 0.1
@@ -160,11 +222,21 @@ class GaussianNoise(Exploration):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OrnsteinUhlenbeckNoise(GaussianNoise):
-    """`GaussianNoise` that lingers, for envs with momentum (Lillicrap et al., 2016).
+    """Adds noise that is correlated in time, which suits envs with momentum (Lillicrap et al., 2016).
 
-    Each step adds x = (1 - theta) x + std e to the action, with e standard normal. Each env or agent has its own
-    x, which is 0 before an episode's first step. Its deviation settles at `std / sqrt(theta (2 - theta))`.
-    The `random_env_steps` are uniform and independent.
+    Each step adds `x = (1 - theta) x + std e` to the action, where e is standard normal. The deviation of x settles at
+    `std / sqrt(theta (2 - theta))`. Each env or agent has its own x, which is 0 before an episode's first step. Greedy
+    actions have no noise. An exported policy does not keep x, so with `sample=True` it draws each step's noise as for
+    an episode's first step.
+
+    Args:
+        std: The deviation of each step's new noise, as a share of half the action's range.
+        random_env_steps: For this many env steps, of all workers together, actions are uniformly random and independent
+            instead.
+        theta: The share of x that each step forgets.
+
+    Raises:
+        ConfigError: `std` or `random_env_steps` is out of range as in `GaussianNoise`, or `theta` is not from 0 to 1.
     """
 
     std: float = 0.2
@@ -188,7 +260,14 @@ class OrnsteinUhlenbeckNoise(GaussianNoise):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RandomAtFirst(Exploration):
-    """Samples from the network's distribution, after `env_steps` of uniformly random actions by all workers."""
+    """Takes uniformly random actions at first, and then samples from the network's distribution.
+
+    Args:
+        env_steps: The number of env steps, of all workers together, with random actions.
+
+    Raises:
+        ConfigError: `env_steps` is negative.
+    """
 
     env_steps: int
     level_name = "random_share"

@@ -26,7 +26,54 @@ from flowrl.policies.timeline import Timeline, where_rows
 from flowrl.trees import Tree
 
 Network: TypeAlias = Callable[[Space, Space, nnx.Rngs], nnx.Module]
-"""What makes a module of an observation space, an action space and random numbers."""
+"""A class or function, `network(observation_space, action_space, rngs)`, that makes a Flax NNX module.
+
+The module is called with `Inputs` for one step of N rows, and returns `Outputs`. flowrl applies action masks to the
+outputs, so that no network has to.
+
+**Memory.** A recurrent module has a method `initial_state()`, which returns one row's state, and it returns the next
+state in `Outputs.state`. `unroll` says how the state moves along a batch. The replay plans that draw single transitions
+take a recurrent network only with `n_step=1`.
+
+**Critics.** For the off-policy actor-critics, the module keeps its parameters under the attributes `actor` and
+`critic`. Parameters anywhere else, such as a shared torso, are not trained, and a warning says so. The module returns
+`Outputs(distribution=..., features=...)`, and has a method `action_values(features, action)`. A Box `action` is
+[N, length], between -1 and 1, and a Discrete `action` is None.
+
+| Actions | `action_values` returns | The distribution |
+|---|---|---|
+| Box, in `sac` and `crossq` | [N, critics] | `SquashedGaussian`, or another with `from_normal` |
+| Box, in `tqc` | [N, critics * quantiles], critic by critic | `SquashedGaussian`, or another with `from_normal` |
+| Box, in the other plans | [N, critics] | Any whose `mode()` is between -1 and 1 |
+| Discrete | [N, critics, actions] | `Categorical` |
+
+**Constants.** An array that is neither an `nnx.Param` nor an `nnx.BatchStat` is a constant: a `jnp` or NumPy attribute,
+`jnp` arrays in a list, tuple or dict, or an `nnx.Variable` of another type. Constants are not trained, but they travel
+with the weights to workers, target networks, checkpoints and exported policies. Flax wants a list of NumPy arrays
+wrapped in `nnx.data`. A `jnp` array that the module reaches only through a closure or a plain object cannot travel, and
+is refused with the attribute's name.
+
+**Running statistics.** The statistics of layers such as BatchNorm move only in the learner, and filler rows never
+count. They travel with the weights, so a row's action never depends on the rows beside it. A target network has its
+own, which are copied or averaged with its weights. In an actor-critic, each learning step moves only the statistics of
+the part that it trains. In `a3c` they arrive with each worker's gradients. A recurrent network takes them over all the
+time steps of a batch at once. Passes that only give a target, or value the actor's action, use the running statistics
+and no dropout, except in `crossq`.
+
+**Random numbers.** Dropout masks and noise come from the learner's seed and its count of updates, so they repeat under
+one seed and continue after a resume. Statistics and masks are the same on any number of devices, because the compiler
+then splits one program among the devices; each device receives the whole batch for that. An exported policy runs its
+layers as an exploring worker does with `sample=True`, and otherwise as greedy evaluation does.
+
+**Freezing a layer.** flowrl overrides the `use_running_average` and `deterministic` that a layer was made with. To
+freeze a BatchNorm, as in a pretrained encoder, pass the flag in the call: `self.norm(x, use_running_average=True)`.
+Dropout stays off if its call says so, or if it was made with `deterministic=True` and without `rngs`.
+
+**Layers of your own.** Keep a running statistic in an `nnx.BatchStat`, and move it only if `inputs.training` is true,
+from the rows that `inputs.valid` marks. Draw random numbers from `inputs.key`. A layer may instead keep `rngs`, as
+`NoisyLinear` does. It then needs an attribute `deterministic`, which flowrl sets for greedy actions. `Inputs` shows how
+to use a Flax Linen module.
+"""
 
 Module: TypeAlias = Any
 """A user's `nnx.Module`, with its weights. The user decides its methods and attributes, and a loss may use any."""
@@ -36,14 +83,50 @@ NOISE_KEY = "noise_key"
 
 
 class Inputs(NamedTuple):
-    """What a network gets for one step.
+    """What a network gets for one step of N rows.
+
+    Observations keep the env's dtypes in batches and in replay, and are encoded as part of the network's call. Each
+    part of a Dict or a Tuple is encoded by itself:
+
+    | Space | The network gets | Changed by `normalize_obs` |
+    |---|---|---|
+    | `Discrete`, `MultiDiscrete` | One-hot codes in a row, which are exact whatever the space's `start` | No |
+    | `MultiBinary` | Zeros and ones | No |
+    | An image | [height, width, channels]. Integers are divided by their upper bound, unless it is over 65,535 | No |
+    | Any other `Box` | Its own shape | Yes |
+
+    A `Box` or `MultiBinary` is an image if it has two sides of at least 16, with channels before or after them, and
+    perhaps a stack in front. Two equal neighbouring axes are the sides, as in 48 x 19 x 19; otherwise the shorter end
+    is the channels. A `uint8` `Box` may have just the two sides. A `Box` of 64-bit numbers is rounded to float32 before
+    it is normalized, and a value beyond float32's range is refused.
+
+    A Flax Linen module works through Flax's bridge, if you pass it `training`:
+
+    >>> import jax.numpy as jnp
+    >>> from flax import linen, nnx
+    >>> import flowrl
+    >>> class Layers(linen.Module):
+    ...     actions: int
+    ...
+    ...     @linen.compact
+    ...     def __call__(self, x, training):
+    ...         x = linen.BatchNorm(use_running_average=not training)(linen.Dense(32)(x))
+    ...         return linen.Dense(self.actions)(linen.relu(x))
+    >>> class Bridged(nnx.Module):
+    ...     def __init__(self, observation_space, action_space, rngs):
+    ...         self.layers = nnx.bridge.ToNNX(Layers(action_space.n), rngs=rngs)
+    ...         self.layers.lazy_init(jnp.zeros((1, *observation_space.shape)), False)
+    ...
+    ...     def __call__(self, inputs):
+    ...         return flowrl.Outputs(q=self.layers(inputs.obs, inputs.training))
+    >>> flowrl.Policy("CartPole-v1", Bridged).check()
 
     Attributes:
-        obs: [N, ...] float32, encoded and normalized, in the observation space that the network was made with.
-            For a Dict or a Tuple, a dict or a tuple of those.
+        obs: [N, ...] float32, encoded and normalized, in the observation space that the network was made with. For a
+            Dict or a Tuple, it is a dict or a tuple of such arrays.
         state: The recurrent state, [N, ...] in each array, or None for a network without memory.
-        key: A random key, new for each call while exploring or learning. None for greedy actions.
-        training: Whether a loss asks for dropout and for the statistics of these rows. A Python bool.
+        key: A random key, new for each call while exploring or learning. It is None for greedy actions.
+        training: Whether a loss asks for dropout and for the statistics of these rows. It is a Python bool.
         valid: [N], the rows that count in a layer's statistics, or None if all do.
     """
 
@@ -63,16 +146,26 @@ jax.tree_util.register_pytree_node(
 
 
 class Outputs(NamedTuple):
-    """What a network returns. Set the fields that your loss and exploration read.
+    """What a network returns for N rows. Set only the fields that your loss and your exploration read.
+
+    flowrl turns each entry of a Box action into the env's action as follows:
+
+    - If the entry has both bounds, it is scaled so that -1 and 1 are the bounds, and clipped. A warning names bounds
+      that are 2,000,000 or more apart.
+    - If the entry lacks a bound, it is not scaled, and is clipped to any bound that it has. A warning names a bound
+      that excludes everything between -1 and 1.
+    - A bound of 10^18 or more, such as float32's largest value, counts as no bound, and a warning names it.
+
+    The off-policy actor-critics keep their actions between -1 and 1, so they refuse a Box with an infinite bound.
 
     Attributes:
-        distribution: Over actions. For a Box, the range -1 to 1 stands for the space's bounds.
+        distribution: A `Distribution` over actions.
         value: [N], the state's value.
         q: [N, actions], each action's value.
-        state: The next recurrent state.
+        state: The next recurrent state, with the structure of `Inputs.state`.
         extra: Any other arrays, [N, ...], for a loss of your own.
         features: What the network's method `action_values(features, action)` takes, for DDPG, TD3 and SAC.
-        quantiles: [N, actions, quantiles], of each action's return. `q` is then their mean.
+        quantiles: [N, actions, quantiles], the quantiles of each action's return. `q` is then their mean.
     """
 
     distribution: Any = None
@@ -121,23 +214,30 @@ def unroll(
     training: bool | None = None,
     valid: jax.Array | None = None,
 ) -> Outputs:
-    """Runs the network over a batch's observations. Each output then has the shape [time, B, ...].
+    """Runs the network over a batch's observations, inside a loss.
 
-    A recurrent network starts from the state that the worker had, as `Timeline` describes.
+    A recurrent network starts each column from the state that the worker had. The state is reset at an episode's first
+    observation. It advances over valid rows, and gradients flow back through them to the start of the column. It
+    advances without a gradient over burn-in rows, and stays as it is over padding.
 
     Args:
-        model: The network.
-        batch: As a loss gets it.
+        model: The network, or `context.target`.
+        batch: The batch, as the loss got it.
         rows: Which of the T + 1 observations to return outputs for. By default, the T that were acted on;
             `slice(1, None)` gives their successors and `slice(None)` gives all.
-        training: True turns dropout on, and uses and moves the statistics of the valid rows. False uses the running
-            statistics, and no dropout. None gives the outputs that a worker would, as on-policy losses need, while
-            the running statistics still follow the rows that were acted on. A target's statistics never move.
-        valid: [time, B], the rows that count in statistics. By default the batch's valid rows, or if `rows` leaves
-            out the first, their successors.
+        training: Pass True for the outputs that an off-policy or supervised loss fits: dropout is on, and BatchNorm
+            uses the valid rows and moves its statistics. Pass False for targets: dropout is off, and the running
+            statistics are used and stay. Leave it out in an on-policy loss: the outputs are those that a worker would
+            get, while the running statistics follow the rows that were acted on. A target network's statistics never
+            move. The learner warns once if its losses leave dropout off or the statistics unmoved.
+        valid: [time, B], the rows that count in statistics. By default these are the batch's valid rows, or if `rows`
+            leaves out the first observation, their successors.
+
+    Returns:
+        The network's `Outputs`, in which each array has the shape [time, B, ...].
 
     Raises:
-        ConfigError: The network breaks its contract, or `valid` has the wrong shape.
+        ConfigError: The network breaks the rules of `Network`, or `valid` has the wrong shape.
     """
     if (scope := current_scope()) is None:
         return _unroll(model, batch, rows, Mode(bool(training)), None)
@@ -196,14 +296,19 @@ def action_values(
     training: bool | None = None,
     valid: jax.Array | None = None,
 ) -> jax.Array:
-    """Each critic's value of `action`, as [T, B, critics]. For Discrete actions, of all: [T, B, critics, actions].
+    """Asks a network's critics for the values of actions, inside a loss.
 
     Args:
-        model: The network.
-        outputs: From `unroll`. Only their `features` are read.
-        action: [T, B, length], or None for Discrete actions.
-        training: As for `unroll`.
-        valid: [T, B], the rows that count in statistics. By default the batch's, which needs as many rows here.
+        model: The network, or `context.target`.
+        outputs: What `unroll` returned for that network. Only its `features` are read.
+        action: [T, B, length], between -1 and 1, or None for Discrete actions.
+        training: Sets the mode of dropout and BatchNorm, as in `unroll`.
+        valid: [T, B], the rows that count in statistics. By default these are the batch's valid rows, so `outputs` must
+            have as many rows as the batch.
+
+    Returns:
+        Each critic's value of `action`, [T, B, critics], or without an action, of all actions,
+            [T, B, critics, actions].
 
     Raises:
         ConfigError: The network has no critics or returns the wrong shape, or `valid` has the wrong shape.

@@ -28,20 +28,28 @@ VARIANCE_FLOOR = 1e-8
 
 @internal_attributes("moments")
 class Policy(Resource):
-    """What workers act with and a learner trains. The weights are the learner's; the normalizers are here.
+    """Describes what workers act with and a learner trains: a network, a way to explore, and normalizers.
+
+    The learner holds the weights, and the policy holds the normalizers' statistics. Those statistics come from workers
+    or from a dataset, so a policy that is trained only on batches from a source of your own sees unscaled observations.
+    A run that starts from such a policy with `init_from` keeps the observations unscaled, and says so. Its normalizer
+    of rewards starts afresh.
 
     Args:
-        env: The env whose spaces it has, as `RolloutWorkers` takes it, or just the `Spaces`.
-        network: `network(observation_space, action_space, rngs)` makes the Flax NNX module.
-        exploration: By default, sampling from the network's distribution.
-        normalize_obs: Whether the network sees observations standardized by those of all workers so far.
-            Images and discrete parts are left as they are.
-        normalize_rewards_gamma: If given, the loss sees rewards divided by the standard deviation of the
-            return with this discount. Reported returns stay the env's own.
+        env: The env whose spaces the policy has, in any form that `RolloutWorkers` takes, or just the `Spaces`.
+        network: A `Network`, which makes the Flax NNX module. Pass the class or a function, not a module.
+        exploration: How workers choose actions. By default, they sample from the network's distribution.
+        normalize_obs: Whether the network sees observations standardized by those of all workers so far. Images and
+            discrete parts are left as they are.
+        normalize_rewards_gamma: If given, the loss sees rewards divided by the standard deviation of the return with
+            this discount. Reported returns stay the env's own.
         name: The resource's name, which the policy's batches carry.
 
     Attributes:
         moments: The normalizers' `Moments`, under `return` and each normalized leaf's path, such as `obs`.
+
+    Raises:
+        ConfigError: `network` cannot make a module, or `normalize_rewards_gamma` is not between 0 and 1.
     """
 
     thread_safe = True
@@ -77,7 +85,7 @@ class Policy(Resource):
 
     @property
     def spaces(self) -> Spaces:
-        """The observations that it sees, and its actions."""
+        """The spaces of the observations that the policy sees, and of its actions."""
         return self._env if isinstance(self._env, Spaces) else self._env.spaces
 
     @property

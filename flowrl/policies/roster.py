@@ -31,7 +31,14 @@ MatchData: TypeAlias = Mapping[str, Any]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Roster:
-    """The policies that can be matched, by name in the order they were added, and the store's `match_data`."""
+    """The names of the policies that a `Match` can choose from, each group in the order in which they were added.
+
+    Attributes:
+        trainable: The policies that are being trained.
+        frozen: The policies whose weights stay as they are, such as a league's snapshots.
+        scripted: The policies that a `Script` plays.
+        data: The store's `match_data`.
+    """
 
     trainable: tuple[str, ...] = ()
     frozen: tuple[str, ...] = ()
@@ -52,14 +59,21 @@ class Roster:
 
     @functools.cached_property
     def names(self) -> frozenset[str]:
+        """The names of all the policies."""
         return frozenset((*self.trainable, *self.frozen, *self.scripted))
 
 
 Match: TypeAlias = Callable[[Sequence[Agent], np.random.Generator, Roster], Mapping[Agent, str]]
-"""`match(agents, rng, roster)` names a policy for each agent. It runs on a worker, when the agents appear."""
+"""A function `match(agents, rng, roster)` that returns a dict from each agent to the name of its policy.
+
+It runs on a worker, when the agents appear. `rng` is a NumPy generator, and the `Roster` lists the policies.
+"""
 
 Script: TypeAlias = Callable[[Tree, Array | None, Space, np.random.Generator], Tree]
-"""`script(obs, mask, action_space, rng)` returns the env's own action. `mask` is a flat boolean array, or None."""
+"""A function `script(obs, mask, action_space, rng)` that returns one agent's action, as the env takes it.
+
+`mask` is a flat boolean array of the allowed actions, or None. `rng` is a NumPy generator.
+"""
 
 
 def match_by_name(agents: Sequence[Agent], rng: np.random.Generator, roster: Roster) -> dict[Agent, str]:
@@ -75,7 +89,20 @@ def match_by_name(agents: Sequence[Agent], rng: np.random.Generator, roster: Ros
 
 
 def random_script(obs: Tree, mask: Array | None, action_space: Space, rng: np.random.Generator) -> Tree:
-    """A scripted policy: any allowed action, with equal chances."""
+    """A `Script` that plays at random.
+
+    Args:
+        obs: The agent's observation, which is not read.
+        mask: A flat boolean array of the allowed actions, or None if all are allowed.
+        action_space: The agent's action space.
+        rng: The source of random numbers.
+
+    Returns:
+        For a Discrete, any allowed action with equal chances, and for another space, one of its samples.
+
+    Raises:
+        ConfigError: There is a mask, but the actions are not Discrete.
+    """
     if isinstance(action_space, gym.spaces.Discrete):
         allowed = np.arange(action_space.n) if mask is None else np.flatnonzero(mask)
         return action_space.dtype.type(action_space.start + allowed[rng.integers(len(allowed))])

@@ -27,13 +27,13 @@ class WeightArrays(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Weights:
-    """An immutable snapshot, in read-only NumPy arrays.
+    """A snapshot of everything that a worker needs from a learner, in read-only NumPy arrays.
 
     Attributes:
-        version: The learner's update count.
+        version: The number of updates that the learner had made.
         params: The network's arrays, by path, such as `actor/layers/0/kernel`.
-        scales: The normalizers' shifts and scales that go with them.
-        variables: The losses' adaptive coefficients.
+        scales: The shifts and scales of the normalizers that go with these weights.
+        variables: The losses' adaptive coefficients, such as SAC's temperature.
     """
 
     version: int

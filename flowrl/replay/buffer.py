@@ -78,31 +78,94 @@ class Stored(NamedTuple):
 
 @internal_attributes("call_all", "publish", "sequence_rows", "stored_info_fields")
 class ReplayBuffer(ActorGroup):
-    """Transitions, or whole sequences, in the driver or sharded over actors.
+    """Holds past transitions or sequences, in the driver or in shards on actors.
 
-    With many policies, each has a capacity and a warm-up of its own, and a sample holds one policy's rows.
+    `StoreToReplay` fills the buffer, `Replay` samples it, and `UpdatePriorities` sends errors back. Each shard is a
+    ring that overwrites its oldest entries. With many policies, each policy has a capacity and a warm-up of its own,
+    and a sample holds one policy's rows.
+
+    **Transitions.** By default a sample has T = 1. `obs[1]` is the observation to bootstrap from: the next one, or
+    after `NStepReturns`, the one up to n steps later. Each observation is stored once.
+
+    **Sequences.** Put `Sequences` after the rollouts and any `NStepReturns`, and set `sequence_length` to the rollouts'
+    `fragment_length`. A plan in which these disagree is refused before it starts, and so is a saved buffer of another
+    kind or sequence shape. Each column of a fragment that has a valid row becomes one sequence, so every row is valid
+    in exactly one. A sequence has `burn_in` earlier rows, `sequence_length` rows to train on, and n - 1 rows to
+    bootstrap from. Only the middle rows are `valid`. All three kinds are marked as `stepped`, the last kind only if the
+    batch has a `state`. Filler is neither: the row after an episode's end, padding, and the zeros that stand for rows
+    from before a worker's start or a dropped fragment. A sequence can span episodes. Its `state` has one row, which the
+    worker had at the first stepped row.
+
+    >>> from flowrl import NStepReturns, Sequences, StoreToReplay
+    >>> from flowrl.testing import fake_batches
+    >>> fragments = [batch.replace(state=batch.obs[:-1]) for batch in fake_batches(3, length=8)]
+    >>> with ReplayBuffer(800, sequence_length=8) as replay:  # Room for 100 sequences.
+    ...     _ = list((NStepReturns(3, 0.99) | Sequences(burn_in=4) | StoreToReplay(replay))(fragments))
+    ...     sample = replay.call(0, "sample", 40).result()  # 40 rows are 5 sequences of 4 + 8 + 2 rows.
+    >>> sample.valid.shape
+    (14, 5)
+
+    **Fields of your own.** A field that a stage adds comes back with its row. It may have T rows, T + 1 rows, or one
+    row for each column. Samples leave out `priority`, and for transitions also `steps` and `stepped`. If a batch has a
+    wider dtype of the same kind, such as `int64` after `int32`, the stored field is widened as soon as a value would
+    not fit. Rows from a checkpoint that lack an `action_mask` allow every action. These batches are refused:
+
+    - one with another kind of dtype, a wider dtype for images, another shape, or a field more or less than before;
+    - one of transitions with a nested field in which only some parts have T + 1 rows;
+    - one with your own field named `importance_weight`, or with a `steps` that is no n-step distance.
+
+    **Priorities.** With `priority_alpha` above 0, a sample has `importance_weight` and `replay_id` for every row. A
+    transition's priority is its absolute `td_error`. A new entry takes its priority from the field `priority`, which
+    `InitialPriorities` adds, or else gets its shard's highest priority so far. Updates for entries that were
+    overwritten, or lost with their shard, are skipped and counted as `stale_priority_updates`.
+
+    **Images.** Images in `obs` are split into planes along their stack axis, and a shard keeps each distinct plane
+    once, in memory and in checkpoints. Planes are matched by their bytes, so any data comes back exactly. Planes under
+    1,024 bytes are stored as plain arrays. Neighbouring fragments share planes, so `StoreToReplay` sends 16 of a
+    worker's image fragments in a row to one shard. With fewer workers than shards, one shard may therefore finish its
+    warm-up well before the others.
+
+    **Memory.** A buffer that cannot fit in the machine's memory, or in a lower cgroup limit, is refused with a
+    `ConfigError`. Shards on this machine are checked together before anything starts, from the policy's spaces. Each
+    shard is checked again against its own machine at its first batch; shards that share a cluster's node are not added
+    up. The estimate is a lower bound: it assumes that a step adds one plane to a stack, or three to a colour image. For
+    a buffer larger than the driver's memory, give the cluster to the buffer itself, with `--address` or
+    `executor=RayExecutor(address)`, because the first check does not see an executor that is passed to `train`.
+
+    **Checkpoints.** With `checkpoint_replay`, rows go between the shards and the disk in blocks of 4 MB, so no copy of
+    the buffer is made. Rows that arrive during a save wait on their shard. Only `get_state()`, and loading a checkpoint
+    whose manifest lists no `streamed` arrays, need room for the whole buffer on the driver.
 
     Args:
-        capacity: Rows in all shards together. An episode's final observation takes one too.
-        sequence_length: Makes it hold the columns that `Sequences` yields, `capacity // sequence_length` of
-            them. It is the rollouts' `fragment_length`: burn-in does not count.
-        warmup_rows: Rows to store before any is sampled. Each shard waits for its share.
-        priority_alpha: Rows are drawn in proportion to `priority ** priority_alpha`; 0 means uniformly.
-        priority_beta: How fully `importance_weight` makes up for that, from 0 to 1. Each shard scales its
+        capacity: The rows in all shards together. An episode's final observation takes a row too.
+        sequence_length: If given, the buffer holds `capacity // sequence_length` sequences instead of transitions, and
+            a sample's size must be a multiple of this. Burn-in rows do not count.
+        warmup_rows: The rows to store before any is sampled. Each shard waits for its share.
+        priority_alpha: Rows are drawn in proportion to `priority ** priority_alpha`; 0 draws uniformly.
+        priority_beta: How fully `importance_weight` corrects for the uneven draws, from 0 to 1. Each shard scales its
             weights so that the largest possible one is 1.
-        priority_eta: A sequence's priority is this share of its rows' largest error, and the rest of their mean.
-        hindsight: Gives sampled transitions of a goal env new goals. Each env's rows then go to one shard.
-        num_shards: How many actors hold it. 0 keeps it in the driver.
-        seed: For the draws.
-        executor: `"ray"`, `"inline"` or an executor.
+        priority_eta: A sequence's priority is `priority_eta * max + (1 - priority_eta) * mean` of its valid rows'
+            absolute errors.
+        hindsight: A `Hindsight`, which gives sampled transitions of a goal env new goals.
+        num_shards: The number of actors that hold the buffer. 0 keeps it in the driver.
+        seed: The seed of the draws.
+        executor: Where the shards run, which is `"ray"`, `"inline"` or an executor.
         name: The resource's name.
         placement: What each shard reserves on a cluster, and where it goes.
-        timeout_s: A shard that is silent for longer over one request counts as hung.
-        max_restarts: How many lost or hung shards are replaced by empty ones before the run fails.
+        timeout_s: A shard that is silent for longer than this over one request counts as hung. A worker that stores
+            rows reports a shard as hung after half of this time. Keep it no longer than the workers' timeout, or the
+            workers are blamed for a hung shard.
+        max_restarts: How many lost or hung shards are replaced by empty ones before the run fails. While a shard is
+            replaced, the plan stores to and samples from the others, and the training that `ReplayRatio` still owed for
+            the lost rows is dropped.
 
     Attributes:
         sequence_rows: The rows of a stored sequence, burn-in and all, once a plan's wiring has settled that.
         stored_info_fields: Likewise, the `info_fields` of the envs that fill it, sorted.
+
+    Raises:
+        ConfigError: An argument is out of range, the warm-up exceeds the capacity, or `hindsight` is combined with
+            `sequence_length`.
     """
 
     stored_info_fields: list[str] | None = None
@@ -173,7 +236,7 @@ class ReplayBuffer(ActorGroup):
 
     @property
     def stored_rows(self) -> list[int]:
-        """For each shard, the rows that it has taken since it last started."""
+        """For each shard, the number of rows that it has received since it last started."""
         return [stored.total() for stored in self._stored]
 
     @internal
@@ -187,7 +250,7 @@ class ReplayBuffer(ActorGroup):
         return None
 
     def nbytes(self) -> int:
-        """The memory that the running shards take together, counting their preallocated arrays in full."""
+        """Returns the bytes that the running shards take together, counting their preallocated arrays in full."""
         return sum(self.call_all("nbytes"))
 
     def prefer_executor(self, executor: Executor | None) -> None:

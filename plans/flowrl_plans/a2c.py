@@ -26,7 +26,9 @@ class A2CConfig(OnPolicyConfig):
     """The settings of `a2c`."""
 
     fragment_length: int = 16
-    standardize_advantages: bool = option(False, "Bring each batch's advantages to mean 0 and deviation 1.")
+    standardize_advantages: bool = option(
+        False, "Shift and scale each batch's advantages to mean 0 and standard deviation 1."
+    )
 
 
 def make_advantages(config: A2CConfig) -> GAE:
@@ -45,7 +47,24 @@ def a2c(
 ) -> Stream[TrainResult]:
     """Advantage actor-critic: one update on each round of all workers.
 
-    A loss of your own finds `advantage` and `value_target` in its batch.
+    This is the synchronous form of A3C (Mnih et al., 2016), with `PolicyGradientLoss`. Advantages come from `GAE`;
+    `gae_lambda=1` gives the paper's n-step returns. Unlike the paper, the plan uses Adam, and normalizes observations
+    and rewards by default.
+
+    Args:
+        config: The settings.
+        network: Your own `Network`, in place of `ActorCritic`.
+        loss: Your own `Loss`, in place of `PolicyGradientLoss`. Its batch has the fields `advantage` and
+            `value_target`.
+        optimizer: An Optax optimizer, in place of Adam.
+        exploration: Your own `Exploration`, in place of sampling from the policy. It must be `on_policy`.
+        schedules: Optax schedules for the loss's numeric settings, by name. `Loss` has the rules.
+
+    Returns:
+        The plan. Nothing starts until it is run.
+
+    Raises:
+        ConfigError: A setting or a schedule is invalid, or would have no effect with the parts that you passed.
     """
     policy = make_actor_critic(config, network, exploration)
     workers = config.make_workers(policy)

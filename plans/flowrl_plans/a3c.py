@@ -41,7 +41,30 @@ def a3c(
     exploration: Exploration | None = None,
     schedules: Mapping[str, Schedule] | None = None,
 ) -> Stream[TrainResult]:
-    """Asynchronous advantage actor-critic: workers compute gradients, and one writer applies them."""
+    """Asynchronous advantage actor-critic: workers compute gradients, and one writer applies them.
+
+    This is A3C (Mnih et al., 2016), with the loss of `a2c`. Each worker computes the gradient of its own fragment, and
+    only gradients reach the driver. With several devices the weights are replicated, but the workers still compute the
+    gradients.
+
+    Unlike the paper's lock-free threads, one learner applies the gradients in turn, so none is lost. A worker steps
+    several envs, the optimizer is Adam, and observations and rewards are normalized by default.
+
+    Args:
+        config: The settings.
+        network: Your own `Network`, in place of `ActorCritic`.
+        loss: Your own `Loss`, in place of `PolicyGradientLoss`. Its batch has the fields `advantage` and
+            `value_target`.
+        optimizer: An Optax optimizer, in place of Adam.
+        exploration: Your own `Exploration`, in place of sampling from the policy. It must be `on_policy`.
+        schedules: Optax schedules for the loss's numeric settings, by name. `Loss` has the rules.
+
+    Returns:
+        The plan. Nothing starts until it is run.
+
+    Raises:
+        ConfigError: A setting or a schedule is invalid, or would have no effect with the parts that you passed.
+    """
     policy = make_actor_critic(config, network, exploration)
     workers = config.make_workers(policy)
     loss = config.make_loss(PolicyGradientLoss, loss, "value_weight", "entropy_weight")

@@ -50,12 +50,15 @@ class BCConfig(OfflineConfig):
     """The settings of `bc`."""
 
     head: Literal["ppo", "sac", "td3", "dqn"] = option(
-        "ppo", "The plan whose network is cloned into, so that it can go on with init_from: ppo, sac, td3 or dqn."
+        "ppo",
+        "The plan whose network is trained, so that it can go on from the clone with init_from: ppo, sac, td3 or dqn.",
     )
-    hidden_sizes: tuple[int, ...] | None = option(None, "The hidden layers. By default, the head's.", at_least=1)  # type: ignore[assignment]
-    normalize_obs: bool | None = option(None, "Standardize observations. By default, if the head's plan does.")  # type: ignore[assignment]
+    hidden_sizes: tuple[int, ...] | None = option(
+        None, "The sizes of the hidden layers. By default, those of the plan that head names.", at_least=1
+    )  # type: ignore[assignment]
+    normalize_obs: bool | None = option(None, "Standardize observations. By default, as the plan that head names does.")  # type: ignore[assignment]
     normalize_rewards: bool | None = option(
-        None, "Keep a reward normalizer for the head's plan. By default, if it has one."
+        None, "Keep a normalizer of rewards for the plan that head names. By default, only if that plan has one."
     )  # type: ignore[assignment]
 
 
@@ -68,7 +71,32 @@ def bc(
     optimizer: GradientTransformation | None = None,
     schedules: Mapping[str, Schedule] | None = None,
 ) -> Stream[TrainResult]:
-    """Behaviour cloning: learns to take a dataset's actions, whatever they earned. For any action space."""
+    """Behaviour cloning: learns to take a dataset's actions, whatever they earned. For any action space.
+
+    The plan minimizes `BCLoss`. `head` names the online plan whose network is trained, so that the online plan can go
+    on from the clone with `init_from`. `hidden_sizes` and the normalizers then default to that plan's. Only the policy
+    is trained, so any critics keep their first weights.
+
+    | `head` | The policy | The loss |
+    |---|---|---|
+    | `ppo` | Categorical or Gaussian, as in all the policy gradients | Minus the log-probability |
+    | `sac` | Categorical, or a squashed Gaussian | Minus the log-probability |
+    | `td3` | Deterministic, for Boxes | The squared error |
+    | `dqn` | Q values, for a Discrete | Minus the log-probability, with the values as logits |
+
+    Args:
+        config: The settings.
+        network: Your own `Network`, in place of the one that `head` names.
+        loss: Your own `Loss`, in place of `BCLoss`.
+        optimizer: An Optax optimizer, in place of Adam.
+        schedules: Optax schedules for the loss's numeric settings, by name. `Loss` has the rules.
+
+    Returns:
+        The plan. Nothing starts until it is run.
+
+    Raises:
+        ConfigError: A setting or a schedule is invalid, or would have no effect with the parts that you passed.
+    """
     head = _HEADS[config.head]
     unset = [name for name in _OF_THE_HEAD if getattr(config, name) is None]
     if network is not None:

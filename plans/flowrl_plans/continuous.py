@@ -7,7 +7,7 @@ from flowrl import ReplayConfig
 
 
 class ContinuousConfig(ReplayConfig):
-    """Few envs, uniform replay, an update for each env step, and a target that follows slowly."""
+    """Defaults for few envs, uniform replay, one update for each env step, and a target network that follows slowly."""
 
     env: str | Callable[..., Any] = "Pendulum-v1"
     envs_per_worker: int = 4

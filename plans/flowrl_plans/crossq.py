@@ -13,9 +13,11 @@ from flowrl_plans.sac_variants import SACVariantConfig, make_box_policy
 class CrossQConfig(SACVariantConfig):
     """The settings of `crossq`."""
 
-    target_every_updates: int = option(1, "Refused, since this plan has no target network.")
-    target_tau: float = option(1.0, "Refused, since this plan has no target network.")
-    actor_every_updates: int = option(3, "Updates of the critics for each one of the actor.", at_least=1)
+    target_every_updates: int = option(1, "Leave this unset, because crossq has no target network.")
+    target_tau: float = option(1.0, "Leave this unset, because crossq has no target network.")
+    actor_every_updates: int = option(
+        3, "The number of updates of the critics for each update of the actor.", at_least=1
+    )
 
     def check(self) -> None:
         super().check()
@@ -39,7 +41,28 @@ def crossq(
 ) -> Stream[TrainResult]:
     """CrossQ: SAC with batch renormalization in place of target networks, for Box actions.
 
-    `loss` is the critics'. A network of your own should normalize its critics, as with `BatchRenorm`.
+    This is CrossQ (Bhatt et al., 2024): `sac` without the stage `UpdateTargetNetwork`. The actor and the critics have
+    `BatchRenorm` before each layer. The current and the next rows pass through the critics as one batch, so that both
+    are normalized by the same statistics.
+
+    As in the paper, the actor learns on every third update, and Adam's first moment decays by 0.5. The default critics
+    have the actor's size; the preset `crossq-mujoco` has the paper's two layers of 2,048.
+
+    Args:
+        config: The settings.
+        network: Your own `Network`, in place of `QActorCritic`. Its critics need layers such as `BatchRenorm`, because
+            nothing else keeps them stable.
+        loss: Your own `Loss` for the critics, in place of `CrossQCriticLoss`.
+        actor_loss: Your own `Loss` for the actor, in place of `SACActorLoss`.
+        optimizer: An Optax optimizer, in place of Adam. The critics and the actor each keep a state of their own.
+        exploration: Your own `Exploration`, in place of `RandomAtFirst`.
+        schedules: Optax schedules for the loss's numeric settings, by name. `Loss` has the rules.
+
+    Returns:
+        The plan. Nothing starts until it is run.
+
+    Raises:
+        ConfigError: A setting or a schedule is invalid, or would have no effect with the parts that you passed.
     """
     policy = make_box_policy(config, functools.partial(QActorCritic, batch_renorm=True), network, exploration)
     losses = {

@@ -26,11 +26,17 @@ class IMPALAConfig(OnPolicyConfig, PrefetchConfig):
     """The settings of `impala`."""
 
     num_workers: int = 2
-    max_in_flight: int = option(2, "Open requests for each worker.", at_least=1)
-    batch_rows: int | None = option(None, "Rows in each batch: whole fragments. By default, one.", at_least=1)
+    max_in_flight: int = option(2, "How many requests for fragments each worker may have open at once.", at_least=1)
+    batch_rows: int | None = option(
+        None,
+        "Rows in each training batch, a multiple of envs_per_worker x fragment_length. By default, one fragment.",
+        at_least=1,
+    )
     gae_lambda: float = 1.0
-    max_rho: float = option(1.0, "The limit of the probability ratio that weights each TD error.", above=0)
-    max_c: float = option(1.0, "The limit of the probability ratio that carries later errors back.", above=0)
+    max_rho: float = option(1.0, "V-trace's upper limit on the probability ratio that weights each TD error.", above=0)
+    max_c: float = option(
+        1.0, "V-trace's upper limit on the probability ratio that carries later errors back.", above=0
+    )
     entropy_weight: float = 0.001
 
 
@@ -44,7 +50,26 @@ def impala(
     exploration: Exploration | None = None,
     schedules: Mapping[str, Schedule] | None = None,
 ) -> Stream[TrainResult]:
-    """Actor-critic on stale experience, corrected by V-trace: one update on each batch as it arrives."""
+    """Actor-critic on stale experience, corrected by V-trace: one update on each batch as it arrives.
+
+    This is IMPALA (Espeholt et al., 2018). In `IMPALALoss`, V-trace corrects from the worker's policy to the learner's.
+    Unlike the paper, the loss is a mean over rows and not a sum, the optimizer is Adam, and observations and rewards
+    are normalized by default.
+
+    Args:
+        config: The settings.
+        network: Your own `Network`, in place of `ActorCritic`.
+        loss: Your own `Loss`, in place of `IMPALALoss`.
+        optimizer: An Optax optimizer, in place of Adam.
+        exploration: Your own `Exploration`, in place of sampling from the policy. It must be `on_policy`.
+        schedules: Optax schedules for the loss's numeric settings, by name. `Loss` has the rules.
+
+    Returns:
+        The plan. Nothing starts until it is run.
+
+    Raises:
+        ConfigError: A setting or a schedule is invalid, or would have no effect with the parts that you passed.
+    """
     policy = make_actor_critic(config, network, exploration)
     workers = config.make_workers(policy)
     terms = ("gamma", "gae_lambda", "max_rho", "max_c", "value_weight", "entropy_weight")

@@ -36,7 +36,9 @@ class LeagueConfig(OnPolicyConfig):
     """The settings of `league`."""
 
     env: str | Callable[..., Any] = "pettingzoo/classic/connect_four-v3"
-    policies: Literal["separate"] = option("separate", "Always separate: each seat is matched for each episode.")
+    policies: Literal["separate"] = option(
+        "separate", "This is always separate, because each agent is given a policy for each episode."
+    )
     num_workers: int = 2
     envs_per_worker: int = 32
     fragment_length: int = 16
@@ -47,20 +49,46 @@ class LeagueConfig(OnPolicyConfig):
     entropy_weight: float = 0.01
     eval_every_updates: int = 500
     eval_episodes: int = 200
-    main_agents: int = option(1, "Policies that play themselves and the whole league.", at_least=1, at_most=4096)
-    main_exploiters: int = option(1, "Policies that play only the main agents.", at_least=0, at_most=4096)
-    league_exploiters: int = option(0, "Policies that play only the snapshots.", at_least=0, at_most=4096)
-    snapshot_win_rate: float = option(0.7, "The score at which a policy is snapshotted.", at_least=0, at_most=1)
-    snapshot_games: int = option(1000, "The games that the score is taken over.", at_least=1)
-    snapshot_every_updates: int | None = option(None, "Also snapshot after this many updates.", at_least=1)
-    capacity: int = option(2048, "The latest rows that each learner keeps.", at_least=1)
-    batch_size: int = option(512, "Rows for each update: whole sequences of fragment_length.", at_least=1)
-    updates_per_sample: int = option(4, "Updates in each call.", at_least=1)
-    rows_per_env_step: float = option(4.0, "How often each row is trained on, on average.", above=0)
-    target_every_updates: int = option(16, "Updates between copies to the target network.", at_least=1)
-    clip: float = option(0.2, "How far the probability ratio may move from 1.", above=0)
-    save_every_updates: int = option(100, "Updates that a lost learner may have to make again.", at_least=1)
-    learner_gpus: float = option(0.0, "GPUs for each learner.", at_least=0)
+    main_agents: int = option(
+        1, "The number of policies that play against themselves and the whole league.", at_least=1, at_most=4096
+    )
+    main_exploiters: int = option(
+        1, "The number of policies that play only against the main agents.", at_least=0, at_most=4096
+    )
+    league_exploiters: int = option(
+        0, "The number of policies that play only against the league's snapshots.", at_least=0, at_most=4096
+    )
+    snapshot_win_rate: float = option(
+        0.7,
+        "The win rate at which a frozen copy of a policy, called a snapshot, joins the league.",
+        at_least=0,
+        at_most=1,
+    )
+    snapshot_games: int = option(
+        1000, "The number of games over which the win rate for a snapshot is measured.", at_least=1
+    )
+    snapshot_every_updates: int | None = option(
+        None, "Also take a snapshot of a policy after this many updates, whatever its win rate.", at_least=1
+    )
+    capacity: int = option(2048, "How many of its policy's latest rows each learner keeps to train on.", at_least=1)
+    batch_size: int = option(512, "Rows for each update, a multiple of fragment_length.", at_least=1)
+    updates_per_sample: int = option(
+        4, "The number of updates whose rows are drawn and trained on in one call.", at_least=1
+    )
+    rows_per_env_step: float = option(4.0, "How many times each collected row is trained on, on average.", above=0)
+    target_every_updates: int = option(16, "Updates between copies of the weights to the target network.", at_least=1)
+    clip: float = option(
+        0.2, "How far an action's probability ratio may move from 1 before the objective is clipped.", above=0
+    )
+    save_every_updates: int = option(
+        100,
+        "Updates between the copies of its state that a learner sends to the driver. A lost learner restarts from its"
+        " last copy.",
+        at_least=1,
+    )
+    learner_gpus: float = option(
+        0.0, "The number of GPUs, or the share of one, that each learner reserves.", at_least=0
+    )
 
 
 def _make_league(
@@ -118,7 +146,7 @@ def _make_learners(config: LeagueConfig, store: flowrl.PolicyStore) -> flowrl.Le
 
 
 def _main_against_random(agents: Sequence[Any], rng: np.random.Generator, roster: flowrl.Roster) -> dict[Any, str]:
-    """Whom evaluation matches."""
+    """Seats `main` against the random player, for evaluation."""
     return flowrl.seat_against(agents, rng, "main", RANDOM)
 
 
@@ -133,7 +161,37 @@ def league(
     exploration: Exploration | None = None,
     schedules: Mapping[str, Schedule] | None = None,
 ) -> Stream[TrainResult]:
-    """League play for many agents: self-play, snapshots and exploiters, with a learner actor for each policy."""
+    """League play for many agents: self-play, snapshots and exploiters, with a learner actor for each policy.
+
+    This follows AlphaStar (Vinyals et al., 2019). Each trainable policy has a learner of its own, which trains with
+    `APPOLoss` on the policy's latest `capacity` rows. A snapshot is a frozen copy of a policy, which joins the league
+    as an opponent.
+
+    | Role | Plays | Is snapshotted when it scores `snapshot_win_rate` against |
+    |---|---|---|
+    | `main` | A main agent in 35% of its games, and otherwise the snapshots | The snapshots |
+    | `main_exploiter` | The main agents | The main agents. It then starts afresh |
+    | `league_exploiter` | The snapshots | The snapshots. It then starts afresh |
+
+    Unlike the paper, there is no supervised start: the first opponent plays at random, and an exploiter always restarts
+    from fresh weights. Evaluation plays `main` against the random player.
+
+    Args:
+        config: The settings.
+        network: Your own `Network`, in place of `ActorCritic`.
+        loss: Your own `Loss`, in place of `APPOLoss`.
+        optimizer: An Optax optimizer, in place of Adam.
+        match: Your own `Match`, which chooses the players of each game, in place of `match_league`.
+        exploration: Your own `Exploration`, in place of sampling from the policy. It must be `on_policy`.
+        schedules: Optax schedules for the loss's numeric settings, by name. `Loss` has the rules.
+
+    Returns:
+        The plan. Nothing starts until it is run.
+
+    Raises:
+        ConfigError: A setting or a schedule is invalid, or would have no effect with the parts that you passed. Also if
+            the env does not have two or more agents with equal spaces, or if `capacity` is less than one fragment.
+    """
     players = _make_league(config, network, loss, optimizer, match, exploration, schedules)
     workers, learners = config.make_workers(players.store), _make_learners(config, players.store)
     collect = (

@@ -6,12 +6,17 @@ from flowrl import ConfigError, Learner, OfflineConfig, Stream, TrainOneStep, Tr
 
 
 class OfflineQConfig(OfflineConfig):
-    """n-step returns, and a target network that follows slowly."""
+    """The settings of an offline plan with n-step returns and a target network that follows slowly."""
 
     hidden_sizes: tuple[int, ...] = (128, 128)
-    n_step: int = option(1, "Rewards summed before bootstrapping.", at_least=1)
-    target_every_updates: int = option(1, "Updates between moves of the target network.", at_least=1)
-    target_tau: float = option(0.005, "The share of the way that the target moves.", above=0, at_most=1)
+    n_step: int = option(1, "The number of rewards that a target sums before it bootstraps from a value.", at_least=1)
+    target_every_updates: int = option(1, "The number of updates between moves of the target network.", at_least=1)
+    target_tau: float = option(
+        0.005,
+        "The share of the way to the trained weights that the target network goes in each move.",
+        above=0,
+        at_most=1,
+    )
 
 
 def require_actions(config: OfflineQConfig, *, or_discrete: bool) -> None:

@@ -4,18 +4,27 @@ from flowrl import ActorCritic, Exploration, MemoryConfig, Network, Policy, Poli
 
 
 class OnPolicyConfig(MemoryConfig):
-    """An actor-critic that samples its actions, on normalized observations and rewards."""
+    """The settings of an actor-critic that samples its actions, and normalizes observations and rewards."""
 
     normalize_obs: bool = True
     normalize_rewards: bool = True
     learning_rate: float = 1e-3
     global_state: bool = option(
-        False, "With many agents: give the critic the env's state(), which the actor never sees."
+        False, "With many agents, give the critic the env's state(), which the actor never sees."
     )
-    initial_std: float = option(1.0, "The first deviation of Box actions, as a share of half their range.", above=0)
-    gae_lambda: float = option(0.95, "Advantages' trade of bias for variance. 1 is unbiased.", at_least=0, at_most=1)
-    value_weight: float = option(0.5, "The value loss's weight.", at_least=0)
-    entropy_weight: float = option(0.0, "The entropy bonus's weight.", at_least=0)
+    initial_std: float = option(
+        1.0, "The initial standard deviation of Box actions, as a share of half their range.", above=0
+    )
+    gae_lambda: float = option(
+        0.95,
+        "The lambda of advantage estimation: 0 uses one-step targets, and 1 uses whole returns.",
+        at_least=0,
+        at_most=1,
+    )
+    value_weight: float = option(0.5, "The weight of the value loss beside the policy's loss.", at_least=0)
+    entropy_weight: float = option(
+        0.0, "The weight of the entropy bonus. A higher weight keeps the policy exploring.", at_least=0
+    )
 
 
 def make_actor_critic(

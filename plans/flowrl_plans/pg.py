@@ -28,5 +28,25 @@ def pg(
     exploration: Exploration | None = None,
     schedules: Mapping[str, Schedule] | None = None,
 ) -> Stream[TrainResult]:
-    """The vanilla policy gradient: whole returns over long fragments, less a learned baseline."""
+    """The vanilla policy gradient: whole returns over long fragments, less a learned baseline.
+
+    This is REINFORCE with a baseline (Williams, 1992). It has the stages of `a2c`, with fragments of 256 steps,
+    `gae_lambda=1` and standardized advantages. Unlike the paper, it does not wait for episodes to end: where a fragment
+    or a time limit cuts an episode off, the baseline stands for the rest of the return.
+
+    Args:
+        config: The settings.
+        network: Your own `Network`, in place of `ActorCritic`.
+        loss: Your own `Loss`, in place of `PolicyGradientLoss`. Its batch has the fields `advantage` and
+            `value_target`.
+        optimizer: An Optax optimizer, in place of Adam.
+        exploration: Your own `Exploration`, in place of sampling from the policy. It must be `on_policy`.
+        schedules: Optax schedules for the loss's numeric settings, by name. `Loss` has the rules.
+
+    Returns:
+        The plan. Nothing starts until it is run.
+
+    Raises:
+        ConfigError: A setting or a schedule is invalid, or would have no effect with the parts that you passed.
+    """
     return a2c(config, network=network, loss=loss, optimizer=optimizer, exploration=exploration, schedules=schedules)

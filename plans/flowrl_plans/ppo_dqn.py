@@ -35,12 +35,16 @@ class PPODQNConfig(DQNConfig):
     """The settings of `ppo-dqn`: those of `dqn`, and a few for PPO. The env's agents alternate between the two."""
 
     env: str | Callable[..., Any] = "flowrl/TwoCartPoles-v1"
-    policies: Literal["separate"] = option("separate", "Always separate: the policies are ppo and dqn.")
+    policies: Literal["separate"] = option(
+        "separate", "This is always separate, because the plan has the two policies ppo and dqn."
+    )
     fragment_length: int = 16
     epsilon_env_steps: int = 20_000
-    ppo_batch_rows: int = option(2048, "Rows in each of PPO's batches: whole fragments.", at_least=1)
-    ppo_epochs: int = option(10, "PPO's passes over each batch.", at_least=1)
-    ppo_minibatches: int = option(8, "PPO's updates in each pass.", at_least=1)
+    ppo_batch_rows: int = option(
+        2048, "Rows in each of PPO's training batches, which must hold whole fragments.", at_least=1
+    )
+    ppo_epochs: int = option(10, "The number of training passes that PPO makes over each batch.", at_least=1)
+    ppo_minibatches: int = option(8, "The number of updates in each of PPO's passes over a batch.", at_least=1)
 
 
 def _make_store(
@@ -76,7 +80,20 @@ def ppo_dqn(
 ) -> Stream[TrainResult]:
     """PPO and DQN train different agents' policies, from one stream of rollouts.
 
-    `exploration` is DQN's. A schedule goes to the loss that has its setting.
+    The env's agents alternate between two policies, named `ppo` and `dqn`. A `Fork` sends PPO's rows straight to
+    training, and DQN's rows to a replay buffer. Each policy's metrics begin with its name, as in `ppo/entropy`.
+
+    Args:
+        config: The settings.
+        exploration: Your own `Exploration` for the DQN policy, in place of `EpsilonGreedy`.
+        schedules: Optax schedules for numeric settings, by name. A schedule goes to `DQNLoss` if that has the setting,
+            and otherwise to PPO.
+
+    Returns:
+        The plan. Nothing starts until it is run.
+
+    Raises:
+        ConfigError: The env has fewer than two agents, or a setting or a schedule is invalid or would have no effect.
     """
     store = _make_store(config, exploration, schedules or {})
     workers, replay = config.make_workers(store), config.make_replay()

@@ -34,12 +34,18 @@ class PQNConfig(MemoryConfig):
     normalize_rewards: bool = True
     max_gradient_norm: float | None = 10.0
     eval_every_updates: int = 320
-    epochs: int = option(4, "Passes over each batch.", at_least=1)
-    minibatches: int = option(16, "Updates in each pass.", at_least=1)
-    q_lambda: float = option(0.95, "0 gives one-step targets, and 1 whole returns.", at_least=0, at_most=1)
-    epsilon_start: float = option(1.0, "The first share of random actions.", at_least=0, at_most=1)
-    epsilon_end: float = option(0.2, "The last share of random actions.", at_least=0, at_most=1)
-    epsilon_env_steps: int = option(100_000, "Env steps from the first to the last.", at_least=1)
+    epochs: int = option(4, "The number of training passes over each batch.", at_least=1)
+    minibatches: int = option(
+        16, "The number of minibatches, and so of updates, in each pass over a batch.", at_least=1
+    )
+    q_lambda: float = option(
+        0.95, "The lambda of the targets: 0 gives one-step targets, and 1 gives whole returns.", at_least=0, at_most=1
+    )
+    epsilon_start: float = option(1.0, "The share of random actions at the start of the run.", at_least=0, at_most=1)
+    epsilon_end: float = option(0.2, "The share of random actions after epsilon_env_steps.", at_least=0, at_most=1)
+    epsilon_env_steps: int = option(
+        100_000, "Env steps over which the share of random actions moves from epsilon_start to epsilon_end.", at_least=1
+    )
 
 
 @PQNConfig.plan_function
@@ -54,7 +60,26 @@ def pqn(
 ) -> Stream[TrainResult]:
     """Parallelised Q-network: Q(lambda) on fresh rows, with no replay and no target, for Discrete actions.
 
-    A loss of your own finds `value_target` in its batch.
+    This is PQN (Gallici et al., 2025). Layer normalization and many envs keep it stable. It has the stages of `ppo`:
+    `QLambda` computes targets for each round of fragments, and `PQNLoss` fits them for `epochs` passes.
+
+    The defaults are the authors' for CartPole, but with smaller layers and a higher, constant learning rate. The
+    presets `pqn-classic` and `pqn-atari` have the authors' sizes and learning rates. Unlike the paper, the optimizer is
+    Adam and not RAdam, and on the classic tasks normalized rewards replace a fixed reward scale.
+
+    Args:
+        config: The settings.
+        network: Your own `Network`, in place of a `QNetwork` with layer normalization. It returns `Outputs(q=...)`.
+        loss: Your own `Loss`, in place of `PQNLoss`. Its batch has the field `value_target`.
+        optimizer: An Optax optimizer, in place of Adam.
+        exploration: Your own `Exploration`, in place of `EpsilonGreedy`.
+        schedules: Optax schedules for the loss's numeric settings, by name. `Loss` has the rules.
+
+    Returns:
+        The plan. Nothing starts until it is run.
+
+    Raises:
+        ConfigError: A setting or a schedule is invalid, or would have no effect with the parts that you passed.
     """
     falls = EpsilonGreedy(start=config.epsilon_start, end=config.epsilon_end, decay_env_steps=config.epsilon_env_steps)
     exploration = config.make_exploration(falls, exploration, "epsilon_start", "epsilon_end", "epsilon_env_steps")

@@ -7,7 +7,9 @@ class PrefetchConfig(PlanConfig):
     """A plan whose batches can be gathered, and copied to the devices, during the update before theirs."""
 
     prefetch_batches: int = option(
-        0, "For a GPU: batches that are copied to it ahead of their update. Each adds to the weights' lag.", at_least=0
+        0,
+        "How many batches are copied to a GPU ahead of their update. Each makes the experience older by one batch.",
+        at_least=0,
     )
 
 

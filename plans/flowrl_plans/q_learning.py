@@ -9,7 +9,9 @@ from flowrl import Config, Network, QNetwork, ReplayConfig, option
 class QLearningConfig(ReplayConfig, added=("quantiles", "noisy")):
     """The extensions of DQN's network and loss, which can be combined."""
 
-    double: bool = option(True, "Let the online network choose the action that the target values.")
+    double: bool = option(
+        True, "Use double Q-learning: the online network chooses the action that the target network values."
+    )
     dueling: bool = option(True, "Give the built-in network separate value and advantage outputs.")
     quantiles: int | None = option(
         None, "Learn this many quantiles of each action's return, not only its mean.", at_least=1, at_most=1024

@@ -13,9 +13,11 @@ from flowrl_plans.sac import SACConfig
 class SACVariantConfig(SACConfig):
     """SAC's settings for Box actions, with critics that may be larger than the actor."""
 
-    target_entropy: float | None = option(None, "What it adapts to. By default minus the action's length.")
+    target_entropy: float | None = option(
+        None, "The entropy that the temperature adapts to reach. By default, minus the action's length."
+    )
     critic_hidden_sizes: tuple[int, ...] | None = option(
-        None, "Each built-in critic's hidden layers. By default hidden_sizes.", at_least=1
+        None, "The sizes of each built-in critic's hidden layers. By default, hidden_sizes.", at_least=1
     )
 
 

@@ -24,12 +24,22 @@ class TD3BCConfig(OfflineQConfig):
 
     target_every_updates: int = 2
     q_weight: float = option(
-        20.0, "The weight of the critic's value against that of cloning. 0 is cloning.", at_least=0
+        20.0, "The weight of the critic's value beside the cloning loss. 0 is plain cloning.", at_least=0
     )
-    critics: int = option(2, "The built-in network's critics. Targets take the lowest.", at_least=1)
-    target_noise: float = option(0.2, "Noise on the target's action, as a share of half the range.", at_least=0)
-    target_noise_clip: float = option(0.5, "Where that noise is cut off.", above=0)
-    actor_every_updates: int = option(2, "Updates of the critics for each one of the actor.", at_least=1)
+    critics: int = option(
+        2, "The number of critics in the built-in network. Targets use the lowest of their values.", at_least=1
+    )
+    target_noise: float = option(
+        0.2,
+        "The standard deviation of the noise on the target's action, as a share of half the action's range.",
+        at_least=0,
+    )
+    target_noise_clip: float = option(
+        0.5, "The largest size of the noise on the target's action, as a share of half the action's range.", above=0
+    )
+    actor_every_updates: int = option(
+        2, "The number of updates of the critics for each update of the actor.", at_least=1
+    )
 
     def check(self) -> None:
         super().check()
@@ -49,7 +59,26 @@ def td3_bc(
 ) -> Stream[TrainResult]:
     """TD3 from a dataset, with an actor that is held near the logged actions. For Box actions.
 
-    `loss` is the critics'.
+    This is TD3+BC (Fujimoto and Gu, 2021). The actor also minimizes its squared distance from the logged action.
+    `q_weight`, the paper's alpha, weights the critic's value, which is divided by its mean size so that the scale of
+    the rewards does not matter. The default of 20 suits logs with many poor actions. The paper has 2.5, which keeps the
+    policy nearer to the logs and is the safer choice for expert data.
+
+    Args:
+        config: The settings.
+        network: Your own `Network`, in place of a deterministic `QActorCritic`. It needs an `actor`, a `critic` and
+            `action_values`.
+        loss: Your own `Loss` for the critics, in place of `TD3CriticLoss`.
+        actor_loss: Your own `Loss` for the actor, in place of `TD3BCActorLoss`.
+        optimizer: An Optax optimizer, in place of Adam. The critics and the actor each keep a state of their own.
+        schedules: Optax schedules for the loss's numeric settings, by name. `Loss` has the rules.
+
+    Returns:
+        The plan. Nothing starts until it is run.
+
+    Raises:
+        ConfigError: A setting or a schedule is invalid, or would have no effect with the parts that you passed. Also if
+            the actions are not bounded Boxes.
     """
     require_actions(config, or_discrete=False)
     network = config.make_network(functools.partial(QActorCritic, deterministic=True), network, "critics")

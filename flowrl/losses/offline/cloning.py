@@ -22,9 +22,14 @@ MIN_LOG_STD = -5.0
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BCLoss:
-    """Minus the log-probability of the logged action.
+    """Behaviour cloning's `Loss`, which is minus the log-probability of each row's logged action.
 
-    A network's `q` counts as logits if it has no distribution. A `Deterministic` policy gets the squared error.
+    If the network has no distribution, its `q` values count as logits. A `Deterministic` policy gets the mean squared
+    error instead. To keep the loss finite, a Gaussian's deviation counts as at least exp(-5) of half the action's
+    range, and for a `SquashedGaussian`, an action on a bound counts as 0.999 of that bound.
+
+    Raises:
+        ConfigError: The loss is called on a network that returns neither `distribution` nor `q`.
     """
 
     def __call__(self, model: Module, batch: Batch, context: LossContext) -> LossResult:
@@ -33,10 +38,19 @@ class BCLoss:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MARWILLoss:
-    """Cloning with the weight min(exp(beta * A / rms(A)), max_weight), where A = return_to_go - V(obs).
+    """MARWIL's `Loss` (Wang et al., 2018): `BCLoss` with a higher weight for actions that a higher return followed.
 
-    The root mean square is over the batch. V is fitted to `return_to_go`, which `ReadDataset` gives, with half the
-    squared error times `value_weight`. With a `beta` of 0 the policy's part is plain cloning.
+    A row's weight is `min(exp(beta * A / rms(A)), max_weight)`, where `A = return_to_go - V(obs)`, and the root mean
+    square is over the batch. V is fitted to the field `return_to_go`, which `ReadDataset` gives, by half the squared
+    error. The metrics are `cloning_loss`, `value_loss` and `advantage_weight`.
+
+    Args:
+        beta: How strongly a higher return is favoured. With 0, the policy's part of the loss is plain cloning.
+        max_weight: The largest weight of one row.
+        value_weight: The weight of the value loss.
+
+    Raises:
+        ConfigError: The loss is called on a network that returns no `value`.
     """
 
     beta: float = 1.0

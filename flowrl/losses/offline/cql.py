@@ -20,12 +20,24 @@ from flowrl.visibility import internal
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CQLLoss:
-    """A TD loss plus `conservative_weight` * (log sum over actions of exp Q(obs, a) - Q(obs, logged action)).
+    """Conservative Q-learning (Kumar et al., 2020), as a `Loss` for a Q-network or for critics.
 
-    For a network that returns `q`, the TD loss is `DQNLoss` and the sum is over the allowed actions. For Box
-    actions it is the critics' loss, with the lowest target critic's value of the policy's next action as the
-    target, and no entropy. The sum is then estimated from `action_samples` uniform actions, as many from the
-    policy, and as many from the policy at the next observation, each weighted by its density. It outputs `td_error`.
+    Each row's loss is a TD loss plus `conservative_weight` times the penalty
+    `log sum_a exp Q(obs, a) - Q(obs, logged action)`. The metrics are `q`, `td_error_abs` and `penalty`, and the output
+    is `td_error`, [T, B].
+
+    For a network that returns `q`, the TD loss is `DQNLoss`, and the sum is over the allowed actions. For Box actions,
+    the critics are fitted to the lowest target critic's value of the policy's next action, with no entropy bonus. The
+    sum is then estimated from three kinds of actions, each weighted by its density: uniform ones, the policy's, and the
+    policy's at the next observation.
+
+    Args:
+        gamma: The discount. It applies only to batches without the field `discount`.
+        conservative_weight: The weight of the penalty.
+        action_samples: For Box actions, how many actions of each kind are drawn for each row.
+
+    Raises:
+        ConfigError: `action_samples` is not a positive integer.
     """
 
     gamma: float = 0.99

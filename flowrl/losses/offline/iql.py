@@ -18,15 +18,22 @@ from flowrl.visibility import internal
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class IQLLoss:
-    """The sum of three losses, none of which values an action that the batch does not hold.
+    """Implicit Q-learning (Kostrikov et al., 2022), as a `Loss` that values only the batch's own actions.
 
-    With A = the lowest target critic's value of the logged action - V(obs):
+    Let A be the lowest target critic's value of the logged action, minus `V(obs)`. The loss is the sum of three parts:
 
-    - V gets |expectile - (A < 0)| * A ** 2, so it nears that expectile of the logged actions' values.
-    - Each critic is fitted to reward + discount * V(next).
-    - The policy clones the logged action with the weight min(exp(beta * A), max_weight).
+    - V gets `|expectile - (A < 0)| * A^2`, so it nears that expectile of the logged actions' values.
+    - Each critic is fitted to `reward + discount * V(next)`.
+    - The policy clones the logged action with the weight `min(exp(beta * A), max_weight)`.
 
-    The network needs a distribution, a value and `action_values`, as `IQLNetwork` has. It outputs `td_error`.
+    The network needs a distribution, a value and `action_values`, as `IQLNetwork` has. The metrics are `q`,
+    `td_error_abs`, `value`, `value_loss`, `cloning_loss` and `advantage_weight`, and the output is `td_error`, [T, B].
+
+    Args:
+        gamma: The discount. It applies only to batches without the field `discount`.
+        expectile: How far V leans to the best logged actions. 0.5 gives their mean value.
+        beta: How strongly a higher advantage is favoured. With 0, the policy's part is plain cloning.
+        max_weight: The largest cloning weight of one row.
     """
 
     gamma: float = 0.99

@@ -14,10 +14,14 @@ from flowrl.policies.network import Module, action_values, unroll
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TD3BCActorLoss:
-    """mean((action - logged action) ** 2) - q_weight * Q / mean(|Q|). Train only the actor with it.
+    """The actor's `Loss` in TD3+BC (Fujimoto and Gu, 2021). Train only the network's `actor` with this loss.
 
-    Q is the first critic's value of the actor's action. Its mean size is over the batch and has no gradient, so
-    the balance of the two terms does not depend on the scale of the rewards. `q_weight` is the paper's alpha.
+    Each row's loss is `mean((action - logged action)^2) - q_weight * Q / mean(|Q|)`, where Q is the first critic's
+    value of the actor's action. The mean of `|Q|` is over the batch and passes no gradient, so the balance of the two
+    terms does not depend on the scale of the rewards. The metric is `cloning_loss`.
+
+    Args:
+        q_weight: The weight of the critic's value, which is the paper's alpha. 0 is plain cloning.
     """
 
     q_weight: float = 2.5

@@ -19,10 +19,18 @@ from flowrl.trees import Tree
 
 
 class ActionHead(nnx.Module):
-    """Makes a distribution over a space of a layer's `size` outputs.
+    """Turns a layer's outputs into a distribution over any action space.
 
-    Each discrete choice is categorical. Each entry of a Box is Gaussian, with a learned deviation that does
-    not depend on the observation and begins at `initial_std`, a share of half the range. All are independent.
+    Call it with an array of the shape [N, size], where `size` is its attribute, and it returns a `Distribution`. Each
+    discrete choice is categorical. Each entry of a Box is Gaussian, with a learned deviation that does not depend on
+    the observation. All choices and entries are independent.
+
+    Args:
+        action_space: The env's action space.
+        initial_std: The initial deviation of a Box's entries, as a share of half their range.
+
+    Raises:
+        ConfigError: The space is not supported, or `initial_std` is not positive, or is set for a space without a Box.
     """
 
     def __init__(self, action_space: Space, *, initial_std: float = 1.0) -> None:

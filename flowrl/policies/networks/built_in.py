@@ -31,13 +31,27 @@ class _OnOneTorso(nnx.Module):
     torso: Torso
 
     def initial_state(self) -> Tree:
+        """Returns one row's recurrent state at the start of an episode, or None without memory."""
         return self.torso.initial_state()
 
 
 class ActorCritic(_OnOneTorso):
-    """Separate tanh layers for the policy and the value, on one `Torso`. It fits any action space.
+    """The `Network` of the policy gradients: one `Torso`, then separate tanh layers for the policy and the value.
 
-    If the observations have the key `global_state`, only the value sees that: it is a centralized critic.
+    It fits any action space, and returns `distribution` and `value`. If the observations have the key `global_state`,
+    only the value's layers see that part, which makes them a centralized critic. To set the options below, pass a
+    `functools.partial` of this class as the network.
+
+    Args:
+        observation_space: The space of the encoded observations, which flowrl passes.
+        action_space: The env's action space.
+        rngs: The random numbers for the initial weights.
+        hidden_sizes: The hidden layers of the policy, and likewise of the value.
+        initial_std: The initial deviation of Box actions, as a share of half their range.
+        **torso: The options `cnn`, `memory` and `memory_size` of `Torso`.
+
+    Raises:
+        ConfigError: An option is out of range, or would have no effect with these spaces.
     """
 
     def __init__(
@@ -72,12 +86,24 @@ class ActorCritic(_OnOneTorso):
 
 
 class QNetwork(_OnOneTorso):
-    """ReLU layers on a `Torso`, with a value for each Discrete action.
+    """The `Network` of the Q-learning plans: a `Torso`, then ReLU layers that return `q`, [N, actions].
 
-    With `dueling`, its last layer gives a state value and advantages: Q = V + A - mean(A) (Wang et al., 2016).
-    With `quantiles`, it gives that many for each action, and Q is their mean (Dabney et al., 2018). With `noisy`,
-    the layers after the torso are `NoisyLinear` (Fortunato et al., 2018).
-    With `layer_norm`, each hidden layer is normalized before its activation, and so are a CNN's.
+    Args:
+        observation_space: The space of the encoded observations, which flowrl passes.
+        action_space: The env's action space, which must be Discrete.
+        rngs: The random numbers for the initial weights.
+        hidden_sizes: The hidden layers after the torso.
+        dueling: Whether the last layer gives a state value and advantages, with `Q = V + A - mean(A)` (Wang et al.,
+            2016).
+        quantiles: If given, the network also returns this many `quantiles` of each action's return, and `q` is their
+            mean (Dabney et al., 2018).
+        noisy: Whether the layers after the torso are `NoisyLinear` (Fortunato et al., 2018). All the quantiles of an
+            action share one draw of noise, because separate draws would cancel in their mean.
+        layer_norm: Whether each hidden layer, also in a CNN, is normalized before its activation.
+        **torso: The options `cnn`, `memory` and `memory_size` of `Torso`.
+
+    Raises:
+        ConfigError: The actions are not Discrete, or an option is out of range.
     """
 
     _quantiles: int | None = None
@@ -120,20 +146,25 @@ class QNetwork(_OnOneTorso):
 
 @internal_attributes("takes_timelines")
 class QActorCritic(nnx.Module):
-    """An `actor`, and a `critic` that values actions, each with a `Torso` of its own and ReLU layers.
+    """The `Network` of the off-policy actor-critics: an `actor` and a `critic`, each a `Torso` and ReLU layers.
 
-    The policy is a squashed Gaussian for bounded Boxes, and categorical for a Discrete.
+    It returns `distribution` and `features`. The distribution is a squashed Gaussian for bounded Boxes, and is
+    categorical for a Discrete. All the critics share one torso, and the actor has another.
 
     Args:
-        observation_space: As a network gets it.
-        action_space: The env's.
-        rngs: For the weights.
-        hidden_sizes: Of the actor and of each critic.
-        critics: How many estimates of an action's value there are.
-        deterministic: Makes the policy a single action, for Boxes.
-        quantiles: How many values each critic gives for an action, for Boxes.
-        critic_hidden_sizes: Of each critic, if they differ from the actor's.
-        batch_renorm: Puts `BatchRenorm` before every layer that follows a torso.
+        observation_space: The space of the encoded observations, which flowrl passes.
+        action_space: The env's action space.
+        rngs: The random numbers for the initial weights.
+        hidden_sizes: The hidden layers of the actor and of each critic.
+        critics: The number of critics, each of which estimates an action's value.
+        deterministic: For Boxes, whether the policy is a single action instead of a Gaussian.
+        quantiles: For Boxes, how many values each critic gives for an action.
+        critic_hidden_sizes: The hidden layers of each critic, if they differ from the actor's.
+        batch_renorm: Whether every layer after a torso has a `BatchRenorm` before it.
+        **torso: The options `cnn`, `memory` and `memory_size` of `Torso`.
+
+    Raises:
+        ConfigError: The actions are neither bounded Boxes nor, where allowed, a Discrete, or an option is out of range.
     """
 
     takes_timelines = True
@@ -169,6 +200,7 @@ class QActorCritic(nnx.Module):
         self.critic["mlps"] = nnx.List(MLP(sizes, rngs, input_norm=norm) for _ in range(critics))
 
     def initial_state(self) -> Tree:
+        """Returns one row's first recurrent state, with the keys `actor` and `critic`, or None without memory."""
         state = self.actor["torso"].initial_state()
         return None if state is None else {"actor": state, "critic": state}
 
@@ -180,7 +212,15 @@ class QActorCritic(nnx.Module):
         return Outputs(distribution=self._distribution(self.actor["mlp"](seen)), features=features, state=state)
 
     def action_values(self, features: jax.Array, action: jax.Array | None) -> jax.Array:
-        """[N, critics * quantiles], critic by critic, or with no action, as for a Discrete, [N, critics, actions]."""
+        """Values actions with each critic. In a loss, call `flowrl.action_values` instead.
+
+        Args:
+            features: [N, size], the `features` of this network's outputs.
+            action: [N, length], between -1 and 1, or None for Discrete actions.
+
+        Returns:
+            [N, critics * quantiles], critic by critic, or for Discrete actions [N, critics, actions].
+        """
         if action is None:
             return jnp.stack([mlp(features) for mlp in self.critic["mlps"]], axis=1)
         joined = jnp.concatenate([features, action], axis=-1)

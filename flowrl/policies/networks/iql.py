@@ -15,7 +15,21 @@ from flowrl.policies.networks.torso import TorsoOptions
 
 
 class IQLNetwork(QActorCritic):
-    """A `QActorCritic` that also returns the state's `value`, from layers of its own on the critics' `Torso`."""
+    """The `Network` of `iql`: a `QActorCritic` that also returns the state's `value`, [N].
+
+    The value has layers of its own, on the critics' `Torso`.
+
+    Args:
+        observation_space: The space of the encoded observations, which flowrl passes.
+        action_space: The env's action space, which must be Discrete or bounded Boxes.
+        rngs: The random numbers for the initial weights.
+        hidden_sizes: The hidden layers of the actor, of each critic and of the value.
+        critics: The number of critics.
+        **torso: The options `cnn`, `memory` and `memory_size` of `Torso`.
+
+    Raises:
+        ConfigError: The action space does not fit, or an option is out of range.
+    """
 
     def __init__(
         self,

@@ -20,18 +20,23 @@ RELU_GAIN = math.sqrt(2)
 
 
 class MLP(nnx.Module):
-    """Linear layers of the given sizes, with an activation between them. It flattens each row first.
+    """Linear layers with an activation between them.
+
+    It takes [N, ...], flattens each row to `sizes[0]` numbers, and returns `[N, sizes[-1]]`.
 
     Args:
-        sizes: From the input's to the output's.
-        rngs: For the weights, which are drawn with variance `gain**2 / inputs`.
-        activation: Applied after every layer but the last.
-        gain: For the hidden layers.
-        output_gain: For the last layer.
+        sizes: The sizes of the input, of each hidden layer and of the output.
+        rngs: The random numbers for the initial weights, which are drawn with the variance `gain**2 / inputs`.
+        activation: The function that follows every layer but the last.
+        gain: The scale of the hidden layers' initial weights.
+        output_gain: The scale of the last layer's initial weights.
         layer: Makes each linear layer, as `nnx.Linear` and `NoisyLinear` do.
-        norm: Makes a normalization for between each hidden layer and its activation, such as `nnx.LayerNorm`. It is
+        norm: Makes a normalization, such as `nnx.LayerNorm`, to go between each hidden layer and its activation. It is
             called as `norm(size, rngs=rngs)`.
-        input_norm: Likewise, for the input of every layer, the first included, such as `BatchRenorm`.
+        input_norm: Makes a normalization, such as `BatchRenorm`, for the input of every layer, the first included.
+
+    Raises:
+        ConfigError: There are too many layers, a size is out of range, or the weights would not fit in memory.
     """
 
     _has_norms = _has_input_norms = False

@@ -20,16 +20,19 @@ MAX_RATIO, MAX_SHIFT = 3.0, 5.0
 class NoisyLinear(nnx.Linear):
     """A linear layer whose weights have factorized Gaussian noise of a learned size (Fortunato et al., 2018).
 
-    y = x (W + S * f(p) f(q)^T) + b + s * f(q), where p and q are standard normal, and f(e) = sign(e) sqrt(|e|).
-    It takes [..., in_features] and returns [..., out_features]. The rows of one call share one draw, and greedy
-    acting uses W and b alone.
+    It computes `y = x (W + S * f(p) f(q)^T) + b + s * f(q)`, where p and q are standard normal, and
+    `f(e) = sign(e) sqrt(|e|)`. It takes [..., in_features] and returns [..., out_features]. The rows of one call share
+    one draw, and greedy acting uses W and b alone.
 
     Args:
         in_features: The input's size.
-        out_features: The output's.
-        sigma: S and s begin at `sigma / sqrt(in_features)`.
-        kernel_init: For W. By default it is uniform within `1 / sqrt(in_features)`, as b is.
-        rngs: For the weights.
+        out_features: The output's size.
+        sigma: Sets the initial noise. S and s begin at `sigma / sqrt(in_features)`.
+        kernel_init: The initializer of W. By default W is uniform within `1 / sqrt(in_features)`, as b is.
+        rngs: The random numbers for the initial weights.
+
+    Raises:
+        ConfigError: `in_features` or `sigma` is not positive.
     """
 
     def __init__(
@@ -72,18 +75,21 @@ class NoisyLinear(nnx.Linear):
 
 
 class BatchRenorm(nnx.Module):
-    """Batch renormalization (Ioffe, 2017) over all axes but the last. It returns its input's shape.
+    """Batch renormalization (Ioffe, 2017) over all axes but the last. It returns an array of its input's shape.
 
-    In training, y = scale (r (x - mean) / std + d) + bias, with the mean and deviation of the valid rows.
-    r = std / running std, cut off at 1/3 and 3, and d = (mean - running mean) / running std, cut off at -5 and 5.
-    Neither passes a gradient. Outside of training it uses the running statistics alone.
+    In training it computes `y = scale (r (x - mean) / std + d) + bias`, with the mean and deviation of the valid rows.
+    Here `r = std / running std`, cut off at 1/3 and 3, and `d = (mean - running mean) / running std`, cut off at -5 and
+    5. Neither r nor d passes a gradient. Outside of training, the layer uses the running statistics alone.
 
     Args:
         num_features: The size of the last axis.
         momentum: The share of the running statistics that each update keeps.
-        epsilon: Added to the variances.
-        warmup_updates: For this many passes in training r is 1 and d is 0, which is plain batch normalization.
-        rngs: Not used. It is taken so that the layer is made as `nnx.BatchNorm` is.
+        epsilon: A small number that is added to the variances.
+        warmup_updates: For this many passes in training, r is 1 and d is 0, which is plain batch normalization.
+        rngs: Not used. The layer takes it so that it can be made as `nnx.BatchNorm` is.
+
+    Raises:
+        ConfigError: `momentum`, `epsilon` or `warmup_updates` is out of range.
     """
 
     def __init__(

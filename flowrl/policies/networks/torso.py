@@ -28,20 +28,29 @@ class TorsoOptions(TypedDict, total=False):
 
 
 class Torso(nnx.Module):
-    """Puts each image through a CNN, flattens the other leaves, and joins them all. Memory adds its output.
+    """Turns any observation into one vector, and can remember earlier observations.
 
-    For vectors and no memory it has no parameters.
+    It puts each image through a CNN of its own, flattens the other parts, and joins the results. With memory, it
+    appends the recurrent cell's output, so later layers get both that and the current observation's features. For
+    vector observations without memory, it has no parameters.
+
+    `torso(inputs.obs, inputs.state)` returns the vectors, [N, size], and the next state, which is None without memory.
 
     Args:
-        observation_space: As a network gets it.
-        rngs: For the weights.
-        cnn: `"auto"` is the Nature CNN for images that are large enough, and else the IMPALA CNN.
-        memory: The recurrent cell, if any.
-        memory_size: Its units.
+        observation_space: The space of the encoded observations, as the network got it.
+        rngs: The random numbers for the initial weights.
+        cnn: `"nature"` has three convolutions and 512 units (Mnih et al., 2015). `"impala"` has fifteen convolutions in
+            residual blocks, and 256 units (Espeholt et al., 2018). `"auto"` takes the first for images whose sides are
+            at least 36, and the second for smaller ones.
+        memory: The kind of recurrent cell, if any.
+        memory_size: The number of the cell's units.
         layer_norm: Whether a CNN normalizes each of its layers, or for the IMPALA CNN, each stage and the last layer.
 
     Attributes:
         size: The length of the vector.
+
+    Raises:
+        ConfigError: An option is unknown or out of range, or `cnn` is set for no image, or for one that is too small.
     """
 
     def __init__(
@@ -75,7 +84,7 @@ class Torso(nnx.Module):
             self.size += memory_size
 
     def initial_state(self) -> Tree:
-        """One row's state, or None without memory."""
+        """Returns one row's recurrent state at the start of an episode, or None without memory."""
         return None if self.memory is None else self.memory.initial_state()
 
     def __call__(self, obs: Tree, state: Tree = None) -> tuple[jax.Array, Tree]:
