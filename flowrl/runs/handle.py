@@ -110,7 +110,8 @@ class RunHandle(Generic[T]):
     when Python exits. `last`, `profile`, `report` and `waiting` still work after that.
 
     A run with a folder saves before it raises for the loss of Ray, or of actors that cannot be replaced. It also saves,
-    and raises `SystemExit`, on a SIGTERM or SIGHUP for which your program has no handler.
+    and raises `SystemExit`, on a SIGTERM or SIGHUP for which your program has no handler. It first finishes the item
+    under way, with no time limit. With a handler of your own, set a flag in it, and call `save()` from your loop.
     """
 
     @internal

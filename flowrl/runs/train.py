@@ -80,6 +80,13 @@ def train(
     An env that is given as a class is recorded as `module:Class`. Any other object that text cannot express is marked,
     and the file is refused until you fill it in.
 
+    **Signals.** They are handled only if this function is called on the main thread. A SIGHUP that your program
+    ignores or handles does not stop the run. A second SIGINT or SIGTERM does not wait for the save, but one that comes
+    within 0.3 s of the first does not count, because `timeout` and similar wrappers repeat a signal. The first Ctrl-C
+    never ends your program's process. A second raises `KeyboardInterrupt`, and ends the process only if the run has
+    not closed 3 s later. Ctrl-C never ends a notebook's kernel or an interactive Python. When flowrl has to end the
+    process, it also ends the processes that inline envs have started; after a SIGKILL from outside, those are left.
+
     **The last save.** On SIGINT, SIGTERM or SIGHUP the run saves and closes. If code hangs where it cannot be
     interrupted, another thread saves and ends the process. The run also saves before it fails for the loss of Ray, or
     of actors that cannot be replaced. Such a last save starts no new actor, and leaves out each part that is dead or

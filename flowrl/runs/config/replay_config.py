@@ -82,7 +82,10 @@ class ReplayConfig(
         None, "A dataset of demonstrations to mix into every batch, given as a Minari id or as the dataset's folder."
     )
     dataset_share: float = option(
-        0.25, "The fraction of each batch's rows that come from the dataset of demonstrations.", above=0, at_most=1
+        0.25,
+        "The fraction of each batch that comes from the dataset of demonstrations, rounded to whole rows or sequences.",
+        above=0,
+        at_most=1,
     )
     target_every_updates: int = option(
         250, "Move the target network towards the trained network at intervals of this many updates.", at_least=1
@@ -152,6 +155,7 @@ class ReplayConfig(
     def make_mixing(self, learner: AnyLearner) -> Operator[Batch, Batch]:
         """Returns a `MixDataset` stage that adds demonstrations to batches, or an empty chain without a `dataset`.
 
+        If `dataset` is set and the plan has no such stage, the run warns that the setting is unused.
         The built-in plans never call an override of this method.
 
         Args:
