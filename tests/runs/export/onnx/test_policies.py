@@ -26,7 +26,7 @@ from flowrl.runs.export.onnx.checked import to_onnx
 from flowrl.runs.export.policy_file import PolicyFile
 from flowrl.runs.export.program import compile_program
 from flowrl.runs.export.recipe import describe
-from tests.docs.test_pages import ROOT, python_blocks
+from tests.docs.test_pages import ROOT, blocks
 from tests.envs.fakes import Masked, Nested
 from tests.runs import toys
 
@@ -193,8 +193,9 @@ def test_a_program_that_jax_no_longer_reads_is_compiled_anew_and_converted(monke
 
 
 def manuals_play():
-    script = {}
-    exec(next(python_blocks(ROOT / "docs/onnx.md")), script)
+    script = {"__name__": "play"}
+    (block,) = (block for block in blocks(ROOT / "docs/deploy.md") if block.title == "play.py")
+    exec(block.compiled(), script)
     return script["play"]
 
 
