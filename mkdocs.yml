@@ -23,46 +23,35 @@ theme:
 extra_css: [manual.css]
 
 nav:
-  - Start:
-      - Home: index.md
-      - tutorial.md
-      - concepts.md
-      - Command line: cli.md
-      - examples.md
+  - Getting started:
+      - index.md
       - rllib.md
-  - Plans:
-      - Overview: plans.md
-      - policy-gradients.md
-      - q-learning.md
-      - actor-critics.md
-      - many-agents.md
-      - From logs: offline.md
-  - Building:
-      - operators.md
+  - Tasks:
       - envs.md
       - compiled-envs.md
-      - remote-envs.md
+      - plans.md
+      - write-a-plan.md
+      - write-an-operator.md
+      - runs.md
+      - debugging.md
+      - many-agents.md
+      - offline.md
+      - cluster.md
+      - deploy.md
+  - Concepts:
+      - concepts.md
       - networks.md
-      - replay.md
-      - Testing: testing.md
-      - Debugging: debugging.md
-  - Running:
-      - Watching: watching.md
-      - sweeps.md
-      - Checkpoints: checkpoints.md
-      - onnx.md
       - failures.md
-      - Clusters: cluster.md
-  - Figures:
-      - Learning: learning.md
+      - glossary.md
+  - Reference:
+      - cli.md
+      - metrics.md
+      - learning.md
       - performance.md
-      - tuning.md
-      - Scaling: scaling.md
-  - API:  # docs/tools/reference.py adds a page for each topic.
-      - Overview: api.md
-  - Project:
-      - architecture.md
+      - changelog.md
       - contributing.md
+      - Generated from the code:  # docs/tools/reference.py adds the operators, the commands and a page for each topic.
+          - api.md
 
 validation:
   omitted_files: warn

@@ -1,20 +1,29 @@
-"""A MkDocs hook that writes the API reference: a page for each topic, with every public name on one of them."""
+"""A MkDocs hook that generates the reference: the operators, the commands, and the API with a page for each topic."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import importlib
 import inspect
+import io
+import os
 import pathlib
 import re
 import sys
+import textwrap
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import griffe
 from mkdocs.structure.files import File
 
+import flowrl
+from flowrl.cli.main import COMMANDS, main
+from flowrl.dataflow.plan.schedules import Schedule
+from flowrl.dataflow.plan.step import Step
 from flowrl.runs.config.base import REQUIRED, default_of
 
 sys.path.append(str(pathlib.Path(__file__).parents[2]))  # MkDocs loads this file by its path.
@@ -44,6 +53,36 @@ TOPICS = {
 }
 """A name goes to the topic that has the longest prefix of the module which defines it."""
 
+STAGES = {
+    "Sources": "Stream ParallelRollouts Replay ReadDataset ParallelCalls Concurrently",
+    "Gathers": "SyncGather AsyncGather Aggregate Prefetch",
+    "Schedules for Concurrently": "RoundRobin ReplayRatio",
+    "Operators for any items": "Map Filter Tap Flatten Chunk Shuffle Take Fork",
+    "Operators for batches": (
+        "ConcatBatches NStepReturns Sequences WholeEpisodes StandardizeFields SelectPolicies MixInReplay"
+    ),
+    "Operators for replay": "InitialPriorities StoreToReplay MixDataset UpdatePriorities",
+    "Operators for training": (
+        "TransferToDevice TrainOneStep UpdateTargetNetwork BroadcastWeights Evaluate UpdateLeague ComputeGradients "
+        "AverageGradients ApplyGradients"
+    ),
+    "Base classes for your own": "Operator ParallelSource",
+}
+"""The sections of the page of operators."""
+
+OPERATORS_INTRODUCTION = """\
+# Operators
+
+These are the stages that a plan is made of. All are imported from `flowrl`, and each name links to its arguments and an
+example. An operator that runs "anywhere" may stand before a gather, where each actor has a copy of it, or after the
+gather, on the driver. [How a plan runs](../concepts.md) explains these terms."""
+
+COMMANDS_INTRODUCTION = """\
+# Help of the commands
+
+This is what each command prints with `--help`. `flowrl train` is shown for `ppo`; the settings of the other plans are
+under [Built-in plans](built-in-plans.md). `flowrl graph` takes the settings of `flowrl train` too."""
+
 
 def pages() -> dict[str, str]:
     """Each topic's Markdown."""
@@ -53,14 +92,41 @@ def pages() -> dict[str, str]:
     return {topic: "\n\n".join(parts) + "\n" for topic, parts in entries.items()}
 
 
+def public_stages() -> dict[str, type]:
+    """Each public source, gather, schedule and operator, by its short name."""
+    classes = {name: value for name in flowrl.__all__ if isinstance(value := getattr(flowrl, name), type)}
+    return {name: cls for name, cls in classes.items() if issubclass(cls, (Step, Schedule, flowrl.Stream))}
+
+
+def operators_page() -> str:
+    """Tables of the stages, each with the first paragraph of its docstring."""
+    parts = [OPERATORS_INTRODUCTION]
+    for section, names in STAGES.items():
+        columns = ["Name", "What it does", "Runs"][: 2 + section.startswith("Operators")]
+        rows = [columns, ["---"] * len(columns), *(_stage_cells(name)[: len(columns)] for name in names.split())]
+        parts += [f"## {section}", "\n".join(f"| {' | '.join(cells)} |" for cells in rows)]
+    return "\n\n".join(parts) + "\n"
+
+
+def commands_page() -> str:
+    """What each command's `--help` prints."""
+    parts = [COMMANDS_INTRODUCTION]
+    for words in [[], *([name, "ppo"] if name == "train" else [name] for name in COMMANDS)]:
+        parts += [f"## {' '.join(['flowrl', *words[:1]])}", f"```text\n{_help(words)}```"]
+    return "\n\n".join(parts) + "\n"
+
+
+INDEXES = {"Operators": operators_page, "Help of the commands": commands_page}
+
+
 def on_config(config: Any) -> None:
-    section = next(part["API"] for part in config.nav if "API" in part)
-    section += [{topic: _path(topic)} for topic in TOPICS]
+    section = config.nav[-1]["Reference"][-1]["Generated from the code"]
+    section += [{title: _path(title)} for title in (*INDEXES, *TOPICS)]
 
 
 def on_files(files: Any, config: Any) -> None:
-    for topic, text in pages().items():
-        files.append(File.generated(config, _path(topic), content=text))
+    for title, text in ({title: write() for title, write in INDEXES.items()} | pages()).items():
+        files.append(File.generated(config, _path(title), content=text))
 
 
 def on_page_markdown(markdown: str, page: Any, **_: Any) -> str:
@@ -72,7 +138,8 @@ def on_page_markdown(markdown: str, page: Any, **_: Any) -> str:
     for topic in TOPICS:
         names = [name for name in sorted(public_api(), key=str.casefold) if _topic(name) == topic]
         rows.append(f"| [{topic}]({_path(topic)}) | {', '.join(map(_link, names))} |")
-    return markdown + "\n\n" + "\n".join(rows)
+    indexes = "\n".join(f"- [{title}]({_path(title)})" for title in INDEXES)
+    return "\n\n".join([markdown, indexes, "\n".join(rows)])
 
 
 def on_post_page(output: str, **_: Any) -> str:
@@ -85,9 +152,28 @@ class Docstrings(griffe.Extension):
 
     def on_instance(self, *, obj: griffe.Object, **_: Any) -> None:
         if obj.docstring is not None:
-            text = re.sub(r"(?m)^>>> .*(\n.+)*", r"```pycon\n\g<0>\n```", obj.docstring.value)
+            text = re.sub(r"(?m)^Examples?:\n((?: +.*\n?|\n)+)", _unindented, obj.docstring.value)
+            text = re.sub(r"(?m)^>>> .*(\n.+)*", r"```pycon\n\g<0>\n```", text)
             cls = _classes().get(obj.path)
             obj.docstring.value = "\n\n".join([text, *(() if cls is None else _notes(cls))])
+
+
+def _unindented(example: re.Match[str]) -> str:
+    return textwrap.dedent(example[1])
+
+
+def _stage_cells(name: str) -> list[str]:
+    stage = public_stages()[name]
+    summary = " ".join((stage.__doc__ or "").partition("\n\n")[0].split())
+    return [_link(f"flowrl.{name}"), summary, "Driver" if getattr(stage, "driver_only", True) else "Anywhere"]
+
+
+def _help(words: list[str]) -> str:
+    output = io.StringIO()
+    with mock.patch.dict(os.environ, COLUMNS="120"), contextlib.redirect_stdout(output):
+        with contextlib.suppress(SystemExit):
+            main([*words, "--help"])
+        return output.getvalue()
 
 
 @functools.cache

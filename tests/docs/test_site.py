@@ -5,6 +5,7 @@ import pathlib
 import re
 
 from docs.tools import public, reference
+from flowrl.cli.main import COMMANDS
 
 ROOT = pathlib.Path(__file__).parents[2]
 
@@ -16,6 +17,21 @@ def test_the_api_reference_has_each_public_name_once_and_no_empty_topic():
     assert sorted(listed) == sorted(names)
     assert [topic for topic, page in pages.items() if ":::" not in page] == []
     assert [page for page in pages.values() if re.search(r"members: .*[ \[]_", page)] == []
+
+
+def test_the_page_of_operators_has_a_row_for_every_public_stage_and_no_other():
+    rows = re.findall(r"(?m)^\| \[`(\w+)`\]\S+ \| (.*)", reference.operators_page())
+    assert sorted(name for name, _ in rows) == sorted(reference.public_stages()), (
+        "see STAGES in docs/tools/reference.py"
+    )
+    assert dict(rows)["BroadcastWeights"].endswith(". | Driver |")
+    assert dict(rows)["Map"].endswith(". | Anywhere |")
+
+
+def test_the_page_of_commands_has_the_help_of_each():
+    page = reference.commands_page()
+    assert re.findall(r"(?m)^usage: flowrl (\S+)", page) == ["COMMAND", *COMMANDS]
+    assert "--clip X" in page
 
 
 def test_every_public_class_and_function_has_a_docstring():

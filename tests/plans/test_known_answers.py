@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import flowrl
 from flowrl import StageError, Take, Tap
 from flowrl.losses.td import unsquash
+from tests.docs.test_metrics import unexplained
 from tests.plans.toys import (
     CONTINUOUS,
     MODES,
@@ -92,6 +93,10 @@ def test_every_trained_row_has_its_true_successor_and_reward(run):
         if "discount" in batch:
             discount = np.where((end == 3) & (length == 3), 0, 0.5 ** (end - start))
             assert_array_equal(batch.discount[batch.valid], discount)
+
+
+def test_the_manual_explains_every_key_of_the_reports(run):
+    assert unexplained(run.report) == []
 
 
 def test_reports_count_real_steps_and_whole_episodes(run):
