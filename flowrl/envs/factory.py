@@ -33,7 +33,12 @@ from flowrl.visibility import internal, internal_attributes
 
 
 class Spaces(NamedTuple):
-    """The spaces of one env."""
+    """The spaces of one env, or of one agent in an env.
+
+    Attributes:
+        observation_space: The Gymnasium space of one observation.
+        action_space: The Gymnasium space of one action.
+    """
 
     observation_space: Space
     action_space: Space
@@ -47,22 +52,129 @@ class _Agents(NamedTuple):
 
 @internal_attributes("info_fields", "wrappers")
 class EnvFactory:
-    """An env's description. Making one looks the name up, and makes no env.
+    """A description of an env, from which each worker makes its own copies.
+
+    Creating a factory looks the name up, and makes no env. An id that only the driver has registered works on the
+    workers too. When the spaces are first needed, the driver makes one env, reads them and closes it.
+
+    >>> EnvFactory("CartPole-v1", kwargs={"max_episode_steps": 200}).spaces.action_space
+    Discrete(2)
 
     Args:
-        env: A Gymnasium id, `"module:factory"`, or a class or function that returns an env, of
-            Gymnasium's or PettingZoo's, or a `JaxEnv`. One that takes
-            `num_envs` must return a Gymnasium vector env, in any autoreset mode. One that takes
-            `worker_index` or `env_index` is told which worker it is on, and which of that worker's envs it is.
-        kwargs: Passed to the env. Each copy of the env gets a deep copy of them.
+        env: A Gymnasium id, `"module:id"`, `"module:factory"`, or a class or function that returns a new Gymnasium
+            env, PettingZoo env or `JaxEnv` in each call. If it has a parameter `num_envs`, it is called once for each
+            worker, and must return a Gymnasium vector env of that size. If it has a parameter `worker_index` or
+            `env_index`, it is told its worker, or its place among that worker's envs. Both count from 0, also on
+            evaluation workers, and a restarted env gets the same numbers again. The driver's env gets 0 for both,
+            and a vector env gets only `worker_index`.
+        kwargs: Keyword arguments for the env. Each copy gets a deep copy of them, with the exceptions listed below.
         wrappers: Classes or functions, or their `"module:name"`, that each take an env and return one. The first is
-            the innermost. They wrap each copy, or the whole of an env that comes only as a vector env.
-        native_vector: Whether to use an id's own vector env, where it has one and there are no `wrappers`.
-        observe_previous: Whether observations get the keys `previous_action` and `previous_reward`. One that
-            is not a Dict then goes under the key `obs`.
-        global_state: With many agents, whether observations likewise get the env's `state()`, as `global_state`.
+            the innermost. They wrap each copy, and take a PettingZoo env if there are many agents. Atari ids, EnvPool
+            ids and functions with `num_envs` come only as vector envs, and need vector wrappers, such as those of
+            `gymnasium.wrappers.vector`. `flowrl eval` cannot import a lambda, or a wrapper that the training script
+            defines, and then asks for `--wrappers`.
+        native_vector: Whether to use an id's own vector env, as `CartPole-v1` has one. False also makes a `JaxEnv`
+            step as an ordinary env.
+        observe_previous: Whether observations get two more float32 keys, which are zero in an episode's first
+            observation. `previous_action` is one-hot for each discrete choice, and from -1 to 1 for a bounded `Box`.
+            `previous_reward` is the env's own reward, with the shape (1,). An observation that is not a `Dict` moves
+            under the key `obs`. An exported policy takes the env's own observation, with `reward=`.
+        global_state: With many agents, whether observations likewise get the env's `state()`, as `global_state`. An
+            exported policy gets zeros for this key, so a checkpoint warns if the network's actions depend on it.
         info_fields: The keys of each step's `info` that become float32 fields of the batch: `"cost"` for a number,
-            and `"position:3"` or `"grid:2x4"` for an array. `batch.has_info[key]` marks the rows that had the key.
+            and `"position:3"` or `"grid:2x4"` for an array.
+
+    Raises:
+        ConfigError: `env` is an instance or an unknown name, its extra is not installed, a wrapper cannot be imported
+            or needs more arguments than the env, `kwargs` has `num_envs`, or an info field is malformed or has a name
+            that batches already use, such as `reward`.
+
+    **Spaces in a batch.** `batch.obs` has the structure of the observation space, with an array of the env's own dtype
+    for each leaf. A `Dict`'s keys are always taken in sorted order, so their order in the env never matters.
+    `batch.action` is always one array. For any space but a `Discrete`, an action there is a flat vector: the discrete
+    choices, each counted from 0, and then the entries of the `Box`es. The env gets its action in the form of its own
+    space, with the space's `start` added.
+
+    **What training accepts.** Training and evaluation check every value that an env returns. An env may reuse its
+    observation array, except inside an `AsyncVectorEnv` in `SAME_STEP` mode. An `AsyncVectorEnv` also casts and
+    broadcasts values before flowrl sees them, so run `flowrl check-env` on a single one of its envs.
+
+    - An observation may be a list, may add or leave out leading axes of length 1, and may have any dtype that casts
+      without loss, apart from the rounding of floats. Keys that the `Dict` lacks give a warning. Any other shape, a
+      missing key, `None` and text are errors.
+    - A `Box` value may lie outside its bounds. A NaN, an infinity and a discrete value out of range are errors. The
+      last is only a warning in a `MultiBinary`, and in the last observation of a terminated episode.
+    - A reward is one finite number, which may come in an array or a list. A vector env gives one for each env.
+    - `terminated` and `truncated` are each a bool, 0 or 1, which may come in an array. `None`, another integer, a list
+      without numbers, and one flag for a whole vector env give a warning. Anything else is an error.
+    - `step()` returns five values and `reset()` two. The old Gym API is an error.
+
+    **Action masks.** A mask in the observation stays in `batch.obs`, and a loss also gets it as `batch.action_mask`. A
+    mask from `info` or from `action_masks()` becomes `batch.action_mask`, with a row for each observation.
+
+    - The entries follow the discrete choices in key order, with two for each bit of a `MultiBinary` and none for a
+      `Box`. In `info`, a tuple or dict of masks is joined. With masks in several places, all must allow an action.
+    - Counts, such as `[3, 0, 1]`, are taken with a warning. Fractions and negative numbers are errors.
+    - The mask of an episode's last observation may be all zeros, or be left out of `info`, which allows everything.
+      If the mask at a time limit allows nothing, Q-learning takes the rest of the return as 0.
+    - `action_masks()` is called after each `reset()` and `step()`, but not for an env that has just terminated, unless
+      the method is a vector env's own. If a wrapper around its owner changes the number of actions, the method is not
+      used, with a warning. An exported policy takes the result as `policy.act(obs, mask=env.action_masks())`.
+
+    **Info fields.** A row has the info that its own `step()` returned, and never the info of a `reset()`. Where a step
+    lacks the key or gives `None`, and in filler, the field is 0 and `batch.has_info[key]` is false. A key that none of
+    the first 1,000 steps has gives a warning. Text, another shape, a NaN and an infinity are errors.
+
+    - After `NStepReturns`, a field is the discounted sum over the same steps as the reward, `has_info` says whether
+      any of those steps had the key, and `batch.one_step` keeps the values of the row's own step.
+    - With many agents, a row has the agent's own info that comes with its next observation. Unlike rewards, infos are
+      not added up between an agent's turns.
+    - A run that resumes with saved replay must keep its fields.
+    - An `AsyncVectorEnv` casts each key to the type that its first env gives, so give `0.0` there rather than `0`.
+
+    **Copied arguments.** The values of `kwargs` and of env params are copied for each env, with the exceptions below.
+    Only the envs of one process share an object, so seed a generator that a callable holds from `worker_index`.
+
+    - A read-only array, a `np.memmap` and a `multiprocessing` manager's proxy are shared.
+    - Any other array of more than 10 MB is shared, with a warning. So is anything that cannot be copied, such as a
+      lock.
+    - A callable is shared, so that a callback reaches its owner. A method whose owner is also among the arguments
+      goes with the owner's copy.
+    - A NumPy `Generator` or `RandomState`, or a `random.Random`, gives each env a derived generator, so that the envs
+      draw different numbers. The global generators and a `SystemRandom` are shared.
+
+    **Vector envs.** All three autoreset modes give the same layout. With `NEXT_STEP`, the step that resets an env is
+    its filler row. With `SAME_STEP`, flowrl inserts that row from `info["final_obs"]`. With `DISABLED`, flowrl resets
+    the envs through `reset_mask` and inserts the row. In the last two modes, a fragment ends when its first column is
+    full, filler pads the other columns, and `fragment_length` must be at least 2.
+
+    An id's own vector env is passed over if there are wrappers, in `wrappers` or in the id's spec; if it rejects
+    `kwargs`; if it lacks the env's `action_masks()`; if it is one of Gymnasium's and the id has another class or no
+    time limit; and in the `phys2d` and `tabular` namespaces, whose vector envs reset differently.
+
+    **Atari and EnvPool.** Atari ids go through `ale_py.vector_env.AtariVectorEnv`, which gets the id's registered
+    kwargs and then `kwargs`. An id that is registered with `additional_wrappers` or `obs_type="ram"` is instead made
+    as an ordinary env.
+
+    - An observation is the last 4 frames, grey, as uint8 with the shape (4, 84, 84). `obs_type="rgb"` gives colour.
+    - `frameskip` is 4 and `noop_max` is 30, for `NoFrameskip` ids too. A random `frameskip`, as in `Pong-v4`, becomes
+      4, with a warning. `repeat_action_probability` is the id's own: 0.25 for `v5`, and 0 for `v4`.
+    - `reward_clipping` and `episodic_life` are off, so that returns are game scores. `max_episode_steps` applies.
+    - A setting that the vector env lacks, such as `mode` or `difficulty`, is refused. For those, pass a function that
+      calls `gymnasium.make` and adds your own preprocessing.
+    - Breakout waits for FIRE after each lost life, which a greedy policy may never choose. In evaluation, but not in
+      training, flowrl presses FIRE for two steps at the start of each life, also in EnvPool's Breakout.
+    - Both suites get `num_threads=1` unless `kwargs` say otherwise. EnvPool's defaults clip no rewards and play whole
+      games, and a pool has no attributes for `set_env_params`.
+
+    **Many agents.** A batch holds one policy's rows, and a column is one agent's consecutive turns. In a parallel env,
+    an agent that vanishes without a flag has terminated, and an episode is over when all those in `agents` have ended.
+    A terminated agent's observation may be `None`. An `action_masks` method may take the agent, or return a dict by
+    agent, or return the mask of the agent whose turn it is. A `pettingzoo/` id is made in its parallel form if it has
+    one.
+
+    In a turn-based env, flowrl warns if the reward from `last()` is not the sum of the agent's entries in `rewards`
+    since its last turn. If the cause is that `step(None)` added the final rewards again, they are counted once.
     """
 
     def __init__(
@@ -112,7 +224,11 @@ class EnvFactory:
 
     @functools.cached_property
     def spaces(self) -> Spaces:
-        """The spaces that a policy sees: the env's own, and what `observe_previous` adds."""
+        """The spaces that a policy sees: the env's own, with the keys that `observe_previous` adds.
+
+        Raises:
+            ConfigError: The env cannot be made, or has many agents, or has one agent although `global_state` is set.
+        """
         own = self.own_spaces
         if self.global_state:
             raise ConfigError(f"global_state would have no effect, because {self.label} has one agent")

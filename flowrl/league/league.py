@@ -26,24 +26,32 @@ PUBLISH_EVERY_GAMES = 50
 
 
 class League(Resource):
-    """The roles, win table and ratings of a store's policies. `UpdateLeague` keeps it, and `print` shows it.
+    """Keeps the roles, results and ratings of a store's policies, and snapshots those that have become good enough.
 
-    A policy is snapshotted when it scores `snapshot_win_rate` over its last `snapshot_games` games against those
-    that it has to beat: a main exploiter the main agents, and the others the frozen and scripted policies. An
-    exploiter then starts afresh. `match` gets the roles and win rates in `roster.data`.
+    The stage `UpdateLeague` enters each finished game, `print(league)` shows the table, and checkpoints hold it. The
+    store's `match` function finds `roles` and `win_rates` in `roster.data`.
+
+    A policy is snapshotted when it scores `snapshot_win_rate` over its last `snapshot_games` games against the policies
+    that it has to beat. For a main exploiter these are the main agents, and for the other roles they are the frozen and
+    scripted policies. An exploiter then starts afresh. Games that are under way at that moment count for the fresh
+    exploiter, so keep `snapshot_games` well above the number of envs.
 
     Args:
-        store: The policies.
-        roles: `main`, `main_exploiter` or `league_exploiter`, by policy. Trainable ones are `main` by default.
-        snapshot_win_rate: With a draw as half a win.
-        snapshot_games: Also the fewest games between two snapshots of one policy.
-        snapshot_every_updates: If given, a policy is snapshotted after this many updates, whatever it scores.
-        name: The resource's name.
+        store: The store that holds the policies.
+        roles: The role of each trainable policy, by name: `main`, `main_exploiter` or `league_exploiter`. A policy
+            that is left out is `main`.
+        snapshot_win_rate: The score, from 0 to 1, at which a policy is snapshotted. A draw counts as half a win.
+        snapshot_games: How many games the score is taken over. A snapshot begins the count again.
+        snapshot_every_updates: If given, a policy is also snapshotted after this many updates, whatever it scores.
+        name: The name of this resource in the plan.
 
     Attributes:
-        store: Where its policies are.
-        table: Has three dicts. `results[a][b]` is a's wins, draws and losses against b, `win_rates[a][b]` a's
-            recent score against b, and `ratings[a]` its Elo rating.
+        store: The store that holds the policies.
+        table: An object with three dicts. `results[a][b]` is a's wins, draws and losses against b, `win_rates[a][b]`
+            is a's mean score against b over about the last 100 games, and `ratings[a]` is a's Elo rating.
+
+    Raises:
+        ConfigError: A role is unknown or names no trainable policy, no policy is `main`, or a number is out of range.
     """
 
     def __init__(
@@ -85,7 +93,11 @@ class League(Resource):
         self._publish()
 
     def record(self, episode: Episode) -> None:
-        """Takes a game. Of each two policies in it, the one whose agents have the higher mean return has won."""
+        """Enters one game. Of each two policies in the game, the one whose agents have the higher mean return has won.
+
+        Args:
+            episode: A finished episode, whose `seats` say who played.
+        """
         returns: dict[str, list[float]] = {}
         for _, policy, total_reward in episode.seats:
             returns.setdefault(policy, []).append(total_reward)
@@ -99,7 +111,10 @@ class League(Resource):
         self._unpublished += 1
 
     def win_rate(self, policy: str) -> float | None:
-        """A trainable policy's score since its last snapshot, against those that it has to beat."""
+        """Returns the mean score of `policy`, a trainable policy's name, against the policies that it has to beat.
+
+        Only its last `snapshot_games` such games since its last snapshot count. With none, the result is None.
+        """
         return statistics.fmean(self._scores[policy]) if self._scores[policy] else None
 
     def advance(self) -> list[str]:
@@ -110,7 +125,17 @@ class League(Resource):
         return made
 
     def snapshot(self, policy: str) -> str:
-        """Freezes a copy of a policy, with its rating. An exploiter then starts afresh."""
+        """Adds a frozen copy of a policy to the store, with the policy's rating. An exploiter then starts afresh.
+
+        Args:
+            policy: The name of a trainable policy.
+
+        Returns:
+            The name of the copy.
+
+        Raises:
+            ConfigError: The store has no such policy, or is not running.
+        """
         name = self.store.snapshot(policy)
         self.table.ratings[name] = self.table.rating(policy)
         if self.roles[policy] != MAIN:
@@ -148,10 +173,25 @@ class League(Resource):
 
 
 class UpdateLeague(Operator[T, T]):
-    """Enters the games that have ended in the league, makes the snapshots that are due, and yields each item.
+    """Enters the games that have ended in a league, makes the snapshots that are due, and yields each item unchanged.
 
-    It logs each trainable policy's `rating` and `win_rate`, and counts `snapshots`. Keeps nothing: the state is
-    the league's.
+    It runs on the driver, and takes items of any type. It logs each trainable policy's `rating` and `win_rate`, and
+    counts `snapshots`. It has no state of its own, because checkpoints hold the league's.
+
+    >>> from flowrl import ActorCritic, ParallelRollouts, Policy, RolloutWorkers, SyncGather, Take
+    >>> from flowrl import match_league, random_script
+    >>> store = PolicyStore(Policy("CartPole-v1", ActorCritic, name="main"), match=match_league)
+    >>> store.add("dice", script=random_script)
+    >>> league, workers = League(store), RolloutWorkers("flowrl/TwoCartPoles-v1", store, envs_per_worker=4)
+    >>> _ = list(ParallelRollouts(workers, fragment_length=64) | SyncGather() | UpdateLeague(league) | Take(4))
+    >>> sorted(league.table.ratings)
+    ['dice', 'main']
+
+    Args:
+        league: The league to update.
+
+    Raises:
+        ConfigError: `league` is not a `League`.
     """
 
     driver_only = True

@@ -42,24 +42,31 @@ logger = logging.getLogger("flowrl")
 
 
 class LearnerActors(ReplayBuffer, Trainer):
-    """Trains each trainable policy of a store on an actor of its own, side by side.
+    """Trains each trainable policy of a store on an actor of its own, which also holds that policy's replay shard.
 
-    `StoreToReplay` and `Replay` take it as a buffer with one shard for each policy, and `TrainOneStep`, before
-    the gather, as the learner. So only weights and metrics reach the driver. A lost actor comes back with an
-    empty shard and its last saved state, while the others go on.
+    `StoreToReplay` and `Replay` take it as their buffer, and `TrainOneStep`, placed before the gather, takes it as its
+    learner. Workers thus send fragments straight to the actors, the policies learn side by side, and only weights and
+    metrics reach the driver. `flowrl graph league` shows such a plan.
+
+    Collecting waits for the slowest running learner. A lost actor comes back with an empty shard and the state that it
+    last sent to the driver, while the others go on. Trainable policies cannot be added or removed during the run.
 
     Args:
-        store: Its trainable policies must have been added by now.
-        capacity: Rows in each policy's shard. They are drawn uniformly.
+        store: The policies. Add all the trainable ones before making this resource.
+        capacity: The rows in each policy's shard. They are drawn uniformly.
         sequence_length: As for `ReplayBuffer`.
-        warmup_rows: For each policy.
-        save_every_updates: How often an actor sends the driver its whole state, which is what a loss costs.
-        executor: `"ray"`, `"inline"` or an executor.
-        placement: What each reserves on a cluster, and where it goes. Without GPUs it trains on one core.
-        seed: For the draws.
-        name: The resource's name.
+        warmup_rows: The rows that each policy's shard needs before that policy trains.
+        save_every_updates: How often an actor sends its whole state to the driver, which it also does at each
+            checkpoint. A lost actor loses the updates that it has made since.
+        executor: Where the actors run: `"ray"`, `"inline"` or an executor.
+        placement: What each actor reserves on a cluster, and where it goes. Without GPUs, it trains on one core.
+        seed: The seed for drawing rows.
+        name: The name of this resource in the plan.
         timeout_s: An actor that is silent for longer over one request counts as hung.
         max_restarts: How many lost or hung actors are replaced, in all, before the run fails.
+
+    Raises:
+        ConfigError: `store` is not a `PolicyStore` with a trainable policy, or a number is out of range.
     """
 
     trains_on_actors = True

@@ -16,13 +16,19 @@ LEAST_WEIGHT = 0.01
 
 
 def prioritized_opponent(player: str, candidates: Sequence[str], rng: np.random.Generator, roster: Roster) -> str:
-    """Prioritized fictitious self-play: draws in proportion to (1 - the player's win rate against it) squared.
+    """Draws an opponent by prioritized fictitious self-play, which favours those that the player rarely beats.
+
+    A candidate's weight is (1 - the player's win rate against it) squared, and at least 0.01.
 
     Args:
-        player: The policy that needs an opponent.
-        candidates: The policies to draw from.
-        rng: As the match got it.
-        roster: As the match got it. A `League` keeps the win rates in its `data`; an unknown one counts as a half.
+        player: The name of the policy that needs an opponent.
+        candidates: The names of the policies to draw from. There must be at least one.
+        rng: The generator that the match function received.
+        roster: The roster that the match function received. A `League` keeps the win rates in its `data`, and an
+            unknown win rate counts as a half.
+
+    Returns:
+        The name of one candidate.
     """
     rates = roster.data.get("win_rates", {}).get(player, {})
     weights = np.maximum((1 - np.array([rates.get(name, 0.5) for name in candidates])) ** 2, LEAST_WEIGHT).cumsum()
@@ -30,10 +36,19 @@ def prioritized_opponent(player: str, candidates: Sequence[str], rng: np.random.
 
 
 def match_league(agents: Sequence[Agent], rng: np.random.Generator, roster: Roster) -> dict[Agent, str]:
-    """Seats a trainable policy at random, against an opponent that suits its role in all the other seats.
+    """The match function of a league: seats a random trainable policy against an opponent that suits its role.
 
-    A main agent plays a main agent in 35% of its games, and else the frozen and scripted policies, by priority.
-    A league exploiter plays only those, and a main exploiter only the main agents.
+    A main agent plays a main agent in 35% of its games, and otherwise a frozen or scripted policy, drawn by
+    `prioritized_opponent`. A league exploiter plays only frozen and scripted policies, and a main exploiter only main
+    agents. While there is no frozen or scripted policy, every role plays the main agents.
+
+    Args:
+        agents: The agents that need a policy.
+        rng: The generator to draw with.
+        roster: The store's policies. A `League` keeps their roles in its `data`; without one, all count as `main`.
+
+    Returns:
+        A policy's name for each agent: the trainable policy in one seat, and its opponent in all the others.
     """
     roles = roster.data.get("roles", {})
     player = roster.trainable[rng.integers(len(roster.trainable))]
@@ -45,6 +60,16 @@ def match_league(agents: Sequence[Agent], rng: np.random.Generator, roster: Rost
 
 
 def seat_against(agents: Sequence[Agent], rng: np.random.Generator, player: str, opponent: str) -> dict[Agent, str]:
-    """Gives `player` one seat, drawn at random, and `opponent` the others."""
+    """Gives one policy a seat that is drawn at random, and another policy all the other seats.
+
+    Args:
+        agents: The agents that need a policy.
+        rng: The generator to draw with.
+        player: The name of the policy that gets one seat.
+        opponent: The name of the policy that gets the others.
+
+    Returns:
+        A policy's name for each agent, as a match function returns it.
+    """
     seat = agents[int(rng.integers(len(agents)))]
     return {agent: player if agent == seat else opponent for agent in agents}

@@ -12,16 +12,16 @@ from flowrl.trees import Array
 
 
 class Episode(NamedTuple):
-    """One finished episode.
+    """One finished episode. Each appears in the `episodes` of exactly one `TrainResult`.
 
     Attributes:
-        total_reward: Its return: the env's own rewards, summed without discount.
-        length: Its env steps.
-        worker: The worker that ran it.
+        total_reward: Its return: the sum of the env's own rewards, not discounted, clipped or normalized. With many
+            agents, the sum over the agents of trainable policies, or over all agents if there were none.
+        length: The number of env steps in it.
+        worker: The index of the worker that ran it.
         env: The env's index on that worker.
-        info: The chosen keys of its last step's `info`.
-        seats: With many agents, each one's name, policy and return. `total_reward` is then the sum over the
-            agents of trainable policies, or over all if there were none.
+        info: A copy of those of the workers' `info_keys` that were in its last step's `info`.
+        seats: With many agents, each agent's name, policy and return.
     """
 
     total_reward: float

@@ -103,10 +103,14 @@ class WorkerGroup(ActorGroup):
         self._publish_own_weights(worker, policy or next(iter(names)), own)
 
     def set_worker_env_params(self, worker: int, /, **params: object) -> None:
-        """Sets attributes of one worker's envs, from its next request on, as a task for each worker needs.
+        """Sets attributes of one worker's envs, from its next request on, to give each worker its own task, say.
 
-        Each holds until `set_env_params` sets it for all. The worker's replacements and resumed runs get them too.
-        Call it from a stage on the driver.
+        Each value holds until `set_env_params` sets that attribute for all workers. The worker's replacements and
+        resumed runs get the values too. Call it from a stage on the driver.
+
+        Args:
+            worker: The worker's index, as in a fragment's `origins[0].worker`.
+            **params: The new values, by attribute, as for `set_env_params`.
 
         Raises:
             ConfigError: There is no such worker.

@@ -44,33 +44,60 @@ from flowrl.visibility import internal, internal_attributes
 
 @internal_attributes("masked_policies", "num_devices")
 class RolloutWorkers(WorkerGroup):
-    """Workers that each step some envs with a policy, by default on the CPU. In the driver, a `JaxEnv` uses the GPUs.
+    """A group of workers, each of which steps its own copies of an env with a policy.
+
+    `ParallelRollouts` asks the workers for fragments, and `BroadcastWeights` sends them new weights. They act on the
+    CPU by default. A `JaxEnv` on a worker in the driver's process runs on that process's devices.
+
+    Each env gets a seed at its first reset. The seed differs for each env and worker, after each restart and after
+    each resume, and all seeds follow from `seed`.
 
     Args:
         env: A Gymnasium id, `"module:factory"`, a class or function that returns an env, or an `EnvFactory`.
-        policy: What they act with: for envs with many agents, a `PolicyStore`. Its weights come by `BroadcastWeights`.
-        num_workers: How many. 0 means one worker in this process, and no Ray unless its envs are remote.
-        envs_per_worker: The envs that each steps together: the columns of its fragments.
-        columns: With many agents, the columns of each policy's fragments, and how many agents of parallel envs
-            one call of a policy acts for. By default `envs_per_worker`.
-        match: With many agents, takes the place of the store's own, as for evaluation.
-        seed: Every env and worker derives its own from this.
-        executor: `"ray"`, `"inline"` or an executor.
+        policy: The `Policy` that the workers act with, or a `PolicyStore` for an env with many agents.
+        num_workers: The number of workers. 0 means one worker in this process, and no Ray unless its envs are remote.
+        envs_per_worker: How many envs each worker steps together. With one agent, each is a column of its fragments.
+        columns: With many agents, the columns of each policy's fragments, and how many agents of parallel envs one
+            call of a policy acts for. By default `envs_per_worker`. Such a fragment is made only of full columns.
+            Where agents do not all act at every step, rows therefore wait on the worker for a later request, and
+            even a synchronous plan sees a `weights_lag` above 0.
+        match: With many agents, a match function to use in place of the store's own, as for evaluation.
+        seed: The seed from which every env and worker derives its own.
+        executor: Where the workers run: `"ray"`, `"inline"` or an executor.
         info_keys: The keys of an episode's last `info` to keep in its `Episode`.
-        clip_rewards: Whether batches hold rewards clipped to -1..1. Episodes report the env's own.
-        remote_envs: Puts the envs on actors of their own.
-        on_env_error: Whether an exception in an env fails the run, or restarts that env.
-        name: The resource's name.
-        placement: What each reserves on a cluster, and where it goes. By default one core, anywhere.
+        clip_rewards: Whether batches hold rewards clipped to -1..1. Episodes still report the env's own rewards.
+        remote_envs: Settings that put the envs on actors of their own.
+        on_env_error: With `"fail"`, an exception in an env's `step()` or `reset()` fails the run. With `"restart"`,
+            that env is made again, as described below.
+        name: The name of this resource in the plan.
+        placement: What each worker reserves on a cluster, and where it goes. By default one core, on any node.
         timeout_s: A worker that is silent for longer over one request counts as hung.
         max_restarts: How many lost or hung workers are replaced, in all, before the run fails. Each worker
-            may also restart its envs this often after errors, and replace this many actors of remote ones.
-        act_on_gpu: Whether the policy acts on a GPU: the one that `placement` reserves for the worker, or a share
-            of it, and for a worker in this process, the first. A run fails at its start if there is none.
+            may also restart its envs this often after errors, and replace this many actors of remote envs.
+        act_on_gpu: Whether the policy acts on a GPU. A Ray worker uses the GPU, or the share of one, that `placement`
+            reserves, and a worker in this process uses the first GPU. A run fails at its start if there is none.
 
     Attributes:
-        env_steps: The steps that all of them have made, which exploration schedules follow. After `init_from` an
-            offline run, it begins at the end of the random warm-up.
+        env_steps: The steps that all the workers have made, which exploration schedules follow. After `init_from` an
+            offline run, the count begins at the end of the random warm-up.
+
+    Raises:
+        ConfigError: An argument has the wrong type or is out of range. When a run starts, also if the policy's spaces
+            are not the env's, or if the workers would not fit in memory.
+
+    **Lost workers.** A worker that dies or hangs is replaced, and so is an inline worker whose env calls `sys.exit()`.
+    A killed worker cannot close its envs, and the stages on its replacement start with no state.
+
+    **Restarted envs.** The env is closed and made again, with a new seed and the current env params. A Gymnasium vector
+    env is made again as a whole. The failed step becomes filler, the steps before it bootstrap from the last good
+    observation, and the broken episode is not reported. Each restart is logged, and on training workers adds to
+    `env_restarts`. The run still fails when:
+
+    - one env fails 6 times in a row without a successful step;
+    - one worker's envs have had more than `max_restarts` errors;
+    - an env cannot be made at the start of the run;
+    - an env returns a NaN, an infinity, or a mask that allows no action;
+    - an ordinary env in the worker's own process shows a discrete value out of range.
     """
 
     policy: Policy | Policies
@@ -172,8 +199,16 @@ class RolloutWorkers(WorkerGroup):
     def set_env_params(self, **params: object) -> None:
         """Sets attributes of every env, from each worker's next request on, as a curriculum needs.
 
-        The envs must already have them. Replacement workers and resumed runs get them too. What is set
-        while no run is going holds from the start of every later one.
+        A request usually begins in the middle of an episode. Restarted envs, replacement workers and resumed runs
+        get the current values. Values that are set while no run is going hold from the first reset of every later run,
+        and values that are set during a run end with that run.
+
+        Args:
+            **params: The new values, by attribute. The env or one of its wrappers must already have each attribute, or
+                else the run fails. On an id's own vector env, the attribute is the vector env's. Each env gets a copy.
+
+        Raises:
+            ConfigError: It is called on a worker. Call it from a stage after the gather, or from your own loop.
         """
         if not self._on_driver:
             raise ConfigError(f"{self.name}: call set_env_params on the driver, from a stage after the gather")

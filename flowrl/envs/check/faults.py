@@ -1,6 +1,14 @@
 """What can be wrong with an env, its spaces and the values that it returns, and how to mend each.
 
 These rules are stricter than those of training, which lets through whatever it can take without loss.
+
+The errors are: an exception; the old Gym API; a missing or unsupported space; an observation with the wrong keys or
+shape, or outside its space; a NaN; a reward that is not one number; a flag that is not true or false; a bad mask; and
+a factory that cannot be sent to workers, or that returns one instance twice.
+
+Advice is given for: an observation with another dtype or extra keys; flags given as 0 and 1; a seed that does not
+repeat an episode; an episode that does not end; images as floats from 0 to 255; unbounded actions; a wrapper that
+normalizes or rescales; and a turn-based env whose rewards do not add up.
 """
 
 from __future__ import annotations

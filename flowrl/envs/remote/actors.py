@@ -30,18 +30,38 @@ WATCH_EVERY_S = 0.1
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RemoteEnvs:
-    """Puts a worker's envs on actors of their own, for envs that are slow, uneven or apt to crash.
+    """Settings that put a worker's envs on actors of their own, for envs that are slow, uneven or apt to crash.
+
+    Pass them to `RolloutWorkers` as `remote_envs`. The worker keeps the policy, and the actors do not load JAX. With
+    `num_workers=0`, the worker stays in this process and only its envs go to Ray. On the inline executor the envs stay
+    in this process too: the seed decides the order of their replies, so a run repeats exactly, and `wait_s` and
+    `timeout_s` have no effect.
+
+    Each env is still one column of a fragment, with its own seed, `env_index`, wrappers and masks. An env that comes
+    only as a vector env is made once for each copy, with `num_envs=1`.
+
+    An actor that dies or hangs is replaced, whatever `on_env_error` says. Each of its envs loses its episode, and adds
+    1 to `env_restarts`. In lockstep the other envs wait for the replacement, and asynchronous envs go on. With
+    `on_env_error="restart"`, an env that raises is made again alone, and the others on its actor lose no step. Envs
+    are closed when their worker closes. If the worker is killed, their processes end without `close()`.
 
     Attributes:
-        asynchronous: Whether the policy acts for whichever envs are ready. If not, every step waits for all.
+        asynchronous: Whether the policy acts for whichever envs are ready. A fragment then ends when its first column
+            is full, and filler pads the others. Its `weights_version` is that of the oldest weights that chose one of
+            its steps, so even a synchronous plan can see a lag above 0. If False, the envs step in lockstep: every
+            step waits for all, and the fragments equal those of local envs.
         min_batch: How many envs must be ready before the policy acts, when asynchronous.
         wait_s: How long a ready env waits for `min_batch` to be reached, before the policy acts anyway.
-        placement: What each actor reserves on a cluster, and where it goes. By default nothing, anywhere.
-            `beside="driver"` means the node of the env's worker, which drives it.
+        placement: What each actor reserves on a cluster, and where it goes. By default it reserves nothing and goes
+            to any node. `beside="driver"` means the node of the env's worker. The reservation is for the whole actor,
+            so if each env needs a licence, ask for `envs_per_actor` licences.
         timeout_s: An actor that takes longer over one `step()` or `reset()` of all its envs counts as hung, and is
             replaced.
-        envs_per_actor: How many envs share an actor, and so each call. They step one after another, and are lost
-            together. A worker's last actor may have fewer.
+        envs_per_actor: How many envs of one worker share an actor, and so share the cost of each call. They step one
+            after another and reply together, so a slow env holds up the others. A worker's last actor may have fewer.
+
+    Raises:
+        ConfigError: A number is out of range, `min_batch` is above 1 in lockstep, or `placement` is beside a resource.
     """
 
     asynchronous: bool = False

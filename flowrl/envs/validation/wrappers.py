@@ -1,4 +1,8 @@
-"""Warns of wrappers whose state no checkpoint holds, or that change the returns that are reported."""
+"""Warns of wrappers whose state no checkpoint holds, or that change the returns that are reported.
+
+A user's own wrapper is recognized by its base class, by its name, or by attributes such as `obs_rms`, `running_mean`,
+a `RunningMeanStd`, or a `mean` beside a `count`.
+"""
 
 from __future__ import annotations
 

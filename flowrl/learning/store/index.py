@@ -61,7 +61,11 @@ class PolicyIndex(Policies):
 
     @property
     def match_data(self) -> Mapping[str, State]:
-        """What `match` gets as `roster.data`. Assign to it; workers get it with their next request, and it is saved."""
+        """What the `match` function finds in `roster.data`.
+
+        To change it, assign a whole new mapping. Workers get the new value with their next request. Checkpoints
+        hold it, so keep to numbers, text and arrays, in dicts and lists.
+        """
         return types.MappingProxyType(self._match_data)
 
     @match_data.setter

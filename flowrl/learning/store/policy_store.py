@@ -27,23 +27,47 @@ from flowrl.visibility import internal
 
 
 class PolicyStore(PolicyIndex, Trainer):
-    """Trainable, frozen and scripted policies, for envs with many agents.
+    """Holds trainable, frozen and scripted policies, for envs with many agents.
 
-    Rollout workers take it in place of a `Policy`, and the training stages in place of a `Learner`. It begins
-    with one trainable policy for each kind, under the kind's name. What is added or removed before a run holds
-    from the start of every run; during a run, from each worker's next request.
+    Rollout workers take a store in place of a `Policy`, and the training stages take it in place of a `Learner`.
+
+    A *kind* is a `Learner` or `Policy` that serves as a pattern. All policies of one kind share its network, its loss
+    and its compiled functions. The store begins with one trainable policy for each kind, under the kind's name. A
+    change that is made before a run holds from the start of every run. A change during a run reaches each worker with
+    its next request.
 
     Args:
-        kinds: For each kind of policy, a `Learner`, or just a `Policy` if nothing trains it.
-        match: `match(agents, rng, roster)` names a policy for each agent of an episode. By default an agent
-            `red_1` gets the policy `red_1`, or else `red`, or else the only trainable one.
+        *kinds: For each kind of policy, a `Learner`, or just a `Policy` if nothing trains that kind.
+        match: `match(agents, rng, roster)` returns a policy's name for each agent. It runs on a worker, at the start
+            of each episode and again for any agent that joins later. By default an agent `red_1` gets the policy
+            `red_1`, or else `red`, or else the only trainable policy.
         cache_size: How many policies the driver, and each worker, keeps in memory.
-        seed: For the policies' first weights.
-        name: The resource's name.
+        seed: The seed for the policies' first weights.
+        name: The name of this resource in the plan.
 
     Attributes:
-        policy: Itself, so that it can stand where a learner's policy is asked for.
-        updates: Of all its policies together.
+        policy: The store itself, so that it can stand where a learner's policy is asked for.
+        updates: The number of updates of all its policies together.
+
+    Raises:
+        ConfigError: There is no kind, two kinds have the same name, or a kind is a group of learners.
+
+    **Memory.** The driver holds `cache_size` learners, and each policy's name and normalizers. The other learners'
+    states lie in private files under `TMPDIR`. Only training loads a learner: broadcasts, evaluation, target updates,
+    snapshots and reports do not.
+
+    A worker holds the weights of `cache_size` policies, or of all the policies in its running episodes if those are
+    more. It also holds a small record of every policy, and the rows of an unfinished fragment for each trainable policy
+    that it has played. It fetches weights only when it plays them, from Ray's object store, or from files if it is
+    inline. The weights of an untrained policy are only a seed. Two things are not bounded by the cache:
+
+    - A checkpoint holds every policy's state and exported file in memory while it is written.
+    - A replay buffer gives each policy the whole `capacity` and its own warm-up, and keeps a removed policy's rows.
+      Fragments share no slots there, so `fragment_length` transitions take `fragment_length + n_step` slots.
+
+    **Checkpoints.** A resumed run has the policies as the saved run left them, with their optimizers. Scripts are code,
+    so they come back by name from those that the plan adds before the run. A policy that the checkpoint lacks starts
+    fresh, with a warning. `init_from` takes the weights of the policies that both runs have.
     """
 
     holds_weights = True
@@ -68,7 +92,7 @@ class PolicyStore(PolicyIndex, Trainer):
 
     @property
     def match(self) -> Match:
-        """Names a policy for each agent. Workers get it when they start, so it can be replaced only before a run."""
+        """The function that names a policy for each agent. Assigning to it during a run raises `ConfigError`."""
         return self._match
 
     @match.setter
@@ -78,7 +102,18 @@ class PolicyStore(PolicyIndex, Trainer):
         self._match = match
 
     def add(self, name: str, *, like: str | None = None, trainable: bool = True, script: Script | None = None) -> None:
-        """Adds a policy with fresh weights of the kind `like`, or one that acts by `script(obs, mask, space, rng)`."""
+        """Adds a policy that has fresh weights, or one that acts by a script.
+
+        Args:
+            name: The policy's name, without a slash.
+            like: The name of its kind. It may be left out if the store has one kind, and must be left out for a script.
+            trainable: Whether the policy is trained. A scripted policy never is.
+            script: A function `script(obs, mask, action_space, rng)` that returns an action, such as `random_script`.
+
+        Raises:
+            ConfigError: The name is taken or was removed in this run, the kind is unknown, or a trainable policy is
+                added while `LearnerActors` are running.
+        """
         if script is not None and (like is not None or not callable(script)):
             raise ConfigError(f"{self.name}: script must be a function, and a scripted policy is like no kind")
         kind = None if script else self._kinds.choose(like)
@@ -93,7 +128,18 @@ class PolicyStore(PolicyIndex, Trainer):
             self._enter(name, listing)
 
     def snapshot(self, policy: str, *, name: str | None = None) -> str:
-        """Adds a frozen copy of a policy as it is now, and returns its name: by default `<policy>@<updates>`."""
+        """Adds a frozen copy of a policy, with its current weights.
+
+        Args:
+            policy: The name of the policy to copy.
+            name: The copy's name. By default `<policy>@<updates>`, with an apostrophe added if that name has been used.
+
+        Returns:
+            The copy's name.
+
+        Raises:
+            ConfigError: The store is not running, has no such policy, or has already used `name`.
+        """
         self._require_running("snapshot")
         source, wanted = self._entry(policy), name
         name = name or f"{policy}@{source.updates}"
@@ -104,7 +150,13 @@ class PolicyStore(PolicyIndex, Trainer):
         return name
 
     def remove(self, name: str) -> None:
-        """Removes a policy. Episodes that it is in are played out, and its experience is dropped."""
+        """Removes the policy called `name`. Its running episodes are played out, and its experience is dropped.
+
+        Rows of the policy that still reach a training stage count as `rows_dropped`.
+
+        Raises:
+            ConfigError: There is no such policy, or it is trainable and `LearnerActors` are running.
+        """
         if not self.running:
             if self._declared.pop(name, None) is None:
                 raise ConfigError(f"{self.name} has no policy {name!r}; {suggest(name, self._declared)}")
@@ -114,7 +166,11 @@ class PolicyStore(PolicyIndex, Trainer):
             self._drop(name)
 
     def reset(self, name: str) -> None:
-        """Gives a trainable policy new first weights, and a fresh optimizer and normalizers."""
+        """Gives the policy called `name` new first weights, and a fresh optimizer and normalizers.
+
+        Raises:
+            ConfigError: The store is not running, or has no trainable policy of that name.
+        """
         self._require_running("reset")
         entry = self._entry(name)
         if not entry.listing.trainable:
@@ -131,7 +187,7 @@ class PolicyStore(PolicyIndex, Trainer):
 
     @property
     def roster(self) -> Roster:
-        """Its policies: during and after a run the run's, and before any, those that it will begin with."""
+        """The store's policies: those of the current or last run, or before any run, those that it will begin with."""
         listings = {name: entry.listing for name, entry in self._entries.items()} or self._declared
         return Roster.of(listings, self._match_data)
 
@@ -140,21 +196,33 @@ class PolicyStore(PolicyIndex, Trainer):
         return self
 
     def weights(self, name: str) -> Weights:
-        """A snapshot of one policy's weights. It changes nothing in the cache, and outlives the run."""
+        """Returns the current weights of the policy called `name`. This loads no learner, and works after the run.
+
+        Raises:
+            ConfigError: There is no such policy, or it is scripted.
+        """
         if self._entry(name).listing.script is not None:
             raise ConfigError(f"{name!r} is scripted, and has no weights")
         return self._listing(name).weights(self.kinds)
 
     def kind_of(self, name: str) -> Policy | None:
-        """The `Policy` that gives a policy its spaces and network, or None if it is scripted."""
+        """Returns the `Policy` whose spaces and network the policy called `name` has, or None if it is scripted.
+
+        Raises:
+            ConfigError: There is no such policy.
+        """
         return self.kinds.get(self._entry(name).listing.kind or "")
 
     def updates_of(self, name: str) -> int:
-        """How many updates have trained a policy. A snapshot has those of its source."""
+        """Returns how many updates have trained the policy called `name`. A snapshot has its source's count.
+
+        Raises:
+            ConfigError: There is no such policy.
+        """
         return self._entry(name).updates
 
     def cached(self) -> list[str]:
-        """The policies whose learners are in memory, least recently used first."""
+        """Returns the names of the policies whose learners are in memory, least recently used first."""
         return list(self._cache.held)
 
     @contextlib.contextmanager
