@@ -1,4 +1,5 @@
-"""A curriculum that lengthens a ledge on all workers as the agent masters it: `flowrl train curriculum:plan`."""
+"""A curriculum that lengthens a ledge on all workers as the agent masters it: `flowrl train curriculum:plan`.
+The reports show the length as `episode_info/length`, and a resumed run goes on at the same length."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -1,4 +1,5 @@
-"""Evolution strategies (Salimans et al., 2017) on actors of your own: `flowrl train evolution:plan`."""
+"""Evolution strategies (Salimans et al., 2017) on actors of your own: `flowrl train evolution:plan`.
+One round of `SyncGather` is a generation, in which each `Player` tries eight perturbations of a linear policy."""
 
 from typing import Any
 

@@ -1,4 +1,5 @@
-"""Model-agnostic meta-learning (Finn et al., 2017), with a task for each worker: `flowrl train maml:plan`."""
+"""Model-agnostic meta-learning (Finn et al., 2017), with a task for each worker: `flowrl train maml:plan`.
+It learns weights from which one gradient step solves a new task. Copy its env, `reach.py`, as well."""
 
 import dataclasses
 from typing import Any

@@ -1,4 +1,6 @@
-"""Model-based policy optimization (Janner et al., 2019), added to SAC by editing: `flowrl train mbpo:plan`."""
+"""Model-based policy optimization (Janner et al., 2019), added to SAC by editing: `flowrl train mbpo:plan`.
+A second learner fits an ensemble of four networks to each replay sample. `Imagine` lets the agent act in that model
+for five steps and fills a second buffer, on whose samples a further branch trains the agent."""
 
 from typing import Any
 

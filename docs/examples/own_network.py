@@ -1,4 +1,9 @@
-"""Your own Flax network and loss under APPO's wiring: `flowrl train own_network:plan`."""
+"""Your own Flax network and loss under APPO's wiring: `flowrl train own_network:plan`.
+
+`appo(config, network=..., loss=...)` keeps APPO's stages and replaces its network and loss. The reports gain the loss's
+metrics, `value_loss` and `drift`. Settings of the replaced parts, such as `--hidden-sizes` and `--clip`, are refused,
+because they would have no effect.
+"""
 
 import functools
 from typing import Any

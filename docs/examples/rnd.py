@@ -1,4 +1,8 @@
-"""Random network distillation (Burda et al., 2018), added to Ape-X by editing: `flowrl train rnd:plan`."""
+"""Random network distillation (Burda et al., 2018), added to Ape-X by editing: `flowrl train rnd:plan`.
+
+A predictor learns to imitate a fixed random network, and its error on a state is the bonus for reaching that state.
+`AddBonus` runs on the workers before `NStepReturns`, so the n-step sums include the bonus.
+"""
 
 from collections.abc import Iterator
 from typing import Any

@@ -26,7 +26,7 @@ SCRIPTS = ("with_optuna", "with_wandb")  # test_reporter_examples.py runs these.
 
 def test_every_example_is_run_and_listed():
     assert {path.stem for path in EXAMPLES.glob("*.py")} == {*RUNS, *SCRIPTS, *ENVS.values()}
-    page = (EXAMPLES.parent / "examples.md").read_text(encoding="utf-8")
+    page = (EXAMPLES.parent / "write-a-plan.md").read_text(encoding="utf-8")
     assert [name for name in RUNS if f"flowrl train {name}:plan" not in page] == []
 
 
