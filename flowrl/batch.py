@@ -15,56 +15,72 @@ DEFAULT_POLICY = "policy"
 
 
 class Origin(NamedTuple):
-    """Where some adjacent columns of a batch came from."""
+    """Says which worker and which weights produced some adjacent columns of a batch.
+
+    Attributes:
+        worker: The worker's index.
+        restart: How often that worker had been replaced.
+        envs: The indices of the worker's envs, one for each column.
+        first_row: How many rows of each column the worker had made before the batch's first row.
+        weights_version: The learner's update count in the weights that the worker acted with.
+    """
 
     worker: int
     restart: int
-    """How often that worker had been replaced."""
     envs: range
-    """The worker's envs, one for each column."""
     first_row: int
-    """How many rows the worker had made before the batch's first."""
     weights_version: int
 
 
 class Batch:
-    """Experience of one policy, as arrays of shape [T, B, ...]. A column is one agent's consecutive turns.
+    """The experience of one policy, as read-only NumPy arrays of the shape [T, B, ...].
 
-    `obs` has T + 1 rows, and `obs[t + 1]` is always the true successor of a valid row. So the row after an
-    episode's end holds the final observation and has `valid=False`: it is filler, to be masked out. Filler
-    can also pad a column that is behind the others.
+    Each of the B columns holds T consecutive steps of one env, or with many agents T consecutive turns of one agent.
+    One step of one column is a row. A sample from replay has T = 1, unless the buffer holds sequences.
 
-    Fields are read as `batch.reward` or `batch["reward"]`:
+    `obs` has T + 1 entries, and for a valid row `obs[t + 1]` is always the true next observation. The row after an
+    episode's end therefore holds the final observation and has `valid=False`. Such a row is filler, and must be left
+    out of every statistic. Filler also pads a column that has fewer steps than the others.
 
-    - `obs` [T + 1, B, ...]: an array or a tree of them, in the env's own dtypes, not normalized.
+    Read a field as `batch.reward` or `batch["reward"]`, and test for one with `"reward" in batch`. The fields are:
+
+    - `obs` [T + 1, B, ...]: an array or a tree of arrays, in the env's own dtypes and not normalized.
     - `action` [T, B, ...]: as the policy drew it, before clipping and scaling.
-    - `reward`, `terminated`, `truncated`, `valid` [T, B].
-    - `is_first` [T + 1, B]: the observation begins an episode.
-    - `stepped` [T, B]: the env stepped from this row, even if it is not valid here, as in a burn-in. Where the
-      field is absent, it equals `valid`.
-    - whatever else a policy or an operator adds, such as `log_prob`: with T rows, T + 1, or just one, which is
-      a value for each column.
-
-    Only `obs` and `reward` must be given:
+    - `reward`, `terminated`, `truncated` and `valid`, each [T, B].
+    - `is_first` [T + 1, B]: whether the observation begins an episode.
+    - `stepped` [T, B]: whether the env stepped from this row, even if the row is not valid here, as in a burn-in. Where
+      this field is absent, it equals `valid`.
+    - Any field that a policy or an operator adds, such as `log_prob`. Its first axis has the size T, T + 1 or 1. A size
+      of 1 means one value for each column, which follows that column's rows into minibatches and replay.
 
     >>> batch = Batch(obs=np.zeros((3, 4, 8)), reward=np.ones((2, 4)))
     >>> batch.rows, batch.replace(reward=2 * batch.reward).reward.sum().item()
     (8, 16.0)
 
-    Attributes:
+    Args:
+        obs: The observations, [T + 1, B, ...].
+        reward: The rewards, [T, B].
         policy: The name of the policy that acted.
-        origins: The columns' sources, in order. Empty for samples from replay.
-        blocks: How many updates the columns are for, in equal consecutive parts.
-        env_steps: The real `step()` calls behind it. By default, its valid rows.
+        origins: Where the columns came from, in order. Samples from replay have no origins.
+        blocks: How many updates the batch is for. Each update takes an equal, consecutive part of the columns.
+        env_steps: The number of real `step()` calls behind the batch. By default, the number of valid rows.
+        **fields: The other fields. By default `valid` is all true, and the other flags are all false.
+
+    Raises:
+        ValueError: A field has the wrong shape or a reserved name, or `blocks` does not divide B.
     """
 
     __slots__ = ("_fields", "blocks", "env_steps", "origins", "policy")
 
     _fields: dict[str, Tree]
     policy: str
+    """The name of the policy that acted."""
     origins: tuple[Origin, ...]
+    """Where the columns came from, in order. Samples from replay have no origins."""
     blocks: int
+    """How many updates the batch is for."""
     env_steps: int
+    """The number of real `step()` calls behind the batch."""
 
     def __init__(
         self,
@@ -111,7 +127,17 @@ class Batch:
 
     @classmethod
     def concatenate(cls, batches: Sequence[Batch]) -> Batch:
-        """Puts batches of one policy and length side by side."""
+        """Joins batches side by side, along the axis of columns.
+
+        Args:
+            batches: One or more batches that agree in policy, length T and fields.
+
+        Returns:
+            A batch of length T with all the columns, in order.
+
+        Raises:
+            ValueError: The batches do not agree.
+        """
         first = batches[0]
         if len(batches) == 1:
             return first
@@ -124,7 +150,15 @@ class Batch:
         return first._joined(batches, origins, blocks, sum(batch.env_steps for batch in batches))
 
     def replace(self, **fields: Tree) -> Batch:
-        """A batch with these fields changed or added, and without those that are given as None."""
+        """Returns a new batch with some fields changed, added or removed.
+
+        Args:
+            **fields: The new arrays by field name, each [T, B, ...], [T + 1, B, ...] or [1, B, ...]. None removes a
+                field.
+
+        Raises:
+            ValueError: A field has the wrong shape or a reserved name, or a field that every batch has is removed.
+        """
         convert = _to_numpy if isinstance(self.valid, np.ndarray) else lambda leaf: leaf
         changed = dict(self._fields)
         for name, tree in fields.items():
@@ -143,27 +177,27 @@ class Batch:
 
     @property
     def length(self) -> int:
-        """T: the rows in each column."""
+        """T, the number of rows in each column."""
         return int(self._fields["valid"].shape[0])
 
     @property
     def columns(self) -> int:
-        """B."""
+        """B, the number of columns."""
         return int(self._fields["valid"].shape[1])
 
     @property
     def rows(self) -> int:
-        """T times B, filler included."""
+        """The number of rows, T times B, including filler."""
         return int(self._fields["valid"].size)
 
     @property
     def valid_rows(self) -> int:
-        """The rows that are real transitions."""
+        """The number of rows that are real transitions."""
         return int(np.count_nonzero(self._fields["valid"]))
 
     @property
     def weights_version(self) -> int | None:
-        """The learner's update count in the oldest weights that acted, where that is known."""
+        """The learner's update count in the oldest weights that acted, or None if the batch has no origins."""
         return min((origin.weights_version for origin in self.origins), default=None)
 
     def __getitem__(self, name: str) -> Tree:

@@ -14,20 +14,23 @@ class FlowrlError(Exception):
 
 
 class ConfigError(FlowrlError, ValueError):
-    """A setting, name or argument is wrong. Raised before a run starts, wherever that is possible."""
+    """A setting, a name or an argument is wrong. Wherever possible, this is raised before a run starts."""
 
 
 class WiringError(ConfigError):
-    """A plan's stages do not fit together. Raised before anything starts."""
+    """A plan's stages do not fit together. This is raised before anything starts; `Stream.check` lists the cases."""
 
 
 class StageError(FlowrlError):
-    """Code raised inside a running plan.
+    """Code in a stage of a running plan raised an exception, on the driver or on an actor.
+
+    The `message` names the stage and the actor, and shows the frames of your own code. The full traceback is in
+    `__cause__`.
 
     Attributes:
         stage: The stage's name, as `print(plan)` shows it.
-        actor: The actor it ran on, such as `workers[1]`, or None on the driver.
-        error: The original exception. It is None if that could not be sent back from an actor.
+        actor: The actor that the stage ran on, such as `workers[1]`, or None on the driver.
+        error: The original exception, or None if that exception could not be sent back from the actor.
     """
 
     def __init__(
@@ -40,11 +43,14 @@ class StageError(FlowrlError):
 
 
 class ActorLostError(FlowrlError):
-    """An actor died, hung or could not be reached."""
+    """An actor did not start, or actors died or hung more often than `max_restarts` allows."""
 
 
 class StallError(FlowrlError):
-    """No source of a plan can ever produce another item."""
+    """A plan cannot go on, because no source may be asked for items and no work in progress could change that.
+
+    The message says what each source is waiting for.
+    """
 
 
 class NonFiniteError(FlowrlError, FloatingPointError):

@@ -29,10 +29,17 @@ class _Calls(Operator[In, Out]):
 
 
 class Map(_Calls[In, Out]):
-    """Yields `function(item)` for each item. Keeps nothing.
+    """Yields `function(item)` for each item.
 
     >>> list(Map(str.upper)("ab"))
     ['A', 'B']
+
+    Args:
+        function: Takes one item and returns one. Copies of the operator share the function, so keep any state that must
+            be saved in an `Operator` of your own.
+
+    Raises:
+        ConfigError: `function` is not callable.
     """
 
     def __init__(self, function: Callable[[In], Out]) -> None:
@@ -43,10 +50,16 @@ class Map(_Calls[In, Out]):
 
 
 class Filter(_Calls[T, T]):
-    """Yields the items for which `function(item)` is true. Keeps nothing.
+    """Yields only the items for which `function(item)` is true.
 
     >>> list(Filter(lambda n: n > 1)([1, 2, 3]))
     [2, 3]
+
+    Args:
+        function: Takes one item and returns whether to keep it.
+
+    Raises:
+        ConfigError: `function` is not callable.
     """
 
     keeps_policy = True
@@ -57,11 +70,20 @@ class Filter(_Calls[T, T]):
 
 
 class Tap(_Calls[T, T]):
-    """Calls `function(item)` for its effect, and yields the item. Keeps nothing.
+    """Calls `function(item)` for its side effect, and yields the item unchanged.
+
+    To collect items in a test, use `Tap(seen.append)` on the driver. A list in an attribute of your own operator would
+    stay empty, because each run works on a deep copy of the operator.
 
     >>> list(Tap(print)([1]))
     1
     [1]
+
+    Args:
+        function: Takes one item. Its result is ignored.
+
+    Raises:
+        ConfigError: `function` is not callable.
     """
 
     keeps_policy = True
@@ -72,7 +94,7 @@ class Tap(_Calls[T, T]):
 
 
 class Flatten(Operator[Iterable[T], T]):
-    """Takes iterables and yields their elements. Keeps nothing.
+    """Takes iterables, and yields their elements one at a time.
 
     >>> list(Flatten()([[1, 2], [], [3]]))
     [1, 2, 3]
@@ -103,10 +125,18 @@ class Holding(Operator[T, Out]):
 
 
 class Chunk(Holding[T, list[T]]):
-    """Yields lists of `size` items, and a shorter one at the end. Keeps the unfinished list.
+    """Groups consecutive items into lists of a fixed size.
+
+    When the input ends, the remaining items are yielded as a shorter list. The operator's state is the unfinished list.
 
     >>> list(Chunk(2)(range(5)))
     [[0, 1], [2, 3], [4]]
+
+    Args:
+        size: The number of items in each list.
+
+    Raises:
+        ConfigError: `size` is not a whole number of at least 1.
     """
 
     def __init__(self, size: int) -> None:
@@ -124,10 +154,18 @@ class Chunk(Holding[T, list[T]]):
 
 
 class Shuffle(Holding[T, T]):
-    """Yields each item once, drawn at random from a window of `size`. Keeps the window and its generator.
+    """Yields each item once, in a random order within a sliding window.
+
+    The operator's state is the items in the window and its random generator.
 
     >>> sorted(Shuffle(3)(range(5)))
     [0, 1, 2, 3, 4]
+
+    Args:
+        size: The number of items that each output is drawn from.
+
+    Raises:
+        ConfigError: `size` is not a whole number of at least 1.
     """
 
     keeps_policy = True
@@ -162,11 +200,19 @@ class Shuffle(Holding[T, T]):
 
 
 class Take(Operator[T, T]):
-    """Yields the first `count` items, then stops its upstream. Keeps how many it has seen.
+    """Yields the first `count` items, and then stops the stages before it.
+
+    Before a gather, each actor counts its own items. The operator's state is the number of items that it has seen.
 
     >>> import itertools
     >>> list(Take(3)(itertools.count()))
     [0, 1, 2]
+
+    Args:
+        count: The number of items to yield.
+
+    Raises:
+        ConfigError: `count` is not a whole number of at least 0.
     """
 
     keeps_policy = passes_references = True

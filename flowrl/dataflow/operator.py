@@ -18,10 +18,11 @@ Next = TypeVar("Next")
 
 
 class Operator(BaseOperator[In, Out]):
-    """A stage that takes one item at a time and yields any number of items for it.
+    """The base class of stages that take one item at a time and yield any number of items for it.
 
-    An operator is a description. Every run, shard and call works on a fresh copy of it, and the copies
-    share only the resources in its attributes. Call it on any iterable to try it:
+    A subclass defines `process`, and any of the other members that it needs. An operator never waits for input, because
+    only sources wait. The runner can therefore wait on all sources at once, and any operator also works on a list: call
+    the operator on an iterable to get an iterator over its outputs. `a | b` chains two operators into one.
 
     >>> class Double(Operator):
     ...     def process(self, item):
@@ -30,6 +31,10 @@ class Operator(BaseOperator[In, Out]):
     [2, 4, 6]
     >>> list((Double() | Double())([1, 2, 3]))
     [4, 8, 12]
+
+    The object that you make is only a description. Every run, every actor and every call works on a fresh deep copy,
+    and the copies share only the `Resource`s in their attributes. Checkpoints save the state of the operators on the
+    driver. An operator on an actor starts empty after a resume, and after a restart of that actor.
     """
 
     __array_ufunc__ = None  # Or NumPy would take `array | operator` for an operation on each element.
@@ -63,11 +68,21 @@ class Chain(Composite, AnyOperator):
 
 
 class Fork(Branching, AnyOperator):
-    """Hands each item to every branch, in order and with no queue, and yields what the branches yield.
+    """Hands each item to several branches of operators, and yields everything that the branches yield.
+
+    The branches run one after the other, in the order given, with no queue between them. They all receive the same
+    object, so no branch may change it.
 
     >>> from flowrl import Filter, Map
     >>> list(Fork(odd=Filter(lambda n: n % 2), negated=Map(lambda n: -n))([1, 2]))
     [1, -1, -2]
+
+    Args:
+        **branches: An operator, or a chain of operators, under each branch's name. The name becomes part of the full
+            names of the branch's stages, as in `Fork/odd/Filter`.
+
+    Raises:
+        WiringError: There is no branch, or a branch is not an operator.
     """
 
     def __init__(self, **branches: AnyOperator) -> None:

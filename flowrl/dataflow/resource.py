@@ -15,22 +15,50 @@ Payload: TypeAlias = Any
 
 @internal_attributes("handle_version", "holds_weights", "source_config", "stored_kind")
 class Resource:
-    """Something with a name and a state that stages share: workers, a learner, a buffer, or your own.
+    """The base class of named objects with state that stages share, such as workers, a learner or a replay buffer.
 
-    Making one does nothing. A run starts it afresh, saves it and closes it. To keep one going across
-    several runs, or to use it outside a plan, hold it in a `with` block.
+    A stage, or another resource, declares that it uses a resource by holding it in an attribute, either directly or in
+    a list, tuple or dict. Making a resource starts nothing. Each run starts the resource afresh, saves it in
+    checkpoints and closes it. To keep a resource alive across several runs, or to use it outside a plan, hold it in a
+    `with` block.
 
-    A stage or another resource declares that it uses a resource by holding it in an attribute.
+    A stage before a gather gets the result of `handle()` in place of the resource, and never the resource's state. A
+    learner's handle has `compile`, `outputs` and `gradients`. A resource of your own stays on the driver unless it
+    defines `handle()`.
+
+    >>> from flowrl import Operator
+    >>> class Best(Resource):
+    ...     def start(self):
+    ...         self.value = 0
+    ...     def get_state(self):
+    ...         return {"value": self.value}
+    ...     def set_state(self, state):
+    ...         self.value = state["value"]
+    >>> class Track(Operator):
+    ...     def __init__(self, best):
+    ...         self.best = best
+    ...     def process(self, item):
+    ...         self.best.value = max(self.best.value, item)
+    ...         yield item
+    >>> plan = [3, 7, 5] | Track(Best("best"))
+    >>> list(plan), plan.resources["best"].value
+    ([3, 7, 5], 7)
+
+    Args:
+        name: A name that is unique within a plan.
 
     Attributes:
-        name: Unique within a plan. A checkpoint keeps its state under this.
+        name: The key of the resource in `plan.resources`, and of its state in a checkpoint.
+
+    Raises:
+        ConfigError: The name is empty or contains a slash.
     """
 
     seed: int | None = None
-    """The seed that this resource was given. A run with no seed of its own takes the first it finds."""
+    """The resource's seed, if it has one. A run without a seed of its own takes the first that it finds."""
 
     thread_safe: bool = False
-    """Whether stages on both sides of a `Prefetch` may use it at once."""
+    """Whether stages on both sides of a `Prefetch` may use the resource at the same time."""
 
     handle_version: int = 0
     """Raise this when actors need a new `handle()`. Their next requests will carry it."""
@@ -52,27 +80,38 @@ class Resource:
         self.name = name
 
     def check(self) -> None:
-        """Raises `ConfigError` if it could not start. A run checks all resources before it starts any."""
+        """Raises `ConfigError` if the resource could not start. A run checks all resources before it starts any."""
 
     def start(self) -> None:
-        """Sets up a fresh state. Resources that this one holds have been started."""
+        """Sets up a fresh state. The resources that this one holds have already been started."""
 
     @internal
     def wait_until_ready(self) -> None:
         """Blocks on slow work that `start()` began, so that resources can load side by side."""
 
     def close(self) -> None:
-        """Frees what `start()` took. Also called when `start()` failed half-way."""
+        """Frees whatever `start()` acquired. The run also calls this method if `start()` failed half-way."""
 
     def get_state(self) -> State:
-        """Returns what must survive a restart: numbers, text and arrays, in dicts and lists."""
+        """Returns the state to save: numbers, text, arrays, batches and episodes, in dicts, lists and tuples."""
         return None
 
     def check_state(self, state: State) -> None:
-        """Raises `ConfigError` if a saved state does not fit. A resume asks before anything starts."""
+        """Checks a saved state before a resumed run starts anything.
+
+        Args:
+            state: What `get_state()` returned in the earlier run.
+
+        Raises:
+            ConfigError: The state does not fit this resource. By default every state fits.
+        """
 
     def set_state(self, state: State) -> None:
-        """Takes back what `get_state()` returned, after `start()`."""
+        """Restores the resource when a run resumes. The run calls this method after `start()`.
+
+        Args:
+            state: What `get_state()` returned in the resource of the same name.
+        """
 
     @internal
     def starting_fresh(self) -> str | None:
@@ -85,9 +124,10 @@ class Resource:
         return self
 
     def handle(self) -> Payload:
-        """Returns what stages on actors get in this resource's place. It must not hold the state.
+        """Returns the object that stages on actors get in place of this resource. It must not hold the state.
 
-        Without it, the resource stays on the driver, and using it before a gather is refused.
+        Raises:
+            WiringError: The subclass does not define this method, so the resource can be used only on the driver.
         """
         raise WiringError(
             f"the resource {self.name!r} lives on the driver and cannot be sent to an actor; "
@@ -95,11 +135,15 @@ class Resource:
         )
 
     def receive(self, message: Payload) -> None:
-        """Takes, on the driver, what a stage passed to `context.notify`."""
+        """Handles a message from a stage. This method runs on the driver.
+
+        Args:
+            message: What the stage passed to `context.notify`.
+        """
 
     @property
     def running(self) -> bool:
-        """Whether a run or a `with` block holds it."""
+        """Whether a run or a `with` block has started the resource and not yet closed it."""
         return self._users > 0
 
     @internal

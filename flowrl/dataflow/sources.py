@@ -11,14 +11,25 @@ from flowrl.dataflow.stream import Parallel
 
 
 class ParallelSource(BaseParallelSource[T], Parallel[T]):
-    """A source with one shard on each actor of a group. Stages run there too, up to a gather.
+    """The base class of sources that run on every actor of a group.
 
-    Subclasses write `produce`. Like an operator, the source is copied to each shard and gets a context.
+    A subclass defines `produce`. Each actor gets its own copy of the source, with a context, as it would of an
+    operator. The stages after the source also run on the actors, up to the gather.
+
+    >>> from flowrl import Actors, SyncGather
+    >>> class Twice(ParallelSource):
+    ...     def produce(self, actor):
+    ...         self.finished = True
+    ...         yield from (actor, actor)
+    >>> list(Twice(Actors(str, count=2, executor="inline")) | SyncGather())
+    ['0', '0', '1', '1']
+
+    The constructor takes the group as `actors`, and raises `ConfigError` if that is not a group of actors.
     """
 
 
 class ParallelCalls(ParallelSource[Item]):
-    """Calls a method of your own actors again and again, and yields what it returns.
+    """Calls one method of your own actors for each request, and yields what the method returns.
 
     >>> from flowrl import Actors, SyncGather, Take
     >>> class Dice:
@@ -29,6 +40,13 @@ class ParallelCalls(ParallelSource[Item]):
     >>> dice = Actors(Dice, count=2, executor="inline")
     >>> list(ParallelCalls(dice, "roll") | SyncGather() | Take(4))
     [1, 2, 1, 2]
+
+    Args:
+        actors: A group of actors, usually `Actors`.
+        method: The name of a method of the actors' objects. It is called without arguments.
+
+    Raises:
+        ConfigError: `actors` is not a group of actors.
     """
 
     advice = "add actors, or make their method cheaper"

@@ -32,36 +32,91 @@ class _Description(Generic[T]):
 
     @property
     def resources(self) -> Mapping[str, Any]:
-        """The resources that the stages use, by name."""
+        """The resources that the stages use, by name, such as `"workers"` and `"learner"`."""
         return plan_resources(self.stages)
 
     @property
     def stage_names(self) -> list[str]:
-        """Every stage's full name. Edits also take any unique ending, such as `TrainOneStep`."""
+        """The full name of every stage, in the order in which the plan is written.
+
+        A stage is named after its class, unless `.named()` gave it a name. A second stage of the same name in one
+        branch gets a number, as in `Map_2`, and a branch adds a prefix, as in `train/TrainOneStep`. Edits accept a full
+        name or any unique ending after a slash, such as `TrainOneStep`. Edits never rename a stage, so an edited plan
+        can resume a checkpoint of the original.
+        """
         return [name for name, _ in walk(self.stages)]
 
     def insert_before(self, stage: str, step: Step) -> Self:
-        """A copy with `step` before the named stage. Before a gather, it runs on the actors."""
+        """Returns a copy of the plan with a stage added before another. The copy shares the plan's resources.
+
+        Args:
+            stage: The name of an existing stage. If that stage is a gather, the new stage runs on the actors.
+            step: The stage to add, or a chain of operators.
+
+        Raises:
+            WiringError: No stage or several stages have that name, or `step` is not a stage.
+        """
         return self._with(editing.splice(self.stages, stage, before=step))
 
     def insert_after(self, stage: str, step: Step) -> Self:
-        """A copy with `step` after the named stage."""
+        """Returns a copy of the plan with a stage added after another. The copy shares the plan's resources.
+
+        Args:
+            stage: The name of an existing stage.
+            step: The stage to add, or a chain of operators.
+
+        Raises:
+            WiringError: No stage or several stages have that name, or `step` is not a stage.
+        """
         return self._with(editing.splice(self.stages, stage, after=step))
 
     def replace(self, stage: str, step: Step) -> Self:
-        """A copy with `step` in the named stage's place."""
+        """Returns a copy of the plan with one stage replaced. The copy shares the plan's resources.
+
+        Args:
+            stage: The name of the stage to take out.
+            step: The stage to put in its place, or a chain of operators.
+
+        Raises:
+            WiringError: No stage or several stages have that name, or `step` is not a stage.
+        """
         return self._with(editing.splice(self.stages, stage, before=step, keep=False))
 
     def remove(self, stage: str) -> Self:
-        """A copy without the named stage."""
+        """Returns a copy of the plan without one stage. The copy shares the plan's resources.
+
+        Args:
+            stage: The name of the stage to take out.
+
+        Raises:
+            WiringError: No stage or several stages have that name, or the stage is the only one in its branch.
+        """
         return self._with(editing.splice(self.stages, stage, keep=False))
 
     def check(self) -> None:
-        """Raises `WiringError` if the stages do not fit together. Every run begins with this."""
+        """Checks that the stages fit together, without starting anything. Every run begins with this check.
+
+        The mistakes that the check finds include these:
+
+        - A source on actors has no gather, or has two.
+        - A stage or a resource that must stay on the driver comes before a gather.
+        - A function reaches a resource that no stage declares, or reaches any resource from an actor.
+        - Two resources have the same name.
+        - A broadcast or a target network follows a learner that no stage trains.
+        - Two learners broadcast the weights of one `Policy`.
+        - A broadcast goes to workers that neither act with that policy nor run a stage that uses the learner.
+        - A batch's rows are not a whole number of fragments, or the minibatches do not divide a batch.
+        - `Prefetch` comes after a `SyncGather`, or has one learner on both sides.
+        - `Aggregate` comes before a `SyncGather`, after the gather, or after `Replay`.
+        - `Evaluate` is given the training workers.
+
+        Raises:
+            WiringError: For the first mistake. The message names the stage and the remedy.
+        """
         check_wiring(self.stages)
 
     def to_mermaid(self) -> str:
-        """The plan as a Mermaid flowchart."""
+        """Returns the text of a Mermaid flowchart of the plan."""
         return drawing.to_mermaid(self.stages)
 
     def __iter__(self) -> Iterator[T]:
@@ -77,7 +132,11 @@ class _Description(Generic[T]):
 
 @internal_attributes("origin")
 class Stream(_Description[T]):
-    """A source and its stages, ending on the driver. Building one starts nothing; iterating runs it.
+    """A source and the stages after it, whose items end up on the driver. Every plan is a stream.
+
+    A stream is an immutable description, and building one starts nothing. `stream | operator` and the editing methods
+    return new streams. Iterating over a stream starts a fresh run, and leaving the loop closes everything that the run
+    started.
 
     >>> from flowrl import Map, Take
     >>> plan = Stream(range(10)) | Map(lambda n: n * n) | Take(3)
@@ -85,6 +144,13 @@ class Stream(_Description[T]):
     [0, 1, 4]
     >>> list(plan.replace("Take", Take(4)))
     [0, 1, 4, 9]
+
+    Args:
+        items: Any iterable, which is read on the driver. A checkpoint does not save the position in it, so a resumed
+            run reads the iterable from the start.
+
+    Raises:
+        WiringError: `items` is not iterable.
     """
 
     origin: object = None
@@ -123,7 +189,11 @@ class Parallel(Generic[T]):
 
 
 class ParallelStream(_Description[T], Parallel[T]):
-    """A stream with one shard on each actor. Its stages run on the actors, until a gather is added."""
+    """A source and the stages after it that run on every actor of a group, before a gather has been added.
+
+    Joining a `ParallelSource` to an operator with `|` makes a parallel stream. Adding `SyncGather` or `AsyncGather`
+    turns it into a `Stream`, which can be run.
+    """
 
     @internal
     def __init__(self, stages: Stages) -> None:
@@ -131,14 +201,21 @@ class ParallelStream(_Description[T], Parallel[T]):
 
 
 class Concurrently(Stream[Item]):
-    """Runs named branches side by side, and yields the items of all of them. It ends when all have ended.
+    """Runs several streams side by side, and yields the items of all of them until all have ended.
 
-    Args:
-        schedule: `RoundRobin(...)` or `ReplayRatio(...)`. By default each branch goes as fast as it can.
-        **branches: Streams, or any iterables. Their names qualify their stages' names.
+    The schedule decides which branch may send its next request. A schedule never holds back a reply, so a paused branch
+    cannot block the others. A checkpoint saves the schedule's state.
 
     >>> sorted(Concurrently(small=[1, 2], large=[100]))
     [1, 2, 100]
+
+    Args:
+        schedule: A `RoundRobin` or a `ReplayRatio`. By default, each branch goes as fast as it can.
+        **branches: A stream, or any iterable, under each branch's name. The name becomes a prefix of the names of the
+            branch's stages, as in `train/TrainOneStep`.
+
+    Raises:
+        WiringError: There is no branch, a branch is not iterable, or `schedule` is not a schedule.
     """
 
     def __init__(self, *, schedule: Schedule | None = None, **branches: Iterable[Item]) -> None:

@@ -20,12 +20,18 @@ DEVIATION_FLOOR = 1e-8
 
 
 class SelectPolicies(Operator[Item, Item]):
-    """Takes batches, gradients or results, and yields those of the named policies. Keeps nothing.
+    """Yields only the batches, gradients or results that belong to the named policies.
 
     >>> from flowrl.testing import fake_batches
     >>> batches = fake_batches(1, policy="cat") + fake_batches(2, policy="mouse")
     >>> [batch.policy for batch in SelectPolicies("mouse")(batches)]
     ['mouse', 'mouse']
+
+    Args:
+        *policies: The names of the policies to keep.
+
+    Raises:
+        ConfigError: No name is given, or a name is not a string.
     """
 
     passes_references = True
@@ -49,13 +55,21 @@ class SelectPolicies(Operator[Item, Item]):
 
 
 class StandardizeFields(Operator[Batch, Batch]):
-    """Takes batches, and yields each with the named fields at mean 0 and deviation 1 over its valid rows.
+    """Shifts and scales fields of each batch to a mean of 0 and a standard deviation of 1 over its valid rows.
 
-    Each component of a vector field is treated by itself, and filler becomes 0. Keeps nothing.
+    Each component of a vector field is standardized separately, and filler rows become 0. Fields that a learner's
+    `prepare` computes, such as the advantages of `GAE`, exist only inside the learner; standardize those with
+    `context.standardize` in the loss.
 
     >>> batch = Batch(obs=np.zeros((4, 1)), reward=[[1.0], [3.0], [99.0]], valid=[[1], [1], [0]])
     >>> next(StandardizeFields("reward")([batch])).reward[:, 0].round(3).tolist()
     [-1.0, 1.0, 0.0]
+
+    Args:
+        *fields: The names of numeric fields of the shape [T, B, ...].
+
+    Raises:
+        ConfigError: No name is given, or a name is not a string.
     """
 
     def __init__(self, *fields: str) -> None:
@@ -67,19 +81,23 @@ class StandardizeFields(Operator[Batch, Batch]):
 
 
 class MixInReplay(Operator[Batch, Batch]):
-    """Takes fragments, and yields each one followed by recent ones of its policy, drawn at random.
+    """Yields each fragment, followed by randomly drawn repeats of recent fragments of the same policy.
 
-    Fragments stay whole, so V-trace and recurrent networks work on them; the loss must correct for their age.
-    A repeat has `env_steps` 0. Keeps the window, its generator, and the share of a repeat that is still owed.
-
-    Args:
-        capacity: How many of each policy's latest fragments are drawn from, the new one included.
-        replays_per_fragment: Repeats for each new fragment. 0.5 means one after every second fragment.
+    Fragments stay whole, so V-trace and recurrent networks work on the repeats, but the loss must correct for their
+    age. A repeat has `env_steps` 0. The operator's state is the recent fragments, its random generator, and the
+    fraction of a repeat that is still owed.
 
     >>> from flowrl.testing import fake_batches
     >>> mix = MixInReplay(capacity=10, replays_per_fragment=0.5)
     >>> ["new" if batch.env_steps else "repeat" for batch in mix(fake_batches(4))]
     ['new', 'new', 'repeat', 'new', 'new', 'repeat']
+
+    Args:
+        capacity: The number of each policy's latest fragments that repeats are drawn from, including the new one.
+        replays_per_fragment: The number of repeats for each new fragment. 0.5 means one after every second fragment.
+
+    Raises:
+        ConfigError: `capacity` is not a whole number of at least 1, or `replays_per_fragment` is not above 0.
     """
 
     def __init__(self, capacity: int, *, replays_per_fragment: float = 1.0) -> None:

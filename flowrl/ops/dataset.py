@@ -25,31 +25,37 @@ from flowrl.visibility import internal_attributes
 
 @internal_attributes("open", "reader")
 class ReadDataset(Source):
-    """A source of endless uniform samples from a dataset, laid out as `Replay` lays out its own. It needs no gather.
+    """Yields an endless series of uniform samples from logged episodes, in the layout of `Replay`'s samples.
 
-    The dataset is loaded into memory and checked before the run starts. Actions are scaled as the policy draws
-    them, and the policy's normalizers get the dataset's statistics. No row counts as an env step.
+    This source runs on the driver, so it needs no gather. The dataset is loaded into memory and checked before the run
+    starts. Actions are scaled to the range in which the policy draws them, and the policy's normalizers get the
+    dataset's statistics. No row counts as an env step. A checkpoint saves the number of draws.
 
-    Each sample has `discount` as from `NStepReturns`, and `return_to_go`, the discounted sum of the rewards to the
-    episode's end, on the scale at which the loss sees rewards. Only a terminated episode stops the bootstrap. A
-    sample has T = 1, with the bootstrap observation in `obs[1]`, or else a sequence in each column, with `steps`
-    and `stepped`. An `action_mask` in the dataset's infos becomes the field of that name.
+    A sample has T = 1, with the observation to bootstrap from in `obs[1]`. With `sequence_length`, each column is a
+    sequence instead, and the sample also has `steps` and `stepped`. Every sample has `discount`, as `NStepReturns`
+    defines it, and `return_to_go`, the discounted sum of the rewards up to the episode's end, on the scale at which the
+    loss sees rewards. Only a terminated episode stops the bootstrap. An `action_mask` in the dataset's infos becomes a
+    field of that name.
+
+    A whole offline plan is `ReadDataset(dataset, learner.policy, batch_size=256) | TrainOneStep(learner)`.
 
     Args:
         dataset: A `Dataset`, a Minari id, or the path of a dataset's folder.
-        policy: The policy that learns from it. Without an env, make it with the dataset's `spaces`.
-        batch_size: Rows for each update. Each sequence counts as `sequence_length`.
-        updates_per_sample: How many updates' rows each sample has. The learner runs them in one call.
-        n_step: Rewards summed before bootstrapping.
-        gamma: The discount.
-        sequence_length: Makes it draw sequences of this many rows, as a recurrent network needs.
-        burn_in: Earlier rows that warm the memory up before each sequence. Before those, the memory is empty.
-        clip_rewards: Whether rewards are cut off at -1 and 1.
-        seed: For the draws.
+        policy: The policy that learns from the samples. Without an env, make the policy from the dataset's `spaces`.
+        batch_size: The number of rows for each update. Each sequence counts as `sequence_length` rows.
+        updates_per_sample: The number of updates that each sample has rows for. The learner makes them in one call.
+        n_step: The number of rewards that are summed before bootstrapping.
+        gamma: The discount factor.
+        sequence_length: If given, the source draws sequences of this many rows, as a recurrent network needs.
+        burn_in: The number of earlier rows that warm up the network's memory before each sequence. The memory is empty
+            before those rows.
+        clip_rewards: Whether rewards are clipped to the range from -1 to 1.
+        seed: The seed of the draws.
         name: The name of the resource that holds the episodes.
 
     Raises:
-        ConfigError: The dataset is missing or empty, or its spaces do not fit the policy's.
+        ConfigError: The dataset is missing or empty, its spaces do not fit the policy's, or `batch_size` is not a
+            multiple of `sequence_length`.
     """
 
     advice = "raise updates_per_sample"

@@ -49,25 +49,32 @@ class _Column:
 
 
 class WholeEpisodes(Operator[Batch, Batch]):
-    """Takes fragments, and yields each episode once it has ended, as a batch of one column without filler.
+    """Puts fragments together into complete episodes, and yields each episode once, as a batch of one column.
 
-    An episode has all the fragments' fields, from its `is_first` row to its final observation. With many agents
-    it is one agent's turns. Its origin has its first row, and the oldest weights that acted in it.
+    An episode of n steps has the shape [n, 1], with no filler. It has all the fields of the fragments, from its
+    `is_first` row to its final observation. With many agents, an episode is the turns of one agent. The episode's
+    origin gives its first row, and the oldest weights that acted in it.
 
-    It keeps the open episode of each column, so at most `max_steps` rows for each. An episode is dropped, and counted
-    as `episodes_dropped`, if it is longer, if its worker or env is replaced, if one of its fragments is lost, or if
-    the input ends first. The envs of a resumed run start anew, so a resume drops the open episodes too.
-    Before a gather, the open episodes are lost with their worker, and nothing is left there to count them.
+    The operator needs each fragment once and in order, so put it right after the rollouts or their gather. Its state is
+    the unfinished episode of each env, which has at most `max_steps` rows.
 
-    Args:
-        max_steps: The length of the longest episode to keep.
-        pad: Whether filler brings each episode to `max_steps` rows. They then have one shape, so `ConcatBatches` can
-            join them, and a learner compiles once.
+    The operator never splices an episode across a gap. It drops an episode, and counts it as `episodes_dropped`, if the
+    episode is too long, if its worker or env is replaced, if one of its fragments is lost, or if the input ends first.
+    A resume also drops the unfinished episodes, because the envs start anew. Before a gather, a lost worker takes its
+    unfinished episodes with it, and those are not counted.
 
     >>> from flowrl.testing import fake_batches
     >>> fragments = fake_batches(4, length=2, columns=1, episode_length=3)
     >>> [episode.reward[:, 0].tolist() for episode in WholeEpisodes(max_steps=100)(fragments)]
     [[1.0, 2.0, 3.0], [1.0, 2.0, 3.0]]
+
+    Args:
+        max_steps: The length of the longest episode to keep. The first longer episode causes a warning.
+        pad: Whether to pad every episode with filler to `max_steps` rows. A learner compiles again for each new shape,
+            whereas padded episodes have one shape, and `ConcatBatches` can join them.
+
+    Raises:
+        ConfigError: `max_steps` is not a whole number of at least 1.
     """
 
     keeps_policy = True

@@ -20,23 +20,37 @@ from flowrl.trees import State
 
 
 class Evaluate(Operator[TrainResult, TrainResult]):
-    """Plays exactly `episodes` episodes with the learner's weights, now and then, and yields each result.
+    """Periodically plays a fixed number of episodes with the learner's weights, on separate workers.
 
-    Each env has a fixed share of the episodes, so short ones are not favoured. Evaluation steps are not
-    counted as `env_steps`, and do not change the normalizers. A finished `Evaluation` is set on the next
-    result, and goes to the reports. Keeps the update count at which it last began one.
+    The operator takes results and yields each one. When an evaluation has finished, the operator sets it as the
+    `evaluation` of the next result, and sends it to the reports. Each env plays a fixed share of the episodes, so short
+    episodes are not favoured. Evaluation steps do not count as `env_steps`, and do not change the normalizers. The
+    operator's state is the update count at which the last evaluation began.
 
-    In a plan with several, each reports under its stage's name, as in `held_out/eval_return_mean`. The first in the
-    plan also gives `eval_return_mean`, which `stop_return` and the best checkpoint go by.
+    If a plan has several of these stages, each reports under its own name, as in `held_out/eval_return_mean`. The first
+    one in the plan also reports `eval_return_mean`, which decides `stop_return` and the best checkpoint.
+
+    >>> from flowrl import TrainOneStep
+    >>> from flowrl.testing import FakeLearner, FakeWorkers, fake_batches
+    >>> learner = FakeLearner()
+    >>> evaluate = Evaluate(learner, FakeWorkers(learner.policy, name="eval_workers"), every_updates=2, episodes=4)
+    >>> results = (TrainOneStep(learner) | evaluate)(fake_batches(4))
+    >>> [result.updates for result in results if result.evaluation is not None]
+    [2, 4]
 
     Args:
-        learner: Whose weights.
-        workers: Workers that nothing else uses, with the learner's policy.
-        every_updates: The updates from one evaluation's start to the next.
-        episodes: How many to play.
-        greedy: Whether to take the best action, rather than sample from the network's distribution.
-        parallel: Whether training goes on meanwhile. An evaluation that comes due waits for the one before.
-        max_episode_steps: An episode that lasts longer is cut off, with a warning.
+        learner: The learner whose weights are evaluated.
+        workers: Workers that have the learner's policy, and that no other stage samples from.
+        every_updates: The number of updates from the start of one evaluation to the start of the next.
+        episodes: The exact number of episodes in each evaluation.
+        greedy: Whether to take the best action, instead of sampling from the network's distribution.
+        parallel: Whether training goes on during an evaluation. An evaluation that comes due then starts only after the
+            previous one has finished.
+        max_episode_steps: An episode that lasts longer than this is cut off, with a warning.
+
+    Raises:
+        ConfigError: The workers have another policy, a count is below 1, or `greedy` is false for a policy whose
+            exploration level follows the training workers.
     """
 
     driver_only = True

@@ -44,14 +44,23 @@ class FragmentSource(ParallelSource[Batch]):
 
 
 class ConcatBatches(Operator[Batch, Batch]):
-    """Puts fragments side by side until they have `rows` rows, filler included, and yields them as one batch.
+    """Joins fragments side by side into batches that have an exact number of rows.
 
-    Keeps the fragments of each policy's unfinished batch, and yields those as a smaller one at the end.
+    Fragments of the shape [T, B] become a batch of the shape [T, rows / T]. Each policy's fragments are joined
+    separately. The operator's state is the fragments of the unfinished batches, which it yields as smaller batches when
+    the input ends.
 
     >>> import numpy as np
     >>> fragment = Batch(obs=np.zeros((3, 2)), reward=np.zeros((2, 2)))
     >>> [batch.rows for batch in ConcatBatches(rows=8)([fragment] * 5)]
     [8, 8, 4]
+
+    Args:
+        rows: The number of rows in each batch, including filler. It must be a multiple of a fragment's rows, or the
+            plan is refused.
+
+    Raises:
+        ConfigError: `rows` is not a whole number of at least 1.
     """
 
     keeps_policy = True

@@ -23,15 +23,22 @@ _NO_TARGET = "gradients are computed from a snapshot of the weights, which has n
 
 
 class ComputeGradients(Operator[Batch, Gradients]):
-    """Takes batches, and yields the gradients of the learner's loss on each, as means over its valid rows.
+    """Takes batches, and yields the `Gradients` of the learner's loss on each, as means over the valid rows.
 
-    Before a gather it runs on the workers, at each request's weights. The learner's `prepare` sees one batch
-    at a time, and all its steps are differentiated at the same weights. It refuses a learner with epochs,
-    minibatches or a target network. Keeps a count of its batches, which seeds the loss's key.
+    Before a gather, the operator runs on the workers, with the weights of each request. The learner's `prepare` sees
+    one batch at a time, and all the learner's steps are differentiated at the same weights. A snapshot of the weights
+    has no target network, so a plan that keeps one for this learner is refused. The operator's state is a count of its
+    batches, which seeds the loss's random key.
 
     >>> from flowrl.testing import FakeLearner, fake_batches
     >>> [gradients.rows for gradients in ComputeGradients(FakeLearner())(fake_batches(2))]
     [8, 6]
+
+    Args:
+        learner: The learner whose loss is differentiated, or a `PolicyStore`.
+
+    Raises:
+        ConfigError: The learner has more than one epoch or minibatch.
     """
 
     reads_only = True
@@ -72,15 +79,21 @@ class ComputeGradients(Operator[Batch, Gradients]):
 
 
 class AverageGradients(Operator[Gradients, Gradients]):
-    """Takes gradients, and yields the mean of every `count` of one policy, weighted by their valid rows.
+    """Takes gradients, and yields the mean of every `count` of them, weighted by their valid rows.
 
-    That is the gradient of their batches joined. A network's running statistics are averaged likewise. Its weights
-    version is the oldest of theirs. Keeps each policy's running sums, and yields the mean of an unfinished group at
-    the end.
+    The mean equals the gradient of the joined batches. Each policy's gradients are averaged separately, and a network's
+    running statistics are averaged in the same way. The mean has the oldest weights version among its parts. The
+    operator's state is each policy's running sums, and it yields the mean of an unfinished group when the input ends.
 
     >>> parts = [Gradients("policy", {"main": {"w": w}}, {}, rows, 0) for w, rows in [(1.0, 3), (5.0, 1)]]
     >>> [(float(mean.values["main"]["w"]), mean.rows) for mean in AverageGradients(2)(parts)]
     [(2.0, 4)]
+
+    Args:
+        count: The number of gradients in each mean.
+
+    Raises:
+        ConfigError: `count` is not a whole number of at least 1.
     """
 
     def __init__(self, count: int) -> None:
@@ -121,9 +134,10 @@ class AverageGradients(Operator[Gradients, Gradients]):
 
 
 class ApplyGradients(Trains[Gradients]):
-    """Takes gradients, makes one update of the learner from each, and yields a `TrainResult` with no batch.
+    """Takes gradients, makes one update of the learner from each, and yields a `TrainResult` that has no batch.
 
-    Keeps nothing: the state is the learner's. This is A3C:
+    The operator has no state of its own, because the weights and the optimizer belong to the learner. This is the
+    wiring of A3C:
 
     >>> from flowrl import AsyncGather, BroadcastWeights, ParallelRollouts, Take
     >>> from flowrl.testing import FakeLearner, FakeWorkers
@@ -138,6 +152,12 @@ class ApplyGradients(Trains[Gradients]):
     ... )
     >>> [result.updates for result in plan | Take(3)]
     [1, 2, 3]
+
+    Args:
+        learner: The learner to update, or a `PolicyStore`.
+
+    Raises:
+        ConfigError: The learner has more than one epoch or minibatch.
     """
 
     advice = "put AverageGradients before it, or use longer fragments"

@@ -26,7 +26,12 @@ def evaluations_of(stage: str) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Evaluation:
-    """The episodes of one evaluation, and the learner's update count in the weights that played them."""
+    """The outcome of one evaluation by `Evaluate`.
+
+    Attributes:
+        episodes: The episodes that were played.
+        updates: The learner's update count in the weights that played them.
+    """
 
     episodes: tuple[Episode, ...]
     updates: int
@@ -44,17 +49,18 @@ class Evaluation:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainResult:
-    """What one batch of training gave.
+    """The outcome of training on one batch, which `TrainOneStep` and `ApplyGradients` yield.
 
     Attributes:
-        policy: The policy that was trained.
-        updates: The learner's update count afterwards.
+        policy: The name of the policy that was trained.
+        updates: The learner's update count after this batch.
         metrics: The loss's metrics, with `loss` and `gradient_norm`, as means over the batch's updates.
-        batch: What was trained on. None after `ApplyGradients`.
-        outputs: The loss's outputs for each of the batch's rows, such as `td_error`.
-        weights_lag: Updates between the oldest weights that made the batch and its training. None for replay.
-        episodes: The episodes that the workers finished since this stage's previous result.
-        evaluation: Set by `Evaluate`, on the first result after an evaluation has finished.
+        batch: The batch that was trained on, or None after `ApplyGradients` and with `LearnerActors`.
+        outputs: The loss's outputs for each row of the batch, such as `td_error`, each [T, B, ...].
+        weights_lag: The number of updates between the oldest weights that collected the batch and the training on it,
+            or None for a sample from replay.
+        episodes: The episodes that the workers have finished since this stage's previous result.
+        evaluation: An evaluation that has just finished, which `Evaluate` sets, or else None.
     """
 
     policy: str = DEFAULT_POLICY

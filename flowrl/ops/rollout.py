@@ -16,17 +16,25 @@ if TYPE_CHECKING:
 
 
 class ParallelRollouts(FragmentSource):
-    """Each request makes a worker step its envs, and yields one fragment: [fragment_length, its envs].
+    """Makes each worker step its envs, and yields one fragment of experience for each request.
 
-    Episodes run on across fragments. Step counts, finished episodes and what the normalizers need go back
-    beside the fragment, so they are counted even if a later stage on the worker yields nothing.
+    A fragment is a `Batch` of the shape [fragment_length, envs_per_worker]. Episodes run on from one fragment to the
+    next. With many agents, a request yields as many fragments as it has completed, each of one policy.
 
-    With many agents, a request yields as many fragments as it has completed, each of one policy.
+    Step counts, finished episodes and the statistics for the normalizers travel to the driver beside the fragment, so
+    they are counted even if a later stage on the worker yields nothing.
 
     >>> from flowrl import ActorCritic, Policy, RolloutWorkers, SyncGather, Take
     >>> workers = RolloutWorkers("CartPole-v1", Policy("CartPole-v1", ActorCritic), envs_per_worker=4)
     >>> [batch.obs.shape for batch in ParallelRollouts(workers, fragment_length=8) | SyncGather() | Take(1)]
     [(9, 4, 4)]
+
+    Args:
+        workers: The `RolloutWorkers` that the source runs on.
+        fragment_length: T, the number of rows in each column of a fragment, including filler.
+
+    Raises:
+        ConfigError: `workers` are not rollout workers, or `fragment_length` is not a whole number of at least 1.
     """
 
     advice = "raise num_workers if there are idle cores, or make the env or the network cheaper"

@@ -71,12 +71,24 @@ class Trains(Operator[In, TrainResult]):
 class TrainOneStep(Trains[Batch]):
     """Trains the learner on each batch, through all its epochs and minibatches, and yields a `TrainResult`.
 
-    It waits for the device, so the update's time is billed to this stage and a loss that is not finite stops
-    the run before any weights go out. Keeps nothing: the state is the learner's.
+    The operator does not send weights to the workers; add `BroadcastWeights` after it. It waits for the device to
+    finish, so the profile bills the update to this stage, and a loss that is not finite stops the run before any
+    weights go out. The operator has no state of its own, because the weights and the optimizer belong to the learner.
 
-    With a `PolicyStore` it trains each batch's own policy, and counts the rows of one that has been removed as
-    `rows_dropped`. With `LearnerActors` it stands before the gather, and its results have no batch. With a
-    `LearnerGroup`, a batch whose rows were lost with their worker or shard also counts as `rows_dropped`.
+    >>> from flowrl.testing import FakeLearner, fake_batches
+    >>> [result.updates for result in TrainOneStep(FakeLearner())(fake_batches(3))]
+    [1, 2, 3]
+
+    The operator runs on the driver, except with `LearnerActors`: it then stands before the gather and runs on those
+    actors, and its results have no batch. With a `PolicyStore`, it trains each batch's own policy, and counts the rows
+    of a policy that has been removed as `rows_dropped`. With a `LearnerGroup`, a batch whose rows were lost with their
+    worker or replay shard also counts as `rows_dropped`.
+
+    Args:
+        learner: A `Learner`, or any other `Trainer`.
+
+    Raises:
+        ConfigError: `learner` is not a trainer.
     """
 
     advice = "train less for each env step (epochs, rows_per_env_step), or use larger batches or a GPU"
@@ -123,15 +135,25 @@ class TrainOneStep(Trains[Batch]):
 
 
 class UpdateTargetNetwork(Operator[TrainResult, TrainResult]):
-    """Gives the learner a target network, which follows its parameters. Yields each result as it is.
+    """Makes the learner keep a target network that follows its parameters, and yields each result unchanged.
 
-    One batch can hold many updates, so the target moves inside the learner's compiled call, at exactly the
-    right update. This stage sets that rule, and counts the moves as `target_updates`.
+    One batch can hold many updates, so the target moves inside the learner's compiled call, at exactly the right
+    update. This stage only sets the rule, and counts the moves as `target_updates`. The target network is part of the
+    learner's state.
+
+    >>> from flowrl.testing import FakeLearner, fake_batches
+    >>> learner = FakeLearner()
+    >>> train = TrainOneStep(learner) | UpdateTargetNetwork(learner, every_updates=2, tau=0.5)
+    >>> [result.updates for result in train(fake_batches(2))]
+    [1, 2]
 
     Args:
-        learner: Its loss reads the target as `context.target`.
-        every_updates: The updates from one move to the next.
-        tau: The share of the way that it moves. 1 copies the parameters.
+        learner: The learner, whose loss reads the target network as `context.target`, or a `PolicyStore`.
+        every_updates: The number of updates from one move of the target to the next.
+        tau: The share of the distance to the current parameters that each move covers. 1 copies the parameters.
+
+    Raises:
+        ConfigError: `learner` is not a trainer, `every_updates` is below 1, or `tau` is not above 0 and at most 1.
     """
 
     driver_only = True

@@ -12,13 +12,21 @@ from flowrl.ops.results import expect
 
 
 class TransferToDevice(Operator[Batch, Batch]):
-    """Copies each batch to the learner's devices, and yields a batch that brings those copies along. Keeps nothing.
+    """Copies each batch to the learner's devices ahead of its update, and yields the batch with those copies.
 
-    Put it right before `Prefetch` and `TrainOneStep`: the next batch then moves while this one is trained on. Its
-    fields still read as NumPy arrays. A later stage that changes the batch makes the learner copy it afresh.
+    Wire it as `TransferToDevice() | Prefetch() | TrainOneStep(learner)`, so that the next batch is copied while the
+    learner trains on the current one. The batch's fields still read as NumPy arrays. If a later stage changes the
+    batch, the learner has to copy it again.
+
+    >>> from flowrl.testing import fake_batches
+    >>> [batch.reward.shape for batch in TransferToDevice(num_devices=1)(fake_batches(1))]
+    [(4, 2)]
 
     Args:
-        num_devices: The learner's. By default, all.
+        num_devices: The number of devices that the learner uses. By default, all local devices.
+
+    Raises:
+        ConfigError: `num_devices` is not a whole number of at least 1.
     """
 
     driver_only = True

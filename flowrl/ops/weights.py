@@ -19,15 +19,30 @@ T = TypeVar("T")
 
 
 class BroadcastWeights(Operator[T, T]):
-    """Publishes a snapshot of the learner's weights to the workers, and yields each item as it is.
+    """Publishes a snapshot of the learner's weights to the workers, and yields each item unchanged.
 
-    Nothing is sent by itself: each worker's next request carries the newest snapshot, if it lacks that. The
-    first weights are published before any request. Keeps the update count of its last snapshot.
+    Publishing makes no call to the workers. Instead, a worker's next request carries the newest snapshot if the worker
+    does not have it yet. The first snapshot is published before any request. The operator's state is the update count
+    of its last snapshot.
+
+    To give one worker weights of its own until the next broadcast, see `RolloutWorkers.set_worker_weights`.
+
+    >>> from flowrl import ParallelRollouts, SyncGather, Take, TrainOneStep
+    >>> from flowrl.testing import FakeLearner, FakeWorkers
+    >>> learner = FakeLearner()
+    >>> workers = FakeWorkers(learner.policy, num_workers=1)
+    >>> plan = ParallelRollouts(workers, fragment_length=4) | SyncGather() | TrainOneStep(learner)
+    >>> plan = plan | BroadcastWeights(learner, workers, every_updates=2)
+    >>> [result.batch.weights_version for result in plan | Take(5)]
+    [0, 0, 2, 2, 4]
 
     Args:
-        learner: Whose weights. Of a `PolicyStore`, only what has changed is published.
-        workers: Who gets them.
-        every_updates: It publishes once the learner has made at least this many updates since the last time.
+        learner: The learner whose weights are published. A `PolicyStore` publishes only what has changed.
+        workers: The actors that get the weights.
+        every_updates: A new snapshot is published once the learner has made at least this many further updates.
+
+    Raises:
+        ConfigError: `learner` is not a trainer, `workers` is not a group of actors, or `every_updates` is below 1.
     """
 
     driver_only = True

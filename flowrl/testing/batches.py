@@ -21,15 +21,29 @@ def fake_batches(
     worker: int = 0,
     policy: str = DEFAULT_POLICY,
 ) -> list[Batch]:
-    """Consecutive fragments of one worker, laid out as real ones are, filler included.
+    """Makes consecutive fragments of one imaginary worker, in the layout of real fragments, including filler.
 
-    An observation is `[worker, env, episode, step]`, and the actions are 0 and 1, so they fit a network for
-    CartPole. An episode's rewards are 1, 2, 3 and so on. Env `i` has episodes of `episode_length + i` steps,
-    which are terminated and truncated in turn.
+    An observation is `[worker, env, episode, step]`, and the actions are 0 and 1, so the batches fit a network for
+    CartPole. The rewards of an episode are 1, 2, 3 and so on. Episodes end by termination and by truncation in turn.
+    For other observations, replace them, as in `batch.replace(obs={"position": batch.obs[..., 3:]})`.
 
     >>> first, second = fake_batches(2, length=3, columns=1, episode_length=4)
     >>> first.reward[:, 0].tolist(), second.reward[:, 0].tolist(), second.valid[:, 0].tolist()
     ([1.0, 2.0, 3.0], [4.0, 0.0, 1.0], [True, False, True])
+
+    Args:
+        count: The number of fragments.
+        length: T, the number of rows in each column.
+        columns: B, the number of envs.
+        episode_length: The number of steps in each episode of env 0. Env `i` has `episode_length + i` steps.
+        worker: The worker's index, in the observations and the origins.
+        policy: The name of the batches' policy.
+
+    Returns:
+        The fragments in order, each with `obs` [T + 1, B, 4], and with `action`, `log_prob` and `reward` [T, B].
+
+    Raises:
+        ConfigError: `count` is negative, or another size is below 1.
     """
     for name, value in (("length", length), ("columns", columns), ("episode_length", episode_length)):
         check_count("fake_batches", name, value)

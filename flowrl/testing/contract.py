@@ -31,22 +31,39 @@ _COPY_THE_INPUT = "change a copy, or use batch.replace(...): other branches and 
 
 
 def check_operator(operator: Operator[In, Out], items: Iterable[In]) -> list[Out]:
-    """Runs an operator on these items in several ways, and returns what it yields in a plain run.
+    """Checks that an operator is safe in any plan, by running it on the given items in several ways.
 
-    Raises `AssertionError`, with what to change, unless the operator:
+    The operator must keep these rules:
 
-    - leaves its inputs alone, and its outputs once they are yielded;
-    - gives the same outputs, counters and resource states when it is run again;
-    - gives them too when it is saved, and restored into a fresh copy, after every item;
-    - has a state that a checkpoint can store;
-    - holds nothing back after `flush()`, wherever the input ends;
-    - can be sent to a worker and run there, unless it is `driver_only`.
+    - It changes neither its inputs nor the outputs that it has yielded, because other stages hold the same objects.
+    - It gives the same outputs, counters and resource states on a second run. Random numbers must come from
+      `context.seed`, and state must not live in a class or a global.
+    - It also gives them when it is saved and restored into a fresh copy after every item, because a checkpoint can come
+      between any two items.
+    - Its state holds only what a checkpoint can store without pickle.
+    - It holds nothing back after `flush()`, wherever the input ends. The check knows that an item is held back if
+      `held()` says so, or if the item itself is in the state.
+    - It can be pickled, and runs with handles in place of its resources, as it would on a worker. This rule does not
+      apply to an operator that is `driver_only`.
 
-    Its resources are started afresh, inline, for each of these.
+    Chains and forks are checked stage by stage. The operator's resources are started afresh, inline, for each run.
 
     >>> from flowrl import Chunk
     >>> check_operator(Chunk(2), range(5))
     [[0, 1], [2, 3], [4]]
+
+    Args:
+        operator: An operator, or a chain of operators.
+        items: The inputs. The check sees only the behaviour that these bring out, so give enough of them to fill and
+            empty whatever the operator keeps.
+
+    Returns:
+        The operator's outputs in an ordinary run.
+
+    Raises:
+        AssertionError: The operator breaks a rule. The message says what to change.
+        StageError: The operator raised an exception in an ordinary run.
+        ConfigError: `operator` is not an operator, there are no items, or one of its resources is already running.
     """
     if not isinstance(operator, Operator):
         raise not_an_operator(operator)

@@ -33,11 +33,13 @@ class FakePolicy(Resource):
 
 
 class FakeLearner(Resource, SingleTrainer):
-    """Stands in for a `Learner` in any built-in stage, and raises `AssertionError` when it is misused.
+    """Stands in for a `Learner` in any built-in stage, without JAX, and checks what it is given.
 
-    Its one weight, `w`, starts at 0, and each update moves it half-way to the batch's mean reward. Its
-    `td_error` is `reward - w`. It refuses NaNs in valid rows, rows that run across an episode's end, weights
-    versions that it never had, and batches whose fields or dtypes change.
+    The learner has one weight, `w`, which starts at 0. Each update moves `w` half-way to the batch's mean reward, and
+    the `td_error` of a row is `reward - w`.
+
+    The learner raises `AssertionError` for a NaN or an infinity in a valid row, for a valid row right after an
+    episode's end, for fields or dtypes that change between batches, and for a weights version that it never had.
 
     >>> from flowrl import TrainOneStep
     >>> learner = FakeLearner()
@@ -45,9 +47,13 @@ class FakeLearner(Resource, SingleTrainer):
     >>> [result.updates for result in TrainOneStep(learner)([batch, batch])], learner.w
     ([1, 2], 6.0)
 
+    Args:
+        policy: The name of its policy.
+        name: The resource's name. By default `learner`, or `<policy>_learner` for a policy with another name.
+
     Attributes:
-        policy: Give this to `FakeWorkers`.
-        updates: How many updates it has made.
+        policy: The stand-in for a `Policy`, to pass to `FakeWorkers`.
+        updates: The number of updates that it has made.
         batches: Every batch that it trained on in its latest run.
     """
 
@@ -65,7 +71,17 @@ class FakeLearner(Resource, SingleTrainer):
         self.batches: list[Batch] = []
 
     def train(self, batch: Batch) -> tuple[dict[str, float], dict[str, Tree]]:
-        """Checks a batch, and makes one update for each of its blocks. Returns the metrics and the outputs."""
+        """Checks a batch, and makes one update for each of the batch's blocks.
+
+        Args:
+            batch: The batch to train on.
+
+        Returns:
+            The metrics of the last update, and a dict with the `td_error` [T, B] from before the first update.
+
+        Raises:
+            AssertionError: The batch breaks one of the rules that the class describes.
+        """
         weights = self.weights()
         gradients = self.gradients(weights, batch)
         if batch.policy == self.policy.name:
@@ -82,7 +98,14 @@ class FakeLearner(Resource, SingleTrainer):
         return metrics, self.outputs(weights, batch)
 
     def apply(self, gradients: Gradients) -> dict[str, float]:
-        """Makes one update from gradients, and returns their metrics."""
+        """Makes one update from gradients, and returns their metrics.
+
+        Args:
+            gradients: What `gradients()` returned.
+
+        Raises:
+            AssertionError: The gradient is not finite, or comes from a weights version that the learner never had.
+        """
         self._check_version(gradients.weights_version)
         if not np.isfinite(slope := float(gradients.values["main"]["w"])):
             raise AssertionError(f"the gradient is {slope}")
@@ -92,18 +115,22 @@ class FakeLearner(Resource, SingleTrainer):
         return {name: float(value) for name, value in gradients.metrics["main"].items()}
 
     def weights(self) -> Weights:
-        """A snapshot, with `w` as its one parameter."""
+        """Returns a snapshot that has `w` as its one parameter.
+
+        Raises:
+            AssertionError: The learner is not running in this process.
+        """
         if not self.running:
             raise AssertionError(f"{self.name} is not running here; on a worker, use context.weights({self.name})")
         return Weights(self.updates, {"w": np.float64(self.w)}, {})
 
     def outputs(self, weights: Weights, batch: Batch) -> dict[str, Tree]:
-        """Each row's `td_error` at these weights."""
+        """Checks `batch`, and returns a dict with each row's `td_error` [T, B] at the given `weights`."""
         check_batch(batch)
         return {"td_error": np.where(batch.valid, batch.reward - weights.params["w"], 0)}
 
     def gradients(self, weights: Weights, batch: Batch, seed: int = 0) -> Gradients:
-        """The gradient of half the mean squared `td_error` at these weights."""
+        """Returns the gradient of half the mean squared `td_error` of `batch` at `weights`. `seed` is unused."""
         errors = self.outputs(weights, batch)["td_error"]
         rows = batch.valid_rows
         slope, loss = -errors.sum() / max(1, rows), (errors**2).sum() / 2 / max(1, rows)
@@ -111,7 +138,7 @@ class FakeLearner(Resource, SingleTrainer):
         return Gradients(self.policy.name, {"main": {"w": slope}}, {"main": metrics}, rows, weights.version)
 
     def keep_target(self, *, every_updates: int, tau: float) -> None:
-        """Its loss reads no target."""
+        """Does nothing, because the fake loss reads no target network."""
 
     def handle(self) -> Self:
         handle = self.without_state()

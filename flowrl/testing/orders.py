@@ -25,7 +25,11 @@ SHOWN_EVENTS = 30
 
 
 def run_plan(plan: Stream[T], *, seed: int = 0, order: Iterable[int | str] = (), fault_rate: float = 0.0) -> list[T]:
-    """Runs a plan to its end with every actor inline, and returns its results. The same call repeats exactly.
+    """Runs a plan to its end with every actor in this process, under a scripted or seeded order of replies.
+
+    The same call always repeats exactly, and a debugger reaches every stage. `Prefetch` has no thread here, so races
+    between threads are not tested. A real `ReplayBuffer` needs no fake, because it loads neither JAX nor Ray when it
+    runs inline.
 
     >>> from flowrl import AsyncGather, Map, ParallelRollouts, Take
     >>> from flowrl.testing import FakeWorkers
@@ -34,11 +38,20 @@ def run_plan(plan: Stream[T], *, seed: int = 0, order: Iterable[int | str] = (),
     [2, 2, 2, 0]
 
     Args:
-        plan: It must end; add `Take(n)` to one that does not.
-        seed: Decides the arrival order and the faults, and nothing else.
-        order: Who replies first, second and so on, after which the seed takes over. An entry is an actor, as in
-            `"workers[1]"`, or its index if the plan has one group. `"kill workers[1]"` ends that actor.
-        fault_rate: The chance, at each reply, that some actor dies, or hangs until a timeout replaces it.
+        plan: A plan that ends. Add `Take(n)` to an endless one.
+        seed: Decides the order of replies and the faults. Stages, envs and learners keep their own seeds.
+        order: The actors that reply first, second and so on, after which `seed` decides. An entry names an actor, as in
+            `"workers[1]"` or `"replay[0]"`, or is an index if the plan has only one group of actors. The entry `"kill
+            workers[1]"` ends that actor.
+        fault_rate: The probability, at each reply, that some actor dies, before or after doing a request's work, or
+            hangs until a timeout replaces it. A group gets at most `max_restarts` faults in one run.
+
+    Returns:
+        The plan's results, in order.
+
+    Raises:
+        ConfigError: The plan has not ended after 100,000 results, its actors are already running, or it cannot have
+            this order, as with one worker twice in a round of `SyncGather`.
     """
     return _run(plan, _arrivals(plan, seed, order, fault_rate))
 
@@ -46,16 +59,26 @@ def run_plan(plan: Stream[T], *, seed: int = 0, order: Iterable[int | str] = (),
 def explore(
     plan: Stream[T], check: Callable[[list[T]], object] | None = None, *, runs: int = 50, fault_rate: float = 0.0
 ) -> None:
-    """Runs a plan as `run_plan` does, with the seeds from 0 to `runs - 1`, and checks each run's results.
+    """Runs a plan under many orders of replies, as `run_plan` does, and checks the results of each run.
 
-    Raises `AssertionError` for the first run that fails, with the call that repeats it.
+    To compare the runs without a `check`, let each worker end by itself, with a `Take` before the gather. A `Take`
+    after an `AsyncGather` would keep different items in different runs.
+
+    >>> from flowrl import AsyncGather, ParallelRollouts, Take
+    >>> from flowrl.testing import FakeWorkers
+    >>> explore(ParallelRollouts(FakeWorkers(), fragment_length=4) | Take(2) | AsyncGather(), runs=5)
 
     Args:
-        plan: It must end; add `Take(n)` to one that does not.
-        check: Gets a run's results, and raises or returns False if they are wrong. By default, all runs must
-            give the same results, in any order; with faults, which lose items, they need only finish.
-        runs: How many orders to try.
-        fault_rate: As for `run_plan`.
+        plan: A plan that ends. Add `Take(n)` to an endless one.
+        check: Takes the list of one run's results, and raises or returns False if they are wrong. By default, all runs
+            must give the same results, in any order. Faults lose items, so with faults and no check the runs only need
+            to finish.
+        runs: The number of runs, which have the seeds from 0 to `runs - 1`.
+        fault_rate: The probability, at each reply, that some actor dies or hangs.
+
+    Raises:
+        AssertionError: A run failed. The message gives the order of replies, and the call that repeats the run.
+        ConfigError: An argument is wrong, or the plan's actors are already running.
     """
     first: list[Fingerprint] | None = None
     for seed in range(check_count("explore", "runs", runs)):

@@ -23,15 +23,21 @@ T = TypeVar("T")
 
 
 def check_probe(plan: Stream[T], *, gamma: float, updates: int = 500, tolerance: float = 0.1) -> None:
-    """Trains a plan inline, and raises `AssertionError` unless it has learned its probe's values and actions.
+    """Trains a plan on a probe env in this process, and checks that it has learned the known values and actions.
 
-    The value is the network's `value`, or else its highest `q`. The action is the greedy one.
+    The learned value is the network's `value`, or else its highest `q`. The learned action is the greedy one.
 
     Args:
-        plan: Its env must be one of `PROBES`, and it must not normalize rewards.
-        gamma: The plan's discount. A low one, such as 0.5, is learned soonest.
-        updates: How long to train. Only the end counts, since a wrong value can pass the right one on its way.
-        tolerance: How far a value may be off.
+        plan: A plan whose env is one of `PROBES`. It must not normalize rewards.
+        gamma: The plan's discount factor. A low one, such as 0.5, is learned soonest.
+        updates: The number of updates to train for. Only the values at the end count, because a wrong value can pass
+            through the right one on its way.
+        tolerance: The largest allowed difference between a learned value and the true one.
+
+    Raises:
+        AssertionError: A value or an action is wrong. The message says which part of the algorithm to look at.
+        ConfigError: The plan has no `Learner` on a probe env, it normalizes rewards, its network gives no values, or
+            `gamma` is not below 1.
     """
     if check_fraction("check_probe", "gamma", gamma) == 1:
         raise ConfigError("check_probe: gamma must be below 1, or a time limit's value is infinite")

@@ -141,4 +141,17 @@ PROBES: Mapping[str, type[Probe]] = types.MappingProxyType(
         "matching_action": MatchingAction,
     }
 )
-"""The probe envs by name, simplest first. Give one to a plan as its env, and the plan to `check_probe`."""
+"""Tiny envs with known values, by name, each of which tests one part of an algorithm.
+
+Give a probe to a plan as its env, and give the plan to `check_probe`. Run the probes in this order, and investigate the
+first that fails. All of them have the observations `[-1]` or `[1]`, and two actions.
+
+| Probe | Episode | True values | Tests |
+|---|---|---|---|
+| `constant_reward` | One step, which pays 1 | 1 | The value loss and the optimizer |
+| `observed_reward` | One step, which pays the observation | -1 and 1 | That rewards line up with observations |
+| `delayed_reward` | Two steps, of which the second pays 1 | gamma and 1 | Discounting and bootstrapping |
+| `time_limit` | Pays 1 for ever, but is truncated after each step | 1 / (1 - gamma) | That truncation bootstraps |
+| `best_action` | One step, in which action 1 pays 1 | 1 | The policy loss, and that weights reach the workers |
+| `matching_action` | One step, which pays 1 if the action matches the observation | 1 and 1 | That actions line up |
+"""

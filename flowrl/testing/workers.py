@@ -21,11 +21,11 @@ from flowrl.trees import State
 
 
 class FakeWorkers(WorkerGroup):
-    """Stands in for `RolloutWorkers`. Each worker makes the fragments that `fake_batches` describes.
+    """Stands in for `RolloutWorkers`, without an env or a network. Each worker makes the fragments of `fake_batches`.
 
-    A fragment records the version of the weights that its worker had, and episodes carry the env parameters
-    in their `info`. A worker raises `AssertionError` if it is sent anything but finite `Weights`, or older
-    ones than it has.
+    A fragment records the version of the weights that its worker had, and episodes carry the env params in their
+    `info`. A worker raises `AssertionError` if it is sent anything but finite `Weights`, or weights that are older than
+    those it has.
 
     >>> from flowrl import BroadcastWeights, ParallelRollouts, SyncGather, Take, TrainOneStep
     >>> from flowrl.testing import FakeLearner
@@ -36,16 +36,19 @@ class FakeWorkers(WorkerGroup):
     [0, 1, 0, 1]
 
     Args:
-        policy: A `FakeLearner`'s `policy`. It may be left out if nothing sends them weights.
-        num_workers: How many.
-        envs_per_worker: The columns of each fragment.
-        episode_length: The steps in an episode of each worker's first env. Each further env takes one more.
+        policy: The `policy` of a `FakeLearner`. It may be left out if no stage sends the workers weights.
+        num_workers: The number of workers.
+        envs_per_worker: The number of columns in each fragment.
+        episode_length: The number of steps in an episode of each worker's first env. Each further env takes one more.
         executor: `"inline"`, `"ray"` or an executor.
         name: The resource's name.
 
     Attributes:
-        env_steps: The steps that all of them have made.
-        env_params: What `set_env_params` was given.
+        env_steps: The number of steps that all the workers together have made.
+        env_params: The values that `set_env_params` has been given.
+
+    Raises:
+        ConfigError: `policy` is not a fake learner's, or a count is below 1.
     """
 
     policy: FakePolicy
@@ -70,7 +73,7 @@ class FakeWorkers(WorkerGroup):
         self.env_params: dict[str, object] = {}
 
     def set_env_params(self, **params: object) -> None:
-        """Sends values to the workers, whose episodes then carry them in their `info`."""
+        """Sends the keyword arguments `params` to the workers, whose episodes then carry them in their `info`."""
         self.env_params = {**self.env_params, **params}
         self._publish_env_params(params)
 

@@ -59,17 +59,32 @@ class StageProfile:
 @internal_attributes("__init__")
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Profile:
-    """Where a run's time went. Print it for a table, or index it with a stage's name.
+    """Shows where a run's time went. Print the profile for a table, or index it with a stage's name.
 
-    The runner waits for an item that is itself a JAX array, and the built-in stages wait for their device, so
-    each pays for its own work. Other JAX work that a stage leaves running is billed to whoever first reads it.
+    The driver's thread, the thread of each `Prefetch` and each group of Ray actors work side by side. The busiest of
+    them sets the pace, and its costliest stage is named as the bottleneck. In detail:
+
+    - The time of a group is the mean over its actors. Inline actors take turns on the driver's thread, so all their
+      time counts there.
+    - Under `SyncGather` the actors and the driver alternate, so the costliest stage of either side is named.
+    - Only work counts. A branch that a schedule holds back is not blamed for waiting.
+    - Each stage's first item is left out, because it includes compilation. A stage that compiles later, as `Evaluate`
+      does at its first evaluation, has that time in its figures, so profile a run that is long enough to dilute it.
+    - If all stages together fill less than half of the time, after 100 replies from Ray actors, the gather is named.
+      The requests are then too small to pay for their round trips, or some actors lag behind the others, or there are
+      too many actors for one driver.
+
+    A JAX call returns before the device has finished. The built-in stages wait for their device, and the runner waits
+    for any item that is itself a JAX array, so those stages pay for their own work. Other JAX work that a stage leaves
+    running is billed to the stage that first reads the result. To avoid that, call `jax.block_until_ready` before you
+    yield.
 
     Attributes:
-        stages: Every stage, in the order of `plan.stage_names`.
-        elapsed_s: The time that the run has worked, without start-up.
-        weights_lag: The mean number of updates between a batch's weights and its training, if that is known.
-        bottleneck: The name of the stage that limits the run. None until a stage has had a second item.
-        verdict: One sentence with the bottleneck and what to change.
+        stages: The totals of every stage, in the order of `plan.stage_names`.
+        elapsed_s: The time for which the run has worked, without start-up.
+        weights_lag: The mean number of updates between a batch's weights and its training, or None if unknown.
+        bottleneck: The name of the stage that limits the run, or None if the run has been too short to tell.
+        verdict: One sentence that names the bottleneck and says what to change.
     """
 
     stages: tuple[StageProfile, ...]
@@ -79,12 +94,12 @@ class Profile:
     verdict: str
 
     def __getitem__(self, stage: str) -> StageProfile:
-        """The stage with this full name, or unique ending."""
+        """Returns the totals of the stage that has this full name, or whose name has this unique ending."""
         by_name = {profile.name: profile for profile in self.stages}
         return by_name[resolve(stage, by_name)]
 
     def to_dict(self) -> dict[str, Any]:
-        """The same fields, ready for `json.dump`."""
+        """Returns the profile's fields as plain dicts and lists, ready for `json.dump`."""
         return {**vars(self), "stages": [dataclasses.asdict(stage) for stage in self.stages]}
 
     def __repr__(self) -> str:

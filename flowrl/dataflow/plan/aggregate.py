@@ -16,24 +16,40 @@ from flowrl.visibility import internal_attributes
 
 @internal_attributes("advice")
 class Aggregate(Step):
-    """Hands the workers' items to a few aggregator actors, so that the driver makes one call for many workers.
+    """Puts a few aggregator actors between many workers and the driver, so that the driver makes fewer calls.
 
-    Worker i belongs to aggregator i modulo `count`. For each request of the `AsyncGather` that follows, an
-    aggregator asks each of its workers once, waits for all of them, and yields their items in the workers' order.
-    The stages from here to the gather run on the aggregators. Counts, episodes and weights travel as without it.
-
-    Args:
-        workers: The actors that the stream's source runs on. The aggregators take their executor, their
-            environment variables and their `max_restarts`.
-        count: How many aggregators.
-        name: The name of the aggregators, as a resource.
-        placement: What each reserves on a cluster, and where it goes. By default one core, anywhere.
+    Put this stage between the workers' stages and an `AsyncGather`. Worker i belongs to aggregator i modulo `count`.
+    For each request, an aggregator runs one round: it asks each of its workers once, waits for all of them, and yields
+    their items in the workers' order. The stages from here to the gather run on the aggregators. Counts and episodes
+    travel as they do without aggregators, and the weights travel once in each round for all of an aggregator's workers.
+    A stage on the aggregators that reads weights needs `BroadcastWeights(learner, plan.resources["aggregators"])`.
 
     >>> from flowrl import Actors, AsyncGather, Chunk, ParallelCalls, Take
     >>> workers = Actors(int, count=6, executor="inline")  # Each holds its index.
     >>> plan = ParallelCalls(workers, "__int__") | Aggregate(workers, count=2) | Chunk(3) | AsyncGather()
     >>> sorted({tuple(chunk) for chunk in plan | Take(20)})
     [(0, 2, 4), (1, 3, 5)]
+
+    A round goes at the pace of its slowest worker, and the workers rest while their aggregator works. If the profile
+    shows the workers waiting, raise `count` or `fragment_length`.
+
+    A lost worker is skipped until it has been replaced, and a hung worker holds up its round for `timeout_s`. A lost
+    aggregator loses its open rounds and their counts, but not the rows that have already reached a replay shard. An
+    aggregator counts as hung after twice the workers' `timeout_s`. A checkpoint lets the open rounds finish, and does
+    not save the stages on the aggregators, so a run can resume with aggregators added or removed.
+
+    A plan is refused if this stage comes before a `SyncGather`, after the gather, after `Replay`, or twice in one
+    stream.
+
+    Args:
+        workers: The actors that the stream's source runs on. The aggregators take over their executor, their
+            environment variables and their `max_restarts`.
+        count: The number of aggregators.
+        name: The name of the aggregators as a resource.
+        placement: What each aggregator reserves on a cluster, and where it goes. By default one core, anywhere.
+
+    Raises:
+        ConfigError: `workers` is not a group of actors, or has fewer actors than `count`.
     """
 
     advice = "raise its count, or do more in each request (fragment_length)"

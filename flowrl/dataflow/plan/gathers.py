@@ -25,28 +25,49 @@ class Gather(Step):
 
 @internal_attributes("advice")
 class SyncGather(Gather):
-    """A barrier: asks every shard once, waits for all, and yields their items in shard order.
+    """Brings items to the driver in rounds: it asks every actor once, and yields the replies in the actors' order.
 
-    The next round is requested once the last item has passed through the whole plan, so it carries any
-    weights that this round led to.
+    The next round is requested only after the last item of this round has passed through the whole plan. The next round
+    therefore carries any weights that this round led to, and the gather holds at most one reply from each actor. If an
+    actor is lost, its replacement is asked again, so that every round is complete.
+
+    >>> from flowrl import ParallelRollouts, Take
+    >>> from flowrl.testing import FakeWorkers
+    >>> plan = ParallelRollouts(FakeWorkers(num_workers=2), fragment_length=4) | SyncGather() | Take(4)
+    >>> [batch.origins[0].worker for batch in plan]
+    [0, 1, 0, 1]
 
     Args:
-        timeout_s: An actor that takes longer over one request counts as hung, and is replaced.
-            The default is the group's own timeout.
+        timeout_s: An actor that takes longer than this over one request counts as hung, and is replaced. By default,
+            the timeout of the actors' group applies.
+
+    Raises:
+        ConfigError: `timeout_s` is not above 0.
     """
 
 
 @internal_attributes("advice")
 class AsyncGather(Gather):
-    """Yields items as they arrive, and keeps every actor busy.
+    """Brings items to the driver in the order in which they arrive, and keeps every actor busy.
 
-    An actor's next request is submitted once its previous item has passed through the whole plan, so its
-    weights are at most `max_in_flight` of its own requests old.
+    When a reply has passed through the whole plan, the gather sends that actor a new request. The gather therefore
+    holds at most `max_in_flight` replies from each actor, and an actor's weights are at most `max_in_flight` of its own
+    requests old.
+
+    >>> from flowrl import ParallelRollouts, Take
+    >>> from flowrl.testing import FakeWorkers
+    >>> plan = ParallelRollouts(FakeWorkers(num_workers=2), fragment_length=4) | Take(2) | AsyncGather()
+    >>> sorted(batch.origins[0].worker for batch in plan)
+    [0, 0, 1, 1]
 
     Args:
-        max_in_flight: Requests for each actor that are submitted but not yet through the plan.
-        timeout_s: An actor that takes longer over one request counts as hung, and is replaced.
-            The default is the group's own timeout.
+        max_in_flight: For each actor, the number of requests that have been sent and whose replies have not yet passed
+            through the plan.
+        timeout_s: An actor that takes longer than this over one request counts as hung, and is replaced. By default,
+            the timeout of the actors' group applies.
+
+    Raises:
+        ConfigError: `max_in_flight` is not a whole number of at least 1, or `timeout_s` is not above 0.
     """
 
     def __init__(self, max_in_flight: int = 2, *, timeout_s: float | None = None) -> None:
@@ -56,15 +77,22 @@ class AsyncGather(Gather):
 
 @internal_attributes("advice")
 class Prefetch(Step):
-    """Runs everything upstream on a thread of its own, at most `depth` items ahead.
+    """Runs the driver's earlier stages on a separate thread, so that they overlap with the later stages.
 
-    Gathering and batching then overlap a GPU's update. The items in its queue add to the weights' lag,
-    so it is refused after `SyncGather`. Where upstream actors run inline there is no thread, and items
-    pass straight through.
+    Use this stage to gather and join the next batch while the learner's device makes an update. The price is older
+    weights, because the waiting items add to the lag. A plan is refused if this stage comes after a `SyncGather`, or if
+    stages on both sides of it use one learner. If the actors before it run inline, there is no thread, and items pass
+    straight through.
 
     >>> from flowrl import Stream
     >>> list(Stream(range(3)) | Prefetch(2))
     [0, 1, 2]
+
+    Args:
+        depth: The largest number of items by which the thread may run ahead.
+
+    Raises:
+        ConfigError: `depth` is not a whole number of at least 1.
     """
 
     keeps_policy = keeps_length = passes_references = True

@@ -76,14 +76,21 @@ class Schedule:
 
 
 class RoundRobin(Schedule):
-    """Branches submit in turn, each as many requests as its weight (1 if not given).
+    """Lets the branches of a `Concurrently` take turns, each with a fixed number of requests.
 
-    A branch that has ended, or that cannot produce yet, loses its turn. A round of a `SyncGather` counts
-    as one request.
+    A branch that has ended, or that cannot produce anything yet, loses its turn. One round of a `SyncGather` counts as
+    one request. A checkpoint saves whose turn it is. To tie training from replay to collecting, use `ReplayRatio`
+    instead.
 
     >>> from flowrl import Concurrently
     >>> "".join(Concurrently(a="aaa", b="bbbb", schedule=RoundRobin(b=2)))
     'abbabba'
+
+    Args:
+        **weights: The number of requests in each turn, by branch name. A branch that is not named makes one.
+
+    Raises:
+        ConfigError: A weight is not a whole number of at least 1.
     """
 
     def __init__(self, **weights: int) -> None:

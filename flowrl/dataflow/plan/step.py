@@ -23,7 +23,7 @@ class Step:
     """Anything that can stand in a plan: a source, an operator, a gather or a merge."""
 
     advice: str = ""
-    """What to change when the profile finds this step to be the bottleneck."""
+    """The remedy that the profile suggests if this stage is the bottleneck, such as `"lower num_samples"`."""
 
     reads_only: bool = False
     """Whether it never changes the resources that it uses."""
@@ -47,7 +47,14 @@ class Step:
         return step
 
     def named(self, name: str) -> Self:
-        """A copy that goes by `name` in plans, profiles and errors, instead of its class's name."""
+        """Returns a copy of the stage that has another name in plans, profiles and errors.
+
+        Args:
+            name: The name to use instead of the class's name.
+
+        Raises:
+            ValueError: The name is empty or contains a slash.
+        """
         if not name or "/" in name:
             raise ValueError(f"a stage's name must be some text without '/', not {name!r}")
         renamed = copy.copy(self)

@@ -26,16 +26,25 @@ _NEVER_LOGGED = {"from_dataset", "has_info", "importance_weight", "noise_key", "
 
 
 class MixDataset(Operator[Batch, Batch]):
-    """Puts rows from a dataset in place of some of each update's rows, and marks them in the field `from_dataset`.
+    """Replaces some rows of each sample from replay with rows from a dataset, such as demonstrations.
 
-    Put it between the gather of `Replay` and `TrainOneStep`. Batches keep their size, and the rows that give way are
-    chosen at random. The dataset's rows never enter the buffer, so they are not evicted, have no priority, and are
-    not counted as env steps. Their `importance_weight` is the mean of their update's, so that their share of the loss
-    is their share of the rows. In a field that the dataset lacks they have zeros. It keeps a count of its batches.
+    Put the operator between the gather of `Replay` and `TrainOneStep`. For example, this edit takes 32 rows of each
+    update from a dataset: `plan.insert_before("TrainOneStep", MixDataset(ReadDataset(dataset, policy,
+    batch_size=32)))`.
+
+    Batches keep their size, the replaced rows are chosen at random, and the field `from_dataset` marks them. The
+    dataset's rows never enter the buffer, so they are never evicted, have no priority, and get no hindsight goals. They
+    count as `dataset_rows`, and count neither as env steps nor towards `warmup_rows`. Their `importance_weight` is the
+    mean weight in their update, so that their share of the loss equals their share of the rows. They have zeros in any
+    field that the dataset lacks, and a warning names such fields. The operator's state is a count of its batches, which
+    seeds its choices.
 
     Args:
-        source: Its `batch_size` is how many of each update's rows come from the dataset. Give it the plan's `n_step`
-            and `gamma`, and where the buffer holds sequences, their `sequence_length` and `burn_in`.
+        source: A `ReadDataset`, whose `batch_size` is the number of each update's rows that come from the dataset. Give
+            it the plan's `n_step` and `gamma`, and also `sequence_length` and `burn_in` if the buffer holds sequences.
+
+    Raises:
+        ConfigError: `source` is not a `ReadDataset`.
     """
 
     driver_only = True

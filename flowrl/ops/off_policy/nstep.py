@@ -21,23 +21,36 @@ logger = logging.getLogger("flowrl")
 
 
 class NStepReturns(Joining):
-    """Replaces each row's reward by the discounted sum of up to `n`, stopping at an episode's end.
+    """Replaces each row's reward with the discounted sum of up to `n` rewards, stopping at the end of an episode.
 
-    It adds `steps`, so that `obs[t + steps]` is the observation to bootstrap from, and `discount`, the factor
-    for that observation's value: `gamma ** steps`, or 0 if the episode terminated. The env's `info_fields` are
-    summed as the reward is, and `one_step` keeps those of the row's own step.
+    The operator takes each worker's own fragments, so put it right after the rollouts. It adds two fields of the shape
+    of `reward`. `steps` is the number of rewards in the sum, so `obs[t + steps]` is the observation to bootstrap from.
+    `discount` is the factor for that observation's value: `gamma ** steps`, or 0 if the episode terminated. The env's
+    `info_fields` are summed like the reward, and the field `one_step` keeps their values for the row's own step.
 
-    A fragment's last n - 1 rows need rewards from the next, so it keeps them, for each worker. It yields
-    T + n - 1 rows: those kept from before, then the new ones, with the last n - 1 marked as filler for now.
-    A sum also stops at filler that pads a column, and bootstraps from there with a smaller `steps`.
-    A recurrent network has to run through the kept rows too, so a batch with a `state` also gets `stepped`.
-
-    No sum reaches into a fragment that does not go on from the last, by its origin and its first observations.
-    A field with a value for each column gets one for each row where the kept rows had other values.
+    The last n - 1 rows of a fragment need rewards from the next fragment, so the operator's state keeps those rows for
+    each worker. Each output has T + n - 1 rows: the rows kept from the previous fragment, and then the new rows, of
+    which the last n - 1 are marked as filler. A recurrent network must also run through those rows, so a batch that has
+    `state` gets the field `stepped`.
 
     >>> episode = Batch(obs=np.zeros((5, 1)), reward=[[1], [2], [4], [8]], terminated=[[0], [0], [0], [1]])
     >>> [batch.reward[batch.valid].tolist() for batch in NStepReturns(n=3, gamma=0.5)([episode])]
     [[3.0, 6.0], [8.0, 8.0]]
+
+    A sum reaches into the next fragment only if that fragment continues the previous one: its origin, if it has one,
+    follows on, and it begins with the observations that the previous one ended with. At any other break, and at filler
+    that pads a column, the sum stops and bootstraps with a smaller `steps`.
+
+    If a field with one value for each column changes between fragments, the output has a value for each row in that
+    field. Stored sequences must all have one shape, so before `Sequences` the operator warns instead; give such a field
+    a value for each row yourself.
+
+    Args:
+        n: The largest number of rewards in a sum.
+        gamma: The discount factor.
+
+    Raises:
+        ConfigError: `n` is not a whole number of at least 1, or `gamma` is not between 0 and 1.
     """
 
     def __init__(self, n: int, gamma: float) -> None:

@@ -37,11 +37,19 @@ FRAME_RUN = 16
 
 
 class InitialPriorities(Operator[Batch, Batch]):
-    """Adds `priority`: each row's absolute `td_error` under the learner's loss. Keeps nothing.
+    """Adds the field `priority` to each batch: the absolute `td_error` of each row under the learner's loss.
 
-    Before a gather it runs on the workers, as in Ape-X, with each request's weights as both the online and
-    the target network. The loss gets the rows as `Replay` will lay them out, with an `importance_weight` of 1.
-    Filler gets the priority 0.
+    The field has the shape [T, B], and is 0 for filler. The loss gets the rows in the layout in which `Replay` will
+    sample them, with an `importance_weight` of 1. Before a gather, the operator runs on the workers, as in Ape-X, and
+    uses the weights of each request as both the online and the target network.
+
+    >>> from flowrl.testing import FakeLearner, fake_batches
+    >>> batches = fake_batches(1, length=3, columns=1, episode_length=2)
+    >>> [batch.priority[:, 0].tolist() for batch in InitialPriorities(FakeLearner())(batches)]
+    [[1.0, 2.0, 0.0]]
+
+    Args:
+        learner: A learner or a `PolicyStore`, whose loss returns `td_error` among its outputs.
     """
 
     reads_only = True
@@ -68,14 +76,18 @@ class InitialPriorities(Operator[Batch, Batch]):
 
 
 class StoreToReplay(Operator[Batch, Never]):
-    """Sends each batch to a shard of the buffer, and yields nothing.
+    """Sends each batch to a shard of a replay buffer, and yields nothing.
 
-    Before a gather, rows go from worker to shard and never through the driver. It waits for one batch to
-    be stored only when it has the next, and the buffer counts rows only once they are stored. Rows on their
-    way to a shard that is lost are counted as `replay_rows_lost`. A replacement shard gets none until it has
-    started, unless there is no other. A worker reports a shard as hung after half the buffer's `timeout_s`,
-    so that it is not itself taken for hung. Shards take turns by the batch, or for images by runs of batches.
-    With hindsight, each env's rows go to one shard, which needs whole episodes.
+    Before a gather, rows go straight from a worker to a shard, without passing through the driver. On Ray workers the
+    buffer therefore needs `num_shards`. A worker waits for one batch to be stored only when it has the next batch, and
+    the buffer counts rows only once they are stored. Checkpoints do not save a batch that is on its way.
+
+    The shards take turns, batch by batch. For images they take turns by runs of batches, because consecutive fragments
+    share frames. With hindsight, all the rows of one env go to one shard, which needs whole episodes.
+
+    Rows on their way to a shard that is lost count as `replay_rows_lost`. A replacement shard gets no rows until it has
+    started, unless there is no other shard. A worker reports a shard as hung after half of the buffer's `timeout_s`, so
+    that the waiting worker is not itself taken for hung.
 
     >>> replay = ReplayBuffer(100)
     >>> with replay:
@@ -83,6 +95,12 @@ class StoreToReplay(Operator[Batch, Never]):
     ...     replay.stored_rows
     []
     [4]
+
+    Args:
+        replay: The buffer to store to.
+
+    Raises:
+        ConfigError: `replay` is not a `ReplayBuffer`.
     """
 
     advice = "raise num_shards, or send fewer and longer fragments"
@@ -163,16 +181,30 @@ class StoreToReplay(Operator[Batch, Never]):
 
 
 class Replay(ParallelSource[Batch]):
-    """Each request samples one shard of the buffer. A shard that is still warming up is never asked.
+    """Yields one sample from a shard of a replay buffer for each request.
 
-    A sample has T = 1, with each transition's bootstrap observation in `obs[1]`, or else a stored sequence in
-    each column. From a prioritized buffer it also has `importance_weight` and `replay_id`, for every row.
+    The source runs on the buffer's shards, so a gather must follow it. A shard that is still warming up is never asked.
+    A sample is a `Batch` with T = 1, which has each transition's observation to bootstrap from in `obs[1]`. If the
+    buffer holds sequences, each column is one sequence instead. A sample from a prioritized buffer also has
+    `importance_weight` and `replay_id` for every row.
+
+    >>> from flowrl import SyncGather, Take
+    >>> from flowrl.testing import fake_batches
+    >>> with ReplayBuffer(100) as replay:
+    ...     _ = list(StoreToReplay(replay)(fake_batches(2)))
+    ...     [sample.obs.shape for sample in Replay(replay, batch_size=8) | SyncGather() | Take(1)]
+    [(2, 8, 4)]
 
     Args:
-        replay: The buffer.
-        batch_size: Rows for each update. Each sequence counts as the buffer's `sequence_length`.
-        updates_per_sample: How many updates' rows one request draws. The learner runs them in one call, which
-            spreads the cost of a request, but the later ones do not see the priorities from the earlier.
+        replay: The buffer to sample from.
+        batch_size: The number of rows for each update. Each sequence counts as the buffer's `sequence_length`.
+        updates_per_sample: The number of updates that one request draws rows for. The learner makes them in one call,
+            which spreads the cost of the request, but the later updates do not see the priorities from the earlier
+            ones.
+
+    Raises:
+        ConfigError: `replay` is not a `ReplayBuffer`, a count is below 1, or `batch_size` is not a multiple of the
+            buffer's `sequence_length`.
     """
 
     advice = "raise num_shards or updates_per_sample"
@@ -202,10 +234,25 @@ class Replay(ParallelSource[Batch]):
 
 
 class UpdatePriorities(Operator[TrainResult, TrainResult]):
-    """Sends each trained row's `td_error` back to its shard as its priority, and yields the result.
+    """Sets the priorities of the rows just trained on from their `td_error`, and yields each result unchanged.
 
-    Rows that were overwritten or lost in the meantime are skipped, and counted as `stale_priority_updates`.
-    With a uniform buffer it does nothing.
+    Put the operator after the `TrainOneStep` that trains on the buffer's samples. Rows that have been overwritten or
+    lost in the meantime are skipped, and counted as `stale_priority_updates`. Checkpoints do not save updates that are
+    on their way to a shard. With a uniform buffer, the operator does nothing.
+
+    >>> from flowrl import SyncGather, Take, TrainOneStep
+    >>> from flowrl.testing import FakeLearner, fake_batches
+    >>> with ReplayBuffer(100, priority_alpha=0.6) as replay:
+    ...     _ = list(StoreToReplay(replay)(fake_batches(2)))
+    ...     train = Replay(replay, batch_size=8) | SyncGather() | TrainOneStep(FakeLearner())
+    ...     [result.outputs["td_error"].shape for result in train | UpdatePriorities(replay) | Take(1)]
+    [(1, 8)]
+
+    Args:
+        replay: The buffer that the samples came from.
+
+    Raises:
+        ConfigError: `replay` is not a `ReplayBuffer`.
     """
 
     driver_only = True

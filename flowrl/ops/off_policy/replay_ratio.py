@@ -13,13 +13,34 @@ from flowrl.trees import State
 
 
 class ReplayRatio(Schedule):
-    """Trains on `rows_per_env_step` sampled rows for each row stored past the warm-up.
+    """Schedules the branches of a `Concurrently` so that training samples a fixed number of rows for each row stored.
 
-    Each shard has its own credit. Storing earns it, a sample request spends it, and a restart clears it.
-    A shard is asked only when it has credit for a whole request, and the branches that store pause while
-    any shard has that much. Behind a `SyncGather` they also wait until the sample has been trained on, so
-    that a synchronous plan repeats exactly. Other branches are not held back. With many policies, each
-    earns past its own warm-up, and a shard samples them in proportion to what they have earned.
+    Each shard of the buffer has its own credit. Storing rows past the warm-up earns credit, a request for a sample
+    spends it, and a restart of the shard clears it. A fixed ratio between the branches' requests would not do, because
+    it would wait for ever on a shard that restarts empty. A checkpoint saves the credits.
+
+    A shard is asked only when it has the credit for a whole request, and the branches that store pause while any shard
+    has that much. If the samples pass a `SyncGather`, storing also waits until the sample has been trained on, so that
+    a synchronous plan repeats exactly. Other branches are not held back. With many policies, each policy earns credit
+    past its own warm-up, and a shard samples the policies in proportion to what they have earned.
+
+    >>> from flowrl import Concurrently, Stream, SyncGather
+    >>> from flowrl.testing import fake_batches
+    >>> replay = ReplayBuffer(100, warmup_rows=8)
+    >>> plan = Concurrently(
+    ...     collect=Stream(fake_batches(3, episode_length=100)) | StoreToReplay(replay),  # 8 rows in each.
+    ...     train=Replay(replay, batch_size=4) | SyncGather(),
+    ...     schedule=ReplayRatio(replay, rows_per_env_step=2),
+    ... )
+    >>> sum(sample.rows for sample in plan)
+    32
+
+    Args:
+        replay: The buffer. One branch must store to it, and another must begin with `Replay` of it.
+        rows_per_env_step: The number of rows to sample for each row that is stored past the warm-up.
+
+    Raises:
+        ConfigError: `rows_per_env_step` is not above 0.
     """
 
     def __init__(self, replay: ReplayBuffer, *, rows_per_env_step: float) -> None:

@@ -15,19 +15,28 @@ from flowrl.trees import map_leaves, named_leaves
 
 
 class Sequences(Joining):
-    """Makes each column of a fragment a sequence, with a burn-in and a stored state (Kapturowski et al., 2019).
+    """Turns each column of a fragment into a sequence for replay, with a burn-in and a stored recurrent state.
 
-    It puts the worker's `burn_in` previous rows in front, as `stepped` but not `valid`: they warm the
-    recurrent state up and add no loss. So every row is valid in exactly one sequence. Rows from before a
-    worker's start or a fragment that does not link up are zeros, and not `stepped`.
-    Of `state` it leaves one row: that of
-    each column's first stepped row. It keeps each worker's last fragment.
+    This is the method of R2D2 (Kapturowski et al., 2019). The operator takes each worker's own fragments, after any
+    `NStepReturns`, and puts the worker's previous `burn_in` rows in front of each. Those rows are `stepped` but not
+    `valid`: they warm up the recurrent state and add no loss. Every row is therefore valid in exactly one sequence.
+    After a worker's start, or if a fragment does not continue the previous one, the burn-in rows are zeros and are not
+    `stepped`.
+
+    The output has `burn_in` + T rows. Its `state` has the shape [1, B, ...], and is the state at each column's first
+    stepped row. The operator's own state is each worker's last fragment.
 
     >>> fragments = [Batch(obs=np.zeros((3, 1)), reward=[[n], [n + 1]], state=[[n], [n + 1]]) for n in (1, 3)]
     >>> for batch in Sequences(burn_in=1)(fragments):
     ...     print(batch.reward[:, 0], batch.stepped[:, 0].astype(int), batch.valid[:, 0].astype(int), batch.state)
     [0 1 2] [0 1 1] [0 1 1] [[1]]
     [2 3 4] [1 1 1] [0 1 1] [[2]]
+
+    Args:
+        burn_in: The number of earlier rows to put in front of each sequence.
+
+    Raises:
+        ConfigError: `burn_in` is not a whole number of at least 0.
     """
 
     def __init__(self, burn_in: int) -> None:

@@ -37,22 +37,32 @@ def check_loss(
     untrained: Sequence[str] = (),
     pairs_rows: bool = False,
 ) -> None:
-    """Runs each of a learner's losses on a made-up batch, and raises `AssertionError` that says what to change.
+    """Checks each of a learner's losses on a made-up batch, without starting anything or changing the learner.
 
-    It finds wrong shapes, rows that are broadcast against each other, parameters that get no gradient, results that
-    are not finite, and results that depend on filler. Nothing is started, and the learner does not change.
+    The check finds these mistakes, but cannot tell whether a formula is the right one; use `check_probe` for that.
 
-    The batch fits the policy's spaces, and has both kinds of episode end. Besides the fields of every batch it has
-    `discount`, `importance_weight` and `return_to_go`, and `log_prob` and `state` where the network gives them.
+    - A wrong shape or an exception, such as a mean in place of a number for each row, or NumPy on a traced array.
+    - Rows that are broadcast against each other, as in `[1, B, 1] - [1, B]`, which has the shape `[1, B, B]`.
+    - Parameters that get no gradient, as when a term is forgotten or `context.target` stands in place of the model.
+    - A NaN or an infinity in a loss, gradient, metric or output of valid rows, as from the square root of 0, or from
+      `arctanh` of an action on its bound.
+    - A result that changes with the values or the number of filler rows, as `x.mean()` does. A loss that draws random
+      numbers is not tried with more filler rows, because its draws could change with the batch's size.
+
+    The batch fits the policy's spaces, and has terminated episodes, truncated episodes and padding. Besides the fields
+    of every batch, it has `discount`, `importance_weight` and `return_to_go`, and also `log_prob` and `state` if the
+    network gives them.
 
     Args:
         learner: A `Learner`, such as `plan.resources["learner"]`, or a `PolicyStore`. Its `prepare` is checked too.
         length: The batch's T. Use 1 for a loss that takes only single transitions from replay.
-        edit: Returns the batch with any other fields that the loss reads, as stages of the plan would.
-        untrained: The parts of the network that are meant to get no gradient, by attribute path.
-        pairs_rows: Whether the loss means to compare every row with every other, as a contrastive one does.
+        edit: Adds any other fields that the loss reads, as the stages of the plan would. An example is `lambda batch:
+            batch.replace(cost=batch.reward**2)`.
+        untrained: The parts of the network that are meant to get no gradient, by attribute path, such as `["critic"]`.
+        pairs_rows: Whether the loss is meant to compare every row with every other, as a contrastive loss does.
 
     Raises:
+        AssertionError: A loss has one of the mistakes. The message says what to change.
         ConfigError: An argument is wrong, or the learner could not start.
     """
     found = learner.update_settings() if isinstance(learner, Trainer) else ()
