@@ -116,7 +116,7 @@ class Trainer:
         raise NotImplementedError(f"{type(self).__name__} must define learner_for(policy, context)")
 
     def weights_for(self, policy: str) -> Weights:
-        """Returns a snapshot of the named policy's current weights. Later updates must leave the snapshot unchanged."""
+        """Returns a snapshot of the current weights of the policy named `policy`. Later updates must not change it."""
         raise NotImplementedError(f"{type(self).__name__} must define weights_for(policy)")
 
     def loss_for(self, policy: str, context: Context) -> tuple[PolicyLoss, Weights] | None:
