@@ -39,7 +39,7 @@ def test_what_the_source_counts_and_logs_is_explained():
 
 
 def test_the_metrics_of_the_built_in_losses_are_explained():
-    mappings = re.findall(r"(?:metrics = |own = |\*\*metrics, )(.*?)\}", without_examples(LOSSES), re.S)
+    mappings = re.findall(r"(?:metrics = \{|own = \{|\*\*metrics, )(.*?)\}", without_examples(LOSSES), re.S)
     found = [key for mapping in mappings for key in re.findall(r'"(\w+)":', mapping)]
     assert {"advantage_weight", "clip_fraction", "penalty", "q"} <= set(found)
     assert unexplained(found) == []
