@@ -227,7 +227,7 @@ def _parse_flags(
     )
     classes = {**({} if plan is None else {f"settings of {plan.name}": plan.config_class}), **groups}
     known: dict[str, Setting] = {}
-    for title, settings in ({MOST_USED: {}} | in_groups(classes)).items():
+    for title, settings in in_groups(classes).items():
         add = parser.add_argument_group(title).add_argument
         for setting in settings.values():
             add_flag(add, setting)

@@ -78,7 +78,7 @@ def settings_of(config_class: type) -> dict[str, Setting]:
 
 
 def in_groups(classes: Mapping[str, type]) -> dict[str, dict[str, Setting]]:
-    """Sorts the settings of config classes into the groups of the help, and leaves out empty groups.
+    """Sorts the settings of config classes into the groups of the help, of which only the first may be empty.
 
     A setting that is not built in goes under its class's title, right after the most used ones. Where several classes
     have a name, the first class's setting is taken.
@@ -98,7 +98,7 @@ def in_groups(classes: Mapping[str, type]) -> dict[str, dict[str, Setting]]:
     for name, title in places.items():
         if name in built_in:
             groups[title][name] = built_in[name]
-    return {title: settings for title, settings in groups.items() if settings}
+    return {title: settings for title, settings in groups.items() if settings or title == MOST_USED}
 
 
 def _is_built_in(setting: Setting, config_class: type) -> bool:
