@@ -51,7 +51,7 @@ nav:
       - changelog.md
       - contributing.md
       - Generated from the code:  # docs/tools/reference.py adds the operators, the commands and a page for each topic.
-          - api.md
+          - Overview: api.md
 
 validation:
   omitted_files: warn

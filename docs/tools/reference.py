@@ -170,7 +170,7 @@ def _stage_cells(name: str) -> list[str]:
 
 def _help(words: list[str]) -> str:
     output = io.StringIO()
-    with mock.patch.dict(os.environ, COLUMNS="120"), contextlib.redirect_stdout(output):
+    with mock.patch.dict(os.environ, COLUMNS="100"), contextlib.redirect_stdout(output):
         with contextlib.suppress(SystemExit):
             main([*words, "--help"])
         return output.getvalue()
