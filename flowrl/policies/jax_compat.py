@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import TYPE_CHECKING, TypeAlias, TypeGuard, TypeVar
 
@@ -27,6 +27,9 @@ Equation: TypeAlias = "core.JaxprEqn"
 Literal: TypeAlias = "core.Literal"
 Atom: TypeAlias = "core.Var | core.Literal"
 """An operand of a traced equation."""
+
+Makers: TypeAlias = "Mapping[int, core.JaxprEqn]"
+"""The equation that made each operand of one traced function, by the operand's `id`."""
 
 CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 """The primitives that only call a traced function, and the parameter that holds it."""
@@ -99,15 +102,21 @@ def uses_leaked_tracer(function: Callable[..., object], *arguments: Tree) -> boo
 
 
 def call_replacing(
-    function: Callable[[], Result], primitive: core.Primitive, replacement: Callable[..., jax.Array]
+    function: Callable[[], Result],
+    primitive: core.Primitive,
+    replacement: Callable[..., jax.Array],
+    more_params: Callable[[Equation, Makers], Mapping[str, object]] = lambda equation, makers: {},
 ) -> Result:
-    """Traces a function and runs the trace, with `replacement(*operands, **params)` for each use of a primitive."""
+    """Traces a function and runs the trace, with `replacement(*operands, **params)` for each use of a primitive.
+
+    `more_params` can add to `params` what it finds out about the operands from the equations that made them.
+    """
     from jax.extend import core
 
-    def replaced_equation(equation: Equation) -> object:
+    def replaced_equation(equation: Equation, makers: Makers) -> object:
         if equation.primitive is not primitive:
             return equation.replace(params={name: replaced(value) for name, value in equation.params.items()})
-        call = jax.jit(functools.partial(replacement, **equation.params))
+        call = jax.jit(functools.partial(replacement, **equation.params, **more_params(equation, makers)))
         (traced,) = jax.make_jaxpr(call)(*(operand.aval for operand in equation.invars)).jaxpr.eqns
         return equation.replace(primitive=traced.primitive, params=traced.params)
 
@@ -115,7 +124,8 @@ def call_replacing(
         if type(part) is tuple:
             return tuple(map(replaced, part))
         if isinstance(part, core.Jaxpr):
-            return part.replace(eqns=[replaced_equation(equation) for equation in part.eqns])
+            makers = {id(result): equation for equation in part.eqns for result in equation.outvars}
+            return part.replace(eqns=[replaced_equation(equation, makers) for equation in part.eqns])
         return part.replace(jaxpr=replaced(part.jaxpr)) if is_trace(part) else part
 
     traced, shapes = jax.make_jaxpr(function, return_shape=True)()

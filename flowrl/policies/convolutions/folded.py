@@ -2,6 +2,7 @@
 
 Images are [rows, height, width, channels], and kernels [height, width, inputs, outputs]. A convolution of stride s
 equals one of stride 1 over cells of s x s pixels, whose longer rows of channels suit a CPU's matrix products.
+`strided` and `kernel_gradient` also take images of bytes, which they turn into floats a chunk at a time.
 """
 
 from __future__ import annotations
@@ -98,7 +99,8 @@ def _cells(
     each = zip(padding, cells, strides, images.shape[1:3], strict=True)
     whole = _pad(images, [(low, count * stride - low - side) for (low, _), count, stride, side in each])
     rows = len(images)
-    return whole.reshape(rows, height, strides[0], width, -1).swapaxes(2, 3).reshape(rows, height, width, -1)
+    moved = whole.reshape(rows, height, strides[0], width, -1).swapaxes(2, 3)
+    return moved.reshape(rows, height, width, -1).astype(jnp.float32)
 
 
 def _pad(images: jax.Array, padding: Padding) -> jax.Array:

@@ -17,6 +17,8 @@ import numpy as np
 
 from flowrl.policies import jax_compat
 from flowrl.policies.convolutions import folded
+from flowrl.policies.convolutions.pixels import as_bytes, scale_of_bytes
+from flowrl.policies.jax_compat import Equation, Makers
 from flowrl.trees import Tree
 
 Parameters = ParamSpec("Parameters")
@@ -31,20 +33,25 @@ def with_fast_convolutions(function: Callable[Parameters, Result]) -> Callable[P
 
     def replaced(*arguments: Parameters.args, **named: Parameters.kwargs) -> Result:
         call = functools.partial(function, *arguments, **named)
-        return jax_compat.call_replacing(call, jax.lax.conv_general_dilated_p, _by_platform)
+        return jax_compat.call_replacing(call, jax.lax.conv_general_dilated_p, _by_platform, _find_scale)
 
     return replaced
 
 
-def _by_platform(left: jax.Array, right: jax.Array, **options: Tree) -> jax.Array:
+def _find_scale(equation: Equation, makers: Makers) -> dict[str, float | None]:
+    return {"scale": scale_of_bytes(equation.invars[0], makers)}
+
+
+def _by_platform(left: jax.Array, right: jax.Array, scale: float | None, **options: Tree) -> jax.Array:
     plain = functools.partial(jax.lax.conv_general_dilated_p.bind, **options)
     result: jax.Array = jax.lax.platform_dependent(
-        left, right, cpu=functools.partial(_on_cpu, **options), default=plain
+        left, right, cpu=functools.partial(_on_cpu, scale=scale, **options), default=plain
     )
     return result
 
 
-def _on_cpu(left: jax.Array, right: jax.Array, **options: Tree) -> jax.Array:
+def _on_cpu(left: jax.Array, right: jax.Array, scale: float | None, **options: Tree) -> jax.Array:
+    """`scale` is given if `left` is known to be bytes times that factor."""
     axes: jax.lax.ConvDimensionNumbers = options["dimension_numbers"]
     strides, padding = options["window_strides"], options["padding"]
     left_apart, right_apart = options["lhs_dilation"], options["rhs_dilation"]
@@ -56,12 +63,14 @@ def _on_cpu(left: jax.Array, right: jax.Array, **options: Tree) -> jax.Array:
         and 0 not in (left.size, right.size, result.size)
     )
     if foldable and axes == _ROWS_SUMMED and _ones(strides, left_apart):
-        return folded.kernel_gradient(left, right, right_apart, padding, result.shape[:2])
+        images, factor = as_bytes(left, scale)
+        return factor * folded.kernel_gradient(images, right, right_apart, padding, result.shape[:2])
 
     (rows, channels, *sides), (outputs, inputs, *window) = axes.lhs_spec, axes.rhs_spec
     images, kernel = left.transpose(rows, *sides, channels), right.transpose(*window, inputs, outputs)
     if foldable and _ones(left_apart, right_apart) and not _ones(strides):
-        convolved = folded.strided(images, kernel, strides, padding)
+        images, factor = as_bytes(images, scale)
+        convolved = folded.strided(images, factor * kernel, strides, padding)
     elif foldable and _ones(strides, right_apart) and not _ones(left_apart):
         convolved = folded.spread(images, kernel, left_apart, padding)
     else:

@@ -18,7 +18,7 @@ logger = logging.getLogger("flowrl")
 
 def fastest_inference(functions: PolicyFunctions) -> Inference:
     """NumPy for a small policy without memory, and XLA for any other, or where NumPy fails."""
-    xla = XlaInference(functions.act, backend.cpu_device())
+    xla = XlaInference(functions.model.with_fast_convolutions(functions.act), backend.cpu_device())
     return xla if functions.model.recurrent else WithFallback(NumpyInference(functions.act), xla)
 
 

@@ -11,7 +11,8 @@ from flax import nnx
 from gymnasium.spaces import Box, Discrete
 
 import flowrl
-from flowrl.policies.convolutions import folded
+from flowrl.policies.convolutions import folded, rewriting
+from flowrl.policies.convolutions.pixels import as_bytes
 from flowrl.policies.convolutions.rewriting import with_fast_convolutions
 from flowrl.policies.model import Model
 
@@ -82,6 +83,43 @@ def test_so_are_those_of_other_kinds_of_convolution(images, kernel, strides, opt
     assert_as_xla(lambda *x: result_and_gradients(*x, strides, padding, **options), numbers(*images), numbers(*kernel))
 
 
+def as_observed(frames):
+    return jnp.moveaxis(frames, 2, 4).astype(jnp.float32)
+
+
+@pytest.mark.parametrize(
+    ("encode", "scale"),
+    [
+        (lambda frames: (as_observed(frames) * (1 / 255))[1], 1 / 255),
+        (lambda frames: as_observed(frames).reshape(-1, 8, 8, 2), 1),
+        (lambda frames: (as_observed(frames) * 0.5 * 0.3)[0], None),
+        (lambda frames: (as_observed(frames) * 0.5 - 1)[0], None),
+        (lambda frames: (as_observed(frames) * -0.5)[0], None),
+        (lambda frames: (as_observed(frames) * np.float32([0.5, 0.3]))[0], None),
+        (lambda frames: as_observed(frames.astype(jnp.int8))[0], None),
+        (lambda frames: as_observed(frames.astype(jnp.uint16) * 3)[0], None),
+    ],
+)
+def test_images_are_convolved_as_bytes_only_if_they_are_scaled_bytes(encode, scale, monkeypatch):
+    frames, kernel = np.arange(2560).astype(np.uint8).reshape(2, 10, 2, 8, 8), numbers(4, 4, 2, 3)
+    found = []
+    monkeypatch.setattr(rewriting, "as_bytes", lambda images, scale: found.append(scale) or as_bytes(images, scale))
+
+    def function(frames, kernel):
+        return result_and_gradients(encode(frames), kernel, (2, 2), "SAME")
+
+    ours, theirs = jax.jit(with_fast_convolutions(function))(frames, kernel), jax.jit(function)(frames, kernel)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5 * np.abs(b).max()), ours, theirs)
+    assert found == [pytest.approx(scale)] * 2  # For the result, and for the kernel's gradient.
+
+
+@pytest.mark.parametrize("highest", [1, 3, 7, 100, 254, 255])
+def test_every_byte_comes_back_from_its_float(highest):
+    values = np.arange(256, dtype=np.uint8)
+    scale = float(np.float32(1 / highest))
+    np.testing.assert_array_equal(jax.jit(lambda x: as_bytes(x.astype(jnp.float32) * scale, scale)[0])(values), values)
+
+
 def test_convolutions_in_loops_branches_and_calls_are_replaced_on_a_cpu_alone():
     def nested(images, kernel):
         step = jax.jit(jax.checkpoint(lambda x: result_and_gradients(x, kernel, (2, 2), "VALID")[2]))
@@ -95,7 +133,8 @@ def test_convolutions_in_loops_branches_and_calls_are_replaced_on_a_cpu_alone():
         assert ("dot_general" in program, "rhs_dilate = [2, 2]" in program) == (replaced, not replaced)
 
 
-def test_a_learner_makes_the_updates_that_it_makes_with_xlas_own(monkeypatch):
+@pytest.mark.parametrize("dtype", [np.float32, np.uint8])
+def test_a_learner_makes_the_updates_that_it_makes_with_xlas_own(dtype, monkeypatch):
     class Network(nnx.Module):
         def __init__(self, observation_space, action_space, rngs):
             self.convolution = nnx.Conv(2, 3, (3, 3), strides=2, rngs=rngs)
@@ -107,9 +146,9 @@ def test_a_learner_makes_the_updates_that_it_makes_with_xlas_own(monkeypatch):
         return (flowrl.unroll(model, batch).q ** 2).sum(-1), {}, {}
 
     def trained():
-        policy = flowrl.Policy(flowrl.Spaces(Box(-2, 2, (6, 6, 2)), Discrete(3)), Network)
-        with flowrl.Learner(policy, loss, optax.sgd(1.0), epochs=2, minibatches=2, num_devices=1) as learner:
-            learner.train(flowrl.Batch(obs=numbers(3, 4, 6, 6, 2), reward=numbers(2, 4)))
+        policy = flowrl.Policy(flowrl.Spaces(Box(0, 4, (16, 16, 2), dtype), Discrete(3)), Network)
+        with flowrl.Learner(policy, loss, optax.sgd(0.01), epochs=2, minibatches=2, num_devices=1) as learner:
+            learner.train(flowrl.Batch(obs=(numbers(3, 4, 16, 16, 2) + 2).astype(dtype), reward=numbers(2, 4)))
             return learner.weights().params
 
     ours = trained()
