@@ -11,8 +11,8 @@ demo: $(READY)  ## Train APPO on CartPole, over Ray actors, to a return of 450.
 test: $(READY)  ## Run the tests, the docstring examples and the manual's examples.
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-test-slow: $(READY)  ## Run the long learning and endurance tests.
-	$(BIN)/pytest -m slow
+test-slow: $(READY)  ## Run the long learning and endurance tests. After an interruption or a failure, it goes on.
+	$(BIN)/pytest -m slow --resume
 
 # A machine with GPUs may have no network, so this installs nothing. It uses PYTHON if given, or else .venv if made.
 GPU_PYTHON := $(if $(filter file,$(origin PYTHON)),$(or $(wildcard $(BIN)/python),$(PYTHON)),$(PYTHON))
@@ -30,11 +30,26 @@ lint: $(READY)  ## Check style, types and the direction of imports.
 docs: $(READY)  ## Build the manual into site/.
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
-bench: $(READY)  ## Set up the peers, run them and flowrl in turn, and write the table and the chart.
+# Each finished step of bench leaves a file here, so that an interrupted run goes on with the next step.
+STEPS := .venv/bench
+WORKLOADS := ppo ppo-hopper ppo-jax ppo-minatar appo apex dqn sac appo-pong pong-sampler start-up first-update
+
+.NOTPARALLEL:
+
+bench: $(addprefix $(STEPS)/,$(WORKLOADS) offline-speed offline-opening)  ## Run flowrl and its peers, and write the tables.
+	rm -r $(STEPS)
+
+$(STEPS)/installed: | $(READY)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[bench]'
-	$(BIN)/python benchmarks/throughput.py
-	$(BIN)/python benchmarks/offline/speed.py
-	$(BIN)/python benchmarks/offline/opening.py
+	@mkdir -p $(STEPS) && touch $@
+
+$(addprefix $(STEPS)/,$(WORKLOADS)): $(STEPS)/%: | $(STEPS)/installed
+	$(BIN)/python benchmarks/throughput.py --only $* $(THROUGHPUT_FLAGS)
+	@touch $@
+
+$(STEPS)/offline-%: | $(STEPS)/installed
+	$(BIN)/python benchmarks/offline/$*.py
+	@touch $@
 
 install: $(READY)
 

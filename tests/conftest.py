@@ -6,6 +6,7 @@ import tempfile
 import pytest
 
 import flowrl
+from tests.resuming import Resuming
 
 # The tests' networks are tiny, so their time goes to compiling. XLA reads this when JAX loads, in subprocesses too.
 FAST_COMPILING = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
@@ -15,9 +16,12 @@ if importlib.metadata.version("jaxlib").startswith("0.10."):  # XLA aborts on a 
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="Run tests/gpu on real GPUs only, and fail if there is none.")
+    parser.addoption("--resume", action="store_true", help="Leave out the tests that passed in an unfinished run.")
 
 
 def pytest_configure(config):
+    if config.option.resume:
+        config.pluginmanager.register(Resuming(config))
     if config.option.markexpr != "slow" and not config.option.gpu:  # Those test the code that real runs get.
         os.environ.setdefault("XLA_FLAGS", FAST_COMPILING)
         # Many tests compile the same small functions, which a real run would not bother to cache.

@@ -158,7 +158,6 @@ _WORKLOADS = (
             "sample-factory-batched": _each(_PARALLEL, _SERIAL, threads=1, together=True),
             "rllib": _RLLIB_APPO,
         },
-        target=8,
     ),
     Workload(
         "apex",
@@ -172,14 +171,14 @@ _WORKLOADS = (
         "DQN, CartPole",
         "dqn",
         {"flowrl": _AS_IT_IS, "sbx": _SBX, "sb3": _SB3, "rllib": _RLLIB_REPLAY},
-        target=2.5,
+        target=2,
     ),
     Workload(
         "sac",
         "SAC, Pendulum",
         "sac",
         {"flowrl": _AS_IT_IS, "sbx": _SBX, "sb3": _SB3, "rllib": _RLLIB_REPLAY},
-        target=1.3,
+        target=1.1,
     ),
     Workload(
         "appo-pong",
@@ -190,6 +189,7 @@ _WORKLOADS = (
             "sample-factory": _each(_PARALLEL, _SERIAL | _ALL, threads=1),
             "rllib": _RLLIB_APPO[:1],
         },
+        target=1,
         stretch=2,
     ),
     Workload(

@@ -48,10 +48,10 @@ def test_a_half_written_report_is_left_out(tmp_path):
 
 
 def test_the_ratio_is_of_medians_and_to_the_fastest_peer(tmp_path):
-    results = results_of("dqn", tmp_path, flowrl=[2499, 9000, 1], sb3=[1000, 1, 1001], sbx=[500], rllib=[5])
-    assert "| `dqn` | 2,500 | SB3 1,000; SBX 500; RLlib 5.0 | 2.49" in tables.sections([results])["throughput"]
+    results = results_of("dqn", tmp_path, flowrl=[1999, 9000, 1], sb3=[1000, 1, 1001], sbx=[500], rllib=[5])
+    assert "| `dqn` | 2,000 | SB3 1,000; SBX 500; RLlib 5.0 | 1.99" in tables.sections([results])["throughput"]
     assert results.verdict() == "missed"
-    results.entries["flowrl"].runs[0]["env_steps_per_s"] = 2500
+    results.entries["flowrl"].runs[0]["env_steps_per_s"] = 2000
     assert results.verdict() == "met"
 
 
