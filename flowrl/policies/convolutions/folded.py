@@ -7,6 +7,7 @@ equals one of stride 1 over cells of s x s pixels, whose longer rows of channels
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -28,14 +29,17 @@ def strided(images: jax.Array, kernel: jax.Array, strides: Sequence[int], paddin
     padded = [side + low + high for side, (low, high) in zip(images.shape[1:3], padding, strict=True)]
     sides = [(side - size) // stride + 1 for side, size, stride in zip(padded, kernel.shape[:2], strides, strict=True)]
     whole = _in_cells(kernel, strides, at_start=False).swapaxes(1, 2).reshape(*taps, -1, kernel.shape[3])
-    return _by_chunks(lambda chunk: _plain(_cells(chunk, strides, padding, sides, taps), whole, "VALID"), images)
+    return _by_chunks(lambda chunk: _plain(_cells(chunk, strides, padding, sides, taps), whole), images)
 
 
 def spread(images: jax.Array, kernel: jax.Array, strides: Sequence[int], padding: Padding) -> jax.Array:
-    """The convolution of images whose pixels lie `strides` apart, which is the gradient of `strided`'s images."""
+    """The convolution of images whose pixels lie `strides` apart, which is the gradient of `strided`'s images.
+
+    One matrix product gives what each pixel adds to the cells around it, so that no padding is multiplied.
+    """
     taps = _taps(kernel.shape[:2], strides)
-    phases = _in_cells(kernel, strides, at_start=True)[:, ::-1, :, ::-1].transpose(0, 2, 4, 1, 3, 5)
-    whole = phases.reshape(*taps, kernel.shape[2], -1)
+    phases = _in_cells(kernel, strides, at_start=True)[:, ::-1, :, ::-1].transpose(4, 0, 2, 1, 3, 5)
+    whole = phases.reshape(kernel.shape[2], -1)
     # The result is that for the widest padding that matters, and is then cut to the padding that was asked for.
     rest = [
         (low - size + 1, high - tap * stride + 1)
@@ -43,7 +47,12 @@ def spread(images: jax.Array, kernel: jax.Array, strides: Sequence[int], padding
     ]
 
     def convolve(chunk: jax.Array) -> jax.Array:
-        cells = _plain(chunk, whole, [(tap - 1, tap - 1) for tap in taps])
+        parts = jnp.split(chunk @ whole, math.prod(taps), axis=-1)
+        shifted = (
+            _pad(part, [(taps[0] - 1 - down, down), (taps[1] - 1 - across, across)])
+            for part, (down, across) in zip(parts, itertools.product(*map(range, taps)), strict=True)
+        )
+        cells = functools.reduce(jnp.add, shifted)
         rows, height, width, _ = cells.shape
         pixels = cells.reshape(rows, height, width, strides[0], -1).swapaxes(2, 3)
         return _pad(pixels.reshape(rows, height * strides[0], width * strides[1], -1), rest)
@@ -108,8 +117,8 @@ def _pad(images: jax.Array, padding: Padding) -> jax.Array:
     return jax.lax.pad(images, jnp.zeros((), images.dtype), edges)
 
 
-def _plain(images: jax.Array, kernel: jax.Array, padding: Padding | str) -> jax.Array:
-    return jax.lax.conv_general_dilated(images, kernel, (1, 1), padding, dimension_numbers=("NHWC", "HWIO", "NHWC"))
+def _plain(images: jax.Array, kernel: jax.Array) -> jax.Array:
+    return jax.lax.conv_general_dilated(images, kernel, (1, 1), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC"))
 
 
 def _summed_over_pixels(left: jax.Array, right: jax.Array) -> jax.Array:

@@ -71,7 +71,7 @@ def _on_cpu(left: jax.Array, right: jax.Array, scale: float | None, **options: T
     if foldable and _ones(left_apart, right_apart) and not _ones(strides):
         images, factor = as_bytes(images, scale)
         convolved = folded.strided(images, factor * kernel, strides, padding)
-    elif foldable and _ones(strides, right_apart) and not _ones(left_apart):
+    elif foldable and _ones(strides, right_apart) and (not _ones(left_apart) or _grows(kernel.shape[:2], padding)):
         convolved = folded.spread(images, kernel, left_apart, padding)
     else:
         last = left.ndim - 1
@@ -80,6 +80,11 @@ def _on_cpu(left: jax.Array, right: jax.Array, scale: float | None, **options: T
         convolved = jax.lax.conv_general_dilated_p.bind(images, kernel, **{**options, "dimension_numbers": usual})
     rows, channels, *sides = axes.out_spec
     return convolved.transpose(np.argsort([rows, *sides, channels]).tolist())
+
+
+def _grows(window: Sequence[int], padding: folded.Padding) -> bool:
+    """Whether the result is larger than the images, as in the gradient of a convolution that has no padding."""
+    return all(low + high >= size for size, (low, high) in zip(window, padding, strict=True))
 
 
 def _ones(*factors: Sequence[int]) -> bool:
