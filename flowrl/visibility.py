@@ -43,6 +43,8 @@ def as_built_in(instance: Instance) -> Instance:
 
 def users_classes(instance: object) -> list[type]:
     """The classes whose members come before those of flowrl's own, nearest first."""
+    if type(instance).__module__.startswith("flowrl."):  # Stages ask for each item.
+        return []
     return list(itertools.takewhile(lambda cls: not cls.__module__.startswith("flowrl."), type(instance).__mro__))
 
 

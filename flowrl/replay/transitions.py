@@ -43,8 +43,7 @@ class TransitionRing(Ring):
     def add(self, batch: Batch) -> tuple[Ids, Ids]:
         length, columns = batch.length, batch.columns
         frames, rows = self._fitted(batch)
-        if "steps" in batch:
-            _check_steps(batch)
+        steps = _checked_steps(batch) if "steps" in batch else None
         reused = self._overlap(batch, frames)
         fresh = self.next_id + np.arange((length + 1 - len(reused)) * columns).reshape(-1, columns)
         self.next_id += fresh.size
@@ -53,10 +52,10 @@ class TransitionRing(Ring):
         acted, valid = slots[:-1], batch["valid"]
         self._frames.write(slots[len(reused) :], map_leaves(operator.itemgetter(np.s_[len(reused) :]), frames))
         self._rows.write(acted, rows)
-        if "steps" in batch:
-            self._successor[acted] = slots.take(np.arange(acted.size).reshape(-1, columns) + batch["steps"] * columns)
-        else:
+        if steps is None:
             self._successor[acted] = slots[1:]
+        else:
+            self._successor[acted] = slots.take(np.arange(acted.size).reshape(-1, columns) + steps * columns)
         self.rows += int(np.count_nonzero(valid) - np.count_nonzero(self.drawable[slots]))
         self.drawable[acted], self.drawable[slots[-1]] = valid, False
         if len(batch.origins) == 1:
@@ -163,11 +162,18 @@ class TransitionRing(Ring):
         return all(equal for _, equal in named_leaves(same))
 
 
-def _check_steps(batch: Batch) -> None:
-    steps, left = batch["steps"], np.arange(batch.length, 0, -1)[:, None]
-    counts = isinstance(steps, np.ndarray) and steps.dtype.kind in "iu" and steps.ndim == 2 and len(steps) <= len(left)
+def _checked_steps(batch: Batch) -> Ids | None:
+    """How many rows later each row's successor lies, or None if it is always the next."""
+    steps: Ids = batch["steps"]
+    counts = (
+        isinstance(steps, np.ndarray) and steps.dtype.kind in "iu" and steps.ndim == 2 and len(steps) <= batch.length
+    )
+    if counts and not np.count_nonzero(steps != 1):
+        return None
+    left = np.arange(batch.length, 0, -1)[:, None]
     if not counts or (batch.valid & ((steps < 1) | (steps > left))).any():
         raise ValueError(
             "replay reads the field 'steps' as how many rows later each row's successor lies, as NStep writes it, "
             "and this batch's cannot mean that; give your own field another name"
         )
+    return steps

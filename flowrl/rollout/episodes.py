@@ -55,11 +55,14 @@ class EpisodeTracker:
 
         A `dropped` row forgets the episode in progress.
         """
-        returns = self._returns + np.cumsum(reward, axis=0)
-        lengths = self._lengths + np.cumsum(valid, axis=0)
+        returns = self._returns + reward.cumsum(axis=0)
+        lengths = self._lengths + valid.cumsum(axis=0)
+        at = (ended | dropped).nonzero()
+        if not len(at[0]):
+            self._returns, self._lengths = returns[-1], lengths[-1]
+            return []
         counted_return, counted_length = [0.0] * len(self.infos), [0] * len(self.infos)
         episodes = []
-        at = np.nonzero(ended | dropped)
         ends = zip(at[1].tolist(), ended[at].tolist(), returns[at].tolist(), lengths[at].tolist(), strict=True)
         for env, whole, total, length in ends:
             if whole:

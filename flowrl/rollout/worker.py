@@ -72,7 +72,7 @@ class Worker:
             if batch.reward.dtype != np.float32:
                 batches[index] = batch.replace(reward=batch.reward.astype(np.float32))
         level = self._spec.policy.exploration.level_name
-        metrics = {} if level is None else {level: levels.mean()}
+        metrics = {} if level is None else {level: float(levels.sum()) / levels.size}
         return Fragments(batches, env_steps, episodes, self._take_counts(), metrics, messages)
 
     def evaluate(self, quotas: list[int], greedy: bool, max_episode_steps: int) -> list[Episode]:

@@ -70,11 +70,13 @@ class ReplayRatio(Schedule):
         if branch not in self._storing:
             return True
         for source in self._costs:
-            if not source.ended and (
-                (source.synchronous and source.in_flight)
-                or any(self.allows(source, shard) for shard in range(self.replay.count))
-            ):
+            if source.ended:
+                continue
+            if source.synchronous and source.in_flight:
                 return False
+            for shard in range(self.replay.count):
+                if self._credit(shard) >= self._costs[source]:
+                    return False
         return True
 
     def allows(self, source: Scheduled, shard: int) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import logging
 
 from flowrl.policies import backend
@@ -35,15 +34,17 @@ class WithFallback:
 
     def load(self, weights: WeightArrays) -> LoadedAct:
         first = self._first.load(weights)
-        fallback = functools.cache(lambda: self._fallback.load(weights))
+        fallback: LoadedAct | None = None
 
         def act(obs: Tree, state: RecurrentState | None, mask: Tree, noise: Noise | None) -> tuple[Fields, Tree]:
+            nonlocal fallback
             if (form := (mask is None, noise is None)) not in self._failed:
                 try:
                     return first(obs, state, mask, noise)
                 except Exception as error:
                     logger.debug("%s cannot run the policy: %r", type(self._first).__name__, error)
                     self._failed.add(form)
-            return fallback()(obs, state, mask, noise)
+            fallback = fallback or self._fallback.load(weights)
+            return fallback(obs, state, mask, noise)
 
         return act

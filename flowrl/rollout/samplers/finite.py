@@ -14,5 +14,5 @@ def non_finite(tree: Tree, path: str, limit: float | None = None) -> Iterator[tu
     for name, leaf in named_leaves(tree, path):
         if (values := np.asarray(leaf)).dtype.kind == "f":
             finite = np.isfinite(values) if limit is None else np.abs(values) <= limit
-            if not finite.all():
+            if np.count_nonzero(finite) < finite.size:
                 yield name, np.argwhere(~finite)[0].tolist(), values[~finite][0]
