@@ -79,6 +79,7 @@ MARKS = (
         for settings in ("--quantiles 32", "--noisy --epsilon-start 0 --epsilon-end 0")
     ),
     *(Mark("CartPole-v1", plan, 450, 1_000_000) for plan in ("appo", "impala", "apex", "a2c", "a3c", "pg")),
+    Mark("CartPole-v1", "apex", 450, 300_000, "apex-classic"),
     Mark("CartPole-v1", "pqn", 450, 500_000),
     Mark("CartPole-v1", "ppo", 450, 200_000, settings="--num-learners 2"),
     *(Mark("CartPole-v1", plan, 450, 1_000_000, settings="--num-learners 2") for plan in ("appo", "apex")),

@@ -57,6 +57,6 @@ def test_a_preset_is_listed_and_makes_a_sound_plan(file):
     name, settings = file.stem.partition("-")[0], flowrl.load_preset(file.stem)
     if file.stem.endswith(("box2d", "mujoco", "brax")):  # The tests do without those extras.
         settings["env"] = "CartPole-v1" if file.stem.endswith("box2d") else "Pendulum-v1"
-    if file.stem.endswith("atari") and "capacity" in settings:  # And without that much memory.
+    if file.stem.endswith(("atari", "pong")) and "capacity" in settings:  # And without that much memory.
         settings["capacity"] = settings["warmup_rows"]
     getattr(flowrl_plans, name)(CONFIGS[name](**settings)).check()
