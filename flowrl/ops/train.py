@@ -14,7 +14,7 @@ from flowrl.dataflow.plan.step import Packer, Site
 from flowrl.errors import check_count, check_fraction, check_positive
 from flowrl.learning.single_trainer import as_trainer, check_trainer
 from flowrl.learning.trainer import PolicyLearner, Trainer
-from flowrl.ops.fragments import known_shape
+from flowrl.ops.fragments import FragmentSource, known_shape
 from flowrl.ops.results import EPISODES, TrainResult, expect, naming
 from flowrl.ops.transfer import TransferToDevice
 from flowrl.rollout.episodes import Episode
@@ -107,6 +107,8 @@ class TrainOneStep(Trains[Batch]):
                         f"{self.learner!r} trains on its members' devices, not the driver's; "
                         "remove this stage, or set prefetch_batches to 0"
                     )
+        if self.advice is TrainOneStep.advice and not any(isinstance(one.step, FragmentSource) for one in site.plan):
+            self.advice = "use a smaller network, or a GPU"  # There are no env steps to train less for.
         if (shape := known_shape(site)) is not None:
             with naming(site):
                 as_trainer(self.learner).check_batch_shape(*shape)

@@ -15,6 +15,7 @@ import flowrl
 import flowrl_plans
 from flowrl import ConfigError
 from flowrl.cli.main import main
+from flowrl.dataflow.plan.step import locate
 from flowrl.runs.reporting.metrics import read_reports
 from tests.datasets.logs import NUMBER, OFFLINE, TWO, drawn, episode, logs_of, needed_by, store
 from tests.plans.test_configs import other_values
@@ -214,3 +215,13 @@ def test_an_env_whose_observations_have_other_bounds_evaluates_the_policy(tmp_pa
     plan = make("bc", dataset=store(tmp_path, [drawn(*both)], *both), env="CartPole-v1")
     assert plan.resources["policy"].spaces.observation_space == gym.make("CartPole-v1").observation_space
     assert plan.stage_names == ["ReadDataset", "TrainOneStep", "Evaluate"]
+
+
+def test_the_profile_advises_nothing_about_env_steps_where_there_are_none():
+    def advice(plan):
+        plan.check()
+        return next(site.step.advice for site in locate(plan.stages) if isinstance(site.step, flowrl.TrainOneStep))
+
+    online = flowrl_plans.ppo(flowrl_plans.PPOConfig())
+    assert "env step" in advice(online)
+    assert "env step" not in advice(flowrl.Stream([]) | flowrl.TrainOneStep(online.resources["learner"]))
