@@ -30,8 +30,8 @@ lint: $(READY)  ## Check style, types and the direction of imports.
 docs: $(READY)  ## Build the manual into site/.
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
-# Each finished step of bench leaves a file here, so that an interrupted run goes on with the next step.
-STEPS := .venv/bench
+# Each finished step of bench leaves a file here, so that a later run on the same commit begins with the next step.
+STEPS := .venv/bench-$(shell git rev-parse --short HEAD 2>/dev/null)
 WORKLOADS := ppo ppo-hopper ppo-jax ppo-minatar appo apex dqn sac appo-pong pong-sampler start-up first-update
 
 .NOTPARALLEL:
@@ -44,7 +44,7 @@ $(STEPS)/installed: | $(READY)
 	@mkdir -p $(STEPS) && touch $@
 
 $(addprefix $(STEPS)/,$(WORKLOADS)): $(STEPS)/%: | $(STEPS)/installed
-	$(BIN)/python benchmarks/throughput.py --only $* $(THROUGHPUT_FLAGS)
+	$(BIN)/python benchmarks/throughput.py --only $*
 	@touch $@
 
 $(STEPS)/offline-%: | $(STEPS)/installed

@@ -40,6 +40,9 @@ def test_only_tests_that_have_not_passed_run_again_until_all_have(tmp_path):
         return (tmp_path / "ran").read_text(), done.returncode
 
     assert [run(dies="b"), run(fails="b"), run(), run()] == [("ab", 9), ("bc", 1), ("b", 0), ("abc", 0)]
+    assert run(fails="b") == ("abc", 1)
+    (tmp_path / "mended.py").write_text("mended = True")
+    assert run(fails="a") == ("bac", 1)
 
 
 def test_make_bench_repeats_no_finished_step_until_all_are_finished(tmp_path):

@@ -24,7 +24,7 @@ CHUNK_VALUES = 2**16
 
 
 def strided(images: jax.Array, kernel: jax.Array, strides: Sequence[int], padding: Padding) -> jax.Array:
-    """The convolution itself."""
+    """The convolution itself. A kernel is filled up to whole cells with zeros, so a NaN beside it spreads too."""
     taps = _taps(kernel.shape[:2], strides)
     padded = [side + low + high for side, (low, high) in zip(images.shape[1:3], padding, strict=True)]
     sides = [(side - size) // stride + 1 for side, size, stride in zip(padded, kernel.shape[:2], strides, strict=True)]

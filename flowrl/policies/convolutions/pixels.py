@@ -18,7 +18,9 @@ _MOVES = ("copy", "reshape", "slice", "squeeze", "stop_gradient", "transpose")
 def scale_of_bytes(images: Atom, makers: Makers) -> float | None:
     """The factor, if the trace made these float32 images of uint8 values by one multiplication at most."""
     scale = None
-    while (equation := makers.get(id(images))) is not None and shape_of(images).dtype == jnp.float32:
+    while (
+        (equation := makers.get(id(images))) is not None and equation.invars and shape_of(images).dtype == jnp.float32
+    ):
         name, (images, *others) = equation.primitive.name, equation.invars
         if name == "convert_element_type" and shape_of(images).dtype == jnp.uint8:
             return scale or 1.0

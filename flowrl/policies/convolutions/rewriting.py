@@ -8,6 +8,7 @@ and changes neither weights nor exports. A GPU keeps XLA's own convolutions.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import ParamSpec, TypeVar
 
@@ -23,6 +24,9 @@ from flowrl.trees import Tree
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
+
+MAX_SPREAD_TAPS = 16
+"""`folded.spread` makes a copy for each place in the kernel. Without a stride, more cost more than they save."""
 
 _ROWS_SUMMED = jax.lax.ConvDimensionNumbers((3, 0, 1, 2), (3, 0, 1, 2), (2, 3, 0, 1))
 """The axes in the gradient of a 2-D kernel, which sums over the rows as another convolution does over channels."""
@@ -71,7 +75,7 @@ def _on_cpu(left: jax.Array, right: jax.Array, scale: float | None, **options: T
     if foldable and _ones(left_apart, right_apart) and not _ones(strides):
         images, factor = as_bytes(images, scale)
         convolved = folded.strided(images, factor * kernel, strides, padding)
-    elif foldable and _ones(strides, right_apart) and (not _ones(left_apart) or _grows(kernel.shape[:2], padding)):
+    elif foldable and _ones(strides, right_apart) and _worth_spreading(kernel.shape[:2], left_apart, padding):
         convolved = folded.spread(images, kernel, left_apart, padding)
     else:
         last = left.ndim - 1
@@ -82,9 +86,12 @@ def _on_cpu(left: jax.Array, right: jax.Array, scale: float | None, **options: T
     return convolved.transpose(np.argsort([rows, *sides, channels]).tolist())
 
 
-def _grows(window: Sequence[int], padding: folded.Padding) -> bool:
-    """Whether the result is larger than the images, as in the gradient of a convolution that has no padding."""
-    return all(low + high >= size for size, (low, high) in zip(window, padding, strict=True))
+def _worth_spreading(window: Sequence[int], apart: Sequence[int], padding: folded.Padding) -> bool:
+    """XLA multiplies the zeros between pixels, and those around a result that is larger than its images."""
+    if not _ones(apart):
+        return True
+    grows = all(low + high >= size for size, (low, high) in zip(window, padding, strict=True))
+    return grows and math.prod(window) <= MAX_SPREAD_TAPS
 
 
 def _ones(*factors: Sequence[int]) -> bool:

@@ -113,6 +113,14 @@ def test_images_are_convolved_as_bytes_only_if_they_are_scaled_bytes(encode, sca
     assert found == [pytest.approx(scale)] * 2  # For the result, and for the kernel's gradient.
 
 
+def test_images_may_be_made_of_nothing():
+    def convolved(kernel):
+        positions = jax.lax.broadcasted_iota(jnp.float32, (1, 6, 6, 1), 1)
+        return result_and_gradients(positions, kernel, (2, 2), "VALID")
+
+    assert_as_xla(convolved, numbers(2, 2, 1, 3))
+
+
 @pytest.mark.parametrize("highest", [1, 3, 7, 100, 254, 255])
 def test_every_byte_comes_back_from_its_float(highest):
     values = np.arange(256, dtype=np.uint8)
