@@ -48,7 +48,7 @@ CONTESTANTS = {
     "sbx": Contestant("SBX", "peer", ("peer_sb3.py", "sbx"), environment="sb3"),
     "rejax": Contestant("Rejax", "peer", ("peer_rejax.py",), environment="rejax"),
     "rllib": Contestant("RLlib", "peer", ("peer_rllib.py",), environment="rllib", stock_ray=True),
-    "rllib-2.7": Contestant("RLlib 2.7.2", "peer", ("peer_rllib_apex.py",), environment="rllib-2.7", stock_ray=True),
+    "rllib-2.7": Contestant("RLlib (2.7.2)", "peer", ("peer_rllib_apex.py",), environment="rllib-2.7", stock_ray=True),
     "sample-factory": Contestant("Sample Factory", "peer", ("peer_sample_factory.py",), environment="sample-factory"),
     "sample-factory-batched": Contestant(
         "Sample Factory with its envs batched", "peer", ("peer_sample_factory.py",), environment="sample-factory"

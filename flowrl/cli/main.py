@@ -7,6 +7,7 @@ import importlib
 import io
 import logging
 import os
+import select
 import sys
 import traceback
 from collections.abc import Sequence
@@ -61,6 +62,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if name not in COMMANDS:
             raise ConfigError(f"unknown command {name!r}; {suggest(name, COMMANDS)}")
         _run(name, rest, owns_process=arguments is None)
+    except BrokenPipeError:
+        if not _reader_has_left():
+            raise
     except FlowrlError as error:
         if os.environ.get("FLOWRL_TRACEBACK"):
             raise
@@ -72,6 +76,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 130
     finally:
         logger.removeHandler(handler)
+        if arguments is None and _reader_has_left():
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python's flush at exit would fail too.
     return 0
 
 
@@ -84,6 +90,13 @@ def _run(name: str, arguments: Sequence[str], *, owns_process: bool) -> None:
 
     with stopping(owns_process=owns_process) as stop:
         stop.attempt(command, limit_s=0.0)  # A run lifts this limit while it has something to save.
+
+
+def _reader_has_left() -> bool:
+    """Whether the output is a pipe that nobody reads any more, as after `| head`."""
+    output = select.poll()
+    output.register(1, select.POLLERR)
+    return bool(output.poll(0))
 
 
 def _users_frames(error: FlowrlError) -> str:

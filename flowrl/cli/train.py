@@ -30,7 +30,7 @@ class Overrides(Config):
 
     seed: int | None = option(None, "The seed for the stages and for the order of inline results.", at_least=0)
     executor: Literal["ray", "inline"] | None = option(None, "Run the actors on Ray, or all inline in this process.")
-    address: str | None = option(None, "The address of a Ray cluster to use. By default, a private Ray is started.")
+    address: str | None = option(None, "The address of a Ray cluster to use. By default, flowrl starts its own.")
 
     def check(self) -> None:
         if self.executor == "inline":

@@ -68,7 +68,8 @@ class SACActorLoss:
     Args:
         temperature: The initial weight of the entropy bonus.
         temperature_rate: The most that the temperature's logarithm moves in one update. 0 keeps it fixed.
-        target_entropy: The entropy that the temperature adapts to reach. By default it is minus the action's length.
+        target_entropy: The entropy that the temperature adapts to reach. By default it is minus the number of action
+            dimensions.
             For Discrete actions it is half the entropy of a uniform choice among the allowed actions, because the 98%
             of Christodoulou (2019) keeps the policy almost uniform.
         mean_of_critics: Whether the critics' mean takes the place of their lowest value, as in TQC.

@@ -91,7 +91,7 @@ class TrainOneStep(Trains[Batch]):
         ConfigError: `learner` is not a trainer.
     """
 
-    advice = "train less for each env step (epochs, rows_per_env_step), or use larger batches or a GPU"
+    advice = "train less for each env step (epochs, or with replay rows_per_env_step), or use larger batches or a GPU"
 
     def __init__(self, learner: Trainer) -> None:
         self.learner = check_trainer(self, learner, on_actors=True)

@@ -10,7 +10,7 @@ class OnPolicyConfig(MemoryConfig):
     normalize_rewards: bool = True
     learning_rate: float = 1e-3
     global_state: bool = option(
-        False, "With many agents, give the critic the env's state(), which the actor never sees."
+        False, "With many agents, give the critic the env's state(), which the policy never sees."
     )
     initial_std: float = option(
         1.0, "The initial standard deviation of Box actions, as a share of half their range.", above=0

@@ -35,8 +35,8 @@ class SACConfig(ContinuousConfig, SequenceConfig):
     )
     target_entropy: float | None = option(
         None,
-        "The entropy that the temperature adapts to reach. By default, minus the action's length, or for Discrete "
-        "actions half the entropy of a uniform choice.",
+        "The entropy that the temperature adapts to reach. By default, minus the number of action dimensions, or "
+        "for Discrete actions half the entropy of a uniform choice.",
     )
 
     def check(self) -> None:

@@ -14,7 +14,7 @@ class SACVariantConfig(SACConfig):
     """SAC's settings for Box actions, with critics that may be larger than the actor."""
 
     target_entropy: float | None = option(
-        None, "The entropy that the temperature adapts to reach. By default, minus the action's length."
+        None, "The entropy that the temperature adapts to reach. By default, minus the number of action dimensions."
     )
     critic_hidden_sizes: tuple[int, ...] | None = option(
         None, "The sizes of each built-in critic's hidden layers. By default, hidden_sizes.", at_least=1

@@ -1,7 +1,14 @@
+import os
+import pathlib
+import subprocess
+import sys
+
 import pytest
 
 import flowrl
 from flowrl.cli.main import main
+
+ROOT = pathlib.Path(__file__).parents[2]
 
 
 def gathered():
@@ -54,3 +61,14 @@ def test_it_refuses_a_miswired_plan_as_train_does(capsys):
 def test_an_unknown_format_is_a_usage_error(capsys):
     assert main(["graph", f"{__name__}:gathered", "--format", "mermad"]) == 2
     assert "mermaid" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_a_reader_that_has_left_causes_no_traceback(unbuffered):
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [sys.executable, "-m", "flowrl", "graph", f"{__name__}:gathered"]
+    environment = {**os.environ, "PYTHONUNBUFFERED": unbuffered}
+    done = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE, env=environment, cwd=ROOT)
+    os.close(writing)
+    assert (done.returncode, done.stderr) == (0, b"")

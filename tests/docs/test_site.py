@@ -45,3 +45,8 @@ def test_the_manual_and_its_examples_import_only_from_public_modules():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("docs/examples/*.py")]:
         imported = re.findall(r"(?m)^ *(?:from|import) (flowrl[\w.]*)", page.read_text(encoding="utf-8"))
         assert set(imported) <= set(public.MODULES), page.name
+
+
+def test_the_overview_names_every_stage_for_those_who_build_no_site():
+    rows = re.findall(r"(?m)^\| .* \| (`.*)", (ROOT / "docs" / "api.md").read_text(encoding="utf-8"))
+    assert [re.findall(r"\w+", row) for row in rows] == [names.split() for names in reference.STAGES.values()]

@@ -97,7 +97,10 @@ def judge(stages: Sequence[Measured], steady_s: float) -> tuple[str | None, str]
     busiest = max(tracks.values(), key=lambda track: sum(stage.load_s for stage in track))
     worst = max(busiest, key=lambda stage: stage.load_s)
     share = f"{worst.load_s / steady_s:.0%} of {_whose_time(worst)}"
-    return worst.site.name, f"The bottleneck is {worst.site.name}, which takes {share}: {_advice(worst)}."
+    verdict = f"The bottleneck is {worst.site.name}, which takes {share}: {_advice(worst)}."
+    if explained < 0.5:
+        verdict += f" All stages together take only {explained:.0%}, so a longer run may name another."
+    return worst.site.name, verdict
 
 
 def _gather_advice(site: Site) -> str:

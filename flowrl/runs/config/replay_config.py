@@ -27,15 +27,15 @@ class ReplayConfig(
 
     capacity: int = option(
         100_000,
-        "The number of rows (env steps) that the replay buffer holds, over all its shards. Each episode's final "
+        "The number of rows (stored steps) that the replay buffer holds, over all its shards. Each episode's final "
         "observation also takes one row.",
         at_least=2,
     )
     warmup_rows: int = option(
-        1_000, "The number of rows (env steps) to store in the replay buffer before training begins.", at_least=0
+        1_000, "The number of rows (stored steps) to store in the replay buffer before training begins.", at_least=0
     )
     batch_size: int = option(
-        64, "The number of rows (env steps) that each update trains on.", at_least=1, at_most=MAX_ROWS
+        64, "The number of rows (stored steps) that each update trains on.", at_least=1, at_most=MAX_ROWS
     )
     updates_per_sample: int = option(
         8,

@@ -253,3 +253,10 @@ def test_the_table_fits_100_columns_and_marks_the_bottleneck(spend):
     assert max(map(len, lines)) <= 100
     assert any(line.startswith("> ...") and "End" in line for line in lines)
     assert "JAX" in str(profile)
+
+
+def test_a_verdict_says_when_the_stages_explain_less_than_half_of_the_time():
+    site = next(iter(locate((flowrl.Stream([]) | flowrl.Map(str)).stages)))
+    measured = [Measured(site=site, stats=StageStats(10, 10, 30.0, 0.0), thread="driver")]
+    assert judge(measured, steady_s=100)[1].endswith("take only 30%, so a longer run may name another.")
+    assert "only" not in judge(measured, steady_s=50)[1]
