@@ -83,7 +83,7 @@ def run_once(
         else:
             arguments = [*_flowrl_train(workload, limit_s), *contestant.flags, f"--seed={seed}", f"--run-dir={folder}"]
         command = [python, *arguments] if obstacle else isolation.isolated([python, *arguments])
-        # A race compiles everything afresh. RemoteLearners compiling is not timed, so a cache only shortens the wait.
+        # A race compiles everything afresh. Elsewhere compiling is not timed, so a cache only shortens the wait.
         cache = pathlib.Path(scratch) if racing else environments.folder
         variables = _variables(contestant, scratch) | {"XDG_CACHE_HOME": str(cache / "cache")}
         run = follow(command, variables, folder / "metrics.jsonl", conclude, limit_s)

@@ -65,8 +65,9 @@ def test_a_quarter_of_each_update_is_never_evicted_and_is_not_counted_as_env_ste
     )
     batches = []
     plan = getattr(flowrl_plans, name)(config) | flowrl.Tap(lambda result: batches.append(result.batch))
-    report = toys.train(plan, stop_env_steps=200, run_dir=tmp_path / "run").report  # Three times what the buffer holds.
+    report = toys.train(plan, stop_updates=70, run_dir=tmp_path / "run").report  # On Ray, env steps can run ahead.
     assert len(batches) > 5
+    assert report["env_steps"] >= 3 * config.capacity
     for batch in batches:
         logged = batch.valid & (batch.reward > 0)
         assert logged.reshape(batch.length, 2, -1).sum(axis=(0, 2)).tolist() == [64, 64]

@@ -42,7 +42,10 @@ def test_it_is_under_sixty_lines_of_the_public_api(name):
 
 
 @pytest.mark.parametrize("executor", ["inline", pytest.param("ray", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize(
+    "name",
+    [name if name in ("own_network", "evolution") else pytest.param(name, marks=pytest.mark.slow) for name in RUNS],
+)
 def test_it_trains_from_a_folder_of_its_own(name, executor, tmp_path):
     for module in {name, ENVS.get(name, name)}:
         shutil.copy(EXAMPLES / f"{module}.py", tmp_path)
