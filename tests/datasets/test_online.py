@@ -65,7 +65,7 @@ def test_a_quarter_of_each_update_is_never_evicted_and_is_not_counted_as_env_ste
     )
     batches = []
     plan = getattr(flowrl_plans, name)(config) | flowrl.Tap(lambda result: batches.append(result.batch))
-    report = toys.train(plan, stop_updates=70, run_dir=tmp_path / "run").report  # On Ray, env steps can run ahead.
+    report = toys.train(plan, stop_updates=70, run_dir=tmp_path / "run").report
     assert len(batches) > 5
     assert report["env_steps"] >= 3 * config.capacity
     for batch in batches:
@@ -74,7 +74,7 @@ def test_a_quarter_of_each_update_is_never_evicted_and_is_not_counted_as_env_ste
         np.testing.assert_array_equal(logged, batch.valid & batch.from_dataset)
         np.testing.assert_array_equal(logged, batch.valid & (batch.obs[:-1, :, 0] > 0))
         assert not continuous or (batch.action[logged] == 0.5).all()
-    assert report["dataset_rows"] >= 128 * len(batches)
+    assert report["dataset_rows"] >= 64 * report["updates"]  # The last save trains on the samples still under way.
     assert report["env_steps"] <= 8 * report["episodes"] + 32
 
 
