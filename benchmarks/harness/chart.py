@@ -28,8 +28,9 @@ def draw(everything: Sequence[Results], file: pathlib.Path) -> None:
     for top, row in enumerate(rows):
         for left, results in enumerate(row):
             _panel(chart.add_subplot(grid[top, left]), results, slots[top])
-    note = "Bars are medians and dots are single runs, on {cores} cores of {processor}. Each panel has its own scale."
-    chart.supxlabel(note.format(**tried[0].machine), fontsize=9, color=FAINT)
+    machines = " or ".join(dict.fromkeys("{cores} cores of {processor}".format(**one.machine) for one in tried))
+    note = f"Bars are medians and dots are single runs, on {machines}. Each panel has its own scale."
+    chart.supxlabel(note, fontsize=9, color=FAINT)
     chart.savefig(file, dpi=110)
 
 
