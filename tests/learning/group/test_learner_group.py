@@ -10,7 +10,8 @@ from numpy.testing import assert_array_equal
 
 import flowrl
 from flowrl import LearnerGroup, NonFiniteError, ParallelCalls, SyncGather, Take, TrainOneStep
-from flowrl.learning.group import rows
+from flowrl.dataflow.failure import RowsLostError
+from flowrl.learning.group import learner_group, rows
 from tests.learning.group.toys import (
     MAX_NORM,
     assert_close,
@@ -98,6 +99,15 @@ def test_members_listen_on_loopback_only(pair):
         assert (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
+def wait_until_lost(sent):
+    """Ray frees a dead actor's values up to a second late, and until then a batch of them can still be trained on."""
+    deadline = time.monotonic() + 60
+    with pytest.raises(RowsLostError):  # noqa: PT012
+        while time.monotonic() < deadline:
+            sent.fetch()
+            time.sleep(0.05)
+
+
 def test_rows_go_from_actors_to_members_by_reference_and_a_batch_whose_actor_died_is_dropped(pair, monkeypatch):
     group, alone = pair
     fetches, fetch = [], rows.fetch
@@ -111,7 +121,14 @@ def test_rows_go_from_actors_to_members_by_reference_and_a_batch_whose_actor_die
             assert (first.batch.valid_rows, "log_prob" in first.batch, fetches) == (64, True, [])
             assert_array_equal(first.batch.obs, make_batch(0).obs)
             assert fetches == [1]
+
+            def send_once_lost(batch, members):
+                monkeypatch.undo()
+                wait_until_lost(sent := rows.for_members(batch, members))
+                return sent
+
             # The actor dies after the first half of the second batch, and its replacement begins again.
+            monkeypatch.setattr(learner_group, "for_members", send_once_lost)
             assert next(run).updates == 2
             assert run.report()["rows_dropped"] == 6
     assert any("rows cannot be fetched" in warning for warning in warnings)
