@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from optax import GradientTransformation, Schedule
 
 from flowrl import (
+    Config,
     Exploration,
     GaussianNoise,
     Learner,
@@ -23,18 +24,11 @@ from flowrl_plans.continuous import ContinuousConfig
 from flowrl_plans.dqn import dqn_dataflow
 
 
-class TD3Config(ContinuousConfig):
-    """The settings of `td3`."""
+class TwinDelayedConfig(Config):
+    """A plan with TD3's critics, smoothed targets and delayed actor."""
 
-    target_every_updates: int = 2
     critics: int = option(
         2, "The number of critics in the built-in network. Targets use the lowest of their values.", at_least=1
-    )
-    action_noise: float = option(
-        0.1,
-        "The standard deviation of exploration noise, as a share of half the action's range.",
-        at_least=0,
-        at_most=0.99,
     )
     target_noise: float = option(
         0.2,
@@ -52,6 +46,18 @@ class TD3Config(ContinuousConfig):
         super().check()
         if not self.target_noise:
             self.refuse_idle("target_noise_clip", because="target_noise is 0")
+
+
+class TD3Config(ContinuousConfig, TwinDelayedConfig):
+    """The settings of `td3`."""
+
+    target_every_updates: int = 2
+    action_noise: float = option(
+        0.1,
+        "The standard deviation of exploration noise, as a share of half the action's range.",
+        at_least=0,
+        at_most=0.99,
+    )
 
 
 def make_td3_learner(

@@ -17,34 +17,16 @@ from flowrl import (
     option,
 )
 from flowrl_plans.offline import OfflineQConfig, offline_q_dataflow, require_actions
+from flowrl_plans.td3 import TwinDelayedConfig
 
 
-class TD3BCConfig(OfflineQConfig):
+class TD3BCConfig(OfflineQConfig, TwinDelayedConfig):
     """The settings of `td3-bc`."""
 
     target_every_updates: int = 2
     q_weight: float = option(
         20.0, "The weight of the critic's value beside the cloning loss. 0 is plain cloning.", at_least=0
     )
-    critics: int = option(
-        2, "The number of critics in the built-in network. Targets use the lowest of their values.", at_least=1
-    )
-    target_noise: float = option(
-        0.2,
-        "The standard deviation of the noise on the target's action, as a share of half the action's range.",
-        at_least=0,
-    )
-    target_noise_clip: float = option(
-        0.5, "The largest size of the noise on the target's action, as a share of half the action's range.", above=0
-    )
-    actor_every_updates: int = option(
-        2, "The number of updates of the critics for each update of the actor.", at_least=1
-    )
-
-    def check(self) -> None:
-        super().check()
-        if not self.target_noise:
-            self.refuse_idle("target_noise_clip", because="target_noise is 0")
 
 
 @TD3BCConfig.plan_function

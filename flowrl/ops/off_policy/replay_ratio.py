@@ -75,7 +75,7 @@ class ReplayRatio(Schedule):
             if source.synchronous and source.in_flight:
                 return False
             for shard in range(self.replay.count):
-                if self._credit(shard) >= self._costs[source]:
+                if self.allows(source, shard):
                     return False
         return True
 
