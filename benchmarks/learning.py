@@ -1,4 +1,4 @@
-"""Trains each plan on several seeds, and writes the table and the curves in docs/learning.md.
+"""Trains each plan on several seeds, and writes the tables and the curves in docs/learning.md.
 
     python benchmarks/learning.py [--only ppo CartPole-v1] [--missing] [--seeds 0 1 2]
 
@@ -14,6 +14,7 @@ import json
 import os
 import pathlib
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -23,9 +24,10 @@ ROOT = pathlib.Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT))
 
 from benchmarks.learning_report import write_report  # noqa: E402
-from benchmarks.marks import MARKS, Mark, Run  # noqa: E402
+from benchmarks.marks import FIRST_SIGNS, MARKS, Mark, Run  # noqa: E402
 
 CURVE_POINTS = 40
+RANDOM_EPISODES = 20
 RESULTS = ROOT / "benchmarks" / "results" / "learning"
 
 
@@ -43,6 +45,11 @@ def train(mark: Mark, seed: int) -> Run:
                 reports = _follow(mark, process, pathlib.Path(folder, "metrics.jsonl"))
             finally:
                 process.terminate()
+    return summarize(mark, reports)
+
+
+def summarize(mark: Mark, reports: list[dict[str, Any]]) -> Run:
+    """From the lines of metrics.jsonl."""
     scored = [(report["env_steps"], mark.score_in(report)) for report in reports]
     curve = [(steps, round(score, 2)) for steps, score in scored if score is not None]
     return {
@@ -70,9 +77,24 @@ def _follow(mark: Mark, process: subprocess.Popen[bytes], metrics: pathlib.Path)
             return reports
 
 
+def random_return(env_id: str) -> float:
+    """The mean return of uniformly random actions, on Gymnasium's own env."""
+    import ale_py
+    import gymnasium as gym
+
+    gym.register_envs(ale_py)
+    with gym.wrappers.RecordEpisodeStatistics[Any, Any](gym.make(env_id)) as env:
+        env.action_space.seed(0)
+        for seed in range(RANDOM_EPISODES):
+            env.reset(seed=seed)
+            while not any(env.step(env.action_space.sample())[2:4]):
+                pass
+        return float(statistics.mean(env.return_queue))
+
+
 def record(mark: Mark, seed: int, results: pathlib.Path = RESULTS) -> None:
     """Trains on one seed, and keeps the run with the line's others."""
-    run = train(mark, seed)
+    run = train(mark, seed) | ({"random": round(random_return(mark.env), 1)} if mark in FIRST_SIGNS else {})
     runs = _kept(results, mark) | {str(seed): run}
     _file(results, mark).write_text(json.dumps(runs, separators=(",", ":")) + "\n")
     print(f"{mark.key}, seed {seed}: {run['score']:.4g} at {run['env_steps']:,} env steps", flush=True)
@@ -96,15 +118,15 @@ def main() -> int:
     parser.add_argument("--results", type=pathlib.Path, default=RESULTS)
     arguments = parser.parse_args()
     arguments.results.mkdir(parents=True, exist_ok=True)
-    failed = False
+    failed, marks = False, (*MARKS, *FIRST_SIGNS)
     for mark in [
-        mark for mark in MARKS if set(arguments.only) <= set(mark.key.replace("--", "").split()) | {mark.plan}
+        mark for mark in marks if set(arguments.only) <= set(mark.key.replace("--", "").split()) | {mark.plan}
     ]:
         for seed in arguments.seeds or mark.seeds:
             if not (arguments.missing and str(seed) in _kept(arguments.results, mark)):
                 record(mark, seed, arguments.results)
         failed |= not mark.holds(list(_kept(arguments.results, mark).values()))
-    write_report({mark: runs for mark in MARKS if (runs := _kept(arguments.results, mark))}, ROOT / "docs")
+    write_report({mark: runs for mark in marks if (runs := _kept(arguments.results, mark))}, ROOT / "docs")
     return int(failed)
 
 

@@ -1,14 +1,14 @@
-"""Turns the runs of learning.py into the table in docs/learning.md, and its curves."""
+"""Turns the runs of learning.py into the tables in docs/learning.md, and its curves."""
 
 from __future__ import annotations
 
 import pathlib
-import re
 import statistics
 import textwrap
 from collections.abc import Mapping
 
-from benchmarks.marks import Mark, Run
+from benchmarks.harness.tables import rewrite
+from benchmarks.marks import FIRST_SIGNS, Mark, Run
 
 Results = Mapping[Mark, Mapping[str, Run]]
 
@@ -17,7 +17,9 @@ COLUMNS = 5
 
 def write_report(results: Results, docs: pathlib.Path) -> None:
     page = docs / "learning.md"
-    page.write_text(re.sub(r"^\| Env \| Plan .*\n(\|.*\n)*", lambda _: table(results), page.read_text(), flags=re.M))
+    signs = {mark: runs for mark, runs in results.items() if mark in FIRST_SIGNS}
+    marks = {mark: runs for mark, runs in results.items() if mark not in signs}
+    page.write_text(rewrite(page.read_text(), {"marks": table(marks), "first signs": table_of_first_signs(signs)}))
     draw(results, docs / "learning.png")
 
 
@@ -37,7 +39,16 @@ def table(results: Results) -> str:
         cells = [_cell(mark, runs[seed]) if seed in runs else "" for seed in seeds]
         row = [mark.env.removeprefix("flowrl/"), f"`{mark.plan}`", settings, wanted, f"{mark.within_env_steps:,}"]
         lines.append(f"| {' | '.join([*row, *cells, verdict])} |")
-    return "\n".join(lines) + "\n"
+    return "\n".join(lines)
+
+
+def table_of_first_signs(results: Results) -> str:
+    lines = ["| Preset | Env | Random play | Last return | After env steps |", "|---" * 5 + "|"]
+    for mark, runs in results.items():
+        for run in runs.values():
+            figures = f"{run['random']:z,.0f} | {run['score']:z,.0f} | {run['env_steps']:,}"
+            lines.append(f"| `{mark.preset}` | {mark.env} | {figures} |")
+    return "\n".join(lines)
 
 
 def _cell(mark: Mark, run: Run) -> str:
@@ -61,7 +72,8 @@ def draw(results: Results, file: pathlib.Path) -> None:
         axes.axhline(mark.score, color="black", linestyle="--", linewidth=0.8)
         if mark.deviation:
             axes.axhspan(mark.score - mark.deviation, mark.score + mark.deviation, color="0.9")
-        plan = textwrap.shorten(f"{mark.preset or mark.plan} {mark.settings}", 40, placeholder=" …")
+        settings = "" if mark in FIRST_SIGNS else mark.settings
+        plan = textwrap.shorten(f"{mark.preset or mark.plan} {settings}", 40, placeholder=" …")
         axes.set_title(f"{mark.env.removeprefix('flowrl/')}\n{plan}", fontsize=9)
         axes.set_xlim(left=0)
         axes.xaxis.set(major_formatter=EngFormatter(sep=""), major_locator=MaxNLocator(4))

@@ -7,7 +7,10 @@ import statistics
 from typing import Any, NamedTuple
 
 Run = dict[str, Any]
-"""`env_steps`, `score` and `elapsed_s` at the end, and `curve`: pairs of the first two on the way."""
+"""`env_steps`, `score` and `elapsed_s` at the end, and `curve`: pairs of the first two on the way.
+
+A run of one of `FIRST_SIGNS` also has `random`, the mean return of random play.
+"""
 
 
 class Mark(NamedTuple):
@@ -22,7 +25,7 @@ class Mark(NamedTuple):
         seeds: Those that are run.
         needs: A module that the env needs, and that the tests' environment may lack.
         logs: A dataset of benchmarks/offline/logs.py, which is written for the run.
-        deviation: For a published figure. Runs then use all their steps, and the mean of their last returns may
+        deviation: For another program's figure. Runs then use all their steps, and the mean of their last returns may
             be this far below it.
     """
 
@@ -80,7 +83,7 @@ MARKS = (
     ),
     *(Mark("CartPole-v1", plan, 450, 1_000_000) for plan in ("appo", "impala", "apex", "a2c", "a3c", "pg")),
     Mark("CartPole-v1", "apex", 450, 300_000, "apex-classic"),
-    Mark("CartPole-v1", "pqn", 450, 500_000),
+    *(Mark("CartPole-v1", "pqn", 450, 500_000, preset) for preset in (None, "pqn-classic")),
     Mark("CartPole-v1", "ppo", 450, 200_000, settings="--num-learners 2"),
     *(Mark("CartPole-v1", plan, 450, 1_000_000, settings="--num-learners 2") for plan in ("appo", "apex")),
     *(Mark("Pendulum-v1", plan, -200, 20_000) for plan in ("sac", "td3", "ddpg", "tqc", "crossq")),
@@ -116,4 +119,32 @@ MARKS = (
     Mark("Hopper-v4", "ppo", 2383, 1_000_000, "ppo-mujoco", deviation=272),
     Mark("HalfCheetah-v4", "ppo", 1443, 1_000_000, "ppo-mujoco", deviation=46),
     Mark("Walker2d-v4", "ppo", 2288, 1_000_000, "ppo-mujoco", deviation=572),
+    # What sbx_learning.py prints, and a tenth of it.
+    Mark("HalfCheetah-v5", "sac", 4933, 100_000, "sac-mujoco", seeds=(0,), deviation=493),
 )
+
+
+def _first_sign(preset: str, env: str, score: float, within_env_steps: int, settings: str = "") -> Mark:
+    return Mark(env, preset.partition("-")[0], score, within_env_steps, preset, settings, seeds=(0,))
+
+
+def _on_small_frames(preset: str, settings: str = "") -> Mark:
+    """In Kung-Fu Master a reward follows its action at once, so learning shows far sooner than in Pong."""
+    settings = f"--env-kwargs '{{img_height: 44, img_width: 44}}' {settings}".strip()
+    return _first_sign(preset, "ALE/KungFuMaster-v5", 2_000, 1_000_000, settings)
+
+
+FIRST_SIGNS = (
+    # Gymnasium's thresholds for these two envs.
+    _first_sign("ppo-classic", "Acrobot-v1", -100, 200_000),
+    _first_sign("dqn-classic", "MountainCar-v0", -110, 200_000),
+    _first_sign("td3-mujoco", "Hopper-v5", 500, 100_000),
+    _first_sign("tqc-mujoco", "Walker2d-v5", 250, 30_000, "--eval-every-updates 250"),
+    _first_sign("crossq-mujoco", "Walker2d-v5", 250, 30_000, "--eval-every-updates 250"),
+    *(_on_small_frames(f"{plan}-atari") for plan in ("ppo", "appo", "impala")),
+    _on_small_frames("pqn-atari", "--eval-every-updates 640"),
+    _on_small_frames("dqn-atari", "--eval-every-updates 2500"),
+    _on_small_frames("apex-atari", "--eval-every-updates 100"),
+    _on_small_frames("r2d2-atari", "--eval-every-updates 20"),
+)
+"""The presets that have no line in `MARKS`. Each is run on one seed, until it is far above random play."""

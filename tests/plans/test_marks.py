@@ -5,7 +5,7 @@ import pytest
 from benchmarks.learning import train
 from benchmarks.marks import MARKS
 
-# The presets for memory, Box2D and MuJoCo take hours, and are left to benchmarks/learning.py.
+# The presets for other envs take hours, and are left to benchmarks/learning.py.
 TESTED = [mark for mark in MARKS if mark.preset is None or mark.success_key or mark.env == "CartPole-v1"]
 
 
