@@ -31,7 +31,7 @@ def table(results: Results) -> str:
         settings = ", ".join(f"`{part}`" for part in (mark.preset, mark.settings) if part) or "defaults"
         wanted = f"{'success ' * bool(mark.success_key)}{'under ' * mark.must_fail}{mark.score:g}"
         wanted += f" ± {mark.deviation}" if mark.deviation else ""
-        verdict = "yes" if mark.holds(list(runs.values())) else "**no**"
+        verdict = _verdict(mark, runs)
         if mark.deviation:
             verdict += f": mean {statistics.mean(run['score'] for run in runs.values()):.0f}"
         if len(runs) < len(mark.seeds):
@@ -43,12 +43,16 @@ def table(results: Results) -> str:
 
 
 def table_of_first_signs(results: Results) -> str:
-    lines = ["| Preset | Env | Random play | Last return | After env steps |", "|---" * 5 + "|"]
+    lines = ["| Preset | Env | Random play | Mark | Last return | After env steps | Holds |", "|---" * 7 + "|"]
     for mark, runs in results.items():
         for run in runs.values():
-            figures = f"{run['random']:z,.0f} | {run['score']:z,.0f} | {run['env_steps']:,}"
-            lines.append(f"| `{mark.preset}` | {mark.env} | {figures} |")
+            figures = f"{run['random']:z,.0f} | {mark.score:,} | {run['score']:z,.0f} | {run['env_steps']:,}"
+            lines.append(f"| `{mark.preset}` | {mark.env} | {figures} | {_verdict(mark, runs)} |")
     return "\n".join(lines)
+
+
+def _verdict(mark: Mark, runs: Mapping[str, Run]) -> str:
+    return "yes" if mark.holds(list(runs.values())) else "**no**"
 
 
 def _cell(mark: Mark, run: Run) -> str:

@@ -107,6 +107,10 @@ def main() -> None:
         sys.exit("Interrupted. The finished runs are saved, and --resume goes on from them.")
     if arguments.probes != "only":
         report(arguments)
+    for name in () if arguments.report_only else arguments.only:
+        ours, entry = next(iter(Results(WORKLOADS[name], arguments.results).entries.items()))
+        if ours in arguments.contestants and entry.error:
+            sys.exit(f"flowrl could not run {name}: {entry.error}")
 
 
 if __name__ == "__main__":

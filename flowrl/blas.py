@@ -24,17 +24,10 @@ def dot(left: Array, right: Array) -> Array:
     """`np.dot` on one thread, for a matrix and a matrix or a vector."""
     if len(left) * right.size < _SHARED_FROM:
         return np.asarray(np.dot(left, right))
-    with _lock:  # The number of threads is the whole process's.
-        shared = [(library, threads) for library in _libraries() if (threads := library.get_num_threads()) > 1]
-        try:
-            for library, _ in shared:
-                library.set_num_threads(1)
-            return np.asarray(np.dot(left, right))
-        finally:
-            for library, threads in shared:
-                library.set_num_threads(threads)
+    with _lock, _libraries().limit(limits=1):  # The number of threads is the whole process's.
+        return np.asarray(np.dot(left, right))
 
 
 @functools.cache
-def _libraries() -> list[threadpoolctl.LibController]:
-    return list(threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers)
+def _libraries() -> threadpoolctl.ThreadpoolController:
+    return threadpoolctl.ThreadpoolController().select(user_api="blas")

@@ -18,10 +18,11 @@ class Resuming:
         self._config = config
         self._code = fingerprint(config.rootpath)
         self._passed = dict(config.cache.get(KEY, {}))
-        self._left_out = []
+        self._selected, self._left_out = set(), []
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items):
+        self._selected = {item.nodeid for item in items}
         self._left_out = [item for item in items if self._passed.get(item.nodeid) == self._code]
         items[:] = [item for item in items if self._passed.get(item.nodeid) != self._code]
         items.sort(key=lambda item: item.nodeid in self._passed)
@@ -41,7 +42,9 @@ class Resuming:
         if session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED and self._left_out:
             session.exitstatus = pytest.ExitCode.OK
         if session.exitstatus == pytest.ExitCode.OK and not self._config.option.collectonly:
-            self._config.cache.set(KEY, {})
+            self._config.cache.set(
+                KEY, {test: code for test, code in self._passed.items() if test not in self._selected}
+            )
 
 
 def fingerprint(root):

@@ -33,16 +33,18 @@ def test_only_tests_that_have_not_passed_run_again_until_all_have(tmp_path):
     (tmp_path / "conftest.py").write_text(CONFTEST)
     (tmp_path / "test_some.py").write_text(TESTS)
 
-    def run(dies="", fails=""):
+    def run(*flags, dies="", fails=""):
         (tmp_path / "ran").write_text("")
         environment = {"DIES": dies, "FAILS": fails, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-        done = subprocess.run([sys.executable, "-m", "pytest"], cwd=tmp_path, env=environment, capture_output=True)
+        command = [sys.executable, "-m", "pytest", *flags]
+        done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True)
         return (tmp_path / "ran").read_text(), done.returncode
 
     assert [run(dies="b"), run(fails="b"), run(), run()] == [("ab", 9), ("bc", 1), ("b", 0), ("abc", 0)]
     assert run(fails="b") == ("abc", 1)
     (tmp_path / "mended.py").write_text("mended = True")
     assert run(fails="a") == ("bac", 1)
+    assert [run("-k", "[b]"), run()] == [("", 0), ("ab", 0)]
 
 
 def test_make_bench_repeats_no_finished_step_until_all_are_finished(tmp_path):

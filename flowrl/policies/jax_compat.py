@@ -114,6 +114,8 @@ def call_replacing(
     from jax.extend import core
 
     def replaced_equation(equation: Equation, makers: Makers) -> object:
+        if equation.primitive.name == "shard_map":  # Its values have types of their own, which a replacement may mix.
+            return equation
         if equation.primitive is not primitive:
             return equation.replace(params={name: replaced(value) for name, value in equation.params.items()})
         call = jax.jit(functools.partial(replacement, **equation.params, **more_params(equation, makers)))

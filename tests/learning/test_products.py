@@ -19,6 +19,7 @@ from flowrl.learning.updates.products import with_fast_products
         (3, 4, 2, "written out"),
     ],
 )
+@jax.numpy_rank_promotion("raise")
 def test_each_form_gives_the_layers_result_and_gradients(rows, inputs, outputs, form):
     rng = np.random.default_rng(0)
     shapes = (rows, inputs), (inputs, outputs), (rows, outputs)

@@ -6,7 +6,8 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 import flowrl
-from tests.plans.toys import make_plan
+import flowrl_plans
+from tests.plans.toys import CONFIGS, make_plan
 
 
 class OneStep(gym.Env):
@@ -99,6 +100,14 @@ class LargerPixels(Pixels):
     observation_space = Box(0, 255, (2, 36, 36), np.uint8)
 
 
+def mean_reward(policy, env):
+    rewards = []
+    for seed in range(50):
+        obs, info = env.reset(seed=seed)
+        rewards.append(env.step(policy.act(obs, mask=info.get("action_mask")))[1])
+    return np.mean(rewards)
+
+
 CNN = {"hidden_sizes": (), "learning_rate": 5e-4, "envs_per_worker": 4}
 SMALL_NETWORK = {"hidden_sizes": (16,), "learning_rate": 0.01}
 
@@ -127,12 +136,30 @@ def test_a_plan_learns_the_answer_and_its_exported_policy_gives_it(name, env, se
     if pixels:
         plan |= flowrl.Tap(lambda result: dtypes.add(result.batch.obs.dtype.name))
     flowrl.train(plan, stop_updates=100 if name == "a2c" else 300, run_dir=tmp_path, progress=False)
-    policy, one, rewards = flowrl.load_policy(tmp_path), env(), []
-    for seed in range(50):
-        obs, info = one.reset(seed=seed)
-        rewards.append(one.step(policy.act(obs, mask=info.get("action_mask")))[1])
-    assert np.mean(rewards) >= 0.95
+    assert mean_reward(flowrl.load_policy(tmp_path), env()) >= 0.95
     assert dtypes == ({"uint8"} if pixels else set())
+
+
+SMALL_ROUNDS = {"envs_per_worker": 4, "fragment_length": 16}
+SMALL_REPLAY = {"capacity": 10_000, "warmup_rows": 500, "batch_size": 64, "rows_per_env_step": 8}
+ATARI_SIZES = {
+    "ppo": SMALL_ROUNDS,
+    "appo": {**SMALL_ROUNDS, "batch_rows": 64},
+    "impala": {**SMALL_ROUNDS, "batch_rows": 64},
+    "pqn": {**SMALL_ROUNDS, "minibatches": 2},
+    "dqn": SMALL_REPLAY,
+    "apex": SMALL_REPLAY,
+    "r2d2": {**SMALL_REPLAY, "fragment_length": 8, "burn_in": 4},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ATARI_SIZES)
+def test_an_atari_preset_with_smaller_batches_learns_what_only_the_image_shows(name, tmp_path):
+    settings = flowrl.load_preset(f"{name}-atari") | ATARI_SIZES[name] | {"env": LargerPixels, "executor": "inline"}
+    plan = getattr(flowrl_plans, name)(CONFIGS[name](**settings))
+    flowrl.train(plan, stop_updates=500, run_dir=tmp_path, progress=False)
+    assert mean_reward(flowrl.load_policy(tmp_path), LargerPixels()) >= 0.95
 
 
 def test_pixels_reach_the_learner_as_bytes_and_the_exported_policy_takes_them(tmp_path):

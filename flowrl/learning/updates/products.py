@@ -46,7 +46,7 @@ def _product(left: jax.Array, right: jax.Array, **options: Tree) -> jax.Array:
         return product
     if summed_left == (1,) and 0 < left.shape[1] <= MAX_TERMS:
         rows = right if summed_right == (0,) else right.T
-        return functools.reduce(jnp.add, (left[:, term, None] * rows[term] for term in range(len(rows))))
+        return functools.reduce(jnp.add, (left[:, term, None] * rows[None, term] for term in range(len(rows))))
     if summed_left == summed_right == (0,):
         return _summed_over_rows(left, right, product)
     return product

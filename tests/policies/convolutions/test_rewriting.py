@@ -162,3 +162,12 @@ def test_a_learner_makes_the_updates_that_it_makes_with_xlas_own(dtype, monkeypa
     ours = trained()
     monkeypatch.setattr(Model, "with_fast_convolutions", lambda self, function: function)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), ours, trained())
+
+
+def test_a_gradient_inside_shard_map_is_the_same():
+    def total(kernel, images):
+        return jax.lax.conv_general_dilated(images, kernel, (2, 2), "SAME", dimension_numbers=USUAL).sum()
+
+    mesh = jax.make_mesh((1,), ("rows",), axis_types=(jax.sharding.AxisType.Auto,))
+    sharded = jax.shard_map(jax.grad(total), mesh=mesh, in_specs=(jax.P(), jax.P("rows")), out_specs=jax.P())
+    assert_as_xla(sharded, numbers(3, 3, 2, 4), numbers(14, 6, 5, 2))
