@@ -54,6 +54,7 @@ def test_a_drawing_is_current(name, drawing, capsys):
 @pytest.mark.parametrize("file", PRESETS, ids=lambda file: file.stem)
 def test_a_preset_is_listed_and_makes_a_sound_plan(file):
     assert f"`{file.stem}`" in INDEX
+    assert file.read_text().partition("\n")[0].endswith("."), "flowrl plans shows only the first line"
     name, settings = file.stem.partition("-")[0], flowrl.load_preset(file.stem)
     if file.stem.endswith(("box2d", "mujoco", "brax")):  # The tests do without those extras.
         settings["env"] = "CartPole-v1" if file.stem.endswith("box2d") else "Pendulum-v1"

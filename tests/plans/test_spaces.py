@@ -154,6 +154,7 @@ ATARI_SIZES = {
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("name", ATARI_SIZES)
 def test_an_atari_preset_with_smaller_batches_learns_what_only_the_image_shows(name, tmp_path):
     settings = flowrl.load_preset(f"{name}-atari") | ATARI_SIZES[name] | {"env": LargerPixels, "executor": "inline"}

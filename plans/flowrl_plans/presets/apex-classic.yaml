@@ -1,5 +1,6 @@
-# Ape-X for classic control. Small tasks need many updates rather than large ones, so it trains on as many rows as
-# the defaults do, in four times as many updates.
+# Ape-X for classic control.
+# Small tasks need many updates rather than large ones, so it trains on as many rows as the defaults do, in four times
+# as many updates.
 plan: apex
 env: CartPole-v1
 batch_size: 128
