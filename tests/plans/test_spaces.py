@@ -103,6 +103,7 @@ class LargerPixels(Pixels):
 def mean_reward(policy, env):
     rewards = []
     for seed in range(50):
+        policy.reset()
         obs, info = env.reset(seed=seed)
         rewards.append(env.step(policy.act(obs, mask=info.get("action_mask")))[1])
     return np.mean(rewards)
