@@ -144,7 +144,8 @@ FIRST_SIGNS = (
     *(_on_small_frames(f"{plan}-atari") for plan in ("ppo", "appo", "impala")),
     _on_small_frames("pqn-atari", "--eval-every-updates 640"),
     _on_small_frames("dqn-atari", "--eval-every-updates 2500"),
-    _on_small_frames("apex-atari", "--eval-every-updates 100"),
-    _on_small_frames("r2d2-atari", "--eval-every-updates 20"),
+    # With their own batches, these two make only 1,850 and 185 updates in a million env steps.
+    _on_small_frames("apex-atari", "--batch-size 64 --eval-every-updates 500"),
+    _on_small_frames("r2d2-atari", "--batch-size 320 --eval-every-updates 100"),
 )
 """The presets that have no line in `MARKS`. Each is run on one seed, until it is far above random play."""
