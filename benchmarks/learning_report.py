@@ -37,7 +37,7 @@ def table(results: Results) -> str:
         if len(runs) < len(mark.seeds):
             verdict += f", on {len(runs)} of {len(mark.seeds)} seeds"
         cells = [_cell(mark, runs[seed]) if seed in runs else "" for seed in seeds]
-        row = [mark.env.removeprefix("flowrl/"), f"`{mark.plan}`", settings, wanted, f"{mark.within_env_steps:,}"]
+        row = [_name(mark), f"`{mark.plan}`", settings, wanted, f"{mark.within_env_steps:,}"]
         lines.append(f"| {' | '.join([*row, *cells, verdict])} |")
     return "\n".join(lines)
 
@@ -49,6 +49,11 @@ def table_of_first_signs(results: Results) -> str:
             figures = f"{run['random']:z,.0f} | {mark.score:,} | {run['score']:z,.0f} | {run['env_steps']:,}"
             lines.append(f"| `{mark.preset}` | {mark.env} | {figures} | {_verdict(mark, runs)} |")
     return "\n".join(lines)
+
+
+def _name(mark: Mark) -> str:
+    """The env, without the module to import or flowrl's own prefix."""
+    return mark.env.rpartition(":")[2].removeprefix("flowrl/")
 
 
 def _verdict(mark: Mark, runs: Mapping[str, Run]) -> str:
@@ -78,7 +83,7 @@ def draw(results: Results, file: pathlib.Path) -> None:
             axes.axhspan(mark.score - mark.deviation, mark.score + mark.deviation, color="0.9")
         settings = "" if mark in FIRST_SIGNS else mark.settings
         plan = textwrap.shorten(f"{mark.preset or mark.plan} {settings}", 40, placeholder=" …")
-        axes.set_title(f"{mark.env.removeprefix('flowrl/')}\n{plan}", fontsize=9)
+        axes.set_title(f"{_name(mark)}\n{plan}", fontsize=9)
         axes.set_xlim(left=0)
         axes.xaxis.set(major_formatter=EngFormatter(sep=""), major_locator=MaxNLocator(4))
         axes.tick_params(labelsize=8)
