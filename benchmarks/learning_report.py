@@ -65,7 +65,7 @@ def _cell(mark: Mark, run: Run) -> str:
         return f"return {run['score']:.0f}"
     if mark.reached(run):
         return f"{run['env_steps']:,}"
-    return f"best success {run['best']:g}" if mark.success_key else f"best return {run['best']:z.0f}"
+    return f"best success {run['best']:g}" if mark.success_key else f"best return {run['best']:z.1f}"
 
 
 def draw(results: Results, file: pathlib.Path) -> None:
