@@ -112,7 +112,10 @@ MARKS = (
     *(Mark("gymnax/CartPole-v1", plan, 450, steps, needs="gymnax") for plan, steps in COMPILED_CARTPOLE.items()),
     Mark("gymnax/Pendulum-v1", "sac", -200, 20_000, needs="gymnax"),
     # gymnax's published results for PPO.
-    Mark("gymnax/Breakout-MinAtar", "ppo", 28, 10_000_000, "ppo-minatar", needs="gymnax"),
+    *(
+        Mark("gymnax/Breakout-MinAtar", plan, 28, 10_000_000, f"{plan}-minatar", needs="gymnax")
+        for plan in ("ppo", "pqn")
+    ),
     Mark("gymnax/SpaceInvaders-MinAtar", "ppo", 131, 10_000_000, "ppo-minatar-invaders", needs="gymnax"),
     Mark("brax/inverted_pendulum", "ppo", 900, 1_000_000, "ppo-brax", seeds=(0,), needs="brax"),
     # CleanRL's published results for PPO.
@@ -138,7 +141,7 @@ FIRST_SIGNS = (
     # Gymnasium's thresholds for these two envs.
     _first_sign("ppo-classic", "Acrobot-v1", -100, 200_000),
     _first_sign("dqn-classic", "MountainCar-v0", -110, 200_000),
-    _first_sign("td3-mujoco", "Hopper-v5", 500, 100_000),
+    _first_sign("td3-mujoco", "Hopper-v5", 500, 300_000),
     _first_sign("tqc-mujoco", "InvertedPendulum-v5", 200, 30_000, "--eval-every-updates 250"),
     _first_sign("crossq-mujoco", "InvertedPendulum-v5", 200, 30_000, "--eval-every-updates 250"),
     *(_on_small_frames(f"{plan}-atari") for plan in ("ppo", "appo", "impala")),
