@@ -12,13 +12,12 @@ from flowrl.cli.main import main
 from tests.envs.compiled.toys import ThreeOrFive, ThreeOrFiveWithBox
 from tests.plans import test_known_answers as known
 from tests.plans.toys import CONFIGS, CONTINUOUS, compilations, make_plan
+from tests.tiers import quick_only
 
 QUICK = ("ppo",)
 
 
-@pytest.fixture(
-    scope="module", params=[name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in CONFIGS]
-)
+@pytest.fixture(scope="module", params=quick_only(CONFIGS, *QUICK))
 def run(request):
     name = request.param
     plan = make_plan(

@@ -14,6 +14,7 @@ import flowrl
 import flowrl_plans
 from flowrl import ConfigError
 from tests.plans.toys import CONFIGS, CONTINUOUS, DETERMINISTIC, PLANS, Q_LEARNING, Linear, make_plan, settings_for
+from tests.tiers import quick_only
 
 # The settings that others depend on are all turned on. Building a plan starts nothing.
 ALL_ON = {"executor": "ray", "num_workers": 2, "eval_every_updates": 10, "decay_updates": 100}
@@ -57,7 +58,7 @@ def idle_fields(name, config_class):
     return idle
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", quick_only(CONFIGS, "ppo", "apex", "sac"))
 def test_every_setting_changes_the_plan_or_is_refused(name):
     class WithSpare(CONFIGS[name]):
         spare: int = flowrl.option(1, "Nothing reads this, which shows that the check can tell.")

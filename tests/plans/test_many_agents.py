@@ -12,12 +12,13 @@ from flowrl.cli.main import main
 from flowrl_plans import PPODQNConfig, ppo_dqn
 from tests.envs.multi_agent_fakes import PaysForOne, Staggered, Unlike, with_box_actions
 from tests.plans.toys import CONTINUOUS, PLANS, Linear, linear_for, make_plan
+from tests.tiers import quick_only
 
 FIRST = np.float32([0, 1])
 UNLIKE_WIRINGS = ("appo", "a3c", "r2d2", "sac")
 
 
-@pytest.mark.parametrize("name", [n if n in UNLIKE_WIRINGS else pytest.param(n, marks=pytest.mark.slow) for n in PLANS])
+@pytest.mark.parametrize("name", quick_only(PLANS, *UNLIKE_WIRINGS))
 def test_every_plan_trains_separate_policies(name, tmp_path):
     env = with_box_actions(PaysForOne) if name in CONTINUOUS else PaysForOne
     plan = make_plan(
@@ -36,6 +37,7 @@ def test_every_plan_trains_separate_policies(name, tmp_path):
         assert report[f"{agent}/episode_return_mean"] > 0.6
 
 
+@pytest.mark.slow
 def test_agents_with_different_spaces_get_a_policy_each_and_the_run_is_evaluated(tmp_path, capsys):
     flags = [
         "--env",

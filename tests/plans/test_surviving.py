@@ -8,9 +8,10 @@ import flowrl
 from flowrl import Tap
 from flowrl.policies.network import step
 from tests.plans.toys import PLANS, counters, linear_for, make_plan, same
+from tests.tiers import quick_only
 
 
-@pytest.mark.parametrize("name", PLANS)
+@pytest.mark.parametrize("name", quick_only(PLANS, "ppo", "appo", "dqn", "apex"))
 def test_it_loses_a_worker_resumes_and_exports(name, tmp_path):
     def build():
         return make_plan(name, env=counters(plan=name)[0], network=linear_for(name), num_workers=2, target_tau=0.5)

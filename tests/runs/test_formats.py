@@ -18,6 +18,7 @@ from flowrl.runs.config.options import RunOptions
 from flowrl.runs.saving.checkpoints import find_checkpoint
 from flowrl.trees import named_leaves
 from tests.runs import make_saved, toys
+from tests.tiers import quick_only
 
 V1 = pathlib.Path(__file__).parent / "saved" / "v1"
 ACTIONS, NETWORKS, SETTINGS = (json.loads((V1 / f"{n}.json").read_text()) for n in ("actions", "networks", "settings"))
@@ -70,9 +71,7 @@ def test_a_checkpoint_names_only_public_classes_and_no_module(name):
     assert "flowrl." not in json.dumps(manifest)
 
 
-@pytest.mark.parametrize(
-    "name", [name if name == "prioritized" else pytest.param(name, marks=pytest.mark.slow) for name in make_saved.RUNS]
-)
+@pytest.mark.parametrize("name", quick_only(make_saved.RUNS, "prioritized"))
 def test_a_run_trains_on_from_its_stored_config_without_a_new_warm_up(name, tmp_path, caplog):
     run_dir = shutil.copytree(V1 / name, tmp_path / name)
     before = find_checkpoint(run_dir).summary

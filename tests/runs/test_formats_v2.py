@@ -12,6 +12,7 @@ from flowrl.runs.saving.checkpoint import FORMAT_VERSION
 from flowrl.runs.saving.checkpoints import find_checkpoint
 from tests.runs.make_saved_v2 import PLANS, RUNS
 from tests.runs.test_formats import MOVE_ON, stored_plan, stored_values
+from tests.tiers import quick_only
 
 V2 = pathlib.Path(__file__).parent / "saved" / "v2"
 ADDED = {
@@ -30,9 +31,7 @@ def test_there_is_an_example_of_each_addition_in_the_newest_version(name):
     assert [key for key in ADDED[name] if f'"{key}"' not in json.dumps(manifest)] == []
 
 
-@pytest.mark.parametrize(
-    "name", [name if name == "operators" else pytest.param(name, marks=pytest.mark.slow) for name in (*RUNS, *PLANS)]
-)
+@pytest.mark.parametrize("name", quick_only((*RUNS, *PLANS), "operators"))
 def test_all_of_a_checkpoint_is_taken_up_and_saved_again(name, tmp_path, caplog):
     run_dir = shutil.copytree(V2 / name, tmp_path / name)
     plan = PLANS[name]() if name in PLANS else stored_plan(run_dir)

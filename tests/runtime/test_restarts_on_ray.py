@@ -65,6 +65,7 @@ def brittle_env(folder):
     return Brittle
 
 
+@pytest.mark.slow
 def test_a_worker_whose_env_exits_or_hangs_is_replaced(ray, tmp_path, caplog, monkeypatch):
     sizes = {"num_workers": 1, "envs_per_worker": 1, "fragment_length": 8, "hidden_sizes": (4,)}
     plan = ppo(PPOConfig(env=brittle_env(tmp_path), **sizes, timeout_s=300.0))
@@ -128,6 +129,7 @@ def test_an_actor_that_is_lost_during_start_up_is_replaced(ray, tmp_path):
         assert actors.call(0, "batch").result().rows == Rows.ROWS
 
 
+@pytest.mark.slow
 def test_five_runs_close_each_actor_once_and_leave_no_process_thread_or_reservation(ray, tmp_path):
     from ray.util import placement_group_table
 

@@ -38,6 +38,7 @@ def sweep(trainable, folder, space, stop, **options):
     return results
 
 
+@pytest.mark.slow
 def test_a_trial_keeps_to_its_bundles_and_goes_on_after_a_pause_from_a_checkpoint_that_is_a_run_folder(tmp_path):
     trainable = flowrl.tune.trainable(plan, ToyConfig(actors=1), report_every_s=0.05)
     (result,) = sweep(trainable, tmp_path, {"gain": 2}, {"training_iteration": 4}, scheduler=PauseOnce())
