@@ -26,7 +26,15 @@ COMMANDS = {
     "plans": "List the plans and presets that are installed: flowrl plans",
 }
 
-EXIT_STATUSES = {0: "done", 1: "failed", 2: "usage or config error", 129: "SIGHUP", 130: "SIGINT", 143: "SIGTERM"}
+EXIT_STATUSES = {
+    0: "done",
+    1: "failed",
+    2: "usage or config error",
+    129: "SIGHUP",
+    130: "SIGINT",
+    141: "SIGPIPE",
+    143: "SIGTERM",
+}
 
 USAGE = """\
 usage: flowrl COMMAND ...
@@ -44,27 +52,26 @@ Exit status: {statuses}.
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns one of `EXIT_STATUSES`. On SIGTERM or SIGHUP it raises `SystemExit`."""
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or [""]
-    if name in ("", "-h", "--help", "help"):
-        commands = "\n".join(f"  {command:11}{summary}" for command, summary in COMMANDS.items())
-        statuses = ", ".join(f"{status} {meaning}" for status, meaning in EXIT_STATUSES.items())
-        print(USAGE.format(commands=commands, statuses=statuses), end="", file=sys.stdout if name else sys.stderr)
-        return 0 if name else 2
-    if name == "--version":
-        from importlib.metadata import version  # Loading it would double the time that the help takes.
-
-        print(f"flowrl {version('flowrl')}")
-        return 0
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A name that the locale cannot spell must not end a run.
     logger, handler = logging.getLogger("flowrl"), _Warnings()
     logger.addHandler(handler)
     try:
+        if name in ("", "-h", "--help", "help"):
+            print(_usage(), end="", file=sys.stdout if name else sys.stderr)
+            return 0 if name else 2
+        if name == "--version":
+            from importlib.metadata import version  # Loading it would double the time that the help takes.
+
+            print(f"flowrl {version('flowrl')}")
+            return 0
         if name not in COMMANDS:
             raise ConfigError(f"unknown command {name!r}; {suggest(name, COMMANDS)}")
         _run(name, rest, owns_process=arguments is None)
     except BrokenPipeError:
         if not _reader_has_left():
             raise
+        return 141  # The command was cut short, so nobody knows whether it would have succeeded.
     except FlowrlError as error:
         if os.environ.get("FLOWRL_TRACEBACK"):
             raise
@@ -79,6 +86,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if arguments is None and _reader_has_left():
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python's flush at exit would fail too.
     return 0
+
+
+def _usage() -> str:
+    commands = "\n".join(f"  {command:11}{summary}" for command, summary in COMMANDS.items())
+    statuses = ", ".join(f"{status} {meaning}" for status, meaning in EXIT_STATUSES.items())
+    return USAGE.format(commands=commands, statuses=statuses)
 
 
 def _run(name: str, arguments: Sequence[str], *, owns_process: bool) -> None:

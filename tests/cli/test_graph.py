@@ -63,12 +63,13 @@ def test_an_unknown_format_is_a_usage_error(capsys):
     assert "mermaid" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("unbuffered", ["", "1"])
-def test_a_reader_that_has_left_causes_no_traceback(unbuffered):
+@pytest.mark.parametrize(("unbuffered", "status"), [("", 0), ("1", 141)])
+@pytest.mark.parametrize("arguments", [["graph", f"{__name__}:gathered"], ["--help"], ["--version"]], ids=" ".join)
+def test_a_reader_that_has_left_causes_no_traceback_and_only_a_finished_command_succeeds(arguments, unbuffered, status):
     reading, writing = os.pipe()
     os.close(reading)
-    command = [sys.executable, "-m", "flowrl", "graph", f"{__name__}:gathered"]
+    command = [sys.executable, "-m", "flowrl", *arguments]
     environment = {**os.environ, "PYTHONUNBUFFERED": unbuffered}
     done = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE, env=environment, cwd=ROOT)
     os.close(writing)
-    assert (done.returncode, done.stderr) == (0, b"")
+    assert (done.returncode, done.stderr) == (status, b"")
