@@ -24,11 +24,16 @@ def scale_of_bytes(images: Atom, makers: Makers) -> float | None:
         name, (images, *others) = equation.primitive.name, equation.invars
         if name == "convert_element_type" and shape_of(images).dtype == jnp.uint8:
             return scale or 1.0
-        if name == "mul" and scale is None and is_literal(factor := others[0]) and 1e-6 < factor.val < 1e6:
-            scale = float(factor.val)
+        if name == "mul" and scale is None and (factor := _plain_factor(others[0])):
+            scale = factor
         elif name not in _MOVES:
             break
     return None
+
+
+def _plain_factor(atom: Atom) -> float | None:
+    """A positive constant of ordinary size. With `jax_use_simplified_jaxpr_constants`, arrays are literals too."""
+    return float(atom.val) if is_literal(atom) and not shape_of(atom).shape and 1e-6 < atom.val < 1e6 else None
 
 
 def as_bytes(images: jax.Array, scale: float | None) -> tuple[jax.Array, float]:

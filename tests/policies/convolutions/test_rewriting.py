@@ -9,10 +9,11 @@ import optax
 import pytest
 from flax import nnx
 from gymnasium.spaces import Box, Discrete
+from jax.extend.core import Literal
 
 import flowrl
 from flowrl.policies.convolutions import folded, rewriting
-from flowrl.policies.convolutions.pixels import as_bytes
+from flowrl.policies.convolutions.pixels import as_bytes, scale_of_bytes
 from flowrl.policies.convolutions.rewriting import with_fast_convolutions
 from flowrl.policies.model import Model
 
@@ -111,6 +112,14 @@ def test_images_are_convolved_as_bytes_only_if_they_are_scaled_bytes(encode, sca
     ours, theirs = jax.jit(with_fast_convolutions(function))(frames, kernel), jax.jit(function)(frames, kernel)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5 * np.abs(b).max()), ours, theirs)
     assert found == [pytest.approx(scale)] * 2  # For the result, and for the kernel's gradient.
+
+
+def test_a_factor_that_is_an_array_literal_is_no_scale():
+    traced = jax.make_jaxpr(lambda x, factor: x.astype(jnp.float32) * factor)(np.ones(3, np.uint8), numbers(3)).jaxpr
+    convert, multiply = traced.eqns
+    floats, factor = multiply.invars
+    multiply = multiply.replace(invars=[floats, Literal(np.float32([0.5, 0.3, 0.1]), factor.aval)])
+    assert scale_of_bytes(traced.outvars[0], {id(floats): convert, id(traced.outvars[0]): multiply}) is None
 
 
 def test_images_may_be_made_of_nothing():
