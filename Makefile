@@ -30,8 +30,9 @@ lint: $(READY)  ## Check style, types and the direction of imports.
 docs: $(READY)  ## Build the manual into site/.
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
-# Each finished step of bench leaves a file here, so that a later run on the same commit begins with the next step.
-STEPS := .venv/bench-$(shell git rev-parse --short HEAD 2>/dev/null)
+# Each finished step of bench leaves a file here, so that a later run of the same code begins with the next step.
+MEASURED := flowrl plans benchmarks constraints.txt ':!benchmarks/results'
+STEPS := .venv/bench-$(firstword $(shell (git ls-files -zco --exclude-standard $(MEASURED) | xargs -0 cat) 2>/dev/null | cksum))
 WORKLOADS := ppo ppo-hopper ppo-jax ppo-minatar appo apex dqn sac appo-pong pong-sampler start-up first-update
 
 .NOTPARALLEL:

@@ -3,13 +3,14 @@
     python benchmarks/learning.py [--only ppo CartPole-v1] [--missing] [--seeds 0 1 2]
 
 It needs the `bench` extra. Each finished run is kept in benchmarks/results/learning, so the table can be made in
-parts. It exits with 1 if a line that it ran does not hold.
+parts. It exits with 1 if a line that it ran does not hold, or if it left one out because a package is missing.
 """
 
 from __future__ import annotations
 
 import argparse
 import contextlib
+import importlib.util
 import json
 import os
 import pathlib
@@ -122,9 +123,14 @@ def main() -> int:
     for mark in [
         mark for mark in marks if set(arguments.only) <= set(mark.key.replace("--", "").split()) | {mark.plan}
     ]:
-        for seed in arguments.seeds or mark.seeds:
-            if not (arguments.missing and str(seed) in _kept(arguments.results, mark)):
-                record(mark, seed, arguments.results)
+        kept = _kept(arguments.results, mark) if arguments.missing else {}
+        seeds = [seed for seed in arguments.seeds or mark.seeds if str(seed) not in kept]
+        if seeds and mark.needs and importlib.util.find_spec(mark.needs) is None:
+            print(f"{mark.key}: left out, because {mark.needs} is not installed", file=sys.stderr)
+            failed = True
+            continue
+        for seed in seeds:
+            record(mark, seed, arguments.results)
         failed |= not mark.holds(list(_kept(arguments.results, mark).values()))
     write_report({mark: runs for mark in marks if (runs := _kept(arguments.results, mark))}, ROOT / "docs")
     return int(failed)

@@ -104,7 +104,7 @@ def main() -> None:
         for name in () if arguments.report_only else arguments.only:
             contest(WORKLOADS[name], arguments, environments)
     except KeyboardInterrupt:
-        sys.exit("Interrupted. The finished runs are saved, and --resume goes on from them.")
+        sys.exit("Interrupted. The finished runs are saved, and throughput.py --resume goes on from them.")
     if arguments.probes != "only":
         report(arguments)
     for name in () if arguments.report_only else arguments.only:

@@ -47,20 +47,27 @@ def test_only_tests_that_have_not_passed_run_again_until_all_have(tmp_path):
     assert [run("-k", "[b]"), run()] == [("", 0), ("ab", 0)]
 
 
-def test_make_bench_repeats_no_finished_step_until_all_are_finished(tmp_path):
+def test_make_bench_repeats_no_finished_step_until_all_are_finished_or_the_code_changes(tmp_path):
     shutil.copy(ROOT / "Makefile", tmp_path)
     (tmp_path / ".venv" / "bin").mkdir(parents=True)
     for name in ("pyproject.toml", "constraints.txt", ".venv/.installed"):
         (tmp_path / name).touch()
     (python := tmp_path / ".venv" / "bin" / "python").write_text('#!/bin/sh\necho "$*" >>ran\n[ "$3" != "$FAILS" ]\n')
     python.chmod(0o755)
+    subprocess.run(["git", "init", "--quiet"], cwd=tmp_path, check=True)
+    (tmp_path / "benchmarks" / "results").mkdir(parents=True)
 
     def run(fails="nothing"):
         (tmp_path / "ran").write_text("")
         subprocess.run(["make", "bench"], cwd=tmp_path, env={"PATH": os.defpath, "FAILS": fails}, capture_output=True)
         return (tmp_path / "ran").read_text().splitlines()
 
-    first, rest, whole = run(fails="dqn"), run(), run()
+    first = run(fails="dqn")
+    (tmp_path / "benchmarks" / "results" / "ppo.json").write_text("{}")
+    rest, whole = run(), run()
     assert first[-1] == rest[0] == "benchmarks/throughput.py --only dqn"
     assert first[:-1] + rest == whole
     assert {line.split()[-1] for line in whole if "--only" in line} == set(WORKLOADS)
+    run(fails="dqn")
+    (tmp_path / "benchmarks" / "throughput.py").write_text("changed = True")
+    assert run() == whole
