@@ -2,6 +2,9 @@
 
 After a product that BLAS has shared among threads, those threads spin for a while, and take cores from the next
 compiled update. flowrl's products are too small to gain from them. Users' own NumPy code keeps its threads.
+
+BLAS has one number of threads for the whole process, which is 1 for the length of such a product. A threadpoolctl
+limit that another thread enters just then takes 1 for the original number, and goes back to it at its end.
 """
 
 from __future__ import annotations

@@ -24,7 +24,7 @@ class CrossQConfig(SACVariantConfig):
         self.refuse_idle("target_every_updates", "target_tau", because="crossq has no target network")
 
     def make_optimizer(self, *, every_updates: int = 1, momentum: float = 0.5) -> GradientTransformation:
-        """Adam with this step size, decay and gradient clipping, and the paper's lower momentum."""
+        """Adam with this learning rate, decay and gradient clipping, and the paper's lower momentum."""
         return super().make_optimizer(every_updates=every_updates, momentum=momentum)
 
 

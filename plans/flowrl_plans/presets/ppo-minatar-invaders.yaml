@@ -1,4 +1,4 @@
-# MinAtar's Space Invaders, which learns faster on raw pictures and with less entropy than ppo-minatar has.
+# PPO for MinAtar's Space Invaders, which learns faster on raw pictures and with less entropy than ppo-minatar has.
 plan: ppo
 env: gymnax/SpaceInvaders-MinAtar
 envs_per_worker: 64

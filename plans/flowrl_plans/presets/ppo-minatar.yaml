@@ -1,4 +1,4 @@
-# MinAtar's games as compiled envs, flattened. The step size falls to 0 over 10 million env steps.
+# PPO for MinAtar's games as compiled envs, flattened. The learning rate falls to 0 over 10 million env steps.
 plan: ppo
 env: gymnax/Breakout-MinAtar
 envs_per_worker: 64

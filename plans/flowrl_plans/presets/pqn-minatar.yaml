@@ -1,4 +1,4 @@
-# PQN for MinAtar's games as compiled envs, flattened. The step size falls to 0 over 10 million env steps.
+# PQN for MinAtar's games as compiled envs, flattened. The learning rate falls to 0 over 10 million env steps.
 plan: pqn
 env: gymnax/Breakout-MinAtar
 envs_per_worker: 128
