@@ -118,6 +118,7 @@ MARKS = (
     ),
     Mark("gymnax/SpaceInvaders-MinAtar", "ppo", 131, 10_000_000, "ppo-minatar-invaders", needs="gymnax"),
     Mark("brax/inverted_pendulum", "ppo", 900, 1_000_000, "ppo-brax", seeds=(0,), needs="brax"),
+    Mark("ALE/Pong-v5", "dqn", 15, 3_000_000, "dqn-pong", seeds=(0,)),
     # CleanRL's published results for PPO.
     Mark("Hopper-v4", "ppo", 2383, 1_000_000, "ppo-mujoco", deviation=272),
     Mark("HalfCheetah-v4", "ppo", 1443, 1_000_000, "ppo-mujoco", deviation=46),
