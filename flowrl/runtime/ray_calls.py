@@ -16,6 +16,7 @@ from ray.actor import ActorMethod
 from flowrl.dataflow.actors.executor import Call, Shared, TransferError
 from flowrl.errors import ActorLostError, FlowrlError
 from flowrl.runtime.ray_compat import Ref, on_completed
+from flowrl.runtime.silence import SILENCE
 from flowrl.runtime.wire import MAX_INLINE_BYTES, pack, unpack
 
 # Ray gives the cause only as text. These word a message, and decide nothing.
@@ -30,12 +31,24 @@ _CAUSES = (
 class Packed(Shared):
     """A value that is pickled once, however many actors it goes to.
 
-    Ray stores a large argument again on every call, so a large value goes by one shared object.
+    Ray stores a large argument again on every call, so a large value goes by one shared object. Ray fetches that from
+    any node that has a copy, and waits 10, 20 and 40 s on one that is cut off. So once its maker has found a node cut
+    off, it sends a new object, which that node has never had.
     """
+
+    _not_on: frozenset[str] | None = None  # None for a small value, and in any process but its maker.
 
     def __init__(self, value: object, inline_limit_bytes: int = MAX_INLINE_BYTES) -> None:
         data = quick if isinstance(quick := pack(value), bytes) else ray.cloudpickle.dumps(value)
-        self._data: bytes | Ref = data if len(data) <= inline_limit_bytes else ray.put(data)
+        self._data: bytes | Ref = data
+        if len(data) > inline_limit_bytes:
+            self._data, self._not_on = ray.put(data), SILENCE.cut_off()
+
+    def __getstate__(self) -> dict[str, object]:
+        if self._not_on is not None and not (cut_off := SILENCE.cut_off()) <= self._not_on:
+            assert not isinstance(self._data, bytes)
+            self._data, self._not_on = ray.put(ray.get(self._data)), cut_off
+        return {"_data": self._data}
 
     def get(self) -> Any:
         return pickle.loads(self._data if isinstance(self._data, bytes) else ray.get(self._data))

@@ -56,8 +56,11 @@ class Silence:
         now, spells = time.monotonic(), dict(self._spells)
         return {address for address, (first, latest) in spells.items() if max(latest - first, now - latest) < CUT_OFF_S}
 
+    def cut_off(self) -> frozenset[str]:
+        return frozenset(filter(self.is_cut_off, list(self._spells)))
+
     def any_cut_off(self) -> bool:
-        return any(map(self.is_cut_off, list(self._spells)))
+        return bool(self.cut_off())
 
 
 SILENCE = Silence()

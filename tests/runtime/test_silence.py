@@ -1,11 +1,12 @@
 """When a node counts as cut off, on a clock and a network that the test controls."""
 
+import copy
 import types
 
 import pytest
 
 from flowrl import ConfigError
-from flowrl.runtime import silence
+from flowrl.runtime import ray_calls, silence
 from flowrl.runtime.silence import NodeWatch, Silence
 from tests.runtime.apart import observe
 
@@ -90,6 +91,27 @@ def test_no_node_is_blamed_while_the_head_is_silent_too(world):
     world.down, world.head_answers = set(NODES.values()), False
     world.wait(60)
     assert world.reported == []
+
+
+def test_a_shared_value_is_stored_anew_by_its_maker_once_for_each_node_that_is_cut_off(world, monkeypatch):
+    store = []
+    monkeypatch.setattr(ray_calls, "SILENCE", silence.SILENCE)
+    monkeypatch.setattr("ray.put", lambda data: store.append(data) or len(store) - 1)
+    monkeypatch.setattr("ray.get", store.__getitem__)
+    large, small = ray_calls.Packed("large", inline_limit_bytes=0), ray_calls.Packed("small")
+    elsewhere, stored = copy.copy(large), []
+    world.wait(2)
+    for node in "ba":
+        world.down.add(NODES[node])
+        world.wait(22)
+        assert [copy.copy(one).get() for one in (large, large, small, elsewhere)] == [
+            "large",
+            "large",
+            "small",
+            "large",
+        ]
+        stored.append((len(store), copy.copy(large)._data, copy.copy(elsewhere)._data))
+    assert stored == [(2, 1, 0), (3, 2, 0)]
 
 
 @pytest.mark.slow
