@@ -36,11 +36,12 @@ class Packed(Shared):
     off, it sends a new object, which that node has never had.
     """
 
+    _data: bytes | Ref
     _not_on: frozenset[str] | None = None  # None for a small value, and in any process but its maker.
 
     def __init__(self, value: object, inline_limit_bytes: int = MAX_INLINE_BYTES) -> None:
         data = quick if isinstance(quick := pack(value), bytes) else ray.cloudpickle.dumps(value)
-        self._data: bytes | Ref = data
+        self._data = data
         if len(data) > inline_limit_bytes:
             self._data, self._not_on = ray.put(data), SILENCE.cut_off()
 
