@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, Unpack
 
@@ -126,8 +127,12 @@ class QNetwork(_OnOneTorso):
         if quantiles is not None:
             quantiles = check_count("the network", "quantiles", quantiles, maximum=MAX_UNITS)
         outputs = (gym.spaces.flatdim(action_space) + dueling) * (quantiles or 1)
-        layer, norm = NoisyLinear if noisy else nnx.Linear, nnx.LayerNorm if layer_norm else None
-        self.mlp = MLP((self.torso.size, *hidden_sizes, outputs), rngs, layer=layer, norm=norm)
+        sizes, norm = (self.torso.size, *hidden_sizes, outputs), nnx.LayerNorm if layer_norm else None
+        if noisy:  # The actions start level. Training only widens a first lead that the noise cannot overcome.
+            layer = functools.partial(NoisyLinear, bias_init=nnx.initializers.zeros)
+            self.mlp = MLP(sizes, rngs, layer=layer, norm=norm, output_gain=0.01)
+        else:
+            self.mlp = MLP(sizes, rngs, norm=norm)
         if noisy and quantiles:  # Separate draws would cancel in Q, and leave too little noise to explore by.
             self.mlp.layers[-1].share_noise(quantiles)
         self.dueling, self._quantiles = dueling, quantiles

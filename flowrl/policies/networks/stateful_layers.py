@@ -29,6 +29,7 @@ class NoisyLinear(nnx.Linear):
         out_features: The output's size.
         sigma: Sets the initial noise. S and s begin at `sigma / sqrt(in_features)`.
         kernel_init: The initializer of W. By default W is uniform within `1 / sqrt(in_features)`, as b is.
+        bias_init: The initializer of b.
         rngs: The random numbers for the initial weights.
 
     Raises:
@@ -42,6 +43,7 @@ class NoisyLinear(nnx.Linear):
         *,
         sigma: float = 0.5,
         kernel_init: jax.nn.initializers.Initializer | None = None,
+        bias_init: jax.nn.initializers.Initializer | None = None,
         rngs: nnx.Rngs,
     ) -> None:
         bound = 1 / math.sqrt(check_count("NoisyLinear", "in_features", in_features))
@@ -50,7 +52,9 @@ class NoisyLinear(nnx.Linear):
         def uniform(key: jax.Array, shape: Tree, dtype: Tree = jnp.float32, out_sharding: Tree = None) -> jax.Array:
             return jax.random.uniform(key, shape, dtype, -bound, bound)
 
-        super().__init__(in_features, out_features, kernel_init=kernel_init or uniform, bias_init=uniform, rngs=rngs)
+        super().__init__(
+            in_features, out_features, kernel_init=kernel_init or uniform, bias_init=bias_init or uniform, rngs=rngs
+        )
         self.kernel_sigma = nnx.Param(jnp.full((in_features, out_features), first, jnp.float32))
         self.bias_sigma = nnx.Param(jnp.full(out_features, first, jnp.float32))
         self.rngs = rngs["noise"].fork()

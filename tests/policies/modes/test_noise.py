@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from gymnasium.spaces import Box, Discrete
 from numpy.testing import assert_allclose, assert_array_equal
 
 import flowrl
@@ -78,3 +79,11 @@ def test_a_layer_that_cannot_turn_its_noise_off_is_named_in_a_warning(caplog):
 
     with learner_of(Always):
         assert "draws random numbers even for greedy actions" in caplog.text
+
+
+@pytest.mark.parametrize("seed", range(10, 18))
+def test_an_untrained_noisy_q_network_takes_each_action_about_as_often(seed):
+    network = flowrl.QNetwork(Box(-1, 1, (4,)), Discrete(2), nnx.Rngs(seed), noisy=True)
+    inputs = flowrl.Inputs(obs=np.full((1, 4), 0.05, np.float32))
+    draw = nnx.scan(lambda net, _: (net, net(inputs).q.argmax()), in_axes=(nnx.Carry, 0), out_axes=(nnx.Carry, 0))
+    assert 0.43 < draw(network, np.arange(1000))[1].mean() < 0.57
