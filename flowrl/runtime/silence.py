@@ -59,9 +59,6 @@ class Silence:
     def cut_off(self) -> frozenset[str]:
         return frozenset(filter(self.is_cut_off, list(self._spells)))
 
-    def any_cut_off(self) -> bool:
-        return bool(self.cut_off())
-
 
 SILENCE = Silence()
 

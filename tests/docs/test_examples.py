@@ -10,6 +10,8 @@ import sys
 
 import pytest
 
+from tests.tiers import quick_only
+
 EXAMPLES = pathlib.Path(__file__).parents[2] / "docs" / "examples"
 SMALL = "--num-workers 2 --envs-per-worker 2 --fragment-length 8"
 RUNS = {  # Each example's flags, and a figure in the reports that only its own code makes.
@@ -42,10 +44,7 @@ def test_it_is_under_sixty_lines_of_the_public_api(name):
 
 
 @pytest.mark.parametrize("executor", ["inline", pytest.param("ray", marks=pytest.mark.slow)])
-@pytest.mark.parametrize(
-    "name",
-    [name if name in ("own_network", "evolution") else pytest.param(name, marks=pytest.mark.slow) for name in RUNS],
-)
+@pytest.mark.parametrize("name", quick_only(RUNS, "own_network", "evolution"))
 def test_it_trains_from_a_folder_of_its_own(name, executor, tmp_path):
     for module in {name, ENVS.get(name, name)}:
         shutil.copy(EXAMPLES / f"{module}.py", tmp_path)

@@ -39,12 +39,12 @@ def test_a_node_is_reported_after_twenty_silent_seconds_and_can_be_used_again_on
     world.wait(2)
     world.down.add(NODES["b"])
     world.wait(20)
-    assert (world.reported, silence.SILENCE.any_cut_off()) == ([], False)
+    assert (world.reported, silence.SILENCE.cut_off()) == ([], frozenset())
     world.wait(2)
     assert (world.reported, silence.SILENCE.is_cut_off(NODES["b"])) == (["b"], True)
     world.in_use, world.down = {"a"}, set()
     world.wait(2)
-    assert not silence.SILENCE.any_cut_off()
+    assert not silence.SILENCE.cut_off()
 
 
 @pytest.mark.parametrize("outcome", ["answers", "is cut off", "is found dead by Ray", "is no longer asked"])
@@ -77,13 +77,13 @@ def test_a_node_that_lost_its_last_actor_is_still_found_cut_off_and_in_the_end_f
     world.wait(30)
     assert (world.reported, silence.SILENCE.is_cut_off(NODES["b"])) == ([], True)
     world.wait(100)
-    assert not silence.SILENCE.any_cut_off()
+    assert not silence.SILENCE.cut_off()
 
 
 def test_a_node_that_never_answered_is_left_to_ray(world):
     world.down.add(NODES["b"])
     world.wait(60)
-    assert (world.reported, silence.SILENCE.any_cut_off()) == ([], False)
+    assert (world.reported, silence.SILENCE.cut_off()) == ([], frozenset())
 
 
 def test_no_node_is_blamed_while_the_head_is_silent_too(world):

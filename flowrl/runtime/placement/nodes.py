@@ -30,9 +30,9 @@ def live_nodes() -> dict[str, Node]:
 
 def cut_off_nodes() -> list[str]:
     """The ids of those that Ray may still try to put actors on."""
-    if not SILENCE.any_cut_off():
+    if not (cut_off := SILENCE.cut_off()):
         return []
-    return [node for node, address in raylets().items() if SILENCE.is_cut_off(address)]
+    return [node for node, address in raylets().items() if address in cut_off]
 
 
 def own_node() -> str:
