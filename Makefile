@@ -42,7 +42,7 @@ bench: $(addprefix $(STEPS)/,$(WORKLOADS) offline-speed offline-opening)  ## Run
 
 $(STEPS)/installed: | $(READY)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[bench]'
-	@mkdir -p $(STEPS) && touch $@
+	@rm -rf .venv/bench-* && mkdir $(STEPS) && touch $@
 
 $(addprefix $(STEPS)/,$(WORKLOADS)): $(STEPS)/%: | $(STEPS)/installed
 	$(BIN)/python benchmarks/throughput.py --only $*

@@ -46,9 +46,11 @@ class Packed(Shared):
             self._data, self._not_on = ray.put(data), SILENCE.cut_off()
 
     def __getstate__(self) -> dict[str, object]:
-        if self._not_on is not None and not (cut_off := SILENCE.cut_off()) <= self._not_on:
+        if self._not_on is not None:
             assert not isinstance(self._data, bytes)
-            self._data, self._not_on = ray.put(ray.get(self._data)), cut_off
+            if not (cut_off := SILENCE.cut_off()) <= self._not_on:
+                self._data = ray.put(ray.get(self._data))
+            self._not_on = cut_off  # A node that answers again may fetch the object from now on.
         return {"_data": self._data}
 
     def get(self) -> Any:

@@ -113,6 +113,13 @@ def test_a_shared_value_is_stored_anew_by_its_maker_once_for_each_node_that_is_c
         stored.append((len(store), copy.copy(large)._data, copy.copy(elsewhere)._data))
     assert stored == [(2, 1, 0), (3, 2, 0)]
 
+    world.down.remove(NODES["a"])  # It comes back, may fetch the value, and is cut off again.
+    world.wait(22)
+    assert copy.copy(large)._data == 2
+    world.down.add(NODES["a"])
+    world.wait(22)
+    assert copy.copy(large)._data == 3
+
 
 @pytest.mark.slow
 def test_an_actor_on_a_silent_node_is_replaced_on_another_before_ray_finds_the_node_dead(tmp_path):

@@ -128,7 +128,7 @@ class QNetwork(_OnOneTorso):
             quantiles = check_count("the network", "quantiles", quantiles, maximum=MAX_UNITS)
         outputs = (gym.spaces.flatdim(action_space) + dueling) * (quantiles or 1)
         sizes, norm = (self.torso.size, *hidden_sizes, outputs), nnx.LayerNorm if layer_norm else None
-        if noisy:  # The actions start level. Training only widens a first lead that the noise cannot overcome.
+        if noisy:  # The actions start level. If one led by more than the noise, the others would never be tried.
             layer = functools.partial(NoisyLinear, bias_init=nnx.initializers.zeros)
             self.mlp = MLP(sizes, rngs, layer=layer, norm=norm, output_gain=0.01)
         else:
