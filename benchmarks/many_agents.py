@@ -24,6 +24,7 @@ from kill_resume import checkpoints, reports
 from local_cluster import locate
 
 import flowrl
+from flowrl.learning.saved_policies import SavedPolicies
 from flowrl_plans import APPOConfig, PPOConfig, PPODQNConfig, appo, ppo, ppo_dqn
 
 CARTS, SPREAD = "flowrl/TwoCartPoles-v1", "mpe2.simple_spread_v4:parallel_env"
@@ -86,9 +87,7 @@ def _speed_and_memory(count: int, seed: int, seconds: float) -> tuple[float, ...
     plan = appo(APPOConfig(env=CARTS, policies="separate", policy_cache=4, seed=seed))
     store = _filled(plan, trainable=count, frozen=0, match=first_four)
     with flowrl.start(plan) as run:
-        # Each gets weights and an optimizer of its own, since one that was never trained is only a seed.
-        for own in store.get_state()["policies"]:
-            store.init_from([{**own, "weights": vars(store.weights(own["name"]))}])
+        give_weights(store)
         _run_for(run, 4.0)
         before = run.report()
         _run_for(run, seconds)
@@ -168,6 +167,12 @@ def _filled(plan: flowrl.Stream[Any], *, trainable: int, frozen: int, match: flo
         store.add(f"p{index}", trainable=index < trainable)
     store.match = match
     return store
+
+
+def give_weights(store: flowrl.PolicyStore) -> None:
+    """Gives each policy weights and an optimizer of its own, since one that was never trained is only a seed."""
+    policies = [{**own, "weights": vars(store.weights(own["name"]))} for own in store.get_state()["policies"]]
+    store.init_from_saved(SavedPolicies({store.name: {"kind": "PolicyStore", "state": {"policies": policies}}}))
 
 
 def _run_for(run: Iterator[Any], seconds: float) -> None:
